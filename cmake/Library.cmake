@@ -1,0 +1,12 @@
+# kiln_library(NAME [PUBLIC deps...] [PRIVATE deps...])
+# Makes the static library kiln::NAME from the sources in the calling folder and below.
+function(kiln_library name)
+  cmake_parse_arguments(ARG "" "" "PUBLIC;PRIVATE" ${ARGN})
+  file(GLOB_RECURSE sources CONFIGURE_DEPENDS *.cc)
+  add_library(kiln_${name} STATIC ${sources})
+  add_library(kiln::${name} ALIAS kiln_${name})
+  set_target_properties(kiln_${name} PROPERTIES EXPORT_NAME ${name})
+  target_compile_features(kiln_${name} PUBLIC cxx_std_20)
+  target_include_directories(kiln_${name} PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/src>)
+  target_link_libraries(kiln_${name} PUBLIC ${ARG_PUBLIC} PRIVATE ${ARG_PRIVATE})
+endfunction()

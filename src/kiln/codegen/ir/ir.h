@@ -1,0 +1,150 @@
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <vector>
+
+#include "kiln/base/dtype.h"
+
+// What a schedule hands to an emitter: real scalars, short vectors and structured loops.
+// On the host a vector is a SIMD value. On a GPU it is so many registers of one thread.
+namespace kiln::ir {
+
+struct Type {
+  DType dtype = kBool;  // Never complex. A narrow float is only moved, selected or converted.
+  int lanes = 1;        // A power of two, at most 64.
+  auto operator<=>(const Type&) const = default;
+};
+
+// An instruction's position in Kernel::code, and so the value that it defines.
+using Id = int32_t;
+
+enum class Space : uint8_t {
+  kGlobal,         // An argument.
+  kLocal,          // A small array of one task or thread: the stack, or registers.
+  kShared,         // CUDA: a block's shared memory.
+  kThreadScratch,  // Host: part of the thread's scratch, at a byte offset that is an argument.
+};
+
+// Memory, addressed in elements. Different memories may overlap only as an input and an output
+// that each element is read from and then written to by the same thread.
+struct Memory {
+  Space space = Space::kGlobal;
+  DType dtype = kF32;  // kBool takes a byte.
+  int argument = -1;   // kGlobal, kThreadScratch.
+  int64_t size = 0;    // kLocal, kShared; in elements.
+  int alignment = 16;  // kLocal, kShared; in bytes.
+};
+
+enum class Hint : uint8_t {
+  kNone,
+  kStreaming,  // Not needed again soon. A host store is non-temporal, so it must be fully aligned.
+  kVolatile,   // Another block may write or read it during this kernel.
+};
+
+// Unless a comment says otherwise, operands and result have one type. Nothing is contracted or
+// reordered: equal instructions give equal bits in any kernel, at any number of lanes.
+enum class Opcode : uint8_t {
+  kConstant,   // `immediate` holds the bits, which every lane gets.
+  kArgument,   // Argument number `immediate`.
+  kLaneIndex,  // 0, 1, 2, ...
+  kFirstTask,  // Host; i64.
+  kLastTask,   // Host; i64, one past the end.
+  kThread,     // CUDA; i32.
+  kBlock,      // CUDA; i32.
+
+  kAdd,  // Integers wrap.
+  kSub,
+  kMul,
+  kDiv,  // As in C. The integer divisor is never 0, nor -1 under the lowest dividend.
+  kRem,  // Integers only; likewise.
+  kMin,  // For floats, unspecified between two zeros or with a NaN.
+  kMax,
+  kMulAdd,  // a * b + c, fused on every target that has the instruction.
+  kNeg,
+  kAbs,
+  kSqrt,
+  kFloor,
+  kCeil,
+  kTrunc,
+  kRound,  // Ties to even.
+  kAnd,    // Integers and predicates.
+  kOr,
+  kXor,
+  kNot,
+  kShl,  // The count is in [0, width).
+  kShr,  // Arithmetic when signed.
+  kPopcount,
+  kClz,  // The width for 0.
+  kCtz,
+  kEq,  // These four give predicates. Only kNe holds with a NaN.
+  kNe,
+  kLt,
+  kLe,
+  kSelect,   // Predicate, then, else.
+  kConvert,  // As the `cast` op. A predicate gives 0 or 1; nothing converts to one.
+  kBitcast,  // The total size is kept.
+  kCall,     // `text` is a C math function or a target's intrinsic, applied to each lane.
+
+  kSplat,    // A scalar in every lane.
+  kShuffle,  // Lane i is lane lanes[i] of the operands laid end to end.
+  kAnyLane,  // A scalar predicate.
+
+  // Operands: offset, [value,] [mask]. A scalar offset addresses adjacent elements, and a vector
+  // one an element a lane. A mask is a scalar or has a lane each; a masked-out lane touches no
+  // memory and loads as 0.
+  kLoad,
+  kStore,
+  kPrefetch,   // Offset. Never faults, wherever it points.
+  kAtomicAdd,  // Offset, integer. Gives the old value.
+  kAddress,    // Offset. The address as u64, or for shared memory as u32.
+
+  kVariable,  // A mutable value, which starts as its operand.
+  kRead,      // Variable.
+  kWrite,     // Variable, value.
+
+  // A value may be used until the end of the region that defines it.
+  kFor,  // Begin, end, positive step. Defines the counter. `immediate` is how far to unroll.
+  kLoop,
+  kBreakIf,  // Leaves the innermost kFor or kLoop.
+  kIf,
+  kElse,
+  kEnd,
+
+  kBarrier,  // CUDA: waits for the block, and orders its memory accesses.
+  kFence,    // Makes this thread's earlier stores, streaming ones too, visible before its later.
+  kWarpShuffle,  // CUDA. Value, i32 lane: that lane's value. The whole warp takes part.
+  kAssembly,  // CUDA: PTX in `text`. The first `immediate` operands are variables that it updates.
+};
+
+struct Instruction {
+  Opcode opcode = Opcode::kConstant;
+  Type type;
+  std::vector<Id> operands;
+  uint64_t immediate = 0;
+  int memory = -1;    // Into Kernel::memories.
+  int alignment = 0;  // Of a load or store with a scalar offset, in bytes.
+  Hint hint = Hint::kNone;
+  std::vector<int> lanes;
+  std::string text;
+  auto operator<=>(const Instruction&) const = default;
+};
+
+// How a CUDA kernel is launched.
+struct BlockShape {
+  int threads = 0;
+  int blocks_per_multiprocessor = 0;  // Caps registers so that this many fit; 0 leaves it open.
+  int cluster = 1;
+  auto operator<=>(const BlockShape&) const = default;
+};
+
+struct Kernel {
+  int argument_count = 0;
+  std::vector<Memory> memories;
+  std::vector<Instruction> code;
+  BlockShape block;
+};
+
+std::string ToString(const Kernel& kernel);
+
+}  // namespace kiln::ir

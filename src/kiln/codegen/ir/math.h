@@ -1,0 +1,40 @@
+#pragma once
+
+#include <cstdint>
+#include <span>
+
+#include "kiln/base/dtype.h"
+#include "kiln/codegen/ir/builder.h"
+#include "kiln/graph/graph.h"
+
+// What each op means for one element, special values and error bounds included. Both targets and
+// both kinds of program share it. No value here is narrow or complex.
+namespace kiln::ir {
+
+// Any elementwise op without attributes, from `neg` to `ge`, on floats or integers as the op
+// allows. Comparisons give predicates. Operands may differ in lanes, as for the operators.
+Value Elementwise(Op op, std::span<const Value> operands);
+Value Elementwise(Op op, Value a);
+Value Elementwise(Op op, Value a, Value b);
+Value PowI(Value x, int64_t exponent);
+
+// Roughly how many instructions Elementwise() emits, for fusion to weigh recomputing.
+int ElementwiseCost(Op op);
+
+// exp(x) for x <= 0 or NaN, as softmax needs it. It may be cheaper than `exp`.
+Value ExpOfNonPositive(Value x);
+// log(exp(a) + exp(b)) without overflow. Its identity is -inf.
+Value LogAddExp(Value a, Value b);
+
+Value FoldIdentity(Builder& builder, FoldKind kind, Type type);
+// Min and max propagate NaN, and give either zero of two.
+Value FoldCombine(FoldKind kind, Value a, Value b);
+
+struct ComplexValue {
+  Value re;
+  Value im;
+};
+// `mul`, `div`, `sqrt`, `exp`, `log` or `pow`, with the special values of C11 Annex G.
+ComplexValue ComplexElementwise(Op op, std::span<const ComplexValue> operands);
+
+}  // namespace kiln::ir

@@ -1,0 +1,20 @@
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <string_view>
+
+#include "kiln/runtime/plan.h"
+
+namespace kiln {
+
+// Changes whenever a runtime could misread another version's artifact.
+inline constexpr uint32_t kArtifactAbi = 1;
+
+std::string SerializeArtifact(const Artifact& artifact);
+
+// Verifies the bytes and every index within them. Throws kInvalid, or kIncompatible for another
+// ABI.
+Artifact ParseArtifact(std::string_view bytes);
+
+}  // namespace kiln

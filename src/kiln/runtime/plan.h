@@ -1,0 +1,146 @@
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <vector>
+
+#include "kiln/base/dtype.h"
+#include "kiln/base/target.h"
+
+namespace kiln {
+
+// A launch works out a table of 64-bit integers: first the symbols, bound from the inputs' shapes,
+// then one entry for each formula. A Slot is a position in that table.
+using Slot = uint32_t;
+
+struct Formula {
+  // Comparisons give 0 or 1. Dividing by 0 gives 0. Overflow makes the launch invalid.
+  enum class Op : uint8_t {
+    kConstant,  // `a` is the value itself.
+    kAdd,
+    kMul,
+    kFloorDiv,
+    kCeilDiv,
+    kMin,
+    kMax,
+    kLessEqual,
+    kCeilLog2,  // Of `a` alone; 0 for anything below 2.
+  };
+  Op op = Op::kConstant;
+  int64_t a = 0;  // Earlier slots.
+  int64_t b = 0;
+  auto operator<=>(const Formula&) const = default;
+};
+
+struct TensorSpec {
+  DType dtype = kF32;
+  std::vector<Slot> shape;    // Every symbol's own slot appears in some input's shape.
+  std::vector<Slot> strides;  // In elements. Empty means row-major, as all outputs are.
+  uint32_t alignment = 1;     // In bytes. The runtime stages a tensor that has less.
+};
+
+// The launch is invalid unless the slot's value is at least 0.
+struct Requirement {
+  Slot value = 0;
+  std::string message;
+};
+
+// A launch scalar as a kernel reads it: f64, f32, or an integer dtype that it must fit.
+struct ScalarSpec {
+  uint32_t slot = 0;
+  DType dtype = kF64;
+  auto operator<=>(const ScalarSpec&) const = default;
+};
+
+// A kernel's argument. Each is one 64-bit word, with a narrower value in its low end.
+struct Argument {
+  enum class Kind : uint8_t {
+    kInput,      // The address of input `index`.
+    kOutput,     // The address of output `index`.
+    kScratch,    // The address of the scratch, plus as many bytes as slot `index` holds.
+    kSlot,       // The value of slot `index`.
+    kScalar,     // Plan::scalars[index], converted.
+    kIteration,  // The enclosing kRepeat's counter, from 0.
+    kFault,      // The address of a u32, in which a kernel stores 1 + an index into Plan::faults.
+  };
+  Kind kind = Kind::kSlot;
+  uint32_t index = 0;
+  auto operator<=>(const Argument&) const = default;
+};
+
+struct Step {
+  enum class Kind : uint8_t {
+    kLaunch,  // Runs `count` tasks (CUDA: blocks along x) of `kernel`.
+    kZero,    // Clears `count` bytes at arguments[0].
+    kRepeat,  // Runs the next `body_steps` steps `count` times. Repeats do not nest.
+  };
+  Kind kind = Kind::kLaunch;
+  Slot count = 0;  // 0 skips the step, which is how a plan picks among variants.
+  uint32_t kernel = 0;
+  std::vector<Argument> arguments;
+  uint32_t body_steps = 0;
+  // Host only. Roughly the bytes that the step moves, or as much work: small steps stay on the
+  // calling thread.
+  Slot work = 0;
+  // Host only. Bytes of 64-byte aligned memory that each thread needs for itself.
+  Slot thread_scratch = 0;
+};
+
+// Everything about a compiled graph except its code. It holds positions and never names.
+struct Plan {
+  uint32_t symbol_count = 0;
+  std::vector<Formula> formulas;
+  std::vector<Requirement> requirements;
+  std::vector<TensorSpec> inputs;
+  std::vector<TensorSpec> outputs;
+  uint32_t scalar_count = 0;
+  std::vector<ScalarSpec> scalars;  // All are checked at launch, even those that no step reads.
+  Slot scratch_bytes = 0;           // The scratch is 256-byte aligned and starts undefined.
+  std::vector<Step> steps;
+  std::vector<std::string> faults;
+
+  struct Alias {
+    uint32_t output = 0;
+    uint32_t input = 0;
+  };
+  // Pairs that may be the very same memory. No other overlap with an output is safe.
+  std::vector<Alias> aliases;
+};
+
+// Runs tasks [first, last). Tasks are independent, and no result depends on who runs which.
+using HostKernel = void (*)(const uint64_t* arguments, int64_t first, int64_t last,
+                            void* thread_scratch);
+
+// Position-independent machine code and constants, linked to run from any page boundary.
+struct HostImage {
+  struct Import {
+    std::string name;     // A C library function.
+    uint32_t offset = 0;  // Where the loader writes its address.
+  };
+  std::string bytes;
+  std::vector<uint32_t> entries;  // The offset of each kernel.
+  std::vector<Import> imports;
+};
+
+struct CudaKernel {
+  uint32_t module = 0;
+  std::string name;
+  uint32_t threads = 0;       // Along x.
+  uint32_t shared_bytes = 0;  // Dynamic shared memory. A cluster's size is compiled in.
+};
+
+struct CudaModule {
+  std::string cubin;
+  std::string ptx;  // For a GPU that cannot run the cubin.
+};
+
+// What the compiler hands to the runtime. Step::kernel indexes `host.entries` or `cuda_kernels`.
+struct Artifact {
+  Target target;
+  Plan plan;
+  HostImage host;
+  std::vector<CudaModule> cuda_modules;
+  std::vector<CudaKernel> cuda_kernels;
+};
+
+}  // namespace kiln
