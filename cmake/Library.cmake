@@ -1,8 +1,11 @@
-# kiln_library(NAME [PUBLIC deps...] [PRIVATE deps...])
+# kiln_library(NAME [PUBLIC deps...] [PRIVATE deps...] [EXCLUDE path-regex])
 # Makes the static library kiln::NAME from the sources in the calling folder and below.
 function(kiln_library name)
-  cmake_parse_arguments(ARG "" "" "PUBLIC;PRIVATE" ${ARGN})
+  cmake_parse_arguments(ARG "" "EXCLUDE" "PUBLIC;PRIVATE" ${ARGN})
   file(GLOB_RECURSE sources CONFIGURE_DEPENDS *.cc)
+  if(ARG_EXCLUDE)
+    list(FILTER sources EXCLUDE REGEX "${ARG_EXCLUDE}")
+  endif()
   add_library(kiln_${name} STATIC ${sources})
   add_library(kiln::${name} ALIAS kiln_${name})
   set_target_properties(kiln_${name} PROPERTIES EXPORT_NAME ${name})

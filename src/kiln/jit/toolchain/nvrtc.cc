@@ -1,0 +1,137 @@
+#include "kiln/jit/toolchain/nvrtc.h"
+
+#include <dlfcn.h>
+#include <nvrtc.h>
+
+#include <array>
+#include <cstdlib>
+#include <filesystem>
+#include <memory>
+#include <utility>
+#include <vector>
+
+#include "kiln/base/error.h"
+
+namespace kiln {
+namespace {
+
+namespace fs = std::filesystem;
+
+constexpr std::pair kOldestVersion{12, 9};
+
+// Version 12 comes first wherever both may be, since what 13 makes needs driver 580.
+std::vector<std::string> Candidates() {
+  if (const char* chosen = std::getenv("KILN_NVRTC"); chosen != nullptr && *chosen != '\0') {
+    return {chosen};
+  }
+  std::error_code ignored;
+  const fs::path prefix = fs::read_symlink("/proc/self/exe", ignored).parent_path().parent_path();
+  // In a wheel the program is site-packages/kiln/bin/kiln, and NVIDIA's wheels are its neighbours.
+  const fs::path wheels = prefix.parent_path() / "nvidia";
+  return {prefix / "lib/libnvrtc.so.12",
+          wheels / "cuda_nvrtc/lib/libnvrtc.so.12",
+          prefix / "lib/libnvrtc.so.13",
+          wheels / "cu13/lib/libnvrtc.so.13",
+          "libnvrtc.so.12",
+          "libnvrtc.so.13"};
+}
+
+#define KILN_NVRTC_FUNCTION(name) \
+  decltype(&::name) name = reinterpret_cast<decltype(&::name)>(dlsym(handle, #name))
+
+struct Library {
+  void* handle;
+  KILN_NVRTC_FUNCTION(nvrtcVersion);
+  KILN_NVRTC_FUNCTION(nvrtcGetErrorString);
+  KILN_NVRTC_FUNCTION(nvrtcCreateProgram);
+  KILN_NVRTC_FUNCTION(nvrtcDestroyProgram);
+  KILN_NVRTC_FUNCTION(nvrtcCompileProgram);
+  KILN_NVRTC_FUNCTION(nvrtcGetProgramLogSize);
+  KILN_NVRTC_FUNCTION(nvrtcGetProgramLog);
+  KILN_NVRTC_FUNCTION(nvrtcGetPTXSize);
+  KILN_NVRTC_FUNCTION(nvrtcGetPTX);
+  KILN_NVRTC_FUNCTION(nvrtcGetCUBINSize);
+  KILN_NVRTC_FUNCTION(nvrtcGetCUBIN);
+
+  std::pair<int, int> Version() const {
+    std::pair<int, int> version;
+    if (nvrtcVersion != nullptr) nvrtcVersion(&version.first, &version.second);
+    return version;
+  }
+};
+
+// NVRTC asks for its second library by name alone, which fails in a folder off the search path
+// unless that library is already loaded.
+void LoadBuiltinsBeside(const fs::path& library, std::pair<int, int> version) {
+  const std::string name = Format("libnvrtc-builtins.so.{}.{}", version.first, version.second);
+  dlopen((library.parent_path() / name).c_str(), RTLD_LAZY | RTLD_LOCAL);
+}
+
+Library Load() {
+  std::string cause = "was not found";
+  for (const std::string& candidate : Candidates()) {
+    void* handle = dlopen(candidate.c_str(), RTLD_LAZY | RTLD_LOCAL);
+    if (handle == nullptr) continue;
+    const Library library{handle};
+    const std::pair version = library.Version();
+    if (version >= kOldestVersion) {
+      LoadBuiltinsBeside(candidate, version);
+      return library;
+    }
+    cause = Format("is too old ({}.{})", version.first, version.second);
+  }
+  Fail(ErrorCode::kUnavailable,
+       "compiling for CUDA needs NVRTC {}.{} or later, which {}: install nvidia-cuda-nvrtc-cu12 "
+       "(pip) or cuda-nvrtc (conda), or set KILN_NVRTC to the library's path",
+       kOldestVersion.first, kOldestVersion.second, cause);
+}
+
+const Library& Nvrtc() {
+  static const Library library = Load();
+  return library;
+}
+
+void Check(nvrtcResult result) {
+  if (result == NVRTC_SUCCESS) return;
+  Fail(ErrorCode::kInternal, "NVRTC failed: {}", Nvrtc().nvrtcGetErrorString(result));
+}
+
+std::string Fetch(nvrtcProgram program, nvrtcResult (*get_size)(nvrtcProgram, size_t*),
+                  nvrtcResult (*get)(nvrtcProgram, char*)) {
+  size_t size = 0;
+  Check(get_size(program, &size));
+  std::string bytes(size, '\0');
+  Check(get(program, bytes.data()));
+  return bytes;
+}
+
+}  // namespace
+
+std::string NvrtcVersion() {
+  const auto [major, minor] = Nvrtc().Version();
+  return Format("{}.{}", major, minor);
+}
+
+CudaModule CompileWithNvrtc(const std::string& source, const std::string& architecture) {
+  const Library& nvrtc = Nvrtc();
+  nvrtcProgram program = nullptr;
+  Check(nvrtc.nvrtcCreateProgram(&program, source.c_str(), "kiln.cu", 0, nullptr, nullptr));
+  const std::unique_ptr<nvrtcProgram, decltype(nvrtc.nvrtcDestroyProgram)> owner(
+      &program, nvrtc.nvrtcDestroyProgram);
+
+  const std::string architecture_option = "--gpu-architecture=" + architecture;
+  const auto options = std::to_array<const char*>(
+      {architecture_option.c_str(), "--std=c++17", "--fmad=false", "--minimal", "--no-cache",
+       "--modify-stack-limit=false", "--frandom-seed=1", "--disable-warnings"});
+  if (nvrtc.nvrtcCompileProgram(program, options.size(), options.data()) != NVRTC_SUCCESS) {
+    const std::string log = Fetch(program, nvrtc.nvrtcGetProgramLogSize, nvrtc.nvrtcGetProgramLog);
+    Fail(ErrorCode::kInternal, "NVRTC refused a kernel for {}: {}", architecture,
+         log.substr(0, log.find_first_of(std::string_view("\n\0", 2))));
+  }
+  CudaModule module{.cubin = Fetch(program, nvrtc.nvrtcGetCUBINSize, nvrtc.nvrtcGetCUBIN),
+                    .ptx = Fetch(program, nvrtc.nvrtcGetPTXSize, nvrtc.nvrtcGetPTX)};
+  if (module.ptx.ends_with('\0')) module.ptx.pop_back();
+  return module;
+}
+
+}  // namespace kiln
