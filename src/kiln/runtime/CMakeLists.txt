@@ -1,0 +1,20 @@
+find_package(dlpack CONFIG REQUIRED)
+find_package(flatbuffers CONFIG REQUIRED)
+find_package(OpenMP REQUIRED COMPONENTS CXX)
+# Only the header: the driver is loaded at run time.
+find_path(KILN_CUDA_INCLUDE_DIR cuda.h
+  HINTS $ENV{CONDA_PREFIX}/targets/x86_64-linux/include $ENV{PREFIX}/targets/x86_64-linux/include
+        $ENV{CUDA_HOME}/include /usr/local/cuda/include
+  NO_CMAKE_PATH NO_CMAKE_ENVIRONMENT_PATH REQUIRED)
+
+kiln_library(runtime PUBLIC kiln::base dlpack::dlpack PRIVATE OpenMP::OpenMP_CXX ${CMAKE_DL_LIBS} m)
+
+add_custom_command(
+  OUTPUT artifact_generated.h
+  COMMAND flatbuffers::flatc --cpp --scoped-enums ${CMAKE_CURRENT_SOURCE_DIR}/artifact.fbs
+  DEPENDS artifact.fbs)
+target_sources(kiln_runtime PRIVATE artifact_generated.h)
+target_include_directories(kiln_runtime SYSTEM PRIVATE
+  ${CMAKE_CURRENT_BINARY_DIR}
+  ${KILN_CUDA_INCLUDE_DIR}
+  $<TARGET_PROPERTY:flatbuffers::flatbuffers,INTERFACE_INCLUDE_DIRECTORIES>)

@@ -1,0 +1,124 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <span>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "kiln/base/number.h"
+#include "kiln/base/target.h"
+#include "kiln/runtime/plan.h"
+#include "kiln/runtime/tensor.h"
+
+namespace kiln {
+
+// Reads any target. "host" and "cuda" are this machine's CPU and its GPU number `device`; with no
+// usable GPU, "cuda" throws kUnavailable.
+Target ResolveTarget(std::string_view text, int device = 0);
+
+// The caller's source of temporary memory on the launch's device.
+struct Allocator {
+  // Gives memory that is aligned to 256 bytes on a GPU and 64 on the host, or null.
+  void* (*allocate)(void* context, size_t bytes) = nullptr;
+  // Called before the launch returns. On a GPU the work is then only enqueued, so the memory must
+  // be reused in the stream's order.
+  void (*release)(void* context, void* memory) = nullptr;
+  void* context = nullptr;
+};
+
+// The caller's threads, in place of OpenMP's.
+struct ParallelFor {
+  // Calls job(state, i) for each i in [0, count), in any order and on any threads, and waits.
+  void (*run)(void* context, int count, void (*job)(void* state, int index), void* state) = nullptr;
+  void* context = nullptr;
+};
+
+struct LaunchOptions {
+  std::span<const Number> scalars;
+  void* stream = nullptr;  // A CUstream of the device's primary context.
+  // At least Call::scratch_bytes(), aligned as by Allocator. If empty, it comes from `allocator`,
+  // or else from memory that kiln keeps for reuse.
+  std::span<std::byte> scratch;
+  Allocator allocator;
+  ParallelFor parallel_for;
+  int threads = 0;  // 0 means OpenMP's count, which respects affinity and OMP_NUM_THREADS.
+};
+
+// What messages call a kernel's tensors, since an artifact holds only positions.
+struct TensorNames {
+  std::vector<std::string> inputs;
+  std::vector<std::string> outputs;
+};
+
+class Executor;
+struct Workspace;
+
+// A loaded artifact. Thread-safe. It runs on whichever GPU its tensors are on.
+class Kernel {
+ public:
+  // Throws kInvalid for damaged bytes, and kIncompatible if this CPU cannot run the code. A GPU is
+  // first touched by the first launch on it.
+  explicit Kernel(std::string_view artifact_bytes, TensorNames names = {});
+  explicit Kernel(Artifact artifact, TensorNames names = {});
+  ~Kernel();
+
+  const Target& target() const { return target_; }
+  // The signature: its inputs, outputs and scalar_count.
+  const Plan& plan() const { return plan_; }
+  const TensorNames& names() const { return names_; }
+
+  // Gives the right result, or throws kInvalid before it writes anything. Any alignment will do,
+  // and outputs may overlap inputs. On a GPU it only enqueues.
+  // An out-of-range index throws kFault: at once on the host, and on a GPU from the next launch
+  // or from Check().
+  void Launch(std::span<const DLTensor> inputs, std::span<const DLTensor> outputs,
+              const LaunchOptions& options = {}) const;
+
+  // Waits for the GPUs that this kernel has run on, and throws any fault not yet reported.
+  void Check() const;
+  // The same without waiting.
+  void Poll() const;
+
+ private:
+  friend class Call;
+
+  Target target_;
+  Plan plan_;
+  TensorNames names_;
+  uint64_t id_;  // Never reused, unlike an address.
+  std::unique_ptr<Executor> executor_;
+};
+
+// A launch in two halves, for a caller that allocates the outputs in between. It borrows its
+// arguments and stays on one thread.
+class Call {
+ public:
+  // Checks the inputs' dtypes and shapes, and binds the symbols. It reads no data.
+  Call(const Kernel& kernel, std::span<const DLTensor> inputs);
+  Call(const Call&) = delete;
+  Call& operator=(const Call&) = delete;
+
+  std::span<const int64_t> output_shape(size_t output) const;
+  size_t scratch_bytes() const;
+  // Roughly the bytes that a host launch moves.
+  int64_t work() const;
+  // Whether every input has the strides that the kernel was compiled for. Run() demands it.
+  bool strides_match() const { return misfit_ == inputs_.size(); }
+
+  void Run(std::span<const DLTensor> outputs, const LaunchOptions& options = {});
+
+ private:
+  struct Recycle {
+    void operator()(Workspace* workspace) const;
+  };
+
+  const Kernel& kernel_;
+  std::span<const DLTensor> inputs_;
+  std::unique_ptr<Workspace, Recycle> workspace_;
+  size_t misfit_ = 0;  // The first input with other strides.
+};
+
+}  // namespace kiln
