@@ -1,0 +1,6 @@
+find_package(nlohmann_json 3.11 CONFIG REQUIRED)
+find_package(OpenSSL 3 REQUIRED COMPONENTS Crypto)
+
+kiln_library(graph
+  PUBLIC kiln::base
+  PRIVATE $<BUILD_LOCAL_INTERFACE:nlohmann_json::nlohmann_json> OpenSSL::Crypto)
