@@ -1,0 +1,183 @@
+#include "kiln/base/process.h"
+
+#include <dlfcn.h>
+#include <fcntl.h>
+#include <link.h>
+#include <poll.h>
+#include <spawn.h>
+#include <sys/socket.h>
+#include <sys/stat.h>
+#include <sys/wait.h>
+
+#include <algorithm>
+#include <array>
+#include <cerrno>
+#include <climits>
+#include <csignal>
+#include <cstring>
+#include <filesystem>
+#include <thread>
+
+#include "kiln/base/error.h"
+
+namespace kiln {
+namespace {
+
+// Past these, the other end is not speaking our protocol.
+constexpr uint32_t kMaxParts = 1 << 20;
+constexpr uint32_t kMaxPartBytes = 1 << 30;
+
+void AppendLength(std::string& frame, size_t length) {
+  const auto narrow = static_cast<uint32_t>(length);
+  frame.append(reinterpret_cast<const char*>(&narrow), sizeof narrow);
+}
+
+// The shared library or the program into which this file was linked.
+std::filesystem::path FileOfThisCode() {
+  Dl_info info{};
+  link_map* map = nullptr;
+  dladdr1(&kMaxParts, &info, reinterpret_cast<void**>(&map), RTLD_DL_LINKMAP);
+  const bool is_library = map != nullptr && map->l_name[0] != '\0';
+  std::error_code ignored;
+  return std::filesystem::canonical(is_library ? map->l_name : "/proc/self/exe", ignored);
+}
+
+}  // namespace
+
+Pipe Pipe::ToParent() {
+  struct stat status{};
+  if (fstat(STDIN_FILENO, &status) != 0 || !S_ISSOCK(status.st_mode)) {
+    Invalid("kiln starts this command by itself; it is not for use from a shell");
+  }
+  std::thread([] {
+    pollfd parent{.fd = STDIN_FILENO, .events = POLLRDHUP};
+    while (poll(&parent, 1, -1) <= 0) continue;
+    _exit(0);
+  }).detach();
+  return Pipe(FileDescriptor(fcntl(STDIN_FILENO, F_DUPFD_CLOEXEC, 0)));
+}
+
+bool Pipe::Send(std::span<const std::string_view> parts, Clock::time_point deadline) {
+  std::string frame;
+  AppendLength(frame, parts.size());
+  for (const std::string_view part : parts) {
+    if (part.size() > kMaxPartBytes) Invalid("{} bytes are too many for one message", part.size());
+    AppendLength(frame, part.size());
+  }
+  for (const std::string_view part : parts) frame += part;
+
+  for (std::string_view rest = frame; !rest.empty();) {
+    const ssize_t sent = send(socket_.get(), rest.data(), rest.size(), MSG_NOSIGNAL | MSG_DONTWAIT);
+    if (sent >= 0) {
+      rest.remove_prefix(sent);
+    } else if (errno != EAGAIN || !WaitFor(POLLOUT, deadline)) {
+      return false;
+    }
+  }
+  return true;
+}
+
+std::optional<Message> Pipe::Receive(Clock::time_point deadline) {
+  uint32_t count = 0;
+  if (!ReadExactly(&count, sizeof count, deadline) || count > kMaxParts) return std::nullopt;
+  std::vector<uint32_t> lengths(count);
+  if (!ReadExactly(lengths.data(), count * sizeof(uint32_t), deadline)) return std::nullopt;
+  Message message;
+  for (const uint32_t length : lengths) {
+    if (length > kMaxPartBytes) return std::nullopt;
+    std::string& part = message.emplace_back(length, '\0');
+    if (!ReadExactly(part.data(), length, deadline)) return std::nullopt;
+  }
+  return message;
+}
+
+bool Pipe::WaitReadable(std::chrono::milliseconds timeout) const {
+  return WaitFor(POLLIN, Clock::now() + timeout);
+}
+
+bool Pipe::WaitFor(short events, Clock::time_point deadline) const {
+  while (true) {
+    const auto left = std::chrono::ceil<std::chrono::milliseconds>(deadline - Clock::now());
+    pollfd watched{.fd = socket_.get(), .events = events};
+    if (poll(&watched, 1, std::clamp<int64_t>(left.count(), 0, INT_MAX)) > 0) return true;
+    if (Clock::now() >= deadline) return false;
+  }
+}
+
+bool Pipe::ReadExactly(void* data, size_t size, Clock::time_point deadline) {
+  for (size_t done = 0; done < size;) {
+    const ssize_t got =
+        recv(socket_.get(), static_cast<char*>(data) + done, size - done, MSG_DONTWAIT);
+    if (got > 0) {
+      done += got;
+    } else if (got == 0 || errno != EAGAIN || !WaitFor(POLLIN, deadline)) {
+      return false;
+    }
+  }
+  return true;
+}
+
+ChildProcess::ChildProcess(const std::string& program, const std::vector<std::string>& arguments) {
+  std::array<int, 2> ends{};
+  if (socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, ends.data()) != 0) {
+    Fail(ErrorCode::kUnavailable, "cannot make a pipe: {}", std::strerror(errno));
+  }
+  pipe_.emplace(FileDescriptor(ends[1]));
+  const FileDescriptor childs_end(ends[0]);
+
+  posix_spawn_file_actions_t actions;
+  posix_spawn_file_actions_init(&actions);
+  posix_spawn_file_actions_adddup2(&actions, childs_end.get(), STDIN_FILENO);
+  posix_spawn_file_actions_adddup2(&actions, STDERR_FILENO, STDOUT_FILENO);
+
+  sigset_t no_signals;
+  sigemptyset(&no_signals);
+  posix_spawnattr_t attributes;
+  posix_spawnattr_init(&attributes);
+  posix_spawnattr_setsigmask(&attributes, &no_signals);
+  posix_spawnattr_setflags(&attributes, POSIX_SPAWN_SETPGROUP | POSIX_SPAWN_SETSIGMASK);
+
+  std::vector<char*> argv{const_cast<char*>(program.c_str())};
+  for (const std::string& argument : arguments) argv.push_back(const_cast<char*>(argument.c_str()));
+  argv.push_back(nullptr);
+
+  const int error = posix_spawnp(&pid_, argv[0], &actions, &attributes, argv.data(), environ);
+  posix_spawnattr_destroy(&attributes);
+  posix_spawn_file_actions_destroy(&actions);
+  if (error != 0) {
+    Fail(ErrorCode::kUnavailable, "cannot start {}: {}; set KILN_PROGRAM to the kiln program",
+         Quote(program), std::strerror(error));
+  }
+}
+
+ChildProcess::~ChildProcess() {
+  if (IsOurs()) Stop();
+}
+
+std::string ChildProcess::Stop() {
+  if (pid_ == 0) return "stopped";
+  const pid_t pid = std::exchange(pid_, 0);
+  int status = 0;
+  // A host program that ignores SIGCHLD reaps for us, and then the number may be another's.
+  if (waitpid(pid, &status, WNOHANG) == 0) {
+    kill(-pid, SIGKILL);
+    while (waitpid(pid, &status, 0) < 0 && errno == EINTR) continue;
+  }
+  if (WIFSIGNALED(status)) return Format("signal {}", WTERMSIG(status));
+  return Format("exit status {}", WEXITSTATUS(status));
+}
+
+std::string FindKilnProgram() {
+  if (const char* named = std::getenv("KILN_PROGRAM"); named != nullptr && *named != '\0') {
+    return named;
+  }
+  const std::filesystem::path folder = FileOfThisCode().parent_path();
+  for (const char* relative : {"kiln", "bin/kiln", "../bin/kiln"}) {
+    const std::filesystem::path candidate = folder / relative;
+    std::error_code ignored;
+    if (!folder.empty() && is_regular_file(candidate, ignored)) return candidate;
+  }
+  return "kiln";
+}
+
+}  // namespace kiln

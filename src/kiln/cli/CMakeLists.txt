@@ -1,0 +1,13 @@
+find_package(CLI11 CONFIG REQUIRED)
+find_package(nlohmann_json CONFIG REQUIRED)
+
+file(GLOB sources CONFIGURE_DEPENDS *.cc)
+add_executable(kiln ${sources})
+target_link_libraries(kiln PRIVATE CLI11::CLI11 nlohmann_json::nlohmann_json)
+foreach(library IN ITEMS base runtime graph proto codegen jit cache server client)
+  target_link_libraries(kiln PRIVATE $<TARGET_NAME_IF_EXISTS:kiln_${library}>)
+endforeach()
+
+# Optimising CLI11 triples this file's build time, to parse a dozen arguments.
+set_source_files_properties(main.cc PROPERTIES
+  COMPILE_OPTIONS "-O0;-U_FORTIFY_SOURCE" COMPILE_DEFINITIONS KILN_VERSION="${PROJECT_VERSION}")

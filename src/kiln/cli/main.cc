@@ -1,0 +1,110 @@
+#include <CLI/CLI.hpp>
+#include <algorithm>
+#include <cerrno>
+#include <cstdio>
+#include <cstring>
+#include <iostream>
+
+#include "kiln/base/error.h"
+#include "kiln/cli/command.h"
+
+namespace kiln::cli {
+namespace {
+
+bool IsPositional(const Flag& flag) { return !flag.name.starts_with("--"); }
+
+// "--cache-dir" gives "KILN_CACHE_DIR".
+std::string VariableOf(const Flag& flag) {
+  std::string variable = "KILN_";
+  for (const char c : flag.name.substr(2)) variable += c == '-' ? '_' : std::toupper(c);
+  return variable;
+}
+
+void AddFlag(CLI::App& parser, const Flag& flag) {
+  const std::string help = flag.help + (flag.required ? " (required)" : "");
+  if (!IsPositional(flag) && flag.placeholder.empty()) {
+    parser.add_flag(flag.name, help);
+    return;
+  }
+  CLI::Option* option = parser.add_option(flag.name, help)->type_name(flag.placeholder);
+  if (!flag.repeats) {
+    option->take_last();
+  } else if (IsPositional(flag)) {
+    option->expected(1, -1)->allow_extra_args();
+  } else {
+    option->take_all();
+  }
+}
+
+void ReadFlag(const CLI::App& parser, const Flag& flag) {
+  const std::vector<std::string>& texts = parser.get_option(flag.name)->results();
+  for (const std::string& text : texts) flag.set(flag.name, text);
+  if (!texts.empty()) return;
+  if (const auto text = IsPositional(flag) ? std::nullopt : Environment(VariableOf(flag))) {
+    flag.set(VariableOf(flag), *text);
+  } else if (flag.required) {
+    Invalid("{} is required; see `kiln {} --help`", flag.name, parser.get_name());
+  }
+}
+
+void ParseAndRun(int argc, char** argv) {
+  CLI::App app("kiln compiles tensor graphs and event kernels to host and CUDA code.", "kiln");
+  app.footer("Each option can also come from the environment: --cache-dir is KILN_CACHE_DIR.");
+  app.set_version_flag("--version", KILN_VERSION);
+  app.require_subcommand(0, 1);
+
+  std::unique_ptr<Command> command;
+  Flags flags;
+  std::ranges::sort(Commands(), {}, &CommandEntry::name);
+  for (const CommandEntry& entry : Commands()) {
+    CLI::App* parser = app.add_subcommand(entry.name, entry.summary);
+    if (entry.summary.empty()) parser->group("");
+    if (argc < 2 || entry.name != argv[1]) continue;
+    command = entry.make();
+    command->Declare(flags);
+    for (const Flag& flag : flags.all()) AddFlag(*parser, flag);
+  }
+
+  try {
+    app.parse(argc, argv);
+  } catch (const CLI::Success& request) {
+    app.exit(request);
+    return;
+  } catch (const CLI::ParseError& error) {
+    Invalid("{}; see `kiln {}--help`", error.what(), command ? Format("{} ", argv[1]) : "");
+  }
+  if (!command) Invalid("name a command; see `kiln --help`");
+  for (const Flag& flag : flags.all()) ReadFlag(*app.get_subcommand(argv[1]), flag);
+  command->Run();
+}
+
+int ExitStatusOf(ErrorCode code) {
+  if (code == ErrorCode::kInvalid) return 2;
+  return code == ErrorCode::kFault ? 3 : 1;
+}
+
+int Report(std::string message, int status) {
+  std::ranges::replace_if(message, [](char c) { return c >= 0 && c < ' '; }, ' ');
+  std::cerr << "kiln: " + message + "\n";
+  return status;
+}
+
+}  // namespace
+}  // namespace kiln::cli
+
+int main(int argc, char** argv) {
+  using namespace kiln;
+  try {
+    cli::ParseAndRun(argc, argv);
+    if (!std::cout.flush() || std::fflush(stdout) != 0) {
+      Fail(ErrorCode::kUnavailable, "cannot write to stdout: {}", std::strerror(errno));
+    }
+    return 0;
+  } catch (const Error& error) {
+    return cli::Report(error.what(), cli::ExitStatusOf(error.code()));
+  } catch (const std::bad_alloc&) {
+    return cli::Report("out of memory", 1);
+  } catch (const std::exception& error) {
+    return cli::Report(error.what(), 1);
+  }
+}
