@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <functional>
 #include <memory>
+#include <optional>
 #include <span>
 #include <string>
 #include <vector>
@@ -82,7 +83,7 @@ class Builder {
 
   // The general form of everything below.
   Value Emit(Instruction instruction);
-  const Instruction& Definition(Value value) const;
+  const Instruction& Definition(Value value) const;  // Stays valid until Finish().
 
   Value Constant(Type type, const Number& number);
   Value Constant(DType dtype, const Number& number) { return Constant(Type{dtype}, number); }
@@ -156,8 +157,12 @@ Value MulAdd(Operand a, Operand b, Operand c);
 Value Select(Value condition, Operand then, Operand otherwise);
 Value Unary(Opcode opcode, Value a);  // kAbs, kSqrt, kFloor and the like.
 Value Convert(Value a, DType dtype);
-Value Bitcast(Value a, DType dtype);  // The lanes change if the element's size does.
+Value ConvertInRange(Value a, DType dtype);  // Cheaper, as it need not saturate.
+Value Bitcast(Value a, DType dtype);         // The lanes change if the element's size does.
 Value Call(std::string function, std::span<const Value> operands);
+
+// The value of an integer or predicate constant.
+std::optional<int64_t> AsInteger(Value a);
 
 // Both masks; either may be absent.
 Value Both(Value a, Value b);

@@ -34,6 +34,7 @@ struct Memory {
   int argument = -1;   // kGlobal, kThreadScratch.
   int64_t size = 0;    // kLocal, kShared; in elements.
   int alignment = 16;  // kLocal, kShared; in bytes.
+  auto operator<=>(const Memory&) const = default;
 };
 
 enum class Hint : uint8_t {
@@ -58,7 +59,7 @@ enum class Opcode : uint8_t {
   kMul,
   kDiv,  // As in C. The integer divisor is never 0, nor -1 under the lowest dividend.
   kRem,  // Integers only; likewise.
-  kMin,  // For floats, unspecified between two zeros or with a NaN.
+  kMin,  // Either of two zeros. With a NaN, the host gives the second operand and CUDA the number.
   kMax,
   kMulAdd,  // a * b + c, fused on every target that has the instruction.
   kNeg,
@@ -81,10 +82,13 @@ enum class Opcode : uint8_t {
   kNe,
   kLt,
   kLe,
-  kSelect,   // Predicate, then, else.
-  kConvert,  // As the `cast` op. A predicate gives 0 or 1; nothing converts to one.
-  kBitcast,  // The total size is kept.
-  kCall,     // `text` is a C math function or a target's intrinsic, applied to each lane.
+  kSelect,          // Predicate (which may be a scalar), then, else.
+  kConvert,         // As the `cast` op. A predicate gives 0 or 1; nothing converts to one.
+  kConvertInRange,  // From f32 or f64 to a 32- or 64-bit integer that can hold the result.
+  kBitcast,         // The total size is kept.
+  // `text` is applied to each lane: a C math function, a PTX instruction such as "max.NaN.f32", or
+  // with AVX-512 "x86.scalef", "x86.getexp" or "x86.getmant" (in [0.75, 1.5); NaN if negative).
+  kCall,
 
   kSplat,    // A scalar in every lane.
   kShuffle,  // Lane i is lane lanes[i] of the operands laid end to end.
@@ -103,7 +107,8 @@ enum class Opcode : uint8_t {
   kRead,      // Variable.
   kWrite,     // Variable, value.
 
-  // A value may be used until the end of the region that defines it.
+  // A value may be used until the end of the region that defines it. One without operands, such as
+  // a constant or an argument, may be used anywhere. A counter never overflows.
   kFor,  // Begin, end, positive step. Defines the counter. `immediate` is how far to unroll.
   kLoop,
   kBreakIf,  // Leaves the innermost kFor or kLoop.
@@ -143,7 +148,24 @@ struct Kernel {
   std::vector<Memory> memories;
   std::vector<Instruction> code;
   BlockShape block;
+  auto operator<=>(const Kernel&) const = default;
 };
+
+// The mask of a load or store, or -1.
+inline Id MaskOf(const Instruction& access) {
+  const size_t position = access.opcode == Opcode::kStore ? 2 : 1;
+  return position < access.operands.size() ? access.operands[position] : -1;
+}
+
+// The value of an integer constant, extended by its signedness.
+int64_t IntegerOf(const Instruction& constant);
+
+// An offset as a value plus a constant that an addressing mode can hold.
+struct SplitOffset {
+  Id base;
+  int64_t displacement = 0;
+};
+SplitOffset Split(const Kernel& kernel, Id offset);
 
 std::string ToString(const Kernel& kernel);
 
