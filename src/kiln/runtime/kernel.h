@@ -10,6 +10,7 @@
 
 #include "kiln/base/number.h"
 #include "kiln/base/target.h"
+#include "kiln/runtime/kiln.h"
 #include "kiln/runtime/plan.h"
 #include "kiln/runtime/tensor.h"
 
@@ -21,7 +22,7 @@ Target ResolveTarget(std::string_view text, int device = 0);
 
 // The caller's source of temporary memory on the launch's device.
 struct Allocator {
-  // Gives memory that is aligned to 256 bytes on a GPU and 64 on the host, or null.
+  // Gives memory of any alignment, or null.
   void* (*allocate)(void* context, size_t bytes) = nullptr;
   // Called before the launch returns. On a GPU the work is then only enqueued, so the memory must
   // be reused in the stream's order.
@@ -39,7 +40,7 @@ struct ParallelFor {
 struct LaunchOptions {
   std::span<const Number> scalars;
   void* stream = nullptr;  // A CUstream of the device's primary context.
-  // At least Call::scratch_bytes(), aligned as by Allocator. If empty, it comes from `allocator`,
+  // At least Call::scratch_bytes(), aligned to 256 bytes. If empty, it comes from `allocator`,
   // or else from memory that kiln keeps for reuse.
   std::span<std::byte> scratch;
   Allocator allocator;
@@ -101,14 +102,18 @@ class Call {
   Call(const Call&) = delete;
   Call& operator=(const Call&) = delete;
 
-  std::span<const int64_t> output_shape(size_t output) const;
+  const KilnTensorType& output_type(size_t output) const;
+  std::span<const int64_t> output_shape(size_t output) const {
+    const KilnTensorType& type = output_type(output);
+    return {type.shape, static_cast<size_t>(type.ndim)};
+  }
   size_t scratch_bytes() const;
-  // Roughly the bytes that a host launch moves.
-  int64_t work() const;
+  // Whether Run() should return within some tens of microseconds.
+  bool IsBrief() const;
   // Whether every input has the strides that the kernel was compiled for. Run() demands it.
   bool strides_match() const { return misfit_ == inputs_.size(); }
 
-  void Run(std::span<const DLTensor> outputs, const LaunchOptions& options = {});
+  void Run(std::span<const DLTensor> outputs, const LaunchOptions& options = {}) &&;
 
  private:
   struct Recycle {

@@ -58,9 +58,9 @@ typedef struct {
   size_t scalar_count;
   void* stream; /* A CUstream of the device's primary context. */
 
-  /* Temporary memory is on the launch's device, aligned to 256 bytes on a GPU and 64 on the host.
-   * It is `scratch`, or else comes from `allocate`, or else from memory that kiln keeps. `release`
-   * is called before the launch returns, so on a GPU it must reuse memory in the stream's order. */
+  /* Temporary memory is on the launch's device. It is `scratch`, aligned to 256 bytes, or else
+   * comes from `allocate`, or else from memory that kiln keeps. `release` is called before the
+   * launch returns, so on a GPU it must reuse memory in the stream's order. */
   void* scratch;
   size_t scratch_bytes;
   void* (*allocate)(void* context, size_t bytes);

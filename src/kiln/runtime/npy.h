@@ -30,6 +30,7 @@ Array ReadNpy(std::istream& stream, std::optional<DType> expected = {});
 // Its messages name the file.
 Array ReadNpy(const std::filesystem::path& path, std::optional<DType> expected = {});
 
+void WriteNpyHeader(std::ostream& stream, DType dtype, std::span<const int64_t> shape);
 void WriteNpy(std::ostream& stream, const Array& array);
 
 }  // namespace kiln

@@ -102,6 +102,7 @@ struct Plan {
   struct Alias {
     uint32_t output = 0;
     uint32_t input = 0;
+    auto operator<=>(const Alias&) const = default;
   };
   // Pairs that may be the very same memory. No other overlap with an output is safe.
   std::vector<Alias> aliases;

@@ -15,6 +15,17 @@ std::optional<DType> FromDLPack(DLDataType type) {
   return std::nullopt;
 }
 
+std::optional<int64_t> CheckedElementCount(std::span<const int64_t> shape) {
+  constexpr int64_t kLimit = int64_t{1} << 48;
+  int64_t count = 1;
+  for (const int64_t extent : shape) {
+    if (extent < 0) return std::nullopt;
+    // It saturates, since a later extent of 0 still makes the tensor empty.
+    if (__builtin_mul_overflow(count, extent, &count)) count = kLimit;
+  }
+  return count < kLimit ? std::optional(count) : std::nullopt;
+}
+
 size_t ByteCount(DType dtype, std::span<const int64_t> shape) {
   size_t bytes = SizeOf(dtype);
   for (const int64_t extent : shape) bytes *= extent;

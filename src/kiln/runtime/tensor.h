@@ -42,6 +42,9 @@ inline DLTensor DenseTensor(const void* data, DType dtype, std::span<const int64
           .shape = const_cast<int64_t*>(shape.data())};
 }
 
+// Nothing if an extent is negative, or if there are 2^48 elements or more.
+std::optional<int64_t> CheckedElementCount(std::span<const int64_t> shape);
+
 // The size of a row-major tensor whose shape is known to be within the limits.
 size_t ByteCount(DType dtype, std::span<const int64_t> shape);
 

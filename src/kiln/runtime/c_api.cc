@@ -1,0 +1,160 @@
+#include <algorithm>
+#include <string>
+#include <vector>
+
+#include "kiln/base/error.h"
+#include "kiln/runtime/artifact.h"
+#include "kiln/runtime/kernel.h"
+#include "kiln/runtime/kiln.h"
+
+struct KilnKernel : kiln::Kernel {
+  using Kernel::Kernel;
+};
+
+namespace kiln {
+namespace {
+
+static_assert(KILN_INVALID == static_cast<int>(ErrorCode::kInvalid));
+static_assert(KILN_FAULT == static_cast<int>(ErrorCode::kFault));
+static_assert(KILN_INCOMPATIBLE == static_cast<int>(ErrorCode::kIncompatible));
+static_assert(KILN_UNAVAILABLE == static_cast<int>(ErrorCode::kUnavailable));
+static_assert(KILN_INTERNAL == static_cast<int>(ErrorCode::kInternal));
+
+thread_local std::string last_error;
+
+KilnStatus Guard(auto body) noexcept {
+  try {
+    body();
+    return KILN_OK;
+  } catch (const Error& error) {
+    last_error = error.what();
+    return static_cast<KilnStatus>(error.code());
+  } catch (const std::exception& error) {
+    last_error = error.what();
+    return KILN_INTERNAL;
+  }
+}
+
+template <typename T>
+T& Required(T* pointer, const char* name) {
+  if (pointer == nullptr) Invalid("{} is null", name);
+  return *pointer;
+}
+
+template <typename T>
+std::span<T> ListOf(T* items, size_t count, const char* name) {
+  return {count == 0 ? nullptr : &Required(items, name), count};
+}
+
+Number ToNumber(const KilnScalar& scalar) {
+  if (scalar.code == kDLFloat) return scalar.value.f64;
+  if (scalar.code == kDLInt) return scalar.value.i64;
+  if (scalar.code == kDLUInt) return scalar.value.u64;
+  Invalid("a scalar's code must be kDLFloat, kDLInt or kDLUInt");
+}
+
+// The options point into `numbers`.
+LaunchOptions Convert(const KilnLaunchOptions& options, std::vector<Number>& numbers) {
+  numbers.clear();
+  for (const KilnScalar& scalar : ListOf(options.scalars, options.scalar_count, "scalars")) {
+    numbers.push_back(ToNumber(scalar));
+  }
+  return {
+      .scalars = numbers,
+      .stream = options.stream,
+      .scratch = ListOf(static_cast<std::byte*>(options.scratch), options.scratch_bytes, "scratch"),
+      .allocator = {options.allocate, options.release, options.allocator_context},
+      .parallel_for = {options.parallel_for, options.parallel_context},
+      .threads = options.threads};
+}
+
+KilnTensorType DeclaredType(const Plan& plan, const TensorSpec& spec) {
+  KilnTensorType type{ToDLPack(spec.dtype), static_cast<int32_t>(spec.shape.size()), {}};
+  std::ranges::transform(spec.shape, type.shape, [&](Slot slot) -> int64_t {
+    if (slot < plan.symbol_count) return -1;
+    const Formula& formula = plan.formulas[slot - plan.symbol_count];
+    return formula.op == Formula::Op::kConstant ? formula.a : -1;
+  });
+  return type;
+}
+
+}  // namespace
+}  // namespace kiln
+
+using kiln::Guard;
+using kiln::ListOf;
+using kiln::Required;
+
+const char* kiln_last_error() { return kiln::last_error.c_str(); }
+
+uint32_t kiln_artifact_abi() { return kiln::kArtifactAbi; }
+
+KilnStatus kiln_target(DLDevice device, char* target, size_t capacity) {
+  return Guard([&] {
+    const bool on_gpu = device.device_type == kDLCUDA;
+    if (!on_gpu && device.device_type != kDLCPU) kiln::Invalid("the device is no CPU or CUDA GPU");
+    const std::string text =
+        kiln::ResolveTarget(on_gpu ? "cuda" : "host", device.device_id).ToString();
+    if (capacity <= text.size()) kiln::Invalid("the target needs {} bytes", text.size() + 1);
+    std::copy_n(text.c_str(), text.size() + 1, &Required(target, "target"));
+  });
+}
+
+KilnStatus kiln_load(const void* artifact, size_t size, KilnKernel** kernel) {
+  return Guard([&] {
+    KilnKernel*& result = Required(kernel, "kernel");
+    result = nullptr;
+    const auto bytes = ListOf(static_cast<const char*>(artifact), size, "artifact");
+    result = new KilnKernel(std::string_view(bytes.data(), bytes.size()));
+  });
+}
+
+void kiln_free(KilnKernel* kernel) { delete kernel; }
+
+KilnSignature kiln_signature(const KilnKernel* kernel) {
+  if (kernel == nullptr) return {};
+  const kiln::Plan& plan = kernel->plan();
+  return {kernel->target().is_cuda() ? kDLCUDA : kDLCPU, plan.inputs.size(), plan.outputs.size(),
+          plan.scalar_count};
+}
+
+KilnStatus kiln_input_type(const KilnKernel* kernel, size_t input, KilnTensorType* type) {
+  return Guard([&] {
+    const kiln::Plan& plan = Required(kernel, "kernel").plan();
+    if (input >= plan.inputs.size()) kiln::Invalid("the kernel has no input {}", input);
+    Required(type, "type") = kiln::DeclaredType(plan, plan.inputs[input]);
+  });
+}
+
+KilnStatus kiln_output_types(const KilnKernel* kernel, const DLTensor* inputs, size_t input_count,
+                             KilnTensorType* types) {
+  return Guard([&] {
+    const kiln::Call call(Required(kernel, "kernel"), ListOf(inputs, input_count, "inputs"));
+    const auto results = ListOf(types, kernel->plan().outputs.size(), "types");
+    for (size_t i = 0; i < results.size(); ++i) results[i] = call.output_type(i);
+  });
+}
+
+KilnStatus kiln_scratch_size(const KilnKernel* kernel, const DLTensor* inputs, size_t input_count,
+                             size_t* bytes) {
+  return Guard([&] {
+    const kiln::Call call(Required(kernel, "kernel"), ListOf(inputs, input_count, "inputs"));
+    Required(bytes, "bytes") = call.scratch_bytes();
+  });
+}
+
+KilnStatus kiln_launch(const KilnKernel* kernel, const DLTensor* inputs, size_t input_count,
+                       const DLTensor* outputs, size_t output_count,
+                       const KilnLaunchOptions* options) {
+  return Guard([&] {
+    // A launch is done with these before any callback could start another on this thread.
+    thread_local std::vector<kiln::Number> numbers;
+    Required(kernel, "kernel")
+        .Launch(ListOf(inputs, input_count, "inputs"), ListOf(outputs, output_count, "outputs"),
+                options != nullptr ? kiln::Convert(*options, numbers) : kiln::LaunchOptions{});
+  });
+}
+
+KilnStatus kiln_check(const KilnKernel* kernel) {
+  return Guard([&] { Required(kernel, "kernel").Check(); });
+}

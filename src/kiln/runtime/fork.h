@@ -1,0 +1,9 @@
+#pragma once
+
+namespace kiln {
+
+// How many forks lie between this process and the one that loaded kiln. Neither OpenMP's threads
+// nor the CUDA driver survive one.
+int ForkDepth();
+
+}  // namespace kiln

@@ -1,0 +1,138 @@
+#include "kiln/runtime/host/threads.h"
+
+#include <omp.h>
+#include <xmmintrin.h>
+
+#include <algorithm>
+#include <array>
+#include <atomic>
+#include <exception>
+
+#include "kiln/runtime/fork.h"
+#include "kiln/runtime/memory.h"
+
+namespace kiln::host {
+namespace {
+
+// Below twice this, waking a second thread costs more than it saves.
+constexpr int64_t kWorkPerThread = 48 << 10;
+constexpr int64_t kRangesPerThread = 8;
+constexpr int kMostThreads = 256;
+constexpr int kNeighboursHelped = 3;
+
+// Rounds to nearest and keeps subnormals, which a framework may have told this thread to flush.
+class IeeeMode {
+ public:
+  IeeeMode() {
+    if (differs()) _mm_setcsr(kIeee);
+  }
+  IeeeMode(const IeeeMode&) = delete;
+  IeeeMode& operator=(const IeeeMode&) = delete;
+  ~IeeeMode() {
+    if (differs()) _mm_setcsr(saved_);
+  }
+
+ private:
+  static constexpr unsigned kIeee = _MM_MASK_MASK;
+
+  bool differs() const { return (saved_ & ~_MM_EXCEPT_MASK) != kIeee; }
+
+  unsigned saved_ = _mm_getcsr();
+};
+
+// Calls `ranges(run)`, in which `run(first, last)` runs those tasks on this thread.
+void RunHere(const Tasks& tasks, auto ranges) {
+  thread_local Arena arena;
+  const IeeeMode mode;
+  const bool has_scratch = tasks.thread_scratch_bytes != 0;
+  std::byte* scratch = has_scratch ? arena.Get(tasks.thread_scratch_bytes) : nullptr;
+  ranges([&](int64_t first, int64_t last) { tasks.kernel(tasks.arguments, first, last, scratch); });
+  if (has_scratch) arena.Trim();
+}
+
+// Each worker owns a contiguous share of the tasks, so that one kernel finds in a core's cache what
+// the kernel before it left there. It takes its share range by range, then helps its neighbours.
+class Team {
+ public:
+  Team(const Tasks& tasks, int workers) : tasks_(tasks), workers_(workers) {
+    // Short ranges cost little when they are worth a cache miss on the counter.
+    const int64_t ranges =
+        std::clamp<int64_t>(tasks.work / (kWorkPerThread * workers), 1, kRangesPerThread);
+    range_ = (tasks.count + workers * ranges - 1) / (workers * ranges);
+    for (int worker = 0; worker < workers; ++worker) shares_[worker].next = ShareStart(worker);
+  }
+
+  void Work(int worker) noexcept {
+    try {
+      RunHere(tasks_, [&](auto run) {
+        for (int i = 0; i <= std::min(kNeighboursHelped, workers_ - 1); ++i) {
+          Drain((worker + i) % workers_, run);
+        }
+      });
+    } catch (...) {
+      if (!failed_.exchange(true)) failure_ = std::current_exception();
+    }
+  }
+
+  void RethrowFailure() const {
+    if (failure_) std::rethrow_exception(failure_);
+  }
+
+ private:
+  struct alignas(64) Share {
+    int64_t next;  // Left uninitialized, unlike a std::atomic: most shares go unused.
+  };
+
+  int64_t ShareStart(int worker) const {
+    return tasks_.count / workers_ * worker + tasks_.count % workers_ * worker / workers_;
+  }
+
+  void Drain(int owner, auto run) {
+    const std::atomic_ref next(shares_[owner].next);
+    const int64_t end = ShareStart(owner + 1);
+    while (true) {
+      const int64_t first = next.fetch_add(range_, std::memory_order_relaxed);
+      if (first >= end) return;
+      run(first, std::min(first + range_, end));
+    }
+  }
+
+  const Tasks& tasks_;
+  int workers_;
+  int64_t range_;
+  std::atomic<bool> failed_ = false;
+  std::exception_ptr failure_;
+  std::array<Share, kMostThreads> shares_;
+};
+
+int ThreadCount(const LaunchOptions& options) {
+  if (options.parallel_for.run == nullptr && ForkDepth() != 0) return 1;
+  return options.threads > 0 ? options.threads : omp_get_max_threads();
+}
+
+}  // namespace
+
+void RunTasks(const Tasks& tasks, const LaunchOptions& options) {
+  const int64_t useful =
+      std::min<int64_t>({tasks.count, tasks.work / kWorkPerThread, kMostThreads});
+  const int threads = useful > 1 ? ThreadCount(options) : 1;
+  if (threads == 1) {
+    RunHere(tasks, [&](auto run) { run(0, tasks.count); });
+    return;
+  }
+  const int workers = static_cast<int>(std::min<int64_t>(threads, useful));
+  Team team(tasks, workers);
+  if (const auto& [run, context] = options.parallel_for; run != nullptr) {
+    const auto job = [](void* state, int worker) { static_cast<Team*>(state)->Work(worker); };
+    run(context, workers, job, &team);
+  } else {
+    // Always the whole pool: libgomp ends the threads that a smaller team leaves out.
+#pragma omp parallel num_threads(threads)
+    for (int worker = omp_get_thread_num(); worker < workers; worker += omp_get_num_threads()) {
+      team.Work(worker);
+    }
+  }
+  team.RethrowFailure();
+}
+
+}  // namespace kiln::host

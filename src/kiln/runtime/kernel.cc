@@ -1,0 +1,46 @@
+#include "kiln/runtime/kernel.h"
+
+#include <algorithm>
+#include <atomic>
+#include <utility>
+
+#include "kiln/runtime/artifact.h"
+#include "kiln/runtime/cuda/device.h"
+#include "kiln/runtime/executor.h"
+
+namespace kiln {
+
+Target ResolveTarget(std::string_view text, int device) {
+  if (text == "host") return Target::Host();
+  if (text == "cuda") return cuda::TargetOf(device);
+  return Target::Parse(text);
+}
+
+Kernel::Kernel(std::string_view artifact_bytes, TensorNames names)
+    : Kernel(ParseArtifact(artifact_bytes), std::move(names)) {}
+
+Kernel::Kernel(Artifact artifact, TensorNames names)
+    : target_(artifact.target), names_(std::move(names)) {
+  static std::atomic<uint64_t> last_id = 0;
+  id_ = ++last_id;
+  CheckArtifact(artifact);
+  executor_ = target_.is_cuda() ? MakeCudaExecutor(artifact) : MakeHostExecutor(artifact);
+  plan_ = std::move(artifact.plan);
+  std::ranges::sort(plan_.aliases);  // A launch searches them.
+}
+
+Kernel::~Kernel() = default;
+
+void Kernel::Launch(std::span<const DLTensor> inputs, std::span<const DLTensor> outputs,
+                    const LaunchOptions& options) const {
+  Call(*this, inputs).Run(outputs, options);
+}
+
+void Kernel::Check() const {
+  executor_->Wait();
+  executor_->Poll();
+}
+
+void Kernel::Poll() const { executor_->Poll(); }
+
+}  // namespace kiln

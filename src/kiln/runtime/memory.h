@@ -1,0 +1,34 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdlib>
+#include <memory>
+
+namespace kiln {
+
+constexpr size_t RoundUp(size_t value, size_t multiple) {
+  return (value + multiple - 1) / multiple * multiple;
+}
+
+struct FreeHostMemory {
+  void operator()(std::byte* memory) const { std::free(memory); }
+};
+using HostMemory = std::unique_ptr<std::byte, FreeHostMemory>;
+
+// Aligned as scratch is, and never null.
+HostMemory AllocateHostMemory(size_t bytes);
+
+// Host memory for one user at a time. Reusing it spares each launch the page faults.
+class Arena {
+ public:
+  // Valid until the next call. The contents start undefined.
+  std::byte* Get(size_t bytes);
+  // Gives the memory back if there is too much of it to sit on.
+  void Trim();
+
+ private:
+  HostMemory memory_;
+  size_t capacity_ = 0;
+};
+
+}  // namespace kiln
