@@ -1,0 +1,54 @@
+#include "kiln/graph/builder.h"
+
+#include "kiln/base/error.h"
+#include "kiln/graph/assembler.h"
+#include "kiln/graph/context.h"
+
+namespace kiln {
+
+GraphBuilder::GraphBuilder() : assembler_(std::make_unique<GraphAssembler>()) {}
+GraphBuilder::GraphBuilder(GraphBuilder&&) noexcept = default;
+GraphBuilder& GraphBuilder::operator=(GraphBuilder&&) noexcept = default;
+GraphBuilder::~GraphBuilder() = default;
+
+Extent GraphBuilder::Symbol(const std::string& name) { return assembler_->symbols().Declare(name); }
+
+ops::Value GraphBuilder::Input(const std::string& name, DType dtype,
+                               const std::vector<Dimension>& shape) {
+  const auto add = [&] {
+    CheckName(name);
+    TensorType type{dtype};
+    for (const Dimension& dimension : shape) {
+      const auto* symbol = std::get_if<std::string>(&dimension.value);
+      type.shape.push_back(symbol ? Symbol(*symbol) : std::get<Extent>(dimension.value));
+    }
+    return assembler_->AddInput({name, std::move(type)});
+  };
+  return {*assembler_, InContext([&] { return "input " + Quote(name); }, add)};
+}
+
+ops::Value GraphBuilder::Const(const Number& value, DType dtype, Shape shape) {
+  return Source(Op::kConst, {.value = value, .dtype = dtype, .shape = std::move(shape)});
+}
+
+ops::Value GraphBuilder::RuntimeScalar(int64_t slot, DType dtype) {
+  return Source(Op::kRuntimeScalar, {.slot = slot, .dtype = dtype});
+}
+
+ops::Value GraphBuilder::Iota(Extent length, DType dtype) {
+  return Source(Op::kIota, {.length = std::move(length), .dtype = dtype});
+}
+
+void GraphBuilder::Output(const std::string& name, ops::Value value) {
+  if (&value.graph() != assembler_.get()) Invalid("output {} is of another graph", Quote(name));
+  outputs_.push_back(assembler_->Named(value.id(), name));
+}
+
+Graph GraphBuilder::Build() const { return GraphAssembler(*assembler_).Finish(outputs_); }
+
+ops::Value GraphBuilder::Source(Op op, const AttributeSpec& spec) {
+  return {*assembler_,
+          InContext([&] { return NameOf(op); }, [&] { return assembler_->AddNode(op, {}, spec); })};
+}
+
+}  // namespace kiln
