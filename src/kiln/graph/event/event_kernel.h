@@ -13,6 +13,9 @@
 
 namespace kiln {
 
+inline constexpr int64_t kMaxEventValueSize =
+    int64_t{256} * 256;  // Elements of a vector or matrix.
+
 // What one event's value is. The elements of vectors and matrices are complex.
 struct ValueKind {
   enum class Form : uint8_t { kReal, kComplex, kVector, kMatrix, kU32 };
@@ -56,7 +59,7 @@ struct EventKernel {
   TensorType TypeOf(const EventOutput& output) const;
 };
 
-// Infers `kinds` and `demands`, or throws kInvalid. It never lowers `demands.scalar_count`.
+// Infers `kinds` and `demands`, or throws kInvalid.
 void Check(EventKernel& kernel);
 
 // The kind of one event's entry of an input, or throws kInvalid.

@@ -1,0 +1,51 @@
+#include "kiln/graph/event/instruction.h"
+
+#include "kiln/base/error.h"
+
+namespace kiln {
+
+std::span<const InstructionInfo> InstructionInfos() {
+  using enum InstructionOp;
+  using enum EventDependence;
+  using I = KernelInstruction;
+  constexpr bool kList = true;
+  // clang-format off
+  static const std::vector<InstructionInfo> kInfos = {
+      {kCached, "Cached", "cached", kEvent, {}, false, {{"slot", &I::slot}}},
+      {kRealConstant, "RealConstant", "real_constant", kInvariant},
+      {kComplexConstant, "ComplexConstant", "complex_constant", kInvariant},
+      {kParameter, "Parameter", "parameter", kInvariant, {}, false, {{"index", &I::index}}},
+      {kUnary, "Unary", "unary", kOperands, {"input"}},
+      {kBinary, "Binary", "binary", kOperands, {"lhs", "rhs"}},
+      {kAdd, "Add", "add", kOperands, {"terms"}, kList},
+      {kMul, "Mul", "mul", kOperands, {"factors"}, kList},
+      {kComplex, "Complex", "complex", kOperands, {"re", "im"}},
+      {kVector, "Vector", "vector", kOperands, {"elements"}, kList},
+      {kMatrix, "Matrix", "matrix", kOperands, {"elements"}, kList,
+       {{"rows", &I::row}, {"cols", &I::col}}},
+      {kComponent, "Component", "component", kOperands, {"input"}, false, {{"index", &I::index}}},
+      {kMatrixElement, "MatrixElement", "matrix_element", kOperands, {"input"}, false,
+       {{"row", &I::row}, {"col", &I::col}}},
+      {kMatMul, "MatMul", "mat_mul", kOperands, {"lhs", "rhs"}},
+      {kMatVec, "MatVec", "mat_vec", kOperands, {"matrix", "vector"}},
+      {kDot, "Dot", "dot", kOperands, {"lhs", "rhs"}},
+      {kSolve, "Solve", "solve", kOperands, {"matrix", "rhs"}},
+      {kSolveRow, "SolveRow", "solve_row", kEvent, {"rhs"}, kList, {{"row_slot", &I::slot}}},
+      {kSolveRowAdjointElement, "SolveRowAdjointElement", "solve_row_adjoint_element", kEvent,
+       {"adjoint"}, false, {{"row_slot", &I::slot}, {"index", &I::index}, {"len", &I::length}}},
+      {kSubgroupReduce, "SubgroupReduce", "subgroup_reduce", kEvent, {"input"}, false,
+       {{"width", &I::length}}},
+  };
+  // clang-format on
+  return kInfos;
+}
+
+const InstructionInfo& InfoOf(InstructionOp op) {
+  return InstructionInfos()[static_cast<size_t>(op)];
+}
+
+std::string_view KernelInstruction::diagnostic_name() const { return InfoOf(op).diagnostic_name; }
+
+EventDependence KernelInstruction::event_dependence() const { return InfoOf(op).dependence; }
+
+}  // namespace kiln
