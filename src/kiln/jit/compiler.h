@@ -6,7 +6,7 @@
 #include "kiln/base/target.h"
 #include "kiln/codegen/plan_builder.h"
 #include "kiln/graph/program.h"
-#include "kiln/runtime/plan.h"
+#include "kiln/jit/compile_kernels.h"
 
 // The whole compiler, in process. It is thread-safe, and the same request always gives the same
 // bytes. It throws kUnavailable for a CUDA target when NVRTC is not installed.
@@ -14,9 +14,6 @@ namespace kiln {
 
 // Compiles a canonical program to a serialized artifact.
 std::string Compile(const Program& program, const Target& target);
-
-// The last half of Compile(): emits, compiles and links kernels that are already scheduled.
-Artifact CompileScheduled(ScheduledProgram program, const Target& target);
 
 struct ExplainOptions {
   bool ir = false;
@@ -32,8 +29,5 @@ struct ExplainedKernel {
 // The kernels that Compile() would make. It needs no NVRTC.
 std::vector<ExplainedKernel> ExplainKernels(const Program& program, const Target& target,
                                             const ExplainOptions& options);
-
-// Compiles a small kernel, so that the first request does not pay for loading the toolchain.
-void WarmUp(const Target& target);
 
 }  // namespace kiln

@@ -1,0 +1,48 @@
+#include "kiln/jit/parallel.h"
+
+#include <sched.h>
+
+#include <algorithm>
+#include <atomic>
+#include <exception>
+#include <thread>
+#include <vector>
+
+namespace kiln {
+namespace {
+
+// A server runs a worker for each CPU as well, and each thread holds a toolchain's memory.
+constexpr size_t kMaxThreads = 8;
+
+size_t UsableCpus() {
+  cpu_set_t cpus;
+  return sched_getaffinity(0, sizeof(cpus), &cpus) == 0 ? CPU_COUNT(&cpus) : kMaxThreads;
+}
+
+}  // namespace
+
+void RunSideBySide(size_t count, const std::function<void(size_t)>& job) {
+  std::vector<std::exception_ptr> failures(count);
+  std::atomic<size_t> next = 0;
+  const auto work = [&] {
+    for (size_t i = next++; i < count; i = next++) {
+      try {
+        job(i);
+      } catch (...) {
+        failures[i] = std::current_exception();
+        next = count;
+      }
+    }
+  };
+  {
+    const size_t threads = std::min({count, UsableCpus(), kMaxThreads});
+    std::vector<std::jthread> helpers;
+    for (size_t i = 1; i < threads; ++i) helpers.emplace_back(work);
+    work();
+  }
+  for (const std::exception_ptr& failure : failures) {
+    if (failure) std::rethrow_exception(failure);
+  }
+}
+
+}  // namespace kiln
