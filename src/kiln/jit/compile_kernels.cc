@@ -5,6 +5,7 @@
 #include <numeric>
 #include <utility>
 
+#include "kiln/base/format.h"
 #include "kiln/codegen/cuda/emit_cuda.h"
 #include "kiln/codegen/host/emit_llvm.h"
 #include "kiln/codegen/ir/builder.h"

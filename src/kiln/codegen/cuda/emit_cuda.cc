@@ -29,6 +29,25 @@ bool NeedsExactArchitecture(const ir::Instruction& instruction) {
   });
 }
 
+std::set<std::string> ColdFunctions(const ir::Kernel& kernel) {
+  constexpr std::string_view kPrefix = "cold_";
+  std::set<std::string> definitions;
+  for (const ir::Instruction& call : kernel.code) {
+    if (call.opcode != kCall || !call.text.starts_with(kPrefix)) continue;
+    const std::string_view type = CType(call.type.dtype);
+    Expressions names;
+    Expressions parameters;
+    for (size_t i = 0; i < call.operands.size(); ++i) {
+      names.push_back(Format("x{}", i));
+      parameters.push_back(Format("{} x{}", type, i));
+    }
+    definitions.insert(Format("static __device__ __noinline__ {} {}({}) {{ return {}({}); }}\n",
+                              type, call.text, Join(parameters), call.text.substr(kPrefix.size()),
+                              Join(names)));
+  }
+  return definitions;
+}
+
 // Whether global accesses may not be moved across the instruction.
 bool OrdersMemory(const ir::Instruction& instruction) {
   if (instruction.opcode == kWarpShuffle) return false;
@@ -58,7 +77,7 @@ class Emitter {
     }
     Release();
     std::string text = Format("{} {{\n{}}}\n", Signature(name), writer_.text());
-    return {std::move(name), std::move(text), shared_bytes,
+    return {std::move(name), std::move(text), ColdFunctions(kernel_), shared_bytes,
             std::ranges::any_of(kernel_.code, NeedsExactArchitecture)};
   }
 
@@ -258,6 +277,9 @@ Source Emit(const ir::Kernel& kernel, const Target& target, std::string name,
 
 std::string ModuleText(std::span<const Source> sources) {
   std::string text(kPrelude);
+  std::set<std::string> helpers;
+  for (const Source& source : sources) helpers.insert(source.helpers.begin(), source.helpers.end());
+  for (const std::string& helper : helpers) text += helper;
   for (const Source& source : sources) text += "\n" + source.text;
   return text;
 }

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <set>
 #include <span>
 #include <string>
 #include <vector>
@@ -14,6 +15,7 @@ namespace kiln::cuda {
 struct Source {
   std::string name;
   std::string text;
+  std::set<std::string> helpers;  // Definitions that must precede it.
   uint32_t shared_bytes = 0;
   bool needs_exact_architecture = false;  // It uses instructions that later GPUs lack.
 };

@@ -88,6 +88,7 @@ enum class Opcode : uint8_t {
   kBitcast,         // The total size is kept.
   // `text` is applied to each lane: a C math function, a PTX instruction such as "max.NaN.f32", or
   // with AVX-512 "x86.scalef", "x86.getexp" or "x86.getmant" (in [0.75, 1.5); NaN if negative).
+  // On CUDA, a C function whose name follows "cold_" is not inlined.
   kCall,
 
   kSplat,    // A scalar in every lane.

@@ -21,13 +21,14 @@ Value PowI(Value x, int64_t exponent);
 // Roughly how many instructions Elementwise() emits, for fusion to weigh recomputing.
 int ElementwiseCost(Op op);
 
-// exp(x) for x <= 0 or NaN, as softmax needs it. It may be cheaper than `exp`.
+// exp(x) for x <= 0 or NaN. It may be cheaper than `exp`, and err by (4 + |x|) eps: enough for
+// softmax and log-cumsum-exp, whose bounds grow with x, but not for the `exp` op.
 Value ExpOfNonPositive(Value x);
 // log(exp(a) + exp(b)) without overflow. Its identity is -inf.
 Value LogAddExp(Value a, Value b);
 
 Value FoldIdentity(Builder& builder, FoldKind kind, Type type);
-// Min and max propagate NaN, and give either zero of two.
+// Min and max propagate NaN, and give either zero of two. Pass the accumulator as `a`.
 Value FoldCombine(FoldKind kind, Value a, Value b);
 
 struct ComplexValue {
