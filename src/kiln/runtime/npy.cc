@@ -74,6 +74,17 @@ std::optional<std::streamoff> BytesLeft(std::istream& stream) {
   return end - here;
 }
 
+auto ReadFile(const std::filesystem::path& path, auto read) {
+  try {
+    std::ifstream stream(path, std::ios::binary);
+    if (!stream) Invalid("cannot open the file: {}", std::strerror(errno));
+    if (std::filesystem::is_directory(path)) Invalid("it is a folder, not a .npy file");
+    return read(stream);
+  } catch (const Error& error) {
+    Fail(error.code(), "{}: {}", path.string(), error.what());
+  }
+}
+
 }  // namespace
 
 Array ReadNpy(std::istream& stream, std::optional<DType> expected) {
@@ -91,15 +102,12 @@ Array ReadNpy(std::istream& stream, std::optional<DType> expected) {
   return header.fortran_order ? ToRowMajor(array) : array;
 }
 
+NpyHeader ReadNpyHeader(const std::filesystem::path& path) {
+  return ReadFile(path, [](std::istream& stream) { return ReadNpyHeader(stream); });
+}
+
 Array ReadNpy(const std::filesystem::path& path, std::optional<DType> expected) {
-  try {
-    std::ifstream stream(path, std::ios::binary);
-    if (!stream) Invalid("cannot open the file: {}", std::strerror(errno));
-    if (std::filesystem::is_directory(path)) Invalid("it is a folder, not a .npy file");
-    return ReadNpy(stream, expected);
-  } catch (const Error& error) {
-    Fail(error.code(), "{}: {}", Quote(path.string()), error.what());
-  }
+  return ReadFile(path, [&](std::istream& stream) { return ReadNpy(stream, expected); });
 }
 
 void WriteNpy(std::ostream& stream, const Array& array) {

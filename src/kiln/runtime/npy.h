@@ -27,7 +27,9 @@ NpyHeader ReadNpyHeader(std::istream& stream, std::optional<DType> expected = {}
 
 // Gives a row-major, little-endian array on the host.
 Array ReadNpy(std::istream& stream, std::optional<DType> expected = {});
-// Its messages name the file.
+
+// The same, with messages that name the file.
+NpyHeader ReadNpyHeader(const std::filesystem::path& path);
 Array ReadNpy(const std::filesystem::path& path, std::optional<DType> expected = {});
 
 void WriteNpyHeader(std::ostream& stream, DType dtype, std::span<const int64_t> shape);

@@ -15,6 +15,16 @@ std::optional<DType> FromDLPack(DLDataType type) {
   return std::nullopt;
 }
 
+bool IsRowMajor(const DLTensor& tensor) {
+  if (tensor.strides == nullptr || CheckedElementCount(ShapeOf(tensor)) == 0) return true;
+  int64_t dense = 1;
+  for (int axis = tensor.ndim - 1; axis >= 0; --axis) {
+    if (tensor.shape[axis] != 1 && tensor.strides[axis] != dense) return false;
+    dense *= tensor.shape[axis];
+  }
+  return true;
+}
+
 std::optional<int64_t> CheckedElementCount(std::span<const int64_t> shape) {
   constexpr int64_t kLimit = int64_t{1} << 48;
   int64_t count = 1;

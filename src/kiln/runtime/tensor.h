@@ -42,6 +42,9 @@ inline DLTensor DenseTensor(const void* data, DType dtype, std::span<const int64
           .shape = const_cast<int64_t*>(shape.data())};
 }
 
+// The stride of an axis of extent 1 does not matter, nor do those of an empty tensor.
+bool IsRowMajor(const DLTensor& tensor);
+
 // Nothing if an extent is negative, or if there are 2^48 elements or more.
 std::optional<int64_t> CheckedElementCount(std::span<const int64_t> shape);
 

@@ -1,0 +1,1 @@
+kiln_test(runtime kiln::runtime)
