@@ -1,0 +1,98 @@
+#pragma once
+
+#include <nanobind/nanobind.h>
+
+#include <array>
+#include <cstddef>
+#include <memory_resource>
+#include <vector>
+
+#include "kiln/runtime/kernel.h"
+
+namespace kiln::python {
+
+namespace nb = nanobind;
+
+// What NumPy (with ml_dtypes) and PyTorch both call each DType.
+inline constexpr std::array<const char*, kTensorDTypeCount> kPythonDTypeNames = {
+    "float64", "float32", "float16",   "bfloat16",  "float8_e4m3fn", "float8_e5m2",
+    "int8",    "int16",   "int32",     "int64",     "uint8",         "uint16",
+    "uint32",  "uint64",  "complex64", "complex128"};
+
+// Memory and objects that must last until a call returns. A usual call's fit on the stack.
+class Loans {
+ public:
+  Loans() {}  // NOLINT(modernize-use-equals-default): the buffer is not to be zeroed.
+
+  std::pmr::memory_resource* memory() { return &memory_; }
+  nb::handle Keep(nb::object object) { return objects_.emplace_back(std::move(object)); }
+
+ private:
+  std::array<std::byte, 4096> buffer_;
+  std::pmr::monotonic_buffer_resource memory_{buffer_.data(), buffer_.size()};
+  std::pmr::vector<nb::object> objects_{&memory_};
+};
+
+enum class Access : uint8_t { kRead, kWrite };
+
+// What a library worked out to make an output, kept for the next output of the same shape.
+struct OutputMemo {
+  std::vector<int64_t> shape;
+  nb::object sizes;
+  nb::object strides;
+};
+
+struct NewArray {
+  DType dtype;
+  std::span<const int64_t> shape;
+  DLDevice device;
+  OutputMemo& memo;
+};
+
+// A library of arrays. Its functions are called with the GIL held.
+class Library {
+ public:
+  virtual ~Library() = default;
+
+  // Throws kInvalid with the end of a sentence, such as "is read-only".
+  virtual DLTensor Borrow(nb::handle array, Access access, Loans& loans) const = 0;
+  // A row-major array whose contents start undefined, and its view.
+  virtual nb::object Allocate(const NewArray& array, DLTensor& view) const = 0;
+
+  // The device for a kernel that has no input to tell.
+  virtual int CurrentGpu() const { return 0; }
+  // Sets the stream and allocator that the library would use on a GPU.
+  virtual void Configure(DLDevice /*gpu*/, LaunchOptions& /*options*/, Loans& /*loans*/) const {}
+  // Tells the library that a kernel has overwritten the array.
+  virtual void MarkWritten(nb::handle /*array*/) const {}
+};
+
+// Each is null unless `object` belongs to that library. Neither imports anything for another's.
+const Library* AsTorch(nb::handle object);
+const Library* AsNumPy(nb::handle object);
+
+// These import the library.
+const Library& Torch();
+const Library& NumPy();
+
+// Any other array with __dlpack__. Its outputs are bare DLPack arrays.
+const Library& Foreign();
+
+inline const Library& LibraryOf(nb::handle object) {
+  if (const Library* torch = AsTorch(object)) return *torch;
+  if (const Library* numpy = AsNumPy(object)) return *numpy;
+  return Foreign();
+}
+
+// The module if the process has imported it, or else an invalid handle.
+inline nb::handle ImportedModule(const nb::str& name) {
+  return PyDict_GetItem(PyImport_GetModuleDict(), name.ptr());
+}
+
+// Takes the result of a call to Python's C API.
+inline nb::object Checked(PyObject* result) {
+  if (result == nullptr) throw nb::python_error();
+  return nb::steal(result);
+}
+
+}  // namespace kiln::python

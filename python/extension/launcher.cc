@@ -1,0 +1,182 @@
+#include "launcher.h"
+
+#include <algorithm>
+#include <optional>
+
+#include "kiln/base/error.h"
+#include "kiln/runtime/cuda/device.h"
+
+namespace kiln::python {
+namespace {
+
+constexpr size_t kMostLayouts = 32;
+
+std::optional<Number> ToNumber(nb::handle value) {
+  if (PyFloat_Check(value.ptr())) return PyFloat_AsDouble(value.ptr());
+  if (PyUnicode_Check(value.ptr())) return ParseNumber(nb::str(value).c_str());
+  // Arrays offer __index__ whatever their dtype, so its failure settles nothing.
+  if (const nb::object whole = nb::steal(PyNumber_Index(value.ptr()))) {
+    if (int64_t small = 0; nb::try_cast(whole, small)) return small;
+    if (uint64_t large = 0; nb::try_cast(whole, large)) return large;
+  }
+  PyErr_Clear();
+  if (double real = 0; nb::try_cast(value, real)) return real;
+  return std::nullopt;
+}
+
+std::pmr::vector<Number> ToNumbers(nb::handle scalars, Loans& loans) {
+  std::pmr::vector<Number> numbers(loans.memory());
+  if (scalars.is_none()) return numbers;
+  const Py_ssize_t count = PyUnicode_Check(scalars.ptr()) ? -1 : PySequence_Size(scalars.ptr());
+  if (count < 0) {
+    PyErr_Clear();
+    Invalid("scalars= takes a sequence of numbers, not {}", nb::inst_name(scalars).c_str());
+  }
+  numbers.reserve(count);
+  for (Py_ssize_t i = 0; i < count; ++i) {
+    const nb::object value = Checked(PySequence_GetItem(scalars.ptr(), i));
+    const std::optional<Number> number = ToNumber(value);
+    if (!number) Invalid("scalar {} is {}, not a real number", i, Quote(nb::repr(value).c_str()));
+    numbers.push_back(*number);
+  }
+  return numbers;
+}
+
+// out= takes one array, or a tuple or list of them.
+nb::tuple AsTuple(nb::handle out) {
+  const bool is_many = PyTuple_Check(out.ptr()) || PyList_Check(out.ptr());
+  return is_many ? nb::tuple(out) : nb::make_tuple(out);
+}
+
+// With no input to follow, the outputs are NumPy's on the host, and PyTorch's on a GPU if it is
+// in use.
+const Library& DefaultLibrary(const Target& target) {
+  if (!target.is_cuda()) return NumPy();
+  return ImportedModule(nb::str("torch")) ? Torch() : Foreign();
+}
+
+// The device of the first tensor. If that is not the kernel's kind, the launch will say so.
+DLDevice DeviceOf(const Target& target, const Library& library, const Operands& inputs,
+                  const Operands& outputs) {
+  if (!target.is_cuda()) return kCpuDevice;
+  const auto& views = inputs.views.empty() ? outputs.views : inputs.views;
+  if (views.empty()) return {kDLCUDA, library.CurrentGpu()};
+  const auto [type, id] = views.front().device;
+  return type == kDLCUDA || type == kDLCUDAManaged ? DLDevice{kDLCUDA, id} : kCpuDevice;
+}
+
+}  // namespace
+
+Operands Borrow(const nb::tuple& arrays, Access access, const char* role,
+                const std::vector<std::string>& names, Loans& loans) {
+  Operands operands(loans);
+  const size_t count = arrays.size();
+  operands.views.reserve(count);
+  for (size_t i = 0; i < count; ++i) {
+    const nb::handle array = PyTuple_GetItem(arrays.ptr(), static_cast<Py_ssize_t>(i));
+    const Library& library = LibraryOf(array);
+    if (i == 0 || (&library != operands.library && AsTorch(array) != nullptr)) {
+      operands.library = &library;
+    }
+    if (&library == &Foreign() && !operands.foreign) operands.foreign = array;
+    try {
+      operands.views.push_back(library.Borrow(array, access, loans));
+    } catch (const Error& error) {
+      Fail(error.code(), "{} {} {}", role, i < names.size() ? Quote(names[i]) : Format("{}", i),
+           error.what());
+    }
+  }
+  return operands;
+}
+
+Launcher::Launcher(std::string_view artifact, TensorNames names)
+    : kernels_{std::make_shared<Kernel>(artifact, names)},
+      names_(std::move(names)),
+      memos_(kernel().plan().outputs.size()) {}
+
+nb::tuple Launcher::Launch(nb::handle self, const nb::tuple& tensors, nb::handle scalars,
+                           nb::handle out, nb::handle stream) {
+  Loans loans;
+  const std::pmr::vector<Number> numbers = ToNumbers(scalars, loans);
+  const Operands inputs = Borrow(tensors, Access::kRead, "input", names_.inputs, loans);
+  std::optional<Call> call;
+  const std::shared_ptr<const Kernel> kernel = Select(self, tensors, inputs.views, call);
+
+  const bool allocates = out.is_none();
+  nb::tuple results = allocates ? nb::tuple() : AsTuple(out);
+  Operands outputs = Borrow(results, Access::kWrite, "output", names_.outputs, loans);
+  const Library* library = inputs.library != nullptr ? inputs.library : outputs.library;
+  if (library == nullptr) library = &DefaultLibrary(kernel->target());
+  const DLDevice device = DeviceOf(kernel->target(), *library, inputs, outputs);
+  if (allocates) results = AllocateOutputs(*call, *library, device, outputs);
+
+  LaunchOptions options{.scalars = numbers};
+  const bool on_gpu = device.device_type == kDLCUDA;
+  if (!stream.is_none()) {
+    options.stream = reinterpret_cast<void*>(nb::cast<uintptr_t>(stream));
+  } else if (on_gpu) {
+    library->Configure(device, options, loans);
+  }
+  // Another library's streams are unknown, so unless the caller names one, the launch waits.
+  const bool waits =
+      on_gpu && stream.is_none() && (inputs.foreign || outputs.foreign || library == &Foreign());
+  {
+    std::optional<nb::gil_scoped_release> unlocked;
+    if (waits || !call->IsBrief()) unlocked.emplace();
+    if (waits) cuda::Device::Get(device.device_id).Wait();
+    std::move(*call).Run(outputs.views, options);
+    if (waits) kernel->Check();
+  }
+
+  if (!allocates) {
+    for (const nb::handle array : results) LibraryOf(array).MarkWritten(array);
+  } else if (library == &Foreign() && inputs.foreign) {
+    return nb::tuple(self.attr("_adopt")(results, inputs.foreign));
+  }
+  return results;
+}
+
+void Launcher::Check() const {
+  const std::vector<std::shared_ptr<const Kernel>> kernels = kernels_;
+  const nb::gil_scoped_release unlocked;
+  for (const auto& kernel : kernels) kernel->Check();
+}
+
+std::shared_ptr<const Kernel> Launcher::Select(nb::handle self, const nb::tuple& tensors,
+                                               std::span<const DLTensor> inputs,
+                                               std::optional<Call>& call) {
+  // The next launch raises a fault, whichever layout it has.
+  for (size_t i = 1; i < kernels_.size(); ++i) kernels_[i]->Poll();
+  for (auto kernel = kernels_.begin(); kernel != kernels_.end(); ++kernel) {
+    if (call.emplace(**kernel, inputs).strides_match()) {
+      std::rotate(kernels_.begin(), kernel, kernel + 1);
+      return kernels_.front();
+    }
+    (*kernel)->Poll();
+  }
+  call.reset();
+  const auto artifact = nb::cast<nb::bytes>(self.attr("_compile_for")(tensors));
+  auto kernel =
+      std::make_shared<const Kernel>(std::string_view(artifact.c_str(), artifact.size()), names_);
+  kernels_.insert(kernels_.begin(), kernel);
+  if (kernels_.size() > kMostLayouts) kernels_.pop_back();
+  call.emplace(*kernel, inputs);
+  return kernel;
+}
+
+nb::tuple Launcher::AllocateOutputs(const Call& call, const Library& library, DLDevice device,
+                                    Operands& outputs) {
+  const size_t count = memos_.size();
+  auto results =
+      nb::steal<nb::tuple>(Checked(PyTuple_New(static_cast<Py_ssize_t>(count))).release());
+  outputs.views.resize(count);
+  for (size_t i = 0; i < count; ++i) {
+    const NewArray request{kernel().plan().outputs[i].dtype, call.output_shape(i), device,
+                           memos_[i]};
+    nb::object array = library.Allocate(request, outputs.views[i]);
+    PyTuple_SetItem(results.ptr(), static_cast<Py_ssize_t>(i), array.release().ptr());
+  }
+  return results;
+}
+
+}  // namespace kiln::python

@@ -1,0 +1,50 @@
+#pragma once
+
+#include <memory>
+#include <optional>
+#include <string_view>
+#include <vector>
+
+#include "arrays.h"
+
+namespace kiln::python {
+
+// Borrowed arrays, and the libraries that they come from.
+struct Operands {
+  explicit Operands(Loans& loans) : views(loans.memory()) {}
+
+  std::pmr::vector<DLTensor> views;
+  const Library* library = nullptr;  // Whose arrays the outputs will be.
+  nb::handle foreign;                // The first array that is neither PyTorch's nor NumPy's.
+};
+
+// `role` and `names` are for messages.
+Operands Borrow(const nb::tuple& arrays, Access access, const char* role,
+                const std::vector<std::string>& names, Loans& loans);
+
+// The native half of kiln.Kernel: a program's kernels, one for each layout of inputs that it has
+// met. The GIL guards it.
+class Launcher {
+ public:
+  Launcher(std::string_view artifact, TensorNames names);
+
+  // `self` is the kiln.Kernel, which compiles for a new layout and adopts foreign outputs.
+  nb::tuple Launch(nb::handle self, const nb::tuple& tensors, nb::handle scalars, nb::handle out,
+                   nb::handle stream);
+  void Check() const;
+
+  const Kernel& kernel() const { return *kernels_.front(); }
+
+ private:
+  // Leaves `call` bound to the kernel that it returns.
+  std::shared_ptr<const Kernel> Select(nb::handle self, const nb::tuple& tensors,
+                                       std::span<const DLTensor> inputs, std::optional<Call>& call);
+  nb::tuple AllocateOutputs(const Call& call, const Library& library, DLDevice device,
+                            Operands& outputs);
+
+  std::vector<std::shared_ptr<const Kernel>> kernels_;  // The last used comes first.
+  TensorNames names_;
+  std::vector<OutputMemo> memos_;
+};
+
+}  // namespace kiln::python

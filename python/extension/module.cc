@@ -1,0 +1,159 @@
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
+#include <unistd.h>
+
+#include "kiln/base/error.h"
+#include "kiln/base/process.h"
+#include "kiln/runtime/artifact.h"
+#include "kiln/runtime/cuda/device.h"
+#include "launcher.h"
+
+namespace kiln::python {
+namespace {
+
+using namespace nb::literals;
+
+std::string_view ViewOf(const nb::bytes& bytes) { return {bytes.c_str(), bytes.size()}; }
+
+void TranslateError(const std::exception_ptr& exception, void* /*payload*/) {
+  try {
+    std::rethrow_exception(exception);
+  } catch (const Error& error) {
+    const std::string_view text = error.what();
+    const nb::object message =
+        Checked(PyUnicode_DecodeUTF8(text.data(), std::ssize(text), "replace"));
+    const nb::object raised = nb::module_::import_("kiln.errors")
+                                  .attr("from_code")(static_cast<int>(error.code()), message);
+    PyErr_SetObject(raised.type().ptr(), raised.ptr());
+  }
+}
+
+nb::list Describe(const nb::tuple& arrays) {
+  Loans loans;
+  nb::list descriptions;
+  for (const DLTensor& view : Borrow(arrays, Access::kRead, "input", {}, loans).views) {
+    const std::optional<DType> dtype = FromDLPack(view.dtype);
+    if (!dtype) Invalid("input {} has a dtype that kiln lacks", descriptions.size());
+    const int strides = view.strides != nullptr ? view.ndim : 0;
+    nb::dict description;
+    description["dtype"] = std::string(NameOf(*dtype));
+    description["shape"] = std::vector(view.shape, view.shape + view.ndim);
+    description["strides"] = std::vector(view.strides, view.strides + strides);
+    description["gpu"] =
+        view.device.device_type == kDLCUDA ? std::optional(view.device.device_id) : std::nullopt;
+    descriptions.append(description);
+  }
+  return descriptions;
+}
+
+// Copies a row-major array into a new one of `library`'s. One of the two is on a GPU.
+nb::object Transfer(nb::handle array, const Library& library, DLDevice device) {
+  Loans loans;
+  const DLTensor from = Borrow(nb::make_tuple(array), Access::kRead, "array", {}, loans).views[0];
+  const std::optional<DType> dtype = FromDLPack(from.dtype);
+  if (!dtype) Invalid("the array has a dtype that kiln lacks");
+  if (!IsRowMajor(from)) Invalid("the array is not row-major");
+  const DLDevice gpu = device.device_type == kDLCUDA ? device : from.device;
+  if (gpu.device_type != kDLCUDA) Invalid("the array is not on a GPU");
+  OutputMemo memo;
+  DLTensor to{};
+  nb::object copy = library.Allocate({*dtype, ShapeOf(from), device, memo}, to);
+  const nb::gil_scoped_release unlocked;
+  const cuda::Device& owner = cuda::Device::Get(gpu.device_id);
+  owner.Wait();
+  owner.Copy(to.data, static_cast<std::byte*>(from.data) + from.byte_offset,
+             ByteCount(*dtype, ShapeOf(from)));
+  return copy;
+}
+
+// All of the environment that a child `kiln` reads its options from.
+nb::bytes Settings() {
+  std::string settings;
+  for (char** entry = environ; *entry != nullptr; ++entry) {
+    const std::string_view text = *entry;
+    if (text.starts_with("KILN_") || text.starts_with("XDG_CACHE_HOME="))
+      settings.append(text) += '\0';
+  }
+  return nb::bytes(settings.data(), settings.size());
+}
+
+bool Send(ChildProcess& child, const std::vector<nb::bytes>& parts) {
+  std::vector<std::string_view> views;
+  views.reserve(parts.size());
+  for (const nb::bytes& part : parts) views.push_back(ViewOf(part));
+  const nb::gil_scoped_release unlocked;
+  return child.pipe().Send(views);
+}
+
+std::optional<Message> ReceiveInterruptibly(Pipe& pipe) {
+  while (true) {
+    {
+      const nb::gil_scoped_release unlocked;
+      if (pipe.WaitReadable(std::chrono::milliseconds(100))) return pipe.Receive();
+    }
+    if (PyErr_CheckSignals() != 0) throw nb::python_error();
+  }
+}
+
+nb::object Receive(ChildProcess& child) {
+  const std::optional<Message> message = ReceiveInterruptibly(child.pipe());
+  if (!message) return nb::none();
+  nb::list parts;
+  for (const std::string& part : *message) parts.append(nb::bytes(part.data(), part.size()));
+  return parts;
+}
+
+void BindAgent(nb::module_& module) {
+  nb::class_<ChildProcess>(module, "Agent")
+      .def("__init__",
+           [](ChildProcess* self) { new (self) ChildProcess(FindKilnProgram(), {"agent"}); })
+      .def("send", Send)
+      .def("receive", Receive)
+      .def("stop", &ChildProcess::Stop)
+      .def_prop_ro("pid", &ChildProcess::pid);
+}
+
+void BindLauncher(nb::module_& module) {
+  using Names = std::vector<std::string>;
+  nb::class_<Launcher>(module, "Launcher")
+      .def("__init__",
+           [](Launcher* self, const nb::bytes& artifact, Names inputs, Names outputs) {
+             new (self) Launcher(ViewOf(artifact), {std::move(inputs), std::move(outputs)});
+           })
+      .def(
+          "__call__",
+          [](nb::pointer_and_handle<Launcher> self, const nb::args& tensors, nb::handle scalars,
+             nb::handle out,
+             nb::handle stream) { return self.p->Launch(self.h, tensors, scalars, out, stream); },
+          "tensors"_a, "scalars"_a = nb::none(), "out"_a = nb::none(), "stream"_a = nb::none())
+      .def("check", &Launcher::Check)
+      .def_prop_ro("target", [](const Launcher& self) { return self.kernel().target().ToString(); })
+      .def_prop_ro("input_names", [](const Launcher& self) { return self.kernel().names().inputs; })
+      .def_prop_ro("output_names",
+                   [](const Launcher& self) { return self.kernel().names().outputs; })
+      .def_prop_ro("scalar_count",
+                   [](const Launcher& self) { return self.kernel().plan().scalar_count; });
+}
+
+}  // namespace
+}  // namespace kiln::python
+
+NB_MODULE(_kiln, module) {  // NOLINT(performance-unnecessary-value-param)
+  using namespace kiln::python;
+  nb::set_leak_warnings(false);  // A framework's caches may well hold kernels at exit.
+  nb::register_exception_translator(TranslateError);
+  module.attr("ARTIFACT_ABI") = kiln::kArtifactAbi;
+  module.attr("VERSION") = KILN_VERSION;
+  module.def("describe", Describe);
+  module.def("copy_to_gpu",
+             [](nb::handle array, int gpu) { return Transfer(array, Foreign(), {kDLCUDA, gpu}); });
+  module.def("copy_to_numpy",
+             [](nb::handle array) { return Transfer(array, NumPy(), kiln::kCpuDevice); });
+  module.def("settings", Settings);
+  module.def("resolve_target", [](const std::string& text, int gpu) {
+    return kiln::ResolveTarget(text, gpu).ToString();
+  });
+  BindAgent(module);
+  BindLauncher(module);
+}

@@ -1,0 +1,45 @@
+"""kiln compiles fused tensor graphs and event kernels for the host and for CUDA."""
+
+from kiln._compiler import (
+    Kernel,
+    canonical_hash,
+    compile,
+    compile_artifact,
+    compile_batch,
+    explain,
+)
+from kiln._kiln import VERSION as __version__
+from kiln._transfer import to_gpu, to_numpy
+from kiln.builder import GraphBuilder, Value
+from kiln.errors import (
+    BusyError,
+    DeniedError,
+    Error,
+    FaultError,
+    IncompatibleError,
+    InternalError,
+    InvalidError,
+    UnavailableError,
+)
+
+__all__ = [
+    "BusyError",
+    "DeniedError",
+    "Error",
+    "FaultError",
+    "GraphBuilder",
+    "IncompatibleError",
+    "InternalError",
+    "InvalidError",
+    "Kernel",
+    "UnavailableError",
+    "Value",
+    "__version__",
+    "canonical_hash",
+    "compile",
+    "compile_artifact",
+    "compile_batch",
+    "explain",
+    "to_gpu",
+    "to_numpy",
+]

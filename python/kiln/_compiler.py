@@ -1,0 +1,161 @@
+"""Compiling and inspecting graphs."""
+
+import sys
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from kiln import _agent, _kiln, _source, errors
+from kiln._agent import Job, Reply
+from kiln._source import GraphLike
+
+type Examples = Iterable[Any] | None
+
+
+class Kernel(_kiln.Launcher):
+    """A compiled graph. It is thread-safe.
+
+    `kernel(*tensors, scalars=[...])` returns a tuple of outputs, in the graph's order and of the
+    inputs' kind. `out=` names buffers to write, which may be the inputs themselves. Inputs with new
+    strides get a kernel compiled for them, which is remembered.
+
+    On a GPU a call only enqueues, on PyTorch's current stream or on `stream=`. A fault is raised by
+    the next call, or by `check()`, which waits.
+    """
+
+    key: str
+    """The artifact's cache key, in hex."""
+    origin: str
+    """Where it came from: compiled, joined, memory, disk or shared."""
+    fallbacks: int
+    """How many graphs had been compiled locally by then, because the service was unreachable."""
+
+    def __init__(self, job: Job, options: dict[str, Any], reply: Reply) -> None:
+        header = reply.header
+        super().__init__(reply.payload, header["inputs"], header["outputs"])
+        self.key = header["key"]
+        self.origin = header["origin"]
+        self.fallbacks = header["fallbacks"]
+        self._job = job
+        self._options = options
+
+    def __repr__(self) -> str:
+        inputs, outputs = ", ".join(self.input_names), ", ".join(self.output_names)
+        return f"<kiln.Kernel ({inputs}) -> ({outputs}) for {self.target}>"
+
+    def _compile_for(self, tensors: tuple[Any, ...]) -> bytes:
+        """The launcher calls this when it meets a new layout."""
+        job = self._job._replace(examples=_kiln.describe(tensors))
+        return _agent.ask("compile", job, **self._options).payload
+
+    @staticmethod
+    def _adopt(outputs: tuple[Any, ...], like: Any) -> tuple[Any, ...]:
+        """The launcher calls this to hand DLPack outputs to the library that `like` is from."""
+        if hasattr(like, "__array_namespace__"):
+            library = like.__array_namespace__()
+        else:
+            library = sys.modules.get(type(like).__module__.partition(".")[0])
+        from_dlpack = getattr(library, "from_dlpack", None)
+        return tuple(map(from_dlpack, outputs)) if from_dlpack else outputs
+
+
+def compile(
+    graph: GraphLike,
+    target: str | None = None,
+    inputs: Examples = None,
+    server: str | None = None,
+    cache: bool = True,
+) -> Kernel:
+    """Compiles a graph: a dict in the JSON format, the path of a file, or a builder.
+
+    `target` is "host", "cuda" or a name such as "cuda:sm_90". It defaults to where the examples
+    are, else the host. `inputs` are examples, one for each input: the kernel is specialised to
+    their extents and strides. `server` defaults to KILN_SERVER, and without one kiln compiles
+    locally. `cache=False` bypasses every cache.
+    """
+    job = _job(graph, inputs)
+    options = {"target": _target(target, [job]), "server": server, "cache": bool(cache)}
+    return Kernel(job, options, _agent.ask("compile", job, **options))
+
+
+def compile_batch(
+    graphs: Iterable[GraphLike],
+    target: str | None = None,
+    inputs: Sequence[Examples] | None = None,
+    server: str | None = None,
+    cache: bool = True,
+    bind: bool = True,
+) -> list[Kernel]:
+    """Compiles graphs side by side, in one request. `inputs` has examples, or None, for each.
+
+    With `bind=False` the examples give only the strides, and the symbols stay free. If a graph
+    fails, the first error is raised once the others are cached.
+    """
+    graphs = list(graphs)
+    if inputs is None:
+        inputs = [None] * len(graphs)
+    if len(inputs) != len(graphs):
+        raise errors.InvalidError(f"there are {len(graphs)} graphs, but {len(inputs)} in inputs=")
+    jobs = [_job(graph, examples, bind) for graph, examples in zip(graphs, inputs, strict=True)]
+    options = {"target": _target(target, jobs), "server": server, "cache": bool(cache)}
+    kernels = []
+    for index, outcome in enumerate(_agent.ask_each("compile", jobs, **options)):
+        if isinstance(outcome, errors.Error):
+            raise type(outcome)(f"graph {index}: {outcome}")
+        kernels.append(Kernel(jobs[index], options, outcome))
+    return kernels
+
+
+def compile_artifact(
+    graph: GraphLike,
+    target: str | None = None,
+    inputs: Examples = None,
+    server: str | None = None,
+    cache: bool = True,
+) -> bytes:
+    """Like `compile`, but returns the bytes that the C API loads, on any machine of that target."""
+    job = _job(graph, inputs)
+    target = _target(target, [job])
+    return _agent.ask("compile", job, target=target, server=server, cache=bool(cache)).payload
+
+
+def explain(
+    graph: GraphLike,
+    target: str | None = None,
+    inputs: Examples = None,
+    server: str | None = None,
+    *,
+    ir: bool = False,
+    code: bool = False,
+    picture: bool = False,
+) -> str:
+    """The canonical graph, the key's parts, and the kernels with the bytes that each moves.
+
+    `ir` and `code` add each kernel's IR and its LLVM IR or CUDA C++. `picture` gives Graphviz
+    source instead.
+    """
+    job = _job(graph, inputs)
+    parts = {"ir": bool(ir), "code": bool(code), "picture": bool(picture)}
+    reply = _agent.ask("explain", job, target=_target(target, [job]), server=server, **parts)
+    return reply.payload.decode()
+
+
+def canonical_hash(graph: GraphLike, inputs: Examples = None) -> str:
+    """The hex hash of the canonical graph, which is the same on every machine and target."""
+    return _agent.ask("hash", _job(graph, inputs)).payload.decode()
+
+
+def _job(graph: GraphLike, inputs: Examples, bind: bool = True) -> Job:
+    source = _source.read(graph)
+    if inputs is None:
+        return Job(source)
+    if hasattr(inputs, "__dlpack__"):
+        inputs = [inputs]
+    return Job(source, _kiln.describe(tuple(inputs)), bind)
+
+
+def _target(target: str | None, jobs: Sequence[Job]) -> str:
+    examples = (example for job in jobs for example in job.examples or ())
+    gpu = next((example["gpu"] for example in examples if example["gpu"] is not None), None)
+    if target is None:
+        target = "host" if gpu is None else "cuda"
+    return _kiln.resolve_target(str(target), gpu or 0)

@@ -1,0 +1,45 @@
+import numpy as np
+import pytest
+
+import kiln
+
+X = np.random.default_rng(0).normal(size=(3, 5)).astype(np.float32)
+
+
+@pytest.mark.parametrize(
+    ("formula", "wanted"),
+    [
+        (lambda g, x: (2 - x) / (1 + x**2), (2 - X) / (1 + X**2)),
+        (lambda g, x: g.where(x > 0, x, -0.5), np.where(X > 0, X, -0.5)),
+        (lambda g, x: x - x.mean([0, 1], keepdim=True), X - X.mean()),
+        (lambda g, x: x.max(-1) + x.sum(), X.max(-1) + X.sum()),
+        (lambda g, x: x.softmax(), np.exp(X) / np.exp(X).sum(-1, keepdims=True)),
+        (lambda g, x: x @ x.transpose(), X @ X.T),
+        (lambda g, x: x.argmax(1) * 2 - 1, X.argmax(1) * 2 - 1),
+        (lambda g, x: x, X),
+        (
+            lambda g, x: g.scan(
+                lambda carry, row: (carry + row, carry + row),
+                g.const(0, "f32", [5]),
+                [x],
+                bound="rows",
+                carry_shape=[5],
+                row_shapes=[[5]],
+            )[0],
+            X.cumsum(0),
+        ),
+    ],
+    ids=["numbers", "where", "mean", "folds", "softmax", "product", "ints", "input", "scan"],
+)
+def test_formulas_match_numpy(formula, wanted):
+    g = kiln.GraphBuilder()
+    g.output("y", formula(g, g.input("x", "f32", ["rows", 5])))
+    np.testing.assert_allclose(kiln.compile(g)(X)[0], wanted, rtol=1e-5, atol=1e-6)
+
+
+def test_values_stay_with_their_builder():
+    first, second = (kiln.GraphBuilder().input("x", "f32", []) for _ in range(2))
+    with pytest.raises(kiln.InvalidError, match="not a value of this builder"):
+        first + second
+    with pytest.raises(kiln.InvalidError, match="where"):
+        bool(first > 0)

@@ -1,0 +1,87 @@
+"""`kiln run`, on files as NumPy writes them."""
+
+import io
+import json
+import subprocess
+
+import ml_dtypes
+import numpy as np
+import pytest
+
+import kiln
+
+CUBE = np.arange(2 * 3 * 5 * 37, dtype=np.float32).reshape(37, 3, 5, 2)
+
+
+def saved(array, version=None):
+    file = io.BytesIO()
+    np.lib.format.write_array(file, array, version)
+    return file.getvalue()
+
+
+@pytest.fixture
+def run(program, tmp_path):
+    def run(dtype, data, *options, formula=lambda g, x: x.flip(0)):
+        g = kiln.GraphBuilder()
+        g.output("y", formula(g, g.input("x", dtype, ["a", "b", "c", "d"])))
+        (tmp_path / "graph.json").write_text(json.dumps(g.to_dict()))
+        (tmp_path / "x.npy").write_bytes(data)
+        command = [program, "run", "graph.json", "--input", "x=x.npy", "--output-dir", "out"]
+        return subprocess.run([*command, *options], cwd=tmp_path, capture_output=True, text=True)
+
+    return run
+
+
+@pytest.mark.parametrize(
+    ("dtype", "array", "version"),
+    [
+        ("f32", CUBE, (2, 0)),
+        ("f32", CUBE, (3, 0)),
+        ("f32", np.asfortranarray(CUBE), None),
+        ("c128", np.asfortranarray(CUBE * (1 + 2j), ">c16"), None),
+        ("i16", CUBE.astype(">i2"), None),
+        ("u8", CUBE % 3 == 0, None),
+        ("bf16", CUBE.astype(ml_dtypes.bfloat16), None),
+        ("bf16", CUBE.astype(ml_dtypes.bfloat16).view(np.uint16), None),
+        ("f8e4m3fn", (CUBE % 9).astype(ml_dtypes.float8_e4m3fn), None),
+        ("f8e5m2", (CUBE % 9).astype(ml_dtypes.float8_e5m2), None),
+    ],
+)
+def test_every_spelling_of_a_file_is_read(run, tmp_path, dtype, array, version):
+    assert run(dtype, saved(array, version)).stderr == ""
+    wanted = array[::-1].astype(array.dtype.newbyteorder("="), order="C")
+    got = np.load(tmp_path / "out/y.npy")
+    assert (got.shape, got.tobytes()) == (wanted.shape, wanted.tobytes())
+
+
+@pytest.mark.parametrize(
+    ("data", "message"),
+    [
+        (saved(CUBE)[:-1], "bytes of data"),
+        (saved(CUBE) + b"\0", "bytes of data"),
+        (saved(CUBE)[:40], "ends within"),
+        (saved(CUBE).replace(b"'shape'", b"'shapo'"), "header is damaged"),
+        (
+            saved(CUBE).replace(b"(37, 3, 5, 2), }" + b" " * 9, b"(37, 3, 5, 2000000000), }"),
+            "takes",
+        ),
+        (b"PK\x03\x04" + bytes(30), ".npz"),
+        (saved(np.zeros(2, "f4,f4")), "structured"),
+        (saved(np.array(["text"])), "which kiln lacks"),
+        (saved(CUBE.astype(np.float64)), "holds f64"),
+    ],
+    ids=["short", "long", "header", "key", "huge", "archive", "fields", "text", "dtype"],
+)
+def test_a_bad_file_gets_one_line_and_no_output(run, tmp_path, data, message):
+    done = run("f32", data)
+    assert (done.returncode, done.stderr.count("\n")) == (2, 1)
+    assert "x.npy" in done.stderr
+    assert message in done.stderr
+    assert not (tmp_path / "out").exists()
+
+
+@pytest.mark.parametrize("scalar", ["-inf", "-1e-3", "-2"])
+def test_a_scalar_may_begin_with_a_minus(run, tmp_path, scalar):
+    done = run("f32", saved(CUBE), "--scalar", scalar, formula=lambda g, x: x + g.scalar(0))
+    assert done.stderr == ""
+    np.testing.assert_array_equal(np.load(tmp_path / "out/y.npy"), CUBE + np.float32(scalar))
