@@ -130,7 +130,13 @@ Complex ComplexLog(Complex z) {
   const Complex scaled = Scale(z, factor);
   const Value exponent = Convert(
       Convert(ToBits(factor) >> FractionBits(factor), kI32) - ExponentBias(factor), factor.dtype());
-  const Value log_of_norm = Log(MulAdd(scaled.re, scaled.re, scaled.im * scaled.im));
+  const Value norm = MulAdd(scaled.re, scaled.re, scaled.im * scaled.im);
+  // Near the unit circle, pow() needs the digits that the norm has lost.
+  const Value larger = Max(Abs(scaled.re), Abs(scaled.im));
+  const Value smaller = Min(Abs(scaled.re), Abs(scaled.im));
+  const Value excess = MulAdd(larger - 1.0, larger + 1.0, smaller * smaller);
+  const Value lost = Select(Abs(excess) < 0.5, (excess - (norm - 1.0)) / norm, 0.0);
+  const Value log_of_norm = Log(norm) + lost;
   const Value re = MulAdd(exponent, -std::numbers::ln2, log_of_norm * 0.5);
   return {Select(HasInfinity(z), kInfinity, re), Atan2(z.im, z.re)};
 }

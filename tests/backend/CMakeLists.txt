@@ -1,0 +1,1 @@
+kiln_test(backend kiln::jit kiln::runtime)
