@@ -1,0 +1,12 @@
+if(NOT KILN_BUILD_PYTHON)
+  return()
+endif()
+
+find_package(Python 3.12 REQUIRED COMPONENTS Interpreter)
+foreach(target IN ITEMS host cuda)
+  add_test(NAME random_graphs_${target}
+    COMMAND Python::Interpreter -m tests.reference --target ${target} --seeds 0:300
+    WORKING_DIRECTORY ${PROJECT_SOURCE_DIR})
+  set_tests_properties(random_graphs_${target} PROPERTIES
+    ENVIRONMENT PYTHONPATH=${PROJECT_BINARY_DIR}/python SKIP_RETURN_CODE 4)
+endforeach()

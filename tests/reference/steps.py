@@ -1,0 +1,463 @@
+"""The steps by which a random graph grows. Each takes a value and gives a new one."""
+
+import math
+
+import numpy as np
+
+from .draft import Draft, Value, need
+from .elementwise import COMPARISONS
+from .tensors import COMPLEXES, FLOATS, INTEGERS, PART, STORAGE
+
+SMALL = [1, 2, 2, 3, 3, 4, 5, 6, 7, 8, 9]
+MEDIUM = [15, 16, 17, 24, 31, 32, 33, 63, 64, 65, 96, 127, 128, 129, 255, 256, 257]
+
+STEPS = {}  # Their weights.
+
+
+def step(weight: float):
+    def register(function):
+        STEPS[function] = weight
+        return function
+
+    return register
+
+
+def some_dtype(d: Draft) -> str:
+    return d.pick(["f32"] * 16 + ["bf16", "f16", "f64", "i32", "i64"] * 2 + list(STORAGE))
+
+
+def _axis(d: Draft, x: Value) -> int:
+    return d.pick(range(x.rank))
+
+
+def _with(shape, axis: int, *extents) -> tuple:
+    return (*shape[:axis], *extents, *shape[axis + 1 :])
+
+
+def _broadcast(a, b) -> tuple | None:
+    rank = max(len(a), len(b))
+    pairs = list(zip(*((1,) * (rank - len(s)) + tuple(s) for s in (a, b)), strict=True))
+    if any(m != n and 1 not in (m, n) for m, n in pairs):
+        return None
+    return tuple(n if m == 1 else m for m, n in pairs)
+
+
+def _real(d: Draft, x: Value) -> Value:
+    return d.add("real", x, gives=PART[x.dtype]) if x.dtype in COMPLEXES else x
+
+
+def _as(d: Draft, x: Value, dtype: str) -> Value:
+    if x.dtype == dtype:
+        return x
+    return d.add("cast", x if dtype in COMPLEXES else _real(d, x), dtype=dtype)
+
+
+def _float(d: Draft, x: Value) -> Value:
+    return x if x.dtype in FLOATS else _as(d, x, "f32")
+
+
+def _partner(d: Draft, dtype: str, shape) -> Value:
+    """A value that broadcasts to `shape`."""
+    known = [v for v in d.values if _broadcast(v.shape, shape) == tuple(shape)]
+    if known and d.chance(0.5):
+        return _as(d, d.pick(known), dtype)
+    if d.chance(0.1):
+        return d.add("const", to=(), value=d.number(dtype), dtype=dtype)
+    if d.chance(0.1):
+        d.launch.scalars.append(d.number(dtype))
+        return d.add("runtime_scalar", to=(), slot=len(d.launch.scalars) - 1, dtype=dtype)
+    if d.chance(0.5):
+        shape = [1 if d.chance(0.4) else n for n in shape][d.random.randint(0, 1) :]
+    return d.input(dtype, shape)
+
+
+def _twin(d: Draft, dtype: str, shape) -> Value:
+    x = _partner(d, dtype, shape)
+    return x if x.shape == tuple(shape) else d.add("broadcast_to", x, to=shape, shape=shape)
+
+
+def _combine(d: Draft, op: str, a: Value, b: Value, **options) -> Value:
+    return d.add(op, a, b, to=_broadcast(a.shape, b.shape), **options)
+
+
+def _iota(d: Draft, x: Value, axis: int, dtype: str) -> Value:
+    shape = (x.shape[axis],) + (1,) * (x.rank - 1 - axis)
+    positions = d.add("iota", to=shape[:1], length=shape[0], dtype=dtype)
+    return d.add("reshape", positions, to=shape, shape=shape)
+
+
+# Elementwise
+
+
+@step(7)
+def unary(d: Draft, x: Value) -> Value:
+    if x.dtype in COMPLEXES:
+        op = d.pick(["neg", "sqrt", "exp", "log", "abs", "real", "imag"])
+        return d.add(op, x, gives=PART[x.dtype] if op in ("abs", "real", "imag") else None)
+    ops = "neg abs sqr relu step sign add_scalar mul_scalar mul_scalar clamp pow_i "
+    if x.dtype in INTEGERS:
+        ops += "bit_not popcount clz ctz"
+    else:
+        ops += "sqrt rsqrt recip exp log expm1 log1p sin cos tanh erf atan lgamma sigmoid silu "
+        ops += "gelu gelu_tanh floor ceil trunc round"
+    op = d.pick(ops.split())
+    if op in ("sqrt", "rsqrt", "log", "log1p", "recip") and d.chance(0.9):
+        x = d.add("add_scalar", d.add("abs", x), value=0.5)
+    attributes = {
+        "add_scalar": {"value": d.number(x.dtype)},
+        "mul_scalar": {"value": d.number(x.dtype)},
+        "clamp": {"min": 0 if x.dtype[0] == "u" else -1, "max": d.random.randint(1, 3)},
+        "pow_i": {"exponent": d.random.randint(0 if x.dtype in INTEGERS else -2, 4)},
+    }
+    return d.add(op, x, **attributes.get(op, {}))
+
+
+@step(10)
+def binary(d: Draft, x: Value) -> Value:
+    ops = ["add", "sub", "mul"]
+    if d.chance(0.35):
+        ops = ["div"] + ["pow"] * (x.dtype not in INTEGERS)
+        ops += ["maximum", "minimum", "fmod", "rem"] * (x.dtype not in COMPLEXES)
+        ops += ["bit_and", "bit_or", "bit_xor", "shl", "shr"] * (x.dtype in INTEGERS)
+        ops += ["fmax", "fmin", "atan2", "hypot", "copysign"] * (x.dtype in FLOATS)
+        ops += ["nextafter", "complex"] * (x.dtype in PART.values())
+    op, operands = d.pick(ops), [x, _partner(d, x.dtype, x.shape)]
+    d.random.shuffle(operands)
+    gives = {"f32": "c64", "f64": "c128"}[x.dtype] if op == "complex" else None
+    return _combine(d, op, *operands, gives=gives)
+
+
+@step(1)
+def outer(d: Draft, x: Value) -> Value:
+    others = [v for v in d.values if _broadcast(v.shape, x.shape) not in (None, x.shape)]
+    return _combine(d, d.pick(["add", "mul"]), x, _as(d, d.pick(others), x.dtype))
+
+
+@step(3)
+def convert(d: Draft, x: Value) -> Value:
+    dtype = some_dtype(d)
+    return d.add("cast", x if dtype in COMPLEXES else _real(d, x), dtype=dtype)
+
+
+@step(3)
+def select(d: Draft, x: Value) -> Value:
+    if x.rank and d.chance(0.4):
+        sides = [_iota(d, x, _axis(d, x), "i32") for _ in range(2)]
+    else:
+        key = _real(d, _partner(d, x.dtype, x.shape))
+        sides = [key, _partner(d, key.dtype, x.shape)]
+    mask = _combine(d, d.pick(COMPARISONS), *sides, gives="u8")
+    if d.chance(0.4):
+        value = "-inf" if x.dtype in FLOATS and d.chance(0.3) else d.number(x.dtype)
+        return d.add("masked_fill", x, mask, value=value)
+    return d.add("where", mask, x, _partner(d, x.dtype, x.shape), to=x.shape, gives=x.dtype)
+
+
+@step(1)
+def add_position(d: Draft, x: Value) -> Value:
+    x = _real(d, x)
+    if d.chance(0.2):
+        count = d.add("reduced_count", x, to=(), axes=[_axis(d, x)])
+        return d.add("add", x, count)
+    return _combine(d, "add", x, _iota(d, x, _axis(d, x), x.dtype))
+
+
+# Layout
+
+
+@step(4)
+def permute(d: Draft, x: Value) -> Value:
+    need(x.rank >= 2)
+    if d.chance(0.3):
+        return d.add("transpose", x, to=(*x.shape[:-2], x.shape[-1], x.shape[-2]))
+    perm = d.random.sample(range(x.rank), x.rank)
+    return d.add("permute", x, to=[x.shape[axis] for axis in perm], perm=perm)
+
+
+@step(4)
+def reshape(d: Draft, x: Value) -> Value:
+    axis = _axis(d, x)
+    extent, rest = x.shape[axis], x.shape[axis + 2 :]
+    if axis + 1 < x.rank and d.chance(0.6):
+        pair = x.shape[axis : axis + 2]
+        shape = (*x.shape[:axis], *(pair[::-1] if d.chance(0.3) else [math.prod(pair)]), *rest)
+    else:
+        need(isinstance(extent, int))
+        factor = d.pick(f for f in range(2, 130) if extent % f == 0)
+        shape = _with(x.shape, axis, *d.random.sample([factor, extent // factor], 2))
+    return d.add("reshape", x, to=shape, shape=shape)
+
+
+@step(2)
+def stretch(d: Draft, x: Value) -> Value:
+    if 1 in x.shape and d.chance(0.5):
+        axis = x.shape.index(1)
+        return d.add("squeeze", x, to=_with(x.shape, axis), axis=axis)
+    axis = d.random.randint(0, x.rank)
+    x = d.add("unsqueeze", x, to=(*x.shape[:axis], 1, *x.shape[axis:]), axis=axis)
+    shape = _with(x.shape, axis, d.pick(SMALL + MEDIUM[:6]))
+    return d.add("broadcast_to", x, to=shape, shape=shape)
+
+
+@step(3)
+def take_slice(d: Draft, x: Value) -> Value:
+    axis = _axis(d, x)
+    size = d.size(x.shape[axis])
+    start = min(size, d.pick([0, 0, 1, 2, 4, 8, size // 2]))
+    stride = d.pick([1, 1, 1, 2, 3])
+    most = -((start - size) // stride)
+    length = d.pick([most, most, min(most, 1), most // 2 + most % 2, d.random.randint(0, most)])
+    if stride == 1 and d.chance(0.7):
+        length = x.shape[axis] - (size - length)
+    if start < size and d.chance(0.2):
+        start -= size
+    shape = _with(x.shape, axis, length)
+    return d.add("slice", x, to=shape, axis=axis, start=start, length=length, step=stride)
+
+
+@step(3)
+def shift(d: Draft, x: Value) -> Value:
+    axis = _axis(d, x) - d.pick([0, x.rank])
+    if d.chance(0.4):
+        moved = d.add("flip", x, axis=axis)
+    else:
+        moved = d.add("roll", x, axis=axis, shift=d.pick([1, -1, 2, 3, -8, 16, 100, -(2**40) - 1]))
+    return d.add("add", x, moved) if d.chance(0.4) else moved
+
+
+@step(2)
+def pad(d: Draft, x: Value) -> Value:
+    need(x.rank)
+    mode = d.pick(["constant", "constant", "reflect", "replicate"])
+    pads = []
+    for size in map(d.size, x.shape):
+        most = {"constant": 16, "reflect": max(size - 1, 0), "replicate": 16 * (size > 0)}[mode]
+        widths = [0, 1, 2, 3, 8, 16] if d.chance(0.6) else [0]
+        pads.append([min(most, d.pick(widths)) for _ in range(2)])
+    shape = [extent + sum(pair) for extent, pair in zip(x.shape, pads, strict=True)]
+    value = {"value": d.number(x.dtype)} if mode == "constant" else {}
+    return d.add("pad", x, to=shape, pads=pads, mode=mode, **value)
+
+
+@step(3)
+def concat(d: Draft, x: Value) -> Value:
+    axis = _axis(d, x)
+    extents = [x.shape[axis], x.shape[axis], 0, 1, 3, 16]
+    parts = [x] + [
+        _twin(d, x.dtype, _with(x.shape, axis, d.pick(extents)))
+        for _ in range(d.pick([1, 1, 2, 4]))
+    ]
+    d.random.shuffle(parts)
+    shape = _with(x.shape, axis, sum(part.shape[axis] for part in parts))
+    return d.add("concat", *parts, to=shape, axis=axis)
+
+
+@step(1)
+def triangle(d: Draft, x: Value) -> Value:
+    need(x.rank >= 2)
+    return d.add(d.pick(["triu", "tril"]), x, diagonal=d.pick([0, 0, 1, -1, 5, -17]))
+
+
+@step(1.5)
+def unfold(d: Draft, x: Value) -> Value:
+    axis = _axis(d, x)
+    length, stride, dilation = d.pick([1, 2, 3, 4, 8]), d.pick([1, 1, 2, 3]), d.pick([1, 1, 2])
+    span = (length - 1) * dilation + 1
+    need(isinstance(x.shape[axis], int) and span <= x.shape[axis])
+    shape = (*_with(x.shape, axis, (x.shape[axis] - span) // stride + 1), length)
+    return d.add("unfold", x, to=shape, axis=axis, length=length, step=stride, dilation=dilation)
+
+
+# Folds and scans
+
+
+def _some_axes(d: Draft, x: Value) -> list[int]:
+    need(x.rank)
+    return d.pick([[x.rank - 1], [0], d.random.sample(range(x.rank), d.random.randint(1, x.rank))])
+
+
+def _fold(d: Draft, x: Value, axes: list[int], keepdim: bool) -> Value:
+    kept = [
+        1 if axis in axes else n for axis, n in enumerate(x.shape) if keepdim or axis not in axes
+    ]
+    is_float = x.dtype in FLOATS
+    if len(axes) == 1 and d.chance(0.5):
+        op = d.pick(["sum_dim", "max_dim"] + ["mean_dim"] * is_float)
+        return d.add(op, x, to=kept, axis=axes[0], keepdim=keepdim)
+    if not kept and d.chance(0.7):
+        return d.add(d.pick(["sum_all", "max_all", "min_all"] + ["mean_all"] * is_float), x, to=())
+    if keepdim and d.chance(0.2):
+        return d.add(d.pick(["reduce_sum_to", "reduce_max_to"]), x, to=kept, shape=kept)
+    kind = d.pick(["add"] * 4 + ["max", "min", "mul"] + ["and", "or", "xor"] * (not is_float))
+    return d.add("reduce", x, to=kept, kind=kind, axes=axes, keepdim=keepdim)
+
+
+@step(4)
+def fold(d: Draft, x: Value) -> Value:
+    return _fold(d, _real(d, x), _some_axes(d, x), d.chance(0.4))
+
+
+@step(5)
+def fold_and_broadcast(d: Draft, x: Value) -> Value:
+    x, axes = _real(d, x), _some_axes(d, x)
+    for _ in range(d.pick([1, 1, 2, 3])):
+        terms = d.attempt(binary, x) if d.chance(0.4) else None
+        folded = _fold(d, _as(d, terms or x, x.dtype), axes, True)
+        x = _combine(d, d.pick(["add", "sub", "mul"]), x, folded)
+    return x
+
+
+@step(2)
+def fold_rows_and_columns(d: Draft, x: Value) -> Value:
+    need(x.rank >= 2)
+    x = _real(d, x)
+    split = d.random.randint(1, x.rank - 1)
+    rows = _fold(d, x, list(range(split, x.rank)), True)
+    centred = _combine(d, "sub", x, rows)
+    _fold(d, d.pick([x, centred]), list(range(split)), d.chance(0.5))
+    return d.add("neg", centred)
+
+
+@step(2)
+def normalize(d: Draft, x: Value) -> Value:
+    x, axis = _float(d, x), _axis(d, x)
+
+    def folded(op, terms):
+        return d.add(op, terms, to=_with(x.shape, axis, 1), axis=axis, keepdim=True)
+
+    if d.chance(0.5):
+        weights = d.add("exp", d.add("sub", x, folded("max_dim", x)))
+        return d.add("div", weights, folded("sum_dim", weights))
+    centred = d.add("sub", x, folded("mean_dim", x)) if d.chance(0.5) else x
+    variance = folded("mean_dim", d.add("sqr", centred))
+    return d.add("mul", centred, d.add("rsqrt", d.add("add_scalar", variance, value=0.01)))
+
+
+@step(1.5)
+def softmax(d: Draft, x: Value) -> Value:
+    need(x.rank)
+    x = _float(d, x)
+    if d.chance(0.3):
+        return d.add("fused", x, _twin(d, x.dtype, x.shape), kind="softmax_last_dim_backward")
+    if d.chance(0.4):
+        return d.add("log_softmax_last_dim", x)
+    return d.add("fused", x, kind="softmax_last_dim")
+
+
+@step(1.5)
+def order(d: Draft, x: Value) -> Value:
+    x, axis = _real(d, x), _axis(d, x)
+    if d.chance(0.5):
+        op = d.pick(["sort", "argsort"])
+        gives = "i64" if op == "argsort" else None
+        return d.add(op, x, gives=gives, axis=axis, descending=d.chance(0.5))
+    need(d.size(x.shape[axis]))
+    keepdim = d.chance(0.5)
+    shape = _with(x.shape, axis, *[1] * keepdim)
+    return d.add(d.pick(["argmax", "argmin"]), x, to=shape, gives="i64", axis=axis, keepdim=keepdim)
+
+
+@step(4)
+def prefix_scan(d: Draft, x: Value) -> Value:
+    x, axis = _real(d, x), _axis(d, x)
+    if d.chance(0.2):
+        return d.add("cum_sum", x, axis=axis)
+    kinds = ["cumsum", "cumsum", "cumprod", "cummax", "cummin"]
+    kind = d.pick(kinds + ["log_cumsum_exp"] * (x.dtype in FLOATS))
+    if kind == "cumprod" and d.size(x.shape[axis]) > 16:
+        # Odd integers never wrap to 0, and factors of 1 and -1 never underflow.
+        one = d.add("const", to=(), value=1, dtype=x.dtype)
+        x = _combine(d, "copysign", one, x) if x.dtype in FLOATS else d.add("bit_or", x, one)
+    options = {"reverse": d.chance(0.3), "exclusive": d.chance(0.3)}
+    return d.add("prefix_scan", x, kind=kind, axis=axis, **options)
+
+
+@step(1.5)
+def recurrence(d: Draft, x: Value) -> Value:
+    need(x.rank and d.size(x.shape[0]) <= 260)
+    x = _real(d, x)
+    dtype, row = x.dtype, x.shape[1:]
+    bound = x.shape[0] - min(d.size(x.shape[0]), d.pick([0, 0, 0, 1]))
+    gates = d.input(dtype, x.shape, lambda sizes: d.numbers.integers(-2, 5, sizes) / 4)
+    init, outside = _twin(d, dtype, row), _partner(d, dtype, row)
+    carry, term, gate = (
+        d.add("scan_placeholder", to=row, role=role, index=index, dtype=dtype, shape=row)
+        for role, index in (("carry", 0), ("elem", 0), ("elem", 1))
+    )
+    state = d.add("mul", carry, gate)
+    if row and d.chance(0.25):
+        state = d.add("roll", state, axis=_axis(d, state), shift=1)
+    elif row and d.chance(0.25):
+        state = _combine(d, "minimum", state, _fold(d, carry, _some_axes(d, carry), True))
+    following = d.add(d.pick(["add", "add", "sub", "maximum"]), state, term)
+    y = d.add("mul", d.pick([following, carry]), outside) if d.chance(0.4) else following
+    if row and d.chance(0.2):
+        y = _fold(d, y, _some_axes(d, y), False)
+    stop = []
+    if d.chance(0.2):
+        limit = d.add("const", to=(), value=d.pick([2, 3]), dtype=dtype)
+        stop = [d.add("ge", d.add("max_all", term, to=()), limit, gives="u8")]
+    operands = (init, x, gates, following, y, *stop)
+    options = {"n_xs": 2, "bound": bound, "early_exit": bool(stop)}
+    if d.chance(0.25):
+        return d.add("scan", *operands, emit="final", **options)
+    stacked = d.add("scan", *operands, to=(bound, *y.shape), **options)
+    if d.chance(0.4):
+        d.add("view", stacked, to=row, slot=1)
+    return stacked
+
+
+@step(2.5)
+def mat_mul(d: Draft, x: Value) -> Value:
+    need(x.rank >= 2)
+    x = _real(d, x)
+    *batch, rows, cols = x.shape
+    if d.chance(0.2):
+        other = d.add("transpose", x, to=(*batch, cols, rows))
+        a, b = d.random.sample([x, other], 2)
+    else:
+        free = d.extent(d.pick(SMALL + MEDIUM))
+        own_batch = d.pick([[], batch, [1 if d.chance(0.5) else n for n in batch]])
+        if d.chance(0.7):
+            a, b = x, d.input(x.dtype, (*own_batch, cols, free))
+        else:
+            a, b = d.input(x.dtype, (*own_batch, free, rows)), x
+    need(d.size(*batch, *a.shape[-2:], b.shape[-1]) <= 20_000_000)
+    return d.add("mat_mul", a, b, to=(*batch, a.shape[-2], b.shape[-1]))
+
+
+# Indexing
+
+
+def _index(d: Draft, shape, extent, policies: list[str]) -> tuple[Value, str]:
+    size = d.size(extent)
+    oob = d.pick(["error", *policies]) if size else policies[-1]
+    low, high = (0, d.pick([size, size, min(size, 2)])) if oob == "error" else (-2, size + 2)
+    dtype = d.pick(["i32", "i64", "u32"])
+    return d.input(dtype, shape, lambda sizes: np.array(d.numbers.integers(low, high, sizes))), oob
+
+
+@step(2.5)
+def read_indexed(d: Draft, x: Value) -> Value:
+    axis, count = _axis(d, x), d.extent(d.pick([0, *SMALL, *MEDIUM]))
+    if d.chance(0.5):
+        index, oob = _index(d, _with(x.shape, axis, count), x.shape[axis], ["clamp", "zero"])
+        return d.add("gather", x, index, to=index.shape, axis=axis, oob=oob)
+    index, oob = _index(d, d.pick([[count], [], [2, count]]), x.shape[axis], ["clamp", "zero"])
+    return d.add(
+        "index_select", x, index, to=_with(x.shape, axis, *index.shape), axis=axis, oob=oob
+    )
+
+
+@step(2)
+def write_indexed(d: Draft, x: Value) -> Value:
+    x, axis = _real(d, x), _axis(d, x)
+    other = _twin(d, x.dtype, _with(x.shape, axis, d.pick([0, *SMALL, *MEDIUM])))
+    base, src = d.random.sample([x, other], 2)
+    op = d.pick(["index_add", "scatter_add", "scatter"])
+    shape = [src.shape[axis]] if op == "index_add" else src.shape
+    index, oob = _index(d, shape, base.shape[axis], ["skip"])
+    if op != "index_add" and d.chance(0.2):
+        src = _partner(d, x.dtype, src.shape)
+    kind = {"kind": d.pick(["assign", "add", "min", "max"])} if op == "scatter" else {}
+    return d.add(op, base, index, src, axis=axis, oob=oob, **kind)
