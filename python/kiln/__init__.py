@@ -21,17 +21,20 @@ from kiln.errors import (
     InvalidError,
     UnavailableError,
 )
+from kiln.events import EventBuilder, Term
 
 __all__ = [
     "BusyError",
     "DeniedError",
     "Error",
+    "EventBuilder",
     "FaultError",
     "GraphBuilder",
     "IncompatibleError",
     "InternalError",
     "InvalidError",
     "Kernel",
+    "Term",
     "UnavailableError",
     "Value",
     "__version__",

@@ -38,11 +38,9 @@ std::complex<double> ReadComplex(const Json& json) {
   return {ReadReal(parts[0]), ReadReal(parts[1])};
 }
 
-template <typename Rows>
-std::vector<std::string_view> NamesOf(const Rows& rows) {
-  std::vector<std::string_view> names;
-  names.reserve(rows.size());
-  for (const auto& row : rows) names.push_back(row.name);
+std::vector<std::string_view> SubgroupFnNames() {
+  std::vector<std::string_view> names(kSubgroupReduceOps.size());
+  std::ranges::transform(kSubgroupReduceOps, names.begin(), &SubgroupReduceInfo::name);
   return names;
 }
 
@@ -79,9 +77,9 @@ class FieldReader {
 };
 
 KernelInstruction ReadInstruction(const Json& json) {
-  static const std::vector<std::string_view> kOpNames = NamesOf(InstructionInfos());
   FieldReader fields(json);
-  const InstructionInfo& info = InstructionInfos()[fields.ReadWord("op", kOpNames)];
+  const InstructionInfo& info =
+      *fields.Read("op", [](const Json& op) { return &InstructionNamed(ReadString(op)); });
   KernelInstruction instruction{.op = info.op};
   if (info.op == kRealConstant) {
     instruction.value = fields.Read("value", ReadReal);
@@ -92,8 +90,7 @@ KernelInstruction ReadInstruction(const Json& json) {
   } else if (info.op == kBinary) {
     instruction.binary = static_cast<BinaryFn>(fields.ReadWord("fn", kBinaryFnNames));
   } else if (info.op == kSubgroupReduce) {
-    instruction.subgroup =
-        kSubgroupReduceOps[fields.ReadWord("fn", NamesOf(kSubgroupReduceOps))].op;
+    instruction.subgroup = kSubgroupReduceOps[fields.ReadWord("fn", SubgroupFnNames())].op;
   }
   if (instruction.unary == UnaryFn::kPowI) {
     instruction.exponent = fields.Read("exponent", ReadAs<int32_t>);

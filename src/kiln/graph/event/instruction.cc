@@ -1,6 +1,6 @@
 #include "kiln/graph/event/instruction.h"
 
-#include "kiln/base/error.h"
+#include "kiln/graph/attribute_spec.h"
 
 namespace kiln {
 
@@ -42,6 +42,15 @@ std::span<const InstructionInfo> InstructionInfos() {
 
 const InstructionInfo& InfoOf(InstructionOp op) {
   return InstructionInfos()[static_cast<size_t>(op)];
+}
+
+const InstructionInfo& InstructionNamed(std::string_view name) {
+  static const std::vector<std::string_view> kNames = [] {
+    std::vector<std::string_view> names;
+    for (const InstructionInfo& info : InstructionInfos()) names.push_back(info.name);
+    return names;
+  }();
+  return InstructionInfos()[FindWord(name, kNames)];
 }
 
 std::string_view KernelInstruction::diagnostic_name() const { return InfoOf(op).diagnostic_name; }

@@ -105,5 +105,7 @@ struct InstructionInfo {
 
 std::span<const InstructionInfo> InstructionInfos();
 const InstructionInfo& InfoOf(InstructionOp op);
+// Throws kInvalid, listing the names, if no op has this one.
+const InstructionInfo& InstructionNamed(std::string_view name);
 
 }  // namespace kiln

@@ -1,0 +1,217 @@
+"""Builds event kernels from formulas.
+
+    e = kiln.EventBuilder()
+    s = e.column("s")
+    mass, width = e.parameters(2)
+    intensity = (1 / (mass**2 - s - 1j * mass * width)).norm_sqr()
+    e.output("nll", intensity, reduce="nll")
+    e.output("grad", intensity, reduce="nll", gradient=[mass, width])
+    nll, grad = kiln.compile(e)(s_values, scalars=[1.2, 0.1])
+
+The builder only spells the kernel out. The compiler checks it.
+"""
+
+from __future__ import annotations
+
+import numbers
+import operator
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, Literal
+
+from kiln.errors import InvalidError
+
+type Operand = Term | complex
+type Reduce = Literal["sum", "positive_sum", "nll"]
+
+
+class EventBuilder:
+    """An event kernel under construction. Pass it to `kiln.compile` as it is."""
+
+    def __init__(self, precision: Literal["f64", "f32"] = "f64") -> None:
+        self._precision = precision
+        self._inputs: list[dict[str, Any]] = []
+        self._instructions: list[dict[str, Any]] = []
+        self._outputs: list[dict[str, Any]] = []
+        self._parameter_count = 0
+
+    def column(self, name: str, dtype: str = "f64", shape: Sequence[int] = ()) -> Term:
+        """An input with one entry for each event: a scalar, or of shape [n] or [rows, cols]."""
+        self._inputs.append({"name": name, "dtype": dtype, "shape": ["events", *shape]})
+        return self._emit("cached", tuple(shape), slot=len(self._inputs) - 1)
+
+    def parameter(self) -> Term:
+        """The next entry of a call's `scalars=`."""
+        self._parameter_count += 1
+        return self._emit("parameter", index=self._parameter_count - 1)
+
+    def parameters(self, count: int) -> list[Term]:
+        return [self.parameter() for _ in range(count)]
+
+    def term(self, value: Operand) -> Term:
+        """A number becomes a constant. A complex one stays complex, even on the real axis."""
+        if isinstance(value, Term) and value.builder is self:
+            return value
+        if isinstance(value, numbers.Real):
+            return self._emit("real_constant", value=float(value))
+        if not isinstance(value, numbers.Complex):
+            raise InvalidError(f"{value!r} is neither a number nor a term of this builder")
+        parts = [float(value.real), float(value.imag)]
+        return self._emit("complex_constant", value=parts) if parts[1] else self.complex(*parts)
+
+    def complex(self, re: Term | float, im: Term | float = 0.0) -> Term:
+        return self._emit("complex", re=self.term(re).number, im=self.term(im).number)
+
+    def atan2(self, y: Term | float, x: Term | float) -> Term:
+        return self._binary("atan2", y, x)
+
+    def sum(self, terms: Iterable[Operand]) -> Term:
+        return self._emit("add", terms=self._numbers(terms))
+
+    def product(self, factors: Iterable[Operand]) -> Term:
+        return self._emit("mul", factors=self._numbers(factors))
+
+    def vector(self, elements: Iterable[Operand]) -> Term:
+        listed = self._numbers(elements)
+        return self._emit("vector", (len(listed),), elements=listed)
+
+    def matrix(self, rows: Iterable[Iterable[Operand]]) -> Term:
+        listed = [self._numbers(row) for row in rows]
+        if len({len(row) for row in listed}) != 1:
+            raise InvalidError("a matrix needs one or more rows of one length")
+        shape = len(listed), len(listed[0])
+        elements = [element for row in listed for element in row]
+        return self._emit("matrix", shape, rows=shape[0], cols=shape[1], elements=elements)
+
+    def solve(self, matrix: Term, rhs: Term) -> Term:
+        """The vector x with matrix @ x = rhs. Each event picks its own pivots."""
+        first, second = self._numbers([matrix, rhs])
+        return self._emit("solve", self.term(rhs).shape, matrix=first, rhs=second)
+
+    def solve_row(self, row: Term, rhs: Iterable[Operand]) -> Term:
+        """One component of a solution, from a column that holds that row of the inverse."""
+        return self._emit("solve_row", row_slot=self._slot(row), rhs=self._numbers(rhs))
+
+    def solve_row_adjoint_element(self, row: Term, index: int, adjoint: Operand) -> Term:
+        """adjoint * conj(row[index])."""
+        fields = {"row_slot": self._slot(row), "index": index, "len": len(row)}
+        return self._emit(
+            "solve_row_adjoint_element", (), adjoint=self.term(adjoint).number, **fields
+        )
+
+    def output(
+        self,
+        name: str,
+        value: Operand,
+        reduce: Reduce | None = None,
+        weights: Term | None = None,
+        gradient: Iterable[Term] | None = None,
+    ) -> None:
+        """The value at each event, or with `reduce` its sum, weighted by the column `weights`.
+
+        With `gradient`, the output is the derivative of that by each of those parameters.
+        """
+        output: dict[str, Any] = {"name": name, "value": self.term(value).number}
+        if reduce is not None:
+            output["reduce"] = reduce
+        if weights is not None:
+            output["weights"] = self._slot(weights)
+        if gradient is not None:
+            output["gradient"] = [self._field(p, "parameter", "index") for p in gradient]
+        self._outputs.append(output)
+
+    def to_dict(self) -> dict[str, Any]:
+        """The kernel in the JSON format."""
+        return {
+            "precision": self._precision,
+            "inputs": list(self._inputs),
+            "instructions": list(self._instructions),
+            "outputs": list(self._outputs),
+        }
+
+    def _emit(self, op: str, shape: tuple[int, ...] = (), /, **fields: Any) -> Term:
+        self._instructions.append({"op": op, **fields})
+        return Term(self, len(self._instructions) - 1, shape)
+
+    def _binary(self, fn: str, lhs: Operand, rhs: Operand) -> Term:
+        return self._emit("binary", fn=fn, lhs=self.term(lhs).number, rhs=self.term(rhs).number)
+
+    def _numbers(self, operands: Iterable[Operand]) -> list[int]:
+        return [self.term(operand).number for operand in operands]
+
+    def _slot(self, column: Term) -> int:
+        return self._field(column, "cached", "slot")
+
+    def _field(self, term: Term, op: str, field: str) -> int:
+        instruction = self._instructions[self.term(term).number]
+        if instruction["op"] != op:
+            maker = "column" if op == "cached" else op
+            raise InvalidError(f"expected a term that {maker}() gave, not a {instruction['op']}")
+        return int(instruction[field])
+
+
+def _unary(fn: str) -> Callable[[Term], Term]:
+    return lambda x: x.builder._emit("unary", fn=fn, input=x.number)
+
+
+def _operators(fn: str) -> tuple[Callable[[Term, Operand], Term], ...]:
+    return lambda a, b: a.builder._binary(fn, a, b), lambda b, a: b.builder._binary(fn, a, b)
+
+
+class Term:
+    """A value at each event: a scalar, a vector or a matrix."""
+
+    __array_ufunc__ = None  # So that a NumPy number on the left defers to us.
+
+    def __init__(self, builder: EventBuilder, number: int, shape: tuple[int, ...]) -> None:
+        self.builder = builder
+        self.number = number
+        self.shape = shape
+
+    def __repr__(self) -> str:
+        return f"<kiln.Term {self.number}: {self.builder._instructions[self.number]['op']}>"
+
+    __add__, __radd__ = _operators("add")
+    __sub__, __rsub__ = _operators("sub")
+    __mul__, __rmul__ = _operators("mul")
+    __truediv__, __rtruediv__ = _operators("div")
+    __neg__ = _unary("neg")
+
+    real, imag = _unary("real"), _unary("imag")
+    conj, norm_sqr = _unary("conj"), _unary("norm_sqr")
+    sqrt, exp, log = _unary("sqrt"), _unary("exp"), _unary("log")
+    sin, cos = _unary("sin"), _unary("cos")
+
+    def __pow__(self, exponent: int) -> Term:
+        if not isinstance(exponent, numbers.Real) or exponent % 1 != 0:
+            raise InvalidError("an exponent is a whole number; for others use sqrt, or exp and log")
+        return self.builder._emit("unary", fn="pow_i", input=self.number, exponent=int(exponent))
+
+    def __matmul__(self, other: Term) -> Term:
+        """Between two vectors, this conjugates neither."""
+        other = self.builder.term(other)
+        emit, shape = self.builder._emit, self.shape[:-1] + other.shape[1:]
+        if len(self.shape) == 2 and len(other.shape) == 1:
+            return emit("mat_vec", shape, matrix=self.number, vector=other.number)
+        op = "dot" if len(self.shape) == 1 else "mat_mul"
+        return emit(op, shape, lhs=self.number, rhs=other.number)
+
+    def __len__(self) -> int:
+        if not self.shape:
+            raise TypeError("a scalar term has no length")
+        return self.shape[0]
+
+    def __bool__(self) -> bool:
+        raise TypeError("a term has no truth value: it is only known when the kernel runs")
+
+    def __getitem__(self, index: int | tuple[int, int]) -> Term:
+        indices = index if isinstance(index, tuple) else (index,)
+        if len(indices) != len(self.shape):
+            raise TypeError(f"a term of shape {self.shape} takes {len(self.shape)} indices")
+        at = [range(n)[operator.index(i)] for i, n in zip(indices, self.shape, strict=True)]
+        if len(at) == 1:
+            return self.builder._emit("component", input=self.number, index=at[0])
+        return self.builder._emit("matrix_element", input=self.number, row=at[0], col=at[1])
+
+    def subgroup_reduce(self, fn: str, width: int) -> Term:
+        """Folds each `width` neighbouring events by add, mul, min, max, and, or or xor."""
+        return self.builder._emit("subgroup_reduce", fn=fn, input=self.number, width=width)
