@@ -49,6 +49,12 @@ class PlanBuilder {
   DType ElementType(BufferId buffer) const { return buffers_[buffer].dtype; }
   const Extent& ElementsOf(BufferId buffer) const { return buffers_[buffer].elements; }
   void AllowAlias(BufferId output, BufferId input);
+  // Keeps a temporary in an output's memory, which saves copying it there.
+  void MoveInto(BufferId temporary, BufferId output);
+  // Whether all of the buffer's elements exist, with no gaps between them.
+  bool IsDense(BufferId buffer) const;
+  bool IsInput(BufferId buffer) const { return buffers_[buffer].kind == Argument::Kind::kInput; }
+  bool IsOutput(BufferId buffer) const { return buffers_[buffer].kind == Argument::Kind::kOutput; }
 
   // Launch-time arithmetic on values that are not negative. What does not fold to a polynomial
   // becomes a new symbol.
@@ -58,12 +64,15 @@ class PlanBuilder {
   Extent Max(const Extent& a, const Extent& b);
   Extent LessEqual(const Extent& a, const Extent& b);  // 0 or 1.
   Extent CeilLog2(const Extent& a);
+  // a + b, as a new symbol once the polynomial grows long.
+  Extent CappedSum(const Extent& a, const Extent& b);
 
   struct Launch {
     std::string schedule;
     Extent tasks;  // CUDA: blocks. 0 skips the launch.
     Extent work;   // Host: see Step::work.
     ir::BlockShape block;
+    std::vector<ValueId> nodes;
   };
   void AddLaunch(KernelBuilder& kernel, const Launch& launch);
   void AddZero(BufferId buffer);
@@ -80,10 +89,25 @@ class PlanBuilder {
     uint32_t position;
     DType dtype;
     Extent elements;
+    std::optional<size_t> first_step;  // A temporary's lifetime.
+    size_t last_step = 0;
   };
 
+  Slot SlotOf(const Extent& extent);
+  Slot SlotOf(const Formula& formula);
+  Extent Derive(Formula::Op op, const Extent& a, const Extent& b);
+  TensorSpec SpecOf(const TensorType& type);
+  BufferId AddBuffer(Argument::Kind kind, size_t position, const TensorType& type);
+  Argument ArgumentFor(BufferId buffer);
+  uint32_t AddKernel(ir::Kernel kernel, KernelSummary summary);
+  void AddStep(Step step);
+  void PlaceTemporaries();
+
   Target target_;
+  ScheduledProgram program_;
   std::vector<Buffer> buffers_;
+  std::map<Formula, Slot> formula_slots_;
+  std::multimap<size_t, uint32_t> kernels_by_size_;
 };
 
 // An ir::Builder that turns what a kernel needs from the plan into its arguments.
@@ -107,7 +131,13 @@ class KernelBuilder : public ir::Builder {
  private:
   friend class PlanBuilder;
 
+  int ArgumentNumber(const kiln::Argument& argument);
+
   PlanBuilder& plan_;
+  std::vector<kiln::Argument> arguments_;
+  std::map<BufferId, ir::MemoryId> memories_;
+  std::optional<ir::MemoryId> fault_word_;
+  Extent thread_scratch_bytes_;
 };
 
 }  // namespace kiln

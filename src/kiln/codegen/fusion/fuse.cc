@@ -1,0 +1,133 @@
+#include "kiln/codegen/fusion/fuse.h"
+
+#include <algorithm>
+#include <map>
+#include <set>
+#include <utility>
+
+#include "kiln/codegen/fusion/group.h"
+
+namespace kiln {
+namespace {
+
+// Groups run in the order in which they were opened, so a stage may join any group that is not
+// before the last one it depends on.
+class SectionFuser {
+ public:
+  SectionFuser(Terms& terms, PlanBuilder& plan, std::set<BufferId>& needed)
+      : terms_(terms), plan_(plan), needed_(needed) {}
+
+  std::vector<Group> Run(const std::vector<Stage>& stages) {
+    for (const Stage& stage : stages) {
+      if (stage.overwrites) earliest_ = groups_.size();
+      Add(SplitDividedAxes(terms_, stage), /*finishes=*/false);
+    }
+    for (const Stage& stage : stages) {
+      if (!stage.totals.empty()) FinishFold(stage.totals[0].buffer);
+    }
+    return std::move(groups_);
+  }
+
+ private:
+  // Waiting until a fold is read lets the folds of many tensors finish in one kernel.
+  void FinishFold(BufferId buffer) {
+    const auto writer = last_writer_.find(buffer);
+    if (writer == last_writer_.end() || !groups_[writer->second].IsPartial(buffer)) return;
+    const size_t group = writer->second;
+    const Stage finish = groups_[group].Finish(buffer);
+    for (const BufferId partials : Reads(terms_, finish)) complete_after_[partials] = group;
+    Add(finish, /*finishes=*/true);
+  }
+
+  // The groups worth trying: the stage's last producer, and those that touch what it reads.
+  std::vector<size_t> Candidates(const Stage& stage, const std::vector<BufferId>& reads) const {
+    size_t earliest = earliest_;
+    std::set<size_t> related;
+    for (const BufferId buffer : reads) {
+      if (const auto writer = last_writer_.find(buffer); writer != last_writer_.end()) {
+        earliest = std::max(earliest, writer->second);
+        related.insert(writer->second);
+      }
+      if (const auto after = complete_after_.find(buffer); after != complete_after_.end()) {
+        earliest = std::max(earliest, after->second + 1);
+      }
+      if (const auto reader = last_reader_.find(buffer); reader != last_reader_.end()) {
+        related.insert(reader->second);
+      }
+    }
+    for (const Store& store : stage.Writes()) {
+      if (const auto writer = last_writer_.find(store.buffer); writer != last_writer_.end()) {
+        earliest = std::max(earliest, writer->second);
+      }
+    }
+    // Small folds to one value, and column folds that end together, have only a launch to share.
+    if (!groups_.empty() && stage.kind == Stage::Kind::kFold &&
+        (groups_.back().rows() == 1 || complete_after_.contains(reads.empty() ? 0 : reads[0]))) {
+      related.insert(groups_.size() - 1);
+    }
+    constexpr size_t kMostCandidates = 4;
+    std::vector<size_t> candidates(related.lower_bound(earliest), related.end());
+    candidates.resize(std::min(candidates.size(), kMostCandidates));
+    return candidates;
+  }
+
+  size_t Join(const Stage& stage, const std::vector<BufferId>& reads, bool finishes) {
+    for (const size_t candidate : Candidates(stage, reads)) {
+      if (groups_[candidate].TryAdd(stage, finishes)) return candidate;
+      if (finishes) continue;
+      if (std::optional<Group> regrouped = groups_[candidate].TryRegroupAround(stage)) {
+        groups_[candidate] = *std::move(regrouped);
+        return candidate;
+      }
+    }
+    groups_.emplace_back(terms_, plan_, stage, finishes);
+    return groups_.size() - 1;
+  }
+
+  void Add(const Stage& stage, bool finishes) {
+    const std::vector<BufferId> reads = Reads(terms_, stage);
+    for (const BufferId buffer : reads) FinishFold(buffer);
+    const size_t group = Join(stage, reads, finishes);
+    for (const Store& store : stage.Writes()) last_writer_[store.buffer] = group;
+    for (const BufferId buffer : reads) {
+      last_reader_[buffer] = std::max(last_reader_[buffer], group);
+      const auto writer = last_writer_.find(buffer);
+      if (writer != last_writer_.end() && writer->second == group) continue;
+      needed_.insert(buffer);
+      if (writer != last_writer_.end()) groups_[writer->second].NoteRead(buffer);
+    }
+  }
+
+  Terms& terms_;
+  PlanBuilder& plan_;
+  std::set<BufferId>& needed_;
+  std::vector<Group> groups_;
+  size_t earliest_ = 0;
+  std::map<BufferId, size_t> last_writer_;
+  std::map<BufferId, size_t> last_reader_;
+  std::map<BufferId, size_t> complete_after_;  // Partial results, by the group that writes them.
+};
+
+}  // namespace
+
+std::vector<FusedSection> Fuse(Terms& terms, PlanBuilder& plan,
+                               const std::vector<Section>& sections) {
+  std::set<BufferId> read_elsewhere;
+  std::vector<std::vector<Group>> groups;
+  groups.reserve(sections.size());
+  for (const Section& section : sections) {
+    groups.push_back(SectionFuser(terms, plan, read_elsewhere).Run(section.stages));
+  }
+  const auto is_needed = [&](BufferId buffer) {
+    return plan.IsOutput(buffer) || read_elsewhere.contains(buffer);
+  };
+  std::vector<FusedSection> fused;
+  for (size_t i = 0; i < sections.size(); ++i) {
+    FusedSection& section = fused.emplace_back();
+    section.repeats = sections[i].repeats;
+    for (const Group& group : groups[i]) section.kernels.push_back(group.Build(is_needed));
+  }
+  return fused;
+}
+
+}  // namespace kiln

@@ -1,0 +1,26 @@
+#pragma once
+
+#include "kiln/codegen/fusion/fused_kernel.h"
+#include "kiln/codegen/plan_builder.h"
+
+// The choices of schedule that decide what may fuse. All are by rule, never by timing, so that
+// every rank gets the same numerics.
+namespace kiln {
+
+// For a fold or scan of shape {rows, columns}.
+Layout ChooseLayout(const Terms& terms, PlanBuilder& plan, const Stage& stage, bool may_split);
+
+// Whether one kernel can fold along both the rows and the columns of this width.
+bool CanFoldBothWays(const Target& target, const Extent& columns);
+Extent RowParts(PlanBuilder& plan, const Extent& rows, const Extent& columns);
+
+// Bytes an element of the accesses that vary along all of `axes` and jump along `slot`.
+int ScatteredBytes(const Terms& terms, const PlanBuilder& plan, const Stage& stage, AxisSet axes,
+                   int slot);
+
+// Whether an extent is a constant below the limit. A symbol is taken to be large.
+inline bool IsBelow(const Extent& extent, int64_t limit) {
+  return extent.IsConstant() && extent.constant() < limit;
+}
+
+}  // namespace kiln

@@ -1,0 +1,29 @@
+#pragma once
+
+#include <optional>
+#include <vector>
+
+#include "kiln/codegen/tensor/index.h"
+#include "kiln/graph/graph.h"
+
+namespace kiln {
+
+// What lowering a node needs to know of the nodes after it. Each is by ValueId.
+struct GraphFacts {
+  explicit GraphFacts(const Graph& graph);
+
+  std::vector<int> uses;      // Being an output counts as one.
+  std::vector<bool> in_body;  // It depends on a scan's placeholder.
+  // A narrow value may keep f32 precision, but one that reaches a matrix unit is rounded for all.
+  std::vector<bool> rounded;
+};
+
+struct Softmax {
+  ValueId x = 0;
+  AxisSet axes = 0;
+};
+
+// Recognises the op, and e / sum(e) with e = exp(x - max(x)).
+std::optional<Softmax> MatchSoftmax(const Graph& graph, ValueId value);
+
+}  // namespace kiln

@@ -1,0 +1,39 @@
+#pragma once
+
+#include <array>
+#include <map>
+#include <vector>
+
+#include "kiln/codegen/lower/graph_facts.h"
+#include "kiln/codegen/lower/lowering.h"
+
+namespace kiln {
+
+// Walks a graph, lowers each node, and decides which values go to memory.
+class GraphLowering {
+ public:
+  GraphLowering(const Graph& graph, Terms& terms, PlanBuilder& plan);
+
+  // Declares the plan's inputs and outputs, and gives the stages that compute the outputs.
+  std::vector<Section> Run();
+
+  // For a scan, which lowers its body in more than one way. With `eagerly_inline`, only a value
+  // past the size cap goes to memory.
+  void Lower(ValueId value, bool eagerly_inline = false);
+
+  const Graph& graph;
+  const GraphFacts facts;
+  Lowering lowering;
+  std::vector<Tensor> tensors;  // By ValueId.
+
+ private:
+  Tensor LowerNode(ValueId value);
+  bool IsWorthStoring(ValueId value, bool eagerly_inline) const;
+
+  std::map<ValueId, std::array<Tensor, 2>> scan_slots_;
+};
+
+// A scan's stacked rows and its last carry.
+std::array<Tensor, 2> LowerRecurrence(GraphLowering& graph, ValueId scan);
+
+}  // namespace kiln

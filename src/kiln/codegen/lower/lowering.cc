@@ -1,0 +1,184 @@
+#include "kiln/codegen/lower/lowering.h"
+
+#include <algorithm>
+#include <utility>
+
+namespace kiln {
+namespace {
+
+// The shape without the axes that are not in `kept`.
+Shape Restrict(Shape shape, AxisSet kept) {
+  for (size_t slot = 0; slot < shape.size(); ++slot) {
+    if ((kept & AxisBit(slot)) == 0) shape[slot] = 1;
+  }
+  return shape;
+}
+
+}  // namespace
+
+Tensor Lowering::Fill(const TensorType& type, const Number& value) {
+  const DType dtype = ComponentType(type.dtype);
+  Tensor tensor{type.shape, {Widened(terms.Constant(dtype, value))}};
+  if (IsComplex(type.dtype)) tensor.parts.push_back(terms.Constant(dtype, 0.0));
+  return tensor;
+}
+
+Tensor Lowering::Read(BufferId buffer, const TensorType& type, const Shape& strides) {
+  if (ElementCount(type.shape) == 0) return Fill(type, int64_t{0});
+  const int parts = IsComplex(type.dtype) ? 2 : 1;
+  const Index offset =
+      Dot(terms.Axes(type.shape), strides.empty() ? DenseStrides(type.shape) : strides) * parts;
+  Tensor tensor{type.shape};
+  for (int part = 0; part < parts; ++part) {
+    tensor.parts.push_back(LoadFrom({buffer, offset + part}));
+  }
+  return tensor;
+}
+
+void Lowering::Write(const Tensor& tensor, BufferId output, DType dtype) {
+  if (ElementCount(tensor.shape) == 0) return;
+  const int parts = tensor.parts.size();
+  const Index offset = Dot(terms.Axes(tensor.shape), DenseStrides(tensor.shape)) * parts;
+  Stage stage{.shape = tensor.shape};
+  for (int part = 0; part < parts; ++part) {
+    stage.values.push_back(terms.Cast(tensor.parts[part], ComponentType(dtype)));
+    stage.stores.push_back({output, offset + part});
+  }
+  const Term& value = terms[stage.values[0]];
+  const bool is_whole_temporary = parts == 1 && value.kind == TermKind::kLoad &&
+                                  value.operands[0] == Terms::kTrue && value.index == offset &&
+                                  !plan.IsInput(value.id) && !plan.IsOutput(value.id) &&
+                                  plan.ElementsOf(value.id) == plan.ElementsOf(output);
+  if (is_whole_temporary) {
+    plan.MoveInto(value.id, output);
+  } else {
+    Emit(std::move(stage));
+  }
+}
+
+Tensor Lowering::Reindex(const Tensor& x, const Shape& shape, const Point& source, TermId guard) {
+  Substitution substitution = Substitution::Of(source);
+  substitution.guard = ElementCount(shape) == 0 ? Terms::kFalse : guard;
+  Rewriter rewrite(terms, std::move(substitution));
+  Tensor result{shape};
+  for (const TermId part : x.parts) result.parts.push_back(rewrite(part));
+  return result;
+}
+
+Tensor Lowering::Reshape(const Tensor& x, const Shape& shape) {
+  if (shape == x.shape) return x;
+  return Reindex(x, shape, terms.Digits(Dot(terms.Axes(shape), DenseStrides(shape)), x.shape));
+}
+
+Tensor Lowering::Broadcast(const Tensor& x, const Shape& shape) {
+  // Schedules hoist what is the same along the last axis. Anything else would be recomputed.
+  constexpr int kCostWorthStoring = 24;
+  constexpr int kUsesWorthStoring = 4;
+  if (shape == x.shape) return x;
+  const Extent uses = DivideExactly(ElementCount(shape), ElementCount(x.shape)).value_or(0);
+  const AxisSet axes = AxesOf(x.parts);
+  const bool is_repeated = !x.shape.empty() && (axes & AxisBit(x.shape.size() - 1)) != 0 &&
+                           (!uses.IsConstant() || uses.constant() >= kUsesWorthStoring);
+  const bool store = is_repeated && terms.Cost(x.parts, axes) > kCostWorthStoring;
+
+  const Point point = terms.Axes(shape);
+  return Reindex(store ? Materialize(x) : x, shape, {point.end() - x.shape.size(), point.end()});
+}
+
+Tensor Lowering::Select(TermId condition, const Tensor& then, const Tensor& otherwise) {
+  Tensor result{then.shape};
+  for (size_t part = 0; part < then.parts.size(); ++part) {
+    result.parts.push_back(terms.Select(condition, then.parts[part], otherwise.parts[part]));
+  }
+  return result;
+}
+
+TermId Lowering::Round(TermId value, DType dtype) { return Widened(terms.Cast(value, dtype)); }
+
+TermId Lowering::Count(const Extent& extent, DType dtype) {
+  return Round(terms.ValueOf(extent), dtype);
+}
+
+TermId Lowering::Stored(TermId value) const {
+  const Term& term = terms[value];
+  const bool is_widened =
+      term.kind == TermKind::kCast && term.dtype == kF32 && IsNarrow(terms[term.operands[0]].dtype);
+  return is_widened ? term.operands[0] : value;
+}
+
+TermId Lowering::Widened(TermId value) {
+  return terms.Cast(value, ComputeType(terms[value].dtype));
+}
+
+AxisSet Lowering::AxesOf(std::span<const TermId> values) const {
+  AxisSet axes = 0;
+  for (const TermId value : values) axes |= terms.AxesOf(value);
+  return axes;
+}
+
+Store Lowering::Allocate(DType dtype, const Shape& shape, AxisSet axes) {
+  Extent count = ElementCount(shape);
+  Index offset = Dot(terms.Axes(shape), DenseStrides(shape));
+  if ((axes & AxisBit(kTimeSlot)) != 0) {
+    offset = offset + terms.Axis(kTimeSlot, steps) * count;
+    count *= steps;
+  }
+  return {plan.AddTemporary(dtype, count), offset};
+}
+
+TermId Lowering::LoadFrom(const Store& store) {
+  return Widened(terms.Load(store.buffer, plan.ElementType(store.buffer), store.offset));
+}
+
+Tensor Lowering::Materialize(const Tensor& x) {
+  const auto [entry, is_new] = materialized_.try_emplace(x.parts);
+  if (is_new) {
+    // Whatever the shape around it, a term varies only along the axes that it names.
+    const AxisSet axes = AxesOf(x.parts);
+    Stage stage{.shape = Restrict(x.shape, axes)};
+    for (const TermId part : x.parts) {
+      stage.values.push_back(Stored(part));
+      stage.stores.push_back(Allocate(terms[Stored(part)].dtype, stage.shape, axes));
+      entry->second.push_back(LoadFrom(stage.stores.back()));
+    }
+    Emit(std::move(stage));
+  }
+  return {x.shape, entry->second};
+}
+
+std::vector<TermId> Lowering::Fold(const Shape& shape, AxisSet folded, Monoid monoid,
+                                   std::vector<TermId> values) {
+  if (ElementCount(Restrict(shape, folded)) == 1) return values;
+  Stage stage{.kind = Stage::Kind::kFold, .shape = shape, .folded = folded, .monoid = monoid};
+  std::vector<TermId> results;
+  for (const TermId value : values) {
+    stage.totals.push_back(Allocate(terms[value].dtype, Restrict(shape, ~folded), AxesOf(values)));
+    results.push_back(LoadFrom(stage.totals.back()));
+  }
+  stage.values = std::move(values);
+  Emit(std::move(stage));
+  return results;
+}
+
+void Lowering::Emit(Stage stage) {
+  const std::vector<TermId> roots = stage.Roots();
+  if (running != Terms::kTrue && !terms.Find(roots, TermKind::kCheck).empty()) {
+    Rewriter guard(terms, {.guard = running});
+    stage.Rewrite(guard);
+  }
+  if ((AxesOf(roots) & AxisBit(kTimeSlot)) != 0) {
+    stage.shape.insert(stage.shape.begin(), steps);
+    const Point point = terms.Axes(stage.shape);
+    Substitution shift = Substitution::Of({point.begin() + 1, point.end()});
+    shift.axes[kTimeSlot] = point[0];
+    Rewriter rewrite(terms, std::move(shift));
+    stage.Rewrite(rewrite);
+    stage.folded = (stage.folded & ~AxisBit(kTimeSlot)) << 1 | stage.folded >> kTimeSlot;
+  }
+  stage.origin = origin;
+  if (ElementCount(Restrict(stage.shape, ~stage.folded)) != 0) {
+    sections.back().stages.push_back(std::move(stage));
+  }
+}
+
+}  // namespace kiln

@@ -1,0 +1,331 @@
+#include "kiln/codegen/plan_builder.h"
+
+#include <algorithm>
+#include <bit>
+#include <utility>
+
+#include "kiln/base/error.h"
+
+namespace kiln {
+namespace {
+
+constexpr int64_t kScratchAlignment = 256;
+constexpr int64_t kThreadScratchAlignment = 64;
+
+template <typename T>
+uint32_t FindOrAppend(std::vector<T>& items, const T& item) {
+  const auto found = std::ranges::find(items, item);
+  if (found != items.end()) return found - items.begin();
+  items.push_back(item);
+  return items.size() - 1;
+}
+
+}  // namespace
+
+PlanBuilder::PlanBuilder(const Target& target, uint32_t symbol_count, const LaunchDemands& demands)
+    : target_(target) {
+  Plan& plan = program_.plan;
+  plan.symbol_count = symbol_count;
+  plan.scalar_count = demands.scalar_count;
+  for (const auto& [non_negative, reason] : demands.bounds) {
+    plan.requirements.push_back({SlotOf(non_negative), reason});
+  }
+  for (const auto& [slot, dtype] : demands.integer_scalars) {
+    FindOrAppend(plan.scalars, {slot, dtype});
+  }
+}
+
+Slot PlanBuilder::SlotOf(const Formula& formula) {
+  Plan& plan = program_.plan;
+  const auto [entry, is_new] =
+      formula_slots_.emplace(formula, plan.symbol_count + plan.formulas.size());
+  if (is_new) plan.formulas.push_back(formula);
+  return entry->second;
+}
+
+// A symbol's id is its slot, whether it is the graph's or a derived one.
+Slot PlanBuilder::SlotOf(const Extent& extent) {
+  const auto constant = [&](int64_t value) { return SlotOf({Formula::Op::kConstant, value, 0}); };
+  std::optional<Slot> sum;
+  if (extent.constant() != 0 || extent.IsConstant()) sum = constant(extent.constant());
+  for (const auto& [symbols, coefficient] : extent.terms()) {
+    Slot product = symbols[0];
+    for (size_t i = 1; i < symbols.size(); ++i) {
+      product = SlotOf({Formula::Op::kMul, product, symbols[i]});
+    }
+    if (coefficient != 1) product = SlotOf({Formula::Op::kMul, product, constant(coefficient)});
+    sum = sum ? SlotOf({Formula::Op::kAdd, *sum, product}) : product;
+  }
+  return *sum;
+}
+
+Extent PlanBuilder::Derive(Formula::Op op, const Extent& a, const Extent& b) {
+  return Extent::Symbol(SlotOf({op, SlotOf(a), SlotOf(b)}));
+}
+
+Extent PlanBuilder::FloorDiv(const Extent& a, const Extent& b) {
+  if (b == 0) return 0;
+  if (a.IsConstant() && b.IsConstant()) return a.constant() / b.constant();
+  if (auto exact = b.IsConstant() ? DivideExactly(a, b) : std::nullopt) return *std::move(exact);
+  return Derive(Formula::Op::kFloorDiv, a, b);
+}
+
+Extent PlanBuilder::CeilDiv(const Extent& a, const Extent& b) {
+  if (b == 0) return 0;
+  if (a.IsConstant() && b.IsConstant()) return FloorDiv(a + b - 1, b);
+  if (auto exact = b.IsConstant() ? DivideExactly(a, b) : std::nullopt) return *std::move(exact);
+  return Derive(Formula::Op::kCeilDiv, a, b);
+}
+
+Extent PlanBuilder::Min(const Extent& a, const Extent& b) {
+  if ((b - a).IsNonNegative()) return a;
+  return (a - b).IsNonNegative() ? b : Derive(Formula::Op::kMin, a, b);
+}
+
+Extent PlanBuilder::Max(const Extent& a, const Extent& b) {
+  if ((b - a).IsNonNegative()) return b;
+  return (a - b).IsNonNegative() ? a : Derive(Formula::Op::kMax, a, b);
+}
+
+Extent PlanBuilder::LessEqual(const Extent& a, const Extent& b) {
+  if ((b - a).IsNonNegative()) return 1;
+  return (a - b - 1).IsNonNegative() ? 0 : Derive(Formula::Op::kLessEqual, a, b);
+}
+
+Extent PlanBuilder::CeilLog2(const Extent& a) {
+  if (!a.IsConstant()) return Derive(Formula::Op::kCeilLog2, a, a);
+  return a.constant() < 2 ? 0 : std::bit_width(static_cast<uint64_t>(a.constant() - 1));
+}
+
+TensorSpec PlanBuilder::SpecOf(const TensorType& type) {
+  TensorSpec spec{.dtype = type.dtype};
+  spec.alignment = SizeOf(ComponentType(type.dtype));
+  for (const Extent& extent : type.shape) spec.shape.push_back(SlotOf(extent));
+  return spec;
+}
+
+BufferId PlanBuilder::AddBuffer(Argument::Kind kind, size_t position, const TensorType& type) {
+  const Extent elements = ElementCount(type.shape) * (IsComplex(type.dtype) ? 2 : 1);
+  buffers_.push_back({kind, static_cast<uint32_t>(position), ComponentType(type.dtype), elements});
+  return buffers_.size() - 1;
+}
+
+BufferId PlanBuilder::AddInput(const TensorType& type, const Shape& strides) {
+  std::vector<TensorSpec>& inputs = program_.plan.inputs;
+  inputs.push_back(SpecOf(type));
+  for (const Extent& stride : strides) inputs.back().strides.push_back(SlotOf(stride));
+  return AddBuffer(Argument::Kind::kInput, inputs.size() - 1, type);
+}
+
+BufferId PlanBuilder::AddOutput(const TensorType& type) {
+  program_.plan.outputs.push_back(SpecOf(type));
+  return AddBuffer(Argument::Kind::kOutput, program_.plan.outputs.size() - 1, type);
+}
+
+BufferId PlanBuilder::AddTemporary(DType dtype, const Extent& elements) {
+  return AddBuffer(Argument::Kind::kScratch, buffers_.size(), {dtype, {elements}});
+}
+
+void PlanBuilder::AllowAlias(BufferId output, BufferId input) {
+  program_.plan.aliases.push_back({buffers_[output].position, buffers_[input].position});
+}
+
+bool PlanBuilder::IsDense(BufferId buffer) const {
+  return !IsInput(buffer) || program_.plan.inputs[buffers_[buffer].position].strides.empty();
+}
+
+void PlanBuilder::MoveInto(BufferId temporary, BufferId output) {
+  buffers_[temporary] = buffers_[output];
+}
+
+// Until PlaceTemporaries(), a scratch argument names its buffer rather than an offset.
+Argument PlanBuilder::ArgumentFor(BufferId buffer) {
+  return {buffers_[buffer].kind, buffers_[buffer].position};
+}
+
+// Repeated layers make the same kernel many times over. It is compiled once.
+uint32_t PlanBuilder::AddKernel(ir::Kernel kernel, KernelSummary summary) {
+  const auto [first, last] = kernels_by_size_.equal_range(kernel.code.size());
+  for (auto match = first; match != last; ++match) {
+    if (program_.kernels[match->second] != kernel) continue;
+    std::vector<ValueId>& nodes = program_.summaries[match->second].nodes;
+    nodes.insert(nodes.end(), summary.nodes.begin(), summary.nodes.end());
+    return match->second;
+  }
+  kernels_by_size_.emplace(kernel.code.size(), program_.kernels.size());
+  program_.kernels.push_back(std::move(kernel));
+  program_.summaries.push_back(std::move(summary));
+  return program_.kernels.size() - 1;
+}
+
+void PlanBuilder::AddStep(Step step) {
+  const size_t number = program_.plan.steps.size();
+  for (const Argument& argument : step.arguments) {
+    if (argument.kind != Argument::Kind::kScratch) continue;
+    Buffer& buffer = buffers_[argument.index];
+    if (!buffer.first_step) buffer.first_step = number;
+    buffer.last_step = number;
+  }
+  program_.plan.steps.push_back(std::move(step));
+}
+
+void PlanBuilder::AddLaunch(KernelBuilder& kernel, const Launch& launch) {
+  if (launch.tasks == 0) return;
+  ir::Kernel code = kernel.Finish(kernel.arguments_.size(), launch.block);
+
+  std::vector<int> claimed(code.memories.size(), 1);
+  for (const ir::Instruction& instruction : code.code) {
+    // A host kernel tests an address before it streams to it.
+    const bool tested = !target_.is_cuda() && instruction.hint == ir::Hint::kStreaming;
+    if (instruction.memory < 0 || tested) continue;
+    claimed[instruction.memory] = std::max(claimed[instruction.memory], instruction.alignment);
+  }
+  for (size_t memory = 0; memory < claimed.size(); ++memory) {
+    if (code.memories[memory].space != ir::Space::kGlobal) continue;
+    const auto [kind, position] = kernel.arguments_[code.memories[memory].argument];
+    if (kind != Argument::Kind::kInput && kind != Argument::Kind::kOutput) continue;
+    Plan& plan = program_.plan;
+    TensorSpec& spec = (kind == Argument::Kind::kInput ? plan.inputs : plan.outputs)[position];
+    spec.alignment = std::max<uint32_t>(spec.alignment, std::min(claimed[memory], 16));
+  }
+
+  KernelSummary summary{launch.schedule, 0, launch.nodes};
+  for (const auto& [buffer, memory] : kernel.memories_) {
+    summary.bytes = CappedSum(summary.bytes, ElementsOf(buffer) * SizeOf(ElementType(buffer)));
+  }
+  AddStep({.count = SlotOf(launch.tasks),
+           .kernel = AddKernel(std::move(code), std::move(summary)),
+           .arguments = kernel.arguments_,
+           .work = SlotOf(launch.work),
+           .thread_scratch = SlotOf(kernel.thread_scratch_bytes_)});
+}
+
+Extent PlanBuilder::CappedSum(const Extent& a, const Extent& b) {
+  constexpr size_t kMostTerms = 64;
+  const bool is_short = a.terms().size() + b.terms().size() <= kMostTerms;
+  return is_short ? a + b : Derive(Formula::Op::kAdd, a, b);
+}
+
+void PlanBuilder::AddZero(BufferId buffer) {
+  AddStep({.kind = Step::Kind::kZero,
+           .count = SlotOf(ElementsOf(buffer) * SizeOf(ElementType(buffer))),
+           .arguments = {ArgumentFor(buffer)}});
+}
+
+void PlanBuilder::Repeat(const Extent& count, const std::function<void()>& body) {
+  std::vector<Step>& steps = program_.plan.steps;
+  const size_t head = steps.size();
+  AddStep({.kind = Step::Kind::kRepeat, .count = SlotOf(count)});
+  body();
+  steps[head].body_steps = steps.size() - head - 1;
+  // What one round leaves, the next may read.
+  for (size_t step = head; step < steps.size(); ++step) {
+    for (const Argument& argument : steps[step].arguments) {
+      if (argument.kind != Argument::Kind::kScratch) continue;
+      Buffer& buffer = buffers_[argument.index];
+      buffer.first_step = std::min(*buffer.first_step, head);
+      buffer.last_step = steps.size() - 1;
+    }
+  }
+}
+
+// Temporaries that are never alive together share a region of the scratch.
+void PlanBuilder::PlaceTemporaries() {
+  std::vector<BufferId> temporaries;
+  for (BufferId buffer = 0; buffer < buffers_.size(); ++buffer) {
+    if (buffers_[buffer].first_step) temporaries.push_back(buffer);
+  }
+  std::ranges::stable_sort(temporaries, {}, [&](BufferId id) { return buffers_[id].first_step; });
+
+  std::vector<Extent> region_bytes;
+  std::vector<size_t> region_of(buffers_.size());
+  std::multimap<size_t, size_t> busy_until;
+  std::multimap<Extent, size_t> free_by_size;
+  for (const BufferId id : temporaries) {
+    const Buffer& buffer = buffers_[id];
+    while (!busy_until.empty() && busy_until.begin()->first < *buffer.first_step) {
+      const size_t region = busy_until.extract(busy_until.begin()).mapped();
+      free_by_size.emplace(region_bytes[region], region);
+    }
+    const Extent bytes = buffer.elements * SizeOf(buffer.dtype);
+    auto fit = free_by_size.lower_bound(bytes);
+    if (fit == free_by_size.end() && !free_by_size.empty()) --fit;
+    if (fit == free_by_size.end()) {
+      region_of[id] = region_bytes.size();
+      region_bytes.push_back(bytes);
+    } else {
+      region_of[id] = free_by_size.extract(fit).mapped();
+      region_bytes[region_of[id]] = Max(region_bytes[region_of[id]], bytes);
+    }
+    busy_until.emplace(buffer.last_step, region_of[id]);
+  }
+
+  std::vector<Slot> offsets;
+  Extent end;
+  for (const Extent& bytes : region_bytes) {
+    offsets.push_back(SlotOf(end));
+    end = CappedSum(end, CeilDiv(bytes, kScratchAlignment) * kScratchAlignment);
+  }
+  program_.plan.scratch_bytes = SlotOf(end);
+  for (Step& step : program_.plan.steps) {
+    for (Argument& argument : step.arguments) {
+      if (argument.kind == Argument::Kind::kScratch) {
+        argument.index = offsets[region_of[argument.index]];
+      }
+    }
+  }
+}
+
+ScheduledProgram PlanBuilder::Finish() {
+  PlaceTemporaries();
+  return std::move(program_);
+}
+
+KernelBuilder::KernelBuilder(PlanBuilder& plan) : ir::Builder(plan.target()), plan_(plan) {}
+
+int KernelBuilder::ArgumentNumber(const kiln::Argument& argument) {
+  return FindOrAppend(arguments_, argument);
+}
+
+ir::MemoryId KernelBuilder::Bind(BufferId buffer) {
+  const auto [entry, is_new] = memories_.try_emplace(buffer);
+  if (is_new) {
+    entry->second = Declare({.dtype = plan_.ElementType(buffer),
+                             .argument = ArgumentNumber(plan_.ArgumentFor(buffer))});
+  }
+  return entry->second;
+}
+
+ir::MemoryId KernelBuilder::ThreadScratch(DType dtype, const Extent& elements) {
+  const int offset =
+      ArgumentNumber({kiln::Argument::Kind::kSlot, plan_.SlotOf(thread_scratch_bytes_)});
+  thread_scratch_bytes_ +=
+      plan_.CeilDiv(elements * SizeOf(dtype), kThreadScratchAlignment) * kThreadScratchAlignment;
+  return Declare({.space = ir::Space::kThreadScratch, .dtype = dtype, .argument = offset});
+}
+
+ir::Value KernelBuilder::Int(const Extent& extent, DType dtype) {
+  if (extent.IsConstant()) return ir::Convert(Constant(kI64, extent.constant()), dtype);
+  return Argument(ArgumentNumber({kiln::Argument::Kind::kSlot, plan_.SlotOf(extent)}), dtype);
+}
+
+ir::Value KernelBuilder::Scalar(uint32_t slot, DType dtype) {
+  const uint32_t index = FindOrAppend(plan_.program_.plan.scalars, {slot, dtype});
+  return Argument(ArgumentNumber({kiln::Argument::Kind::kScalar, index}), dtype);
+}
+
+ir::Value KernelBuilder::Iteration() {
+  return Argument(ArgumentNumber({kiln::Argument::Kind::kIteration}), kI64);
+}
+
+void KernelBuilder::FaultIf(ir::Value condition, const std::string& message) {
+  if (!fault_word_) {
+    fault_word_ =
+        Declare({.dtype = kU32, .argument = ArgumentNumber({kiln::Argument::Kind::kFault})});
+  }
+  const int64_t code = 1 + FindOrAppend(plan_.program_.plan.faults, message);
+  If(condition.lanes() == 1 ? condition : ir::AnyLane(condition),
+     [&] { Store(*fault_word_, 0, Constant(kU32, code)); });
+}
+
+}  // namespace kiln

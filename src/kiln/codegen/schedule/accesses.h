@@ -1,0 +1,44 @@
+#pragma once
+
+#include <span>
+#include <vector>
+
+#include "kiln/codegen/fusion/fused_kernel.h"
+#include "kiln/codegen/plan_builder.h"
+
+// What the schedules need to know of a kernel's memory traffic, and the changes of axes they share.
+namespace kiln {
+
+struct Access {
+  BufferId buffer = 0;
+  Index offset;
+  int bytes = 0;  // Of an element.
+  bool is_store = false;
+};
+
+// The accesses that carry the traffic: those to buffers not far smaller than the kernel's largest.
+std::vector<Access> MainAccesses(const Terms& terms, const PlanBuilder& plan,
+                                 const FusedKernel& kernel);
+// The bytes of all the buffers that a kernel touches.
+Extent Traffic(const Terms& terms, PlanBuilder& plan, const FusedKernel& kernel);
+// An extent's size if every symbol is large.
+double Nominal(const Extent& extent);
+
+// How many steps along a slot pass before some index wraps into another digit; `extent` if none
+// does.
+Extent RunAlong(const Terms& terms, const FusedKernel& kernel, int slot, const Extent& extent);
+
+void Substitute(Terms& terms, FusedKernel& kernel, const Substitution& substitution);
+// chunk * lanes + lane, for an axis of that extent.
+Index Chunked(Terms& terms, PlanBuilder& plan, const Extent& extent, int lanes);
+// Puts the lanes along each sweep's columns.
+void VectorizeColumns(Terms& terms, PlanBuilder& plan, FusedKernel& kernel, int lanes);
+// Puts them across runs of `run` rows. The row slot then counts the runs.
+void VectorizeRows(Terms& terms, PlanBuilder& plan, FusedKernel& kernel, const Extent& run,
+                   int lanes);
+
+// A kernel of maps, as rows of `length` with one sweep along them.
+FusedKernel AsRowsOf(Terms& terms, const FusedKernel& maps, const Extent& length);
+void SplitInto(PlanBuilder& plan, FusedKernel& kernel, int64_t part_length);
+
+}  // namespace kiln

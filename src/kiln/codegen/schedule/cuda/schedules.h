@@ -1,0 +1,35 @@
+#pragma once
+
+#include "kiln/codegen/schedule/launcher.h"
+#include "kiln/codegen/schedule/maps.h"
+
+namespace kiln {
+
+void ScheduleForCuda(Launcher& launcher, const FusedKernel& kernel);
+
+// A team of threads sweeps a row, or a part of one. In each round a thread takes `batch` vectors.
+// If one round covers the row, its values stay in registers from sweep to sweep.
+struct RowTiling {
+  int lanes = 1;
+  int team = 1;  // Threads in each block.
+  int cluster = 1;
+  int batch = 1;
+  int block_threads = 0;
+  int blocks_per_multiprocessor = 0;
+
+  int64_t round_length() const { return int64_t{lanes} * team * cluster * batch; }
+};
+Job CudaRows(Launcher& launcher, FusedKernel kernel, const RowTiling& tiling);
+
+// A thread takes a vector of neighbouring rows, and shares their columns with `depth` - 1 others.
+struct ColumnTiling {
+  int lanes = 1;
+  int width = 1;  // Threads across the rows.
+  int depth = 1;
+  int batch = 1;  // Columns whose loads are in flight together.
+};
+Job CudaColumns(Launcher& launcher, FusedKernel kernel, const ColumnTiling& tiling);
+
+Job CudaTranspose(Launcher& launcher, const Transposition& transposition);
+
+}  // namespace kiln

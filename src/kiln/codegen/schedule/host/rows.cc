@@ -1,0 +1,241 @@
+#include <algorithm>
+#include <map>
+#include <memory>
+#include <set>
+#include <utility>
+
+#include "kiln/base/format.h"
+#include "kiln/codegen/fusion/layout_rules.h"
+#include "kiln/codegen/schedule/accesses.h"
+#include "kiln/codegen/schedule/host/schedules.h"
+#include "kiln/codegen/schedule/sweep_state.h"
+
+namespace kiln {
+namespace {
+
+using ir::Value;
+
+constexpr int kPrefetchBytes = 2048;
+// A later sweep recomputes a value that is cheaper than this, and reloads any other.
+constexpr int kCostWorthKeeping = 10;
+constexpr int64_t kLongestKeptRow = 1 << 20;
+
+class RowSchedule {
+ public:
+  RowSchedule(Launcher& launcher, FusedKernel kernel, int lanes)
+      : terms_(launcher.terms),
+        plan_(launcher.plan),
+        kernel_(std::move(kernel)),
+        lanes_(lanes),
+        streaming_(launcher, kernel_),
+        folds_rows_(std::ranges::any_of(kernel_.Stages(),
+                                        [](const Stage* stage) { return FoldsRows(*stage); })) {
+    VectorizeColumns(terms_, plan_, kernel_, lanes);
+    ChooseKeptValues();
+    if (streaming_.IsWorthPrefetching()) ChoosePrefetches();
+  }
+
+  Extent Tasks() const {
+    return folds_rows_ ? kernel_.row_parts : kernel_.rows() * kernel_.layout.parts;
+  }
+
+  void Emit(KernelBuilder& b, Value first, Value last) {
+    for (Kept& kept : kept_) {
+      kept.memory =
+          b.ThreadScratch(terms_[kept.term].dtype, kernel_.sweeps[kept.sweep].length + lanes_);
+    }
+    Scope top(b, terms_, lanes_);
+    top.Hoist(kernel_.Roots(), /*with_loads=*/false);
+    b.For(first, last, 1, [&](Value task) {
+      Scope scope = top.Nested();
+      const Value parts = b.Int(folds_rows_ ? kernel_.row_parts : kernel_.layout.parts);
+      const Value part = task % parts;
+      scope.Bind(kPartSlot, part);
+      if (!folds_rows_) return EmitRow(scope, task / parts, part);
+      ClearPartials(scope);
+      const Value rows = b.Int(kernel_.rows());
+      b.For(part * rows / parts, (part + 1) * rows / parts, 1,
+            [&](Value row) { EmitRow(scope, row, part); });
+    });
+    streaming_.Finish(b);
+  }
+
+ private:
+  // A value that one sweep leaves in the thread's scratch for later ones.
+  struct Kept {
+    TermId term;
+    size_t sweep;
+    ir::MemoryId memory;
+  };
+
+  void ChooseKeptValues() {
+    std::map<TermId, size_t> first_sweep;
+    for (size_t number = 0; number < kernel_.sweeps.size(); ++number) {
+      const Sweep& sweep = kernel_.sweeps[number];
+      if (sweep.length.IsConstant() && !IsBelow(sweep.length, kLongestKeptRow)) continue;
+      terms_.Walk(RootsOf(sweep.stages), [&](TermId term) {
+        if ((terms_.AxesOf(term) & AxisBit(kLaneSlot)) == 0) return false;
+        const size_t source = first_sweep.emplace(term, number).first->second;
+        const bool is_value = terms_[term].kind >= TermKind::kLoad && terms_[term].dtype != kBool;
+        if (source == number || !is_value || kernel_.sweeps[source].length != sweep.length ||
+            terms_.Cost({&term, 1}, AxisBit(kLaneSlot)) < kCostWorthKeeping) {
+          return true;
+        }
+        if (std::ranges::count(kept_, term, &Kept::term) == 0) kept_.push_back({term, source});
+        return false;
+      });
+    }
+  }
+
+  // With several sweeps, the last fetches the next row, so that memory is busy while it computes.
+  // So does a single sweep over rows that an index picks. Any other looks ahead along its way.
+  void ChoosePrefetches() {
+    for (const Access& access : MainAccesses(terms_, plan_, kernel_)) {
+      const bool is_picked = !StrideAlong(terms_, access.offset, kRowSlot);
+      if (access.is_store) continue;
+      const bool is_long = !IsBelow(kernel_.sweeps.back().length, 65536) &&
+                           kernel_.sweeps.back().length.IsConstant();
+      if ((kernel_.sweeps.size() > 1 && !is_long && !kernel_.layout.is_split) || is_picked) {
+        next_row_.insert(access.buffer);
+      } else {
+        ahead_.insert(access.buffer);
+      }
+    }
+  }
+
+  void Prefetch(Scope& scope, const Scope* next_row, size_t number, Value chunk) const {
+    const Sweep& sweep = kernel_.sweeps[number];
+    const auto each_load = [&](std::span<const TermId> roots, const std::set<BufferId>& buffers,
+                               Scope& at, int ahead) {
+      for (const TermId id : terms_.Find(roots, TermKind::kLoad)) {
+        const Term& load = terms_[id];
+        if (!buffers.contains(load.id) || !terms_.Find({&id, 1}, TermKind::kResult).empty())
+          continue;
+        const TermId guard = load.operands[0];
+        const bool is_scalar = (terms_.AxesOf(guard) & AxisBit(kLaneSlot)) == 0;
+        at.builder().If(is_scalar ? at(guard) : Value(),
+                        [&] { at.Nested().Prefetch(load.id, load.index, ahead); });
+      }
+    };
+    each_load(RootsOf(sweep.stages), ahead_, scope,
+              sweep.reverse ? -kPrefetchBytes : kPrefetchBytes);
+    if (next_row == nullptr) return;
+    Scope next = next_row->Nested();
+    next.BindChunk(chunk);
+    for (const Sweep& other : kernel_.sweeps) {
+      if (other.length == sweep.length && other.stages.data() == FirstOfLength(sweep.length)) {
+        each_load(RootsOf(other.stages), next_row_, next, 0);
+      }
+    }
+  }
+
+  const Stage* FirstOfLength(const Extent& length) const {
+    return std::ranges::find(kernel_.sweeps, length, &Sweep::length)->stages.data();
+  }
+
+  void ClearPartials(const Scope& task) const {
+    KernelBuilder& b = task.builder();
+    for (const Sweep& sweep : kernel_.sweeps) {
+      for (const Stage& stage : sweep.stages) {
+        if (!FoldsRows(stage)) continue;
+        ForChunks(task, sweep.length, b.Int(0), b.Int(plan_.CeilDiv(sweep.length, lanes_)),
+                  [&](Scope& scope, Value) {
+                    WritePartials(scope, stage, IdentityOf(scope, stage, lanes_));
+                  });
+      }
+    }
+  }
+
+  static void WritePartials(Scope& scope, const Stage& stage, const Tuple& values) {
+    std::vector<PendingStore> stores;
+    for (size_t i = 0; i < values.size(); ++i) stores.push_back({stage.totals[i], values[i]});
+    scope.Write(stores);
+  }
+
+  static void AddToPartials(Scope& scope, const Stage& stage, const Tuple& values) {
+    Tuple partials;
+    for (const Store& total : stage.totals)
+      partials.push_back(scope.Load(total.buffer, total.offset));
+    WritePartials(scope, stage, Combine(stage.monoid, partials, values));
+  }
+
+  void EmitRow(const Scope& task, Value position, Value part) const {
+    KernelBuilder& b = task.builder();
+    Scope row = task.Nested();
+    row.Bind(kRowSlot, position);
+    std::vector<PendingStore> stores;
+    for (size_t number = 0; number < kernel_.sweeps.size(); ++number) {
+      std::optional<Scope> next_row;
+      if (!next_row_.empty() && number + 1 == kernel_.sweeps.size()) {
+        next_row = task.Nested();
+        next_row->Bind(kRowSlot, Min(position + 1, b.Int(kernel_.rows()) - 1));
+      }
+      Publish(row, EmitSweep(row, next_row ? &*next_row : nullptr, number, part), stores);
+    }
+    FinishRow(row, kernel_, std::move(stores));
+  }
+
+  std::vector<SweepState::Total> EmitSweep(Scope& row, Scope* next_row, size_t number,
+                                           Value part) const {
+    KernelBuilder& b = row.builder();
+    const Sweep& sweep = kernel_.sweeps[number];
+    const Layout& layout = kernel_.layout;
+    const Extent steps = plan_.CeilDiv(layout.is_split ? layout.part_length : sweep.length, lanes_);
+    const Value chunks = b.Int(plan_.CeilDiv(sweep.length, lanes_));
+    const Value first = layout.is_split ? part * b.Int(steps) : b.Int(0);
+    const Value last = layout.is_split ? Min(first + b.Int(steps), chunks) : chunks;
+
+    SweepState state(
+        row, sweep, steps,
+        {.scan = ScanLanes, .fold_rows = [&](Scope& scope, size_t stage, const Tuple& values) {
+           AddToPartials(scope, sweep.stages[stage], values);
+         }});
+    // Nothing is hoisted out of a sweep that does not run, where it might not exist.
+    b.If(first < last, [&] {
+      Scope outer = row.Nested();
+      outer.Hoist(RootsOf(sweep.stages));
+      if (next_row != nullptr)
+        next_row->Hoist(terms_.Find(RootsOf(sweep.stages), TermKind::kClamp));
+      const auto step = [&](Scope& scope, Value chunk) {
+        if (!scope.Mask()) Prefetch(scope, next_row, number, chunk);
+        for (const Kept& kept : kept_) {
+          if (kept.sweep < number && kernel_.sweeps[kept.sweep].length == sweep.length) {
+            scope.Define(kept.term, b.Load(kept.memory, chunk * lanes_, lanes_));
+          }
+        }
+        const std::vector<PendingStore> stores = state.Step(scope, sweep.stages, scope.Mask());
+        for (const Kept& kept : kept_) {
+          if (kept.sweep == number)
+            b.Store(kept.memory, chunk * lanes_, Splat(scope(kept.term), lanes_));
+        }
+        streaming_.Write(scope, stores);
+        state.FlushNowAndThen(chunk, 1);
+      };
+      ForChunks(outer, sweep.length, first, last, step, sweep.reverse);
+    });
+    return state.Totals();
+  }
+
+  Terms& terms_;
+  PlanBuilder& plan_;
+  FusedKernel kernel_;
+  const int lanes_;
+  const Streaming streaming_;
+  const bool folds_rows_;
+  std::vector<Kept> kept_;
+  std::set<BufferId> ahead_;
+  std::set<BufferId> next_row_;
+};
+
+}  // namespace
+
+Job HostRows(Launcher& launcher, FusedKernel kernel, int lanes) {
+  const std::string name = Format("{} sweep(s) along {}rows, {} lanes", kernel.sweeps.size(),
+                                  kernel.layout.is_split ? "parts of " : "", lanes);
+  const auto schedule = std::make_shared<RowSchedule>(launcher, std::move(kernel), lanes);
+  return {.name = name,
+          .tasks = schedule->Tasks(),
+          .emit = std::bind_front(&RowSchedule::Emit, schedule)};
+}
+
+}  // namespace kiln

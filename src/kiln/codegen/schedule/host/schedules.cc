@@ -1,0 +1,139 @@
+// The rules that pick a host schedule, and the loops that all of them share.
+
+#include "kiln/codegen/schedule/host/schedules.h"
+
+#include <algorithm>
+#include <bit>
+
+#include "kiln/codegen/fusion/layout_rules.h"
+#include "kiln/codegen/schedule/accesses.h"
+
+namespace kiln {
+namespace {
+
+using ir::Value;
+
+// A kernel that moves this much has pushed its own results out of the cache by the time it ends.
+constexpr int64_t kStreamingBytes = 16 << 20;
+constexpr int64_t kPrefetchingBytes = 1 << 20;
+constexpr int64_t kMapPartLength = 4096;
+
+// As many as fill a register with the widest values. Indices and positions may take two.
+int NativeLanes(const Terms& terms, const Target& target, const FusedKernel& kernel) {
+  int widest = 1;
+  terms.Walk(kernel.Roots(), [&](TermId id) {
+    const Term& term = terms[id];
+    const bool is_data = IsFloat(term.dtype) || term.kind == TermKind::kLoad;
+    const bool varies =
+        (terms.AxesOf(id) & AxisBit(kernel.layout.across_rows ? kRowSlot : kColumnSlot)) != 0;
+    if (varies && term.kind != TermKind::kAxis) {
+      widest = std::max(widest, std::min(SizeOf(term.dtype), is_data ? 8 : 4));
+    }
+    return true;
+  });
+  for (const Stage* stage : kernel.Stages()) {
+    for (const TermId value : stage->values)
+      widest = std::max(widest, std::min(SizeOf(terms[value].dtype), 4));
+  }
+  return target.vector_bytes() / widest;
+}
+
+int AtMost(int lanes, const Extent& length) {
+  return IsBelow(length, lanes) ? std::bit_ceil(static_cast<uint64_t>(length.constant())) : lanes;
+}
+
+int RowLanes(const Terms& terms, const Target& target, const FusedKernel& kernel) {
+  int lanes = NativeLanes(terms, target, kernel);
+  Extent longest;
+  for (const Sweep& sweep : kernel.sweeps) {
+    if (Nominal(sweep.length) > Nominal(longest)) longest = sweep.length;
+  }
+  // Two registers give a fold two chains of additions, and the latency of one hides the other's.
+  const std::vector<const Stage*> stages = kernel.Stages();
+  const bool folds = std::ranges::count(stages, Stage::Kind::kFold, &Stage::kind) > 0;
+  const bool is_ordered = std::ranges::any_of(stages, &Stage::IsOrdered);
+  const Extent run = RunAlong(terms, kernel, kColumnSlot, longest);
+  if (folds && !is_ordered && lanes < 64 && !IsBelow(longest, 8 * lanes) &&
+      (run == longest || run.KnownFactor() % (2 * lanes) == 0)) {
+    lanes *= 2;
+  }
+  return AtMost(lanes, longest);
+}
+
+Job MapJob(Launcher& launcher, const FusedKernel& maps) {
+  Terms& terms = launcher.terms;
+  const Target& target = launcher.plan.target();
+  FusedKernel kernel = AsRowsOf(terms, maps, maps.rows());
+  const int lanes = NativeLanes(terms, target, kernel);
+  if (const auto transposition = FindTransposition(terms, launcher.plan, maps)) {
+    return HostTranspose(launcher, maps, *transposition, std::min(lanes, 16));
+  }
+  // Rows keep a broadcast operand contiguous. Very short ones would leave most lanes idle.
+  const Extent run = RunAlong(terms, maps, kRowSlot, maps.rows());
+  if (!IsBelow(run, std::min(lanes / 2, 8))) kernel = AsRowsOf(terms, maps, run);
+  if (!IsBelow(kernel.sweeps[0].length, 2 * kMapPartLength))
+    SplitInto(launcher.plan, kernel, kMapPartLength);
+  return HostRows(launcher, kernel, AtMost(lanes, kernel.sweeps[0].length));
+}
+
+}  // namespace
+
+void ScheduleForHost(Launcher& launcher, const FusedKernel& kernel) {
+  const Target& target = launcher.plan.target();
+  if (kernel.sweeps.empty()) {
+    launcher.Add(MapJob(launcher, kernel), kernel);
+  } else if (kernel.layout.across_rows) {
+    const int lanes = AtMost(NativeLanes(launcher.terms, target, kernel), kernel.rows());
+    launcher.Add(HostColumns(launcher, kernel, lanes), kernel);
+  } else {
+    launcher.Add(HostRows(launcher, kernel, RowLanes(launcher.terms, target, kernel)), kernel);
+  }
+}
+
+void ForChunks(const Scope& outer, const Extent& length, Value first, Value last,
+               const std::function<void(Scope&, Value)>& body, bool reverse) {
+  KernelBuilder& b = outer.builder();
+  const bool is_ragged = length.KnownFactor() % outer.lanes() != 0;
+  const Value whole = b.Int(b.plan().FloorDiv(length, outer.lanes()));
+  const Value end = is_ragged ? Min(last, whole) : last;
+  const auto visit = [&](Value chunk, const std::optional<Extent>& bound) {
+    Scope scope = outer.Nested();
+    scope.BindChunk(chunk, 0, bound);
+    body(scope, chunk);
+  };
+  const auto ragged_end = [&] {
+    if (is_ragged) b.If(last > whole, [&] { visit(whole, length); });
+  };
+  if (reverse) ragged_end();
+  if (!IsBelow(length, outer.lanes())) {
+    b.For(first, end, 1,
+          [&](Value chunk) { visit(reverse ? first + end - 1 - chunk : chunk, std::nullopt); });
+  }
+  if (!reverse) ragged_end();
+}
+
+Streaming::Streaming(Launcher& launcher, const FusedKernel& kernel) {
+  PlanBuilder& plan = launcher.plan;
+  const Extent traffic = Traffic(launcher.terms, plan, kernel);
+  is_large_ = plan.LessEqual(kStreamingBytes, traffic);
+  prefetches_ = !IsBelow(traffic, kPrefetchingBytes);
+  for (const Access& access : MainAccesses(launcher.terms, plan, kernel)) {
+    // What a later kernel reads stays in the cache, if it fits.
+    const bool is_wanted_soon =
+        launcher.read_buffers.contains(access.buffer) &&
+        Nominal(plan.ElementsOf(access.buffer)) * access.bytes <= 2 * kStreamingBytes;
+    if (access.is_store && !is_wanted_soon && is_large_ != 0) streamed_.insert(access.buffer);
+  }
+}
+
+void Streaming::Write(Scope& scope, std::span<const PendingStore> stores) const {
+  scope.Write(stores, [&](BufferId buffer) {
+    return streamed_.contains(buffer) ? Ne(scope.builder().Int(is_large_), 0) : Value();
+  });
+}
+
+void Streaming::Finish(KernelBuilder& builder) const {
+  if (!streamed_.empty()) builder.Fence();
+}
+
+}  // namespace kiln

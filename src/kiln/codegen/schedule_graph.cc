@@ -1,0 +1,67 @@
+#include "kiln/codegen/schedule_graph.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "kiln/codegen/fusion/fuse.h"
+#include "kiln/codegen/lower/graph_lowering.h"
+#include "kiln/codegen/schedule/aliases.h"
+#include "kiln/codegen/schedule/schedule_kernel.h"
+
+namespace kiln {
+namespace {
+
+void ScheduleSections(Terms& terms, PlanBuilder& plan, const std::vector<FusedSection>& sections) {
+  Launcher launcher(terms, plan);
+  for (const FusedSection& section : sections) {
+    for (const FusedKernel& kernel : section.kernels) {
+      for (const TermId load : terms.Find(kernel.Roots(), TermKind::kLoad)) {
+        launcher.read_buffers.insert(terms[load].id);
+      }
+    }
+  }
+  for (const FusedSection& section : sections) {
+    const auto add_kernels = [&] {
+      for (const FusedKernel& kernel : section.kernels) ScheduleKernel(launcher, kernel);
+      launcher.Flush();
+    };
+    if (section.repeats) {
+      plan.Repeat(*section.repeats, add_kernels);
+    } else {
+      add_kernels();
+    }
+  }
+}
+
+// A kernel knows the nodes that it stores. The nodes inlined in them go to the first to use them.
+void AddInlinedNodes(const Graph& graph, std::vector<KernelSummary>& summaries) {
+  std::vector<bool> taken(graph.inputs.size() + graph.nodes.size());
+  for (KernelSummary& summary : summaries) {
+    std::vector<ValueId> pending = std::exchange(summary.nodes, {});
+    while (!pending.empty()) {
+      const ValueId value = pending.back();
+      pending.pop_back();
+      if (graph.IsInput(value) || taken[value]) continue;
+      taken[value] = true;
+      summary.nodes.push_back(value);
+      std::ranges::copy(graph.NodeOf(value).operands, std::back_inserter(pending));
+    }
+    std::ranges::sort(summary.nodes);
+  }
+}
+
+}  // namespace
+
+ScheduledProgram Schedule(const Graph& graph, const Target& target) {
+  Terms terms;
+  PlanBuilder plan(target, graph.symbols.size(), graph.demands);
+  const std::vector<Section> stages = GraphLowering(graph, terms, plan).Run();
+  const std::vector<FusedSection> kernels = Fuse(terms, plan, stages);
+  AllowAliases(terms, plan, kernels);
+  ScheduleSections(terms, plan, kernels);
+  ScheduledProgram program = plan.Finish();
+  AddInlinedNodes(graph, program.summaries);
+  return program;
+}
+
+}  // namespace kiln

@@ -1,0 +1,51 @@
+#include "kiln/codegen/tensor/index.h"
+
+#include <algorithm>
+#include <iterator>
+#include <numeric>
+
+namespace kiln {
+
+Index Index::Atom(TermId atom) {
+  Index index;
+  index.addends.push_back({atom, 1});
+  return index;
+}
+
+int64_t Index::KnownFactor() const {
+  int64_t factor = constant.KnownFactor();
+  for (const Addend& addend : addends) factor = std::gcd(factor, addend.weight.KnownFactor());
+  return factor;
+}
+
+Index operator+(const Index& a, const Index& b) {
+  std::vector<Index::Addend> merged;
+  merged.reserve(a.addends.size() + b.addends.size());
+  std::ranges::merge(a.addends, b.addends, std::back_inserter(merged), {}, &Index::Addend::atom,
+                     &Index::Addend::atom);
+  Index sum(a.constant + b.constant);
+  for (Index::Addend& addend : merged) {
+    if (sum.addends.empty() || sum.addends.back().atom != addend.atom) {
+      sum.addends.push_back(std::move(addend));
+    } else if ((sum.addends.back().weight += addend.weight) == 0) {
+      sum.addends.pop_back();
+    }
+  }
+  return sum;
+}
+
+Index operator*(const Index& a, const Extent& scale) {
+  if (scale == 0) return 0;
+  Index product = a;
+  product.constant *= scale;
+  for (Index::Addend& addend : product.addends) addend.weight *= scale;
+  return product;
+}
+
+Index Dot(const Point& point, const Shape& strides) {
+  Index sum;
+  for (size_t axis = 0; axis < point.size(); ++axis) sum = sum + point[axis] * strides[axis];
+  return sum;
+}
+
+}  // namespace kiln
