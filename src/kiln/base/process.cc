@@ -39,7 +39,7 @@ std::filesystem::path FileOfThisCode() {
   dladdr1(&kMaxParts, &info, reinterpret_cast<void**>(&map), RTLD_DL_LINKMAP);
   const bool is_library = map != nullptr && map->l_name[0] != '\0';
   std::error_code ignored;
-  return std::filesystem::canonical(is_library ? map->l_name : "/proc/self/exe", ignored);
+  return std::filesystem::canonical(is_library ? map->l_name : kThisProgram, ignored);
 }
 
 }  // namespace
@@ -137,11 +137,14 @@ ChildProcess::ChildProcess(const std::string& program, const std::vector<std::st
   posix_spawnattr_setsigmask(&attributes, &no_signals);
   posix_spawnattr_setflags(&attributes, POSIX_SPAWN_SETPGROUP | POSIX_SPAWN_SETSIGMASK);
 
-  std::vector<char*> argv{const_cast<char*>(program.c_str())};
+  // `ps` shows this name, and "/proc/self/exe" would tell an operator nothing.
+  const char* name = program == kThisProgram ? "kiln" : program.c_str();
+  std::vector<char*> argv{const_cast<char*>(name)};
   for (const std::string& argument : arguments) argv.push_back(const_cast<char*>(argument.c_str()));
   argv.push_back(nullptr);
 
-  const int error = posix_spawnp(&pid_, argv[0], &actions, &attributes, argv.data(), environ);
+  const int error =
+      posix_spawnp(&pid_, program.c_str(), &actions, &attributes, argv.data(), environ);
   posix_spawnattr_destroy(&attributes);
   posix_spawn_file_actions_destroy(&actions);
   if (error != 0) {

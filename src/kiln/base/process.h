@@ -74,6 +74,9 @@ class ChildProcess {
   pid_t pid_ = 0;
 };
 
+// Names the running program, even after an upgrade has replaced its file.
+inline constexpr const char* kThisProgram = "/proc/self/exe";
+
 // The `kiln` program: KILN_PROGRAM, else the one beside the file that holds this code (or in `bin`
 // there or one folder up), else the one on PATH.
 std::string FindKilnProgram();

@@ -1,0 +1,1 @@
+kiln_library(pipeline PUBLIC kiln::cache PRIVATE kiln::proto)

@@ -1,0 +1,39 @@
+#pragma once
+
+#include <initializer_list>
+#include <memory>
+#include <optional>
+#include <string>
+#include <string_view>
+
+struct redisContext;
+struct ssl_st;
+
+namespace kiln {
+
+struct ValkeyEndpoint {
+  std::string host;
+  int port = 6379;
+  bool tls = false;
+  std::string ca_file;  // Empty trusts the system's authorities.
+  std::string cert_file;
+  std::string key_file;
+};
+
+// A blocking connection, for one thread at a time. Every failure throws kUnavailable, and after one
+// the connection must be dropped. The process must ignore SIGPIPE.
+class ValkeyConnection {
+ public:
+  explicit ValkeyConnection(const ValkeyEndpoint& endpoint);
+
+  // The reply as text, or empty for a nil.
+  std::optional<std::string> Run(std::initializer_list<std::string_view> command);
+
+ private:
+  void StartTls(const ValkeyEndpoint& endpoint);
+
+  std::unique_ptr<redisContext, void (*)(redisContext*)> context_;
+  std::unique_ptr<ssl_st, void (*)(ssl_st*)> tls_;
+};
+
+}  // namespace kiln

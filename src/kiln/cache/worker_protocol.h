@@ -1,0 +1,19 @@
+#pragma once
+
+#include <string_view>
+
+// What passes over the Pipe to `kiln worker`:
+//
+//   at its start   kGreeting, the artifact ABI, the host fingerprint
+//   a request      an id, a verb, the target, a payload
+//   its reply      the id, the ErrorCode's number or "0", the fingerprint, a payload or a message
+namespace kiln::worker_protocol {
+
+inline constexpr std::string_view kGreeting = "kiln worker 1";
+
+inline constexpr std::string_view kCompile = "compile";  // A canonical v1::Program to an artifact.
+inline constexpr std::string_view kExplain = "explain";  // A v1::ExplainRequest to text.
+inline constexpr std::string_view kIdentify = "identify";  // For the fingerprint alone.
+inline constexpr std::string_view kWarmUp = "warm up";
+
+}  // namespace kiln::worker_protocol
