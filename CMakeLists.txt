@@ -8,7 +8,7 @@ include(cmake/Settings.cmake)
 include(cmake/Library.cmake)
 
 # Each folder may use only those before it.
-foreach(folder IN ITEMS base runtime graph proto codegen jit cache server client cli)
+foreach(folder IN ITEMS base runtime graph proto codegen jit cache worker rpc server client cli)
   if(EXISTS ${PROJECT_SOURCE_DIR}/src/kiln/${folder}/CMakeLists.txt)
     add_subdirectory(src/kiln/${folder})
   endif()

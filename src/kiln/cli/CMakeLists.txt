@@ -4,7 +4,7 @@ find_package(nlohmann_json CONFIG REQUIRED)
 file(GLOB sources CONFIGURE_DEPENDS *.cc)
 add_executable(kiln ${sources})
 target_link_libraries(kiln PRIVATE CLI11::CLI11 nlohmann_json::nlohmann_json)
-foreach(library IN ITEMS base runtime graph proto codegen jit cache server client)
+foreach(library IN ITEMS base runtime graph proto codegen jit worker server client)
   target_link_libraries(kiln PRIVATE $<TARGET_NAME_IF_EXISTS:kiln_${library}>)
 endforeach()
 

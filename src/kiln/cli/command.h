@@ -29,6 +29,9 @@ inline std::vector<CommandEntry>& Commands() {
   return commands;
 }
 
+// Prints the message once the command has succeeded. A failure prints its own line and no other.
+void DeferWarning(const std::string& message);
+
 // At namespace scope: const Register<Hash> kHash("hash", "Print the hash of a graph");
 template <typename T>
 struct Register {

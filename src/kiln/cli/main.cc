@@ -4,12 +4,16 @@
 #include <cstdio>
 #include <cstring>
 #include <iostream>
+#include <mutex>
 
 #include "kiln/base/error.h"
 #include "kiln/cli/command.h"
 
 namespace kiln::cli {
 namespace {
+
+std::mutex warnings_mutex;
+std::string warnings;
 
 bool IsPositional(const Flag& flag) { return !flag.name.starts_with("--"); }
 
@@ -90,6 +94,12 @@ int Report(std::string message, int status) {
 }
 
 }  // namespace
+
+void DeferWarning(const std::string& message) {
+  const std::scoped_lock lock(warnings_mutex);
+  warnings += "kiln: warning: " + message + "\n";
+}
+
 }  // namespace kiln::cli
 
 int main(int argc, char** argv) {
@@ -99,6 +109,7 @@ int main(int argc, char** argv) {
     if (!std::cout.flush() || std::fflush(stdout) != 0) {
       Fail(ErrorCode::kUnavailable, "cannot write to stdout: {}", std::strerror(errno));
     }
+    std::cerr << cli::warnings;
     return 0;
   } catch (const Error& error) {
     return cli::Report(error.what(), cli::ExitStatusOf(error.code()));

@@ -18,6 +18,8 @@ ClientOptions OwnClientOptions();
 // with no fallback: a command that names a server always asks it.
 void DeclareClient(Flags& flags, ClientOptions& options);
 
+// Only what reaching a server takes.
+void DeclareServer(Flags& flags, ClientOptions& options);
 void DeclareSecurity(Flags& flags, SecurityOptions& options);
 void DeclareStores(Flags& flags, StoreOptions& options);
 void DeclareWorkers(Flags& flags, WorkerOptions& options);

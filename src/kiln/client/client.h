@@ -41,7 +41,8 @@ struct ExplainRequest {
 // survive a fork: make a new one in the child.
 class Client {
  public:
-  // Connects to nothing and starts nothing until it is first used.
+  // Throws kInvalid for a bad address or credentials. It connects, or starts a worker, on first
+  // use.
   explicit Client(ClientOptions options = {});
   ~Client();
 
@@ -64,6 +65,9 @@ class Client {
   // Starts a local worker in the background, for a caller who expects a miss soon. With a server
   // it does nothing.
   void Prestart(const Target& target);
+
+  // Throws unless the service says that it is serving. With no server, a worker must start.
+  void CheckHealth();
 
   // How many graphs were compiled locally because the service could not be used.
   uint64_t fallback_count() const;

@@ -5,41 +5,16 @@
 
 #include "kiln/base/setting.h"
 #include "kiln/base/target.h"
+#include "kiln/cache/options.h"
+#include "kiln/rpc/options.h"
 
 namespace kiln {
 
 // Every default below comes from the environment variable that it names.
 
-// Where artifacts are kept on this machine.
-struct StoreOptions {
-  // Empty means `kiln` under XDG_CACHE_HOME.
-  std::string cache_dir = Setting("KILN_CACHE_DIR");
-  // Uses the folder even if other users can write to it, and so can choose the code that we run.
-  bool trust_cache_dir = Setting("KILN_TRUST_CACHE_DIR", false);
-  ByteSize disk_cache = Setting("KILN_DISK_CACHE", ByteSize{4ULL << 30});  // 0 turns it off.
-  ByteSize memory_cache = Setting("KILN_MEMORY_CACHE", ByteSize{256 << 20});
-};
-
-// The processes that compile on this machine.
-struct WorkerOptions {
-  int workers = Setting("KILN_WORKERS", 0);  // At most. 0 means one for each usable CPU.
-  Duration compile_timeout = Setting("KILN_COMPILE_TIMEOUT", Duration(120'000));
-  ByteSize compile_memory = Setting("KILN_COMPILE_MEMORY", ByteSize{4ULL << 30});
-  // The `kiln` program. Empty means the one beside this library, else the one on PATH.
-  std::string program = Setting("KILN_PROGRAM");
-};
-
-// How the two ends of a TCP connection know each other. Each is the path of a file.
-struct SecurityOptions {
-  std::string tls_cert = Setting("KILN_TLS_CERT");  // This end's certificate chain, in PEM.
-  std::string tls_key = Setting("KILN_TLS_KEY");
-  std::string tls_ca = Setting("KILN_TLS_CA");  // Signs the other end's certificate.
-  std::string token_file = Setting("KILN_TOKEN_FILE");
-  bool insecure = Setting("KILN_INSECURE", false);  // Allows plaintext.
-};
-
 struct ClientOptions {
-  std::string server = Setting("KILN_SERVER");  // HOST:PORT or unix:PATH. Empty compiles locally.
+  // HOST:PORT or unix:PATH, or several with commas between. Empty compiles locally.
+  std::string server = Setting("KILN_SERVER");
   SecurityOptions security;
   // Accepts artifacts only from the compiler with this fingerprint, or with this build id.
   std::string fingerprint = Setting("KILN_FINGERPRINT");
@@ -57,6 +32,9 @@ struct ClientOptions {
   // Gives the fingerprint of the program that `workers` names, so that a cache hit starts no
   // process. Only a program that holds the compiler can; others leave it empty.
   std::function<std::string(const Target&)> local_fingerprint;
+  // Hears, once each, of a fallback and of a cache folder that cannot be used. Empty logs to
+  // stderr.
+  std::function<void(const std::string&)> on_warning;
 };
 
 }  // namespace kiln

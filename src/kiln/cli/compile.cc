@@ -1,0 +1,150 @@
+#include <unistd.h>
+
+#include <algorithm>
+#include <chrono>
+#include <filesystem>
+#include <iostream>
+#include <map>
+
+#include "kiln/cli/command.h"
+#include "kiln/cli/inputs.h"
+#include "kiln/cli/shared_flags.h"
+#include "kiln/client/client.h"
+#include "kiln/client/recording.h"
+
+namespace kiln::cli {
+namespace {
+
+namespace fs = std::filesystem;
+using Clock = std::chrono::steady_clock;
+
+// A folder stands for the graphs and recordings in it.
+std::vector<std::string> ExpandFolders(const std::vector<std::string>& paths) {
+  std::vector<std::string> files;
+  for (const std::string& path : paths) {
+    std::error_code ignored;
+    if (!fs::is_directory(path, ignored)) {
+      files.push_back(path);
+      continue;
+    }
+    const size_t first = files.size();
+    for (const fs::directory_entry& item : fs::directory_iterator(path, ignored)) {
+      const fs::path type = item.path().extension();
+      if (item.path().filename().string().starts_with('.')) continue;
+      if (type == ".json" || type == ".kgrm" || type == kRecordingExtension) {
+        files.push_back(item.path());
+      }
+    }
+    if (files.size() == first) Invalid("{} holds no graph or recording", Quote(path));
+    std::sort(files.begin() + first, files.end());
+  }
+  return files;
+}
+
+// A bar on stderr, only if that is a terminal, below the lines of results.
+class Progress {
+ public:
+  explicit Progress(size_t total) : total_(total) { Draw(); }
+  ~Progress() { Erase(); }
+
+  void Advance(const std::string& result) {
+    Erase();
+    std::cout << result << std::flush;
+    ++done_;
+    Draw();
+  }
+
+ private:
+  static constexpr size_t kWidth = 30;
+
+  void Draw() const {
+    const std::string bar(done_ * kWidth / total_, '#');
+    if (visible_) std::cerr << Format("[{:<{}}] {}/{}", bar, kWidth, done_, total_);
+  }
+  void Erase() const {
+    if (visible_) std::cerr << "\r\x1b[K";
+  }
+
+  const bool visible_ = isatty(STDERR_FILENO) != 0;
+  const size_t total_;
+  size_t done_ = 0;
+};
+
+class CompileCommand : public Command {
+ public:
+  void Declare(Flags& flags) override {
+    flags.Positional("GRAPH", paths_, "Graphs, recordings, or folders of them").Required();
+    DeclareTarget(flags, target_);
+    flags.Switch("--no-cache", no_cache_, "Read and write no cache, to time the compiler");
+    inputs_.Declare(flags);
+    DeclareClient(flags, options_);
+  }
+
+  // One bad file does not keep the others out of the cache.
+  void Run() override {
+    const std::vector<std::string> files = ExpandFolders(paths_);
+    const Target target = ResolveTarget(target_.empty() ? "host" : target_);
+    Client client(options_);
+    Progress progress(files.size());
+    for (const std::string& file : files) {
+      try {
+        Read(file, target);
+      } catch (const Error& error) {
+        failures_.push_back(error);
+        progress.Advance("");
+      }
+    }
+    for (const auto& [name, batch] : batches_)
+      CompileAll(client, Target::Parse(name), batch, progress);
+
+    if (failures_.empty()) return;
+    const size_t others = failures_.size() - 1;
+    Fail(failures_[0].code(), "{}{}", failures_[0].what(),
+         others == 0 ? "" : Format(" (and {} more of the {} graphs failed)", others, files.size()));
+  }
+
+ private:
+  struct Batch {
+    std::vector<std::string> files;
+    std::vector<Program> programs;
+  };
+
+  // A recording keeps its own target, unless the user names one.
+  void Read(const std::string& file, const Target& target) {
+    Recording item = file.ends_with(kRecordingExtension)
+                         ? ReadRecording(file)
+                         : Recording{ReadProgramFile(file, inputs_.TypeLookup()), target};
+    Batch& batch = batches_[(target_.empty() ? item.target : target).ToString()];
+    batch.files.push_back(file);
+    batch.programs.push_back(std::move(item.program));
+  }
+
+  void CompileAll(Client& client, const Target& target, const Batch& batch, Progress& progress) {
+    const Clock::time_point start = Clock::now();
+    const auto report = [&](size_t index, const CompileOutcome& outcome) {
+      const std::string& file = batch.files[index];
+      if (const Error* error = std::get_if<Error>(&outcome)) {
+        failures_.emplace_back(error->code(), Format("{}: {}", Quote(file), error->what()));
+        return progress.Advance("");
+      }
+      const auto& compiled = std::get<Compiled>(outcome);
+      const std::chrono::duration<double, std::milli> waited = Clock::now() - start;
+      progress.Advance(Format("{} {:<8} {:8.1f} {}\n", compiled.key, NameOf(compiled.origin),
+                              waited.count(), file));
+    };
+    client.CompileBatch(batch.programs, target, report, {.cache = !no_cache_});
+  }
+
+  std::vector<std::string> paths_;
+  std::string target_;
+  bool no_cache_ = false;
+  InputFiles inputs_;
+  ClientOptions options_;
+  std::map<std::string, Batch> batches_;  // By target.
+  std::vector<Error> failures_;
+};
+
+const Register<CompileCommand> kCompile("compile", "Compile graphs in one batch, to warm a cache");
+
+}  // namespace
+}  // namespace kiln::cli

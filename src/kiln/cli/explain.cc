@@ -1,0 +1,49 @@
+#include <iostream>
+
+#include "kiln/cli/command.h"
+#include "kiln/cli/inputs.h"
+#include "kiln/cli/shared_flags.h"
+#include "kiln/client/client.h"
+
+namespace kiln::cli {
+namespace {
+
+class ExplainCommand : public Command {
+ public:
+  void Declare(Flags& flags) override {
+    flags.Positional("GRAPH", graph_, "A JSON graph, event kernel or .kgrm region").Required();
+    flags.Positional("OTHER", other_, "A second one: say why their keys differ");
+    flags.Switch("--ir", request_.ir, "Show each kernel's instructions");
+    flags.Switch("--code", request_.code, "Show each kernel's LLVM IR or CUDA C++");
+    flags.Switch("--picture", request_.picture, "Print a Graphviz picture, coloured by kernel");
+    DeclareTarget(flags, target_);
+    inputs_.Declare(flags);
+    DeclareClient(flags, options_);
+  }
+
+  void Run() override {
+    const bool shows_kernels = request_.ir || request_.code;
+    if (int{shows_kernels} + int{request_.picture} + int{!other_.empty()} > 1) {
+      Invalid("choose one of a second graph, --picture, and --ir or --code");
+    }
+    const Program program = ReadProgramFile(graph_, inputs_.TypeLookup());
+    std::optional<Program> other;
+    if (!other_.empty())
+      request_.other = &other.emplace(ReadProgramFile(other_, inputs_.TypeLookup()));
+    std::cout << Client(options_).Explain(program, ResolveTarget(target_), request_);
+  }
+
+ private:
+  std::string graph_;
+  std::string other_;
+  std::string target_ = "host";
+  ExplainRequest request_;
+  InputFiles inputs_;
+  ClientOptions options_;
+};
+
+const Register<ExplainCommand> kExplain("explain",
+                                        "Show a graph's canonical form, key and kernels");
+
+}  // namespace
+}  // namespace kiln::cli

@@ -1,0 +1,32 @@
+#include <iostream>
+
+#include "kiln/cli/command.h"
+#include "kiln/cli/shared_flags.h"
+#include "kiln/client/client.h"
+
+namespace kiln::cli {
+namespace {
+
+class HealthCommand : public Command {
+ public:
+  void Declare(Flags& flags) override {
+    options_ = OwnClientOptions();
+    options_.timeout = Duration(5'000);
+    options_.connect_timeout = {};
+    DeclareServer(flags, options_);
+  }
+
+  void Run() override {
+    if (options_.server.empty()) Invalid("--server is required; see `kiln health --help`");
+    Client(options_).CheckHealth();
+    std::cout << "serving\n";
+  }
+
+ private:
+  ClientOptions options_;
+};
+
+const Register<HealthCommand> kHealth("health", "Succeed if a server is ready for requests");
+
+}  // namespace
+}  // namespace kiln::cli

@@ -1,0 +1,113 @@
+#include <unistd.h>
+
+#include <cerrno>
+#include <cstring>
+#include <filesystem>
+#include <fstream>
+
+#include "kiln/cli/command.h"
+#include "kiln/cli/inputs.h"
+#include "kiln/cli/shared_flags.h"
+#include "kiln/client/client.h"
+#include "kiln/runtime/npy.h"
+
+namespace kiln::cli {
+namespace {
+
+namespace fs = std::filesystem;
+
+// Files that take their names only once all of them are complete.
+class OutputFiles {
+ public:
+  explicit OutputFiles(fs::path folder) : folder_(std::move(folder)) {
+    std::error_code error;
+    fs::create_directories(folder_, error);
+    if (error) Invalid("--output-dir {}: {}", folder_.string(), error.message());
+  }
+  OutputFiles(const OutputFiles&) = delete;
+  OutputFiles& operator=(const OutputFiles&) = delete;
+
+  ~OutputFiles() {
+    std::error_code ignored;
+    for (const File& file : files_) fs::remove(file.draft, ignored);
+  }
+
+  void Write(const std::string& name, const Array& array) {
+    const File& file = files_.emplace_back(
+        folder_ / Format(".kiln-{}-{}.tmp", getpid(), files_.size()), folder_ / (name + ".npy"));
+    if (fs::is_directory(file.path)) Invalid("cannot write {}: it is a folder", file.path.string());
+    std::ofstream stream(file.draft, std::ios::binary);
+    if (stream) WriteNpy(stream, array);
+    if (stream) stream.close();
+    if (!stream) {
+      Fail(ErrorCode::kUnavailable, "cannot write {}: {}", file.path.string(),
+           std::strerror(errno));
+    }
+  }
+
+  void Commit() {
+    for (const File& file : files_) fs::rename(file.draft, file.path);
+    files_.clear();
+  }
+
+ private:
+  struct File {
+    fs::path draft;
+    fs::path path;
+  };
+
+  fs::path folder_;
+  std::vector<File> files_;
+};
+
+class RunCommand : public Command {
+ public:
+  void Declare(Flags& flags) override {
+    flags.Positional("GRAPH", graph_, "A JSON graph or event kernel, or a .kgrm region").Required();
+    inputs_.Declare(flags);
+    flags.Option("--scalar", "VALUE", scalars_, "A launch scalar, once for each slot, in order");
+    flags.Option("--output-dir", "DIR", output_dir_, "Receives OUTPUT.npy for each output")
+        .Required();
+    DeclareTarget(flags, target_);
+    DeclareClient(flags, client_);
+  }
+
+  void Run() override {
+    const Program program = ReadProgramFile(graph_, inputs_.TypeLookup());
+    const ProgramSignature signature = SignatureOf(program);
+    const std::vector<Number> scalars = ParseScalars(signature.scalar_count);
+    const std::vector<Array> inputs = inputs_.Read(signature);
+    const auto kernel = Client(client_).Compile(program, ResolveTarget(target_));
+    const std::vector<Array> outputs = RunOnArrays(*kernel, inputs, scalars);
+
+    OutputFiles files(output_dir_);
+    for (size_t i = 0; i < outputs.size(); ++i) files.Write(signature.outputs[i].name, outputs[i]);
+    files.Commit();
+  }
+
+ private:
+  std::vector<Number> ParseScalars(size_t wanted) const {
+    if (scalars_.size() != wanted) {
+      Invalid("the graph takes {} --scalar, but got {}", wanted, scalars_.size());
+    }
+    std::vector<Number> numbers;
+    for (const std::string& text : scalars_) {
+      const std::optional<Number> number = ParseNumber(text);
+      if (!number) Invalid("--scalar {} is not a decimal number, inf, -inf or nan", Quote(text));
+      numbers.push_back(*number);
+    }
+    return numbers;
+  }
+
+  std::string graph_;
+  InputFiles inputs_;
+  std::vector<std::string> scalars_;
+  std::string output_dir_;
+  std::string target_ = "host";
+  ClientOptions client_ = OwnClientOptions();
+};
+
+const Register<RunCommand> kRun("run", "Compile a graph and run it on .npy files");
+
+}  // namespace
+}  // namespace kiln::cli

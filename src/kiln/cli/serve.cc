@@ -1,0 +1,65 @@
+#include "kiln/base/error.h"
+#include "kiln/cli/command.h"
+#include "kiln/cli/shared_flags.h"
+#include "kiln/server/server.h"
+
+namespace kiln::cli {
+namespace {
+
+class ServeCommand : public Command {
+ public:
+  void Declare(Flags& flags) override {
+    const ClientOptions own = OwnClientOptions();
+    options_.workers = own.workers;
+    options_.fingerprint = own.local_fingerprint;
+
+    flags.Option("--listen", "ADDRESS", options_.listen,
+                 "HOST:PORT or unix:PATH; may repeat (a socket private to the user)");
+    flags.Option("--metrics", "HOST:PORT", options_.metrics, "Serve Prometheus text at /metrics");
+    flags.Option("--log-level", "LEVEL", options_.log_level,
+                 "debug, info (default), warning or error");
+    flags.Option("--drain-delay", "SECONDS", options_.drain_delay,
+                 "After SIGTERM, go on accepting calls for this long (0)");
+    flags.Option("--drain-timeout", "SECONDS", options_.drain_timeout,
+                 "Then wait this long for calls to finish (120)");
+    DeclareSecurity(flags, options_.security);
+
+    DeclareWorkers(flags, options_.workers);
+    flags.Option("--queue", "N", options_.workers.queue, "Compiles that may wait (4096)");
+    flags.Option("--recycle-after", "N", options_.workers.recycle_after,
+                 "Replace a worker after this many compiles (1000)");
+
+    DeclareStores(flags, options_.stores);
+    flags.Option("--memory-cache", "SIZE", options_.stores.memory_cache, "Its bound (256MiB)");
+    flags.Option("--store-retry", "SECONDS", options_.stores.store_retry,
+                 "How long a store that failed is bypassed (10)");
+    DeclareValkey(flags, options_.valkey);
+  }
+
+  void Run() override { server::Serve(options_); }
+
+ private:
+  static void DeclareValkey(Flags& flags, ValkeyOptions& valkey) {
+    Flag& url = flags.Option("--valkey", "URL", valkey.url,
+                             "The store that replicas share, such as rediss://host:6379");
+    url.set = [&valkey](const std::string& source, const std::string& text) {
+      const size_t at = text.rfind('@');
+      if (source == "--valkey" && at != std::string::npos &&
+          text.find(':', text.find(':') + 1) < at) {
+        Invalid("--valkey: other users can read a command line; use --valkey-password-file");
+      }
+      valkey.url = text;
+    };
+    flags.Option("--valkey-password-file", "FILE", valkey.password_file, "Holds its password");
+    flags.Option("--valkey-ca", "FILE", valkey.ca_file, "Who signs its certificate");
+    flags.Option("--valkey-cert", "FILE", valkey.cert_file, "Our certificate, if it asks for one");
+    flags.Option("--valkey-key", "FILE", valkey.key_file, "That certificate's key");
+  }
+
+  server::ServerOptions options_;
+};
+
+const Register<ServeCommand> kServe("serve", "Run the compile service");
+
+}  // namespace
+}  // namespace kiln::cli

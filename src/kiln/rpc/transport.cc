@@ -1,0 +1,135 @@
+#include "kiln/rpc/transport.h"
+
+#include <grpcpp/security/credentials.h>
+#include <grpcpp/security/server_credentials.h>
+#include <sys/un.h>
+
+#include <algorithm>
+#include <array>
+#include <charconv>
+#include <fstream>
+#include <sstream>
+
+namespace kiln::rpc {
+namespace {
+
+using grpc::StatusCode;
+using grpc::experimental::FileWatcherCertificateProvider;
+
+constexpr unsigned kReloadSeconds = 1;
+
+// The first row for a code is the one that is sent.
+constexpr auto kStatuses = std::to_array<std::pair<ErrorCode, StatusCode>>({
+    {ErrorCode::kInvalid, StatusCode::INVALID_ARGUMENT},
+    {ErrorCode::kIncompatible, StatusCode::FAILED_PRECONDITION},
+    {ErrorCode::kIncompatible, StatusCode::UNIMPLEMENTED},
+    {ErrorCode::kBusy, StatusCode::RESOURCE_EXHAUSTED},
+    {ErrorCode::kUnavailable, StatusCode::UNAVAILABLE},
+    {ErrorCode::kUnavailable, StatusCode::CANCELLED},
+    {ErrorCode::kUnavailable, StatusCode::DEADLINE_EXCEEDED},
+    {ErrorCode::kUnavailable, StatusCode::UNKNOWN},
+    {ErrorCode::kDenied, StatusCode::UNAUTHENTICATED},
+    {ErrorCode::kDenied, StatusCode::PERMISSION_DENIED},
+});
+
+// gRPC's watcher only logs a file that it cannot read, and then fails every handshake.
+void CheckPem(std::string_view flag, const std::string& path) {
+  std::ostringstream text;
+  text << std::ifstream(path).rdbuf();
+  if (text.view().find("-----BEGIN ") == std::string::npos) {
+    Invalid("{}: {} is not a readable PEM file", flag, Quote(path));
+  }
+}
+
+std::shared_ptr<FileWatcherCertificateProvider> WatchIdentity(const SecurityOptions& options) {
+  if (options.tls_cert.empty() || options.tls_key.empty()) {
+    Invalid("--tls-cert and --tls-key go together");
+  }
+  CheckPem("--tls-cert", options.tls_cert);
+  CheckPem("--tls-key", options.tls_key);
+  auto provider = std::make_shared<FileWatcherCertificateProvider>(
+      options.tls_key, options.tls_cert, kReloadSeconds);
+  if (!provider->ValidateCredentials().ok()) {
+    Invalid("--tls-cert {} and --tls-key {} are not a certificate and its key",
+            Quote(options.tls_cert), Quote(options.tls_key));
+  }
+  return provider;
+}
+
+std::shared_ptr<FileWatcherCertificateProvider> WatchAuthority(const SecurityOptions& options) {
+  CheckPem("--tls-ca", options.tls_ca);
+  return std::make_shared<FileWatcherCertificateProvider>(options.tls_ca, kReloadSeconds);
+}
+
+bool HasIdentity(const SecurityOptions& options) {
+  return !options.tls_cert.empty() || !options.tls_key.empty();
+}
+
+}  // namespace
+
+grpc::Status ToStatus(const Error& error) {
+  const auto* row = std::ranges::find(kStatuses, error.code(), [](auto row) { return row.first; });
+  // The message travels in a header, and a client drops the call if that passes 8 KiB.
+  const std::string message(std::string_view(error.what()).substr(0, 2000));
+  return {row == kStatuses.end() ? StatusCode::INTERNAL : row->second, message};
+}
+
+Error ToError(const grpc::Status& status) {
+  const auto* row =
+      std::ranges::find(kStatuses, status.error_code(), [](auto row) { return row.second; });
+  return {row == kStatuses.end() ? ErrorCode::kInternal : row->first, status.error_message()};
+}
+
+std::optional<std::string> SocketPath(const std::string& address) {
+  if (address.starts_with("unix:")) {
+    std::string path = address.substr(address.starts_with("unix:///") ? 7 : 5);
+    if (path.empty() || path.size() >= sizeof(sockaddr_un::sun_path)) {
+      Invalid("the socket path in {} must have 1 to {} bytes", Quote(address),
+              sizeof(sockaddr_un::sun_path) - 1);
+    }
+    return path;
+  }
+  const size_t colon = address.rfind(':');
+  const char* end = address.data() + address.size();
+  uint16_t port = 0;
+  if (colon == 0 || colon == std::string::npos || address.find('/') != std::string::npos ||
+      std::from_chars(&address[colon + 1], end, port) != std::from_chars_result{end, {}}) {
+    Invalid("{} is not an address: write HOST:PORT or unix:PATH", Quote(address));
+  }
+  return std::nullopt;
+}
+
+std::shared_ptr<grpc::ServerCredentials> ServerCredentials(const std::string& address,
+                                                           const SecurityOptions& options) {
+  if (SocketPath(address)) return grpc::InsecureServerCredentials();
+  const bool checks_clients = !options.token_file.empty() || !options.tls_ca.empty();
+  if (!options.insecure && !(HasIdentity(options) && checks_clients)) {
+    Invalid(
+        "listening on {} needs --tls-cert and --tls-key, with --token-file or --tls-ca; or else "
+        "--insecure",
+        Quote(address));
+  }
+  if (!HasIdentity(options) && options.tls_ca.empty()) return grpc::InsecureServerCredentials();
+
+  auto tls = grpc::experimental::TlsServerCredentialsOptions::Create(WatchIdentity(options));
+  KILN_CHECK(tls.ok());
+  if (!options.tls_ca.empty()) {
+    tls->set_root_certificate_provider(WatchAuthority(options));
+    tls->set_cert_request_type(options.token_file.empty()
+                                   ? GRPC_SSL_REQUEST_AND_REQUIRE_CLIENT_CERTIFICATE_AND_VERIFY
+                                   : GRPC_SSL_REQUEST_CLIENT_CERTIFICATE_AND_VERIFY);
+  }
+  return grpc::experimental::TlsServerCredentials(*tls);
+}
+
+std::shared_ptr<grpc::ChannelCredentials> ClientCredentials(const std::string& address,
+                                                            const SecurityOptions& options) {
+  const bool plaintext = options.insecure && options.tls_ca.empty() && !HasIdentity(options);
+  if (SocketPath(address) || plaintext) return grpc::InsecureChannelCredentials();
+  grpc::experimental::TlsChannelCredentialsOptions tls;
+  if (!options.tls_ca.empty()) tls.set_root_certificate_provider(WatchAuthority(options));
+  if (HasIdentity(options)) tls.set_identity_certificate_provider(WatchIdentity(options));
+  return grpc::experimental::TlsCredentials(tls);
+}
+
+}  // namespace kiln::rpc

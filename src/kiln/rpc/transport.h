@@ -1,0 +1,43 @@
+#pragma once
+
+#include <grpcpp/support/status.h>
+
+#include <memory>
+#include <optional>
+#include <string>
+
+#include "kiln/base/error.h"
+#include "kiln/rpc/options.h"
+
+namespace grpc {
+class ChannelCredentials;
+class ServerCredentials;
+}  // namespace grpc
+
+// What both ends of a connection must agree on.
+namespace kiln::rpc {
+
+inline constexpr const char* kAuthorizationHeader = "authorization";
+inline constexpr std::string_view kBearer = "Bearer ";
+inline constexpr const char* kClientHeader = "kiln-client";
+
+// During a call, a client pings this often and waits as long for the answer. gRPC's own threads
+// answer, so a slow compile is not mistaken for a silent connection.
+inline constexpr int kKeepaliveMs = 4'000;
+// gRPC has no macro for it, and its default of a minute also governs keepalive pings.
+inline constexpr const char* kPingTimeoutArgument = "grpc.http2.ping_timeout_ms";
+
+grpc::Status ToStatus(const Error& error);
+Error ToError(const grpc::Status& status);
+
+// The path in unix:PATH, or empty for HOST:PORT. Anything else throws kInvalid.
+std::optional<std::string> SocketPath(const std::string& address);
+
+// Both read their files again when those change. They throw kInvalid if the files are not usable,
+// or if the options would leave a TCP connection open to others without `insecure`.
+std::shared_ptr<grpc::ServerCredentials> ServerCredentials(const std::string& address,
+                                                           const SecurityOptions& options);
+std::shared_ptr<grpc::ChannelCredentials> ClientCredentials(const std::string& address,
+                                                            const SecurityOptions& options);
+
+}  // namespace kiln::rpc

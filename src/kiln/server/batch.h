@@ -1,0 +1,49 @@
+#pragma once
+
+#include <deque>
+#include <mutex>
+#include <span>
+
+#include "kiln/server/front_desk.h"
+
+namespace kiln::server {
+
+// The stream that answers a CompileBatch call. It sends each result as it is ready, and results
+// that are ready together in one message. A window on the graphs under way keeps a long batch from
+// filling the queue, and a slow reader from filling memory.
+class Batch {
+ public:
+  virtual ~Batch() = default;
+
+ protected:
+  Batch(FrontDesk& desk, std::string client) : desk_(desk), client_(std::move(client)) {}
+
+  // The requests must live until Close().
+  void Start(std::vector<std::string_view> requests);
+  void OnSent(bool delivered);
+
+  // Sends a serialized CompileBatchResponse, and later calls OnSent().
+  virtual void Send(std::string message) = 0;
+  // The last call. It may destroy the batch.
+  virtual void Close() = 0;
+
+ private:
+  using Result = std::pair<size_t, FrontDesk::Answer>;
+
+  void Advance(std::unique_lock<std::mutex> lock);
+  std::vector<Result> TakeOneMessage();
+
+  FrontDesk& desk_;
+  const std::string client_;
+  std::vector<std::string_view> requests_;
+
+  std::mutex mutex_;
+  size_t started_ = 0;
+  size_t running_ = 0;
+  std::deque<Result> ready_;
+  bool starting_ = false;  // A thread is starting graphs, and will look at the rest afterwards.
+  bool sending_ = false;
+  bool abandoned_ = false;
+};
+
+}  // namespace kiln::server

@@ -1,0 +1,38 @@
+#include "kiln/server/socket.h"
+
+#include <sys/socket.h>
+#include <sys/stat.h>
+#include <sys/un.h>
+
+#include "kiln/base/error.h"
+#include "kiln/base/file_descriptor.h"
+#include "kiln/base/setting.h"
+
+namespace kiln::server {
+
+std::string DefaultAddress() {
+  const std::optional<std::string> runtime = Environment("XDG_RUNTIME_DIR");
+  const std::string folder = runtime ? *runtime + "/kiln" : Format("/tmp/kiln-{}", geteuid());
+  mkdir(folder.c_str(), S_IRWXU);
+  struct stat status{};
+  if (lstat(folder.c_str(), &status) != 0 || !S_ISDIR(status.st_mode) ||
+      status.st_uid != geteuid() || (status.st_mode & (S_IRWXG | S_IRWXO)) != 0) {
+    Fail(ErrorCode::kDenied, "{} is not a private folder of ours; pass --listen", Quote(folder));
+  }
+  return "unix:" + folder + "/kiln.sock";
+}
+
+void CheckSocketIsFree(const std::string& path) {
+  struct stat status{};
+  if (stat(path.c_str(), &status) != 0) return;
+  if (!S_ISSOCK(status.st_mode)) Invalid("--listen: {} exists and is not a socket", Quote(path));
+  sockaddr_un address{.sun_family = AF_UNIX};
+  path.copy(address.sun_path, sizeof address.sun_path - 1);
+  const FileDescriptor probe(socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0));
+  if (connect(probe.get(), reinterpret_cast<const sockaddr*>(&address), sizeof address) == 0) {
+    Fail(ErrorCode::kUnavailable, "a server already listens on {}; stop it, or pass --listen",
+         Quote(path));
+  }
+}
+
+}  // namespace kiln::server

@@ -1,0 +1,14 @@
+#pragma once
+
+#include <string>
+
+namespace kiln::server {
+
+// A Unix socket in a folder that only this user can enter, which it makes if need be.
+std::string DefaultAddress();
+
+// Throws if a server listens on the socket, or if the path is a file of another kind. gRPC would
+// take a live server's socket without a word.
+void CheckSocketIsFree(const std::string& path);
+
+}  // namespace kiln::server
