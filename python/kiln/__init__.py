@@ -7,6 +7,7 @@ from kiln._compiler import (
     compile_artifact,
     compile_batch,
     explain,
+    grad,
 )
 from kiln._kiln import VERSION as __version__
 from kiln._transfer import to_gpu, to_numpy
@@ -43,6 +44,7 @@ __all__ = [
     "compile_artifact",
     "compile_batch",
     "explain",
+    "grad",
     "to_gpu",
     "to_numpy",
 ]

@@ -1,5 +1,6 @@
 """Compiling and inspecting graphs."""
 
+import json
 import sys
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -142,6 +143,20 @@ def explain(
 def canonical_hash(graph: GraphLike, inputs: Examples = None) -> str:
     """The hex hash of the canonical graph, which is the same on every machine and target."""
     return _agent.ask("hash", _job(graph, inputs)).payload.decode()
+
+
+def grad(graph: GraphLike, wrt: str | Iterable[str], inputs: Examples = None) -> dict[str, Any]:
+    """The backward graph, in the JSON format, for the float inputs that `wrt` names.
+
+    Its inputs are the graph's, then a cotangent `d_<name>` for each float output. Its outputs are
+    `grad_<name>` for each name in `wrt`. Only a region needs `inputs`, for their types.
+    """
+    names = [wrt] if isinstance(wrt, str) else list(wrt)
+    if not all(isinstance(name, str) for name in names):
+        raise errors.InvalidError("wrt takes the names of inputs")
+    reply = _agent.ask("grad", _job(graph, inputs, bind=False), wrt=names)
+    backward: dict[str, Any] = json.loads(reply.payload)
+    return backward
 
 
 def _job(graph: GraphLike, inputs: Examples, bind: bool = True) -> Job:

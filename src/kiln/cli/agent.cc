@@ -14,6 +14,7 @@
 #include "kiln/cli/example_layout.h"
 #include "kiln/cli/shared_flags.h"
 #include "kiln/client/client.h"
+#include "kiln/graph/gradient.h"
 #include "kiln/runtime/artifact.h"
 
 namespace kiln::cli {
@@ -134,6 +135,8 @@ class AgentCommand : public Command {
 
   std::string TextFor(const std::string& verb, const json& header, const Program& program) {
     if (verb == "hash") return ToHex(Hash(program));
+    if (verb == "grad")
+      return ToJson(Gradient(program, header.at("wrt").get<std::vector<std::string>>()));
     KILN_CHECK(verb == "explain");
     return ClientFor(header).Explain(
         program, TargetOf(header),

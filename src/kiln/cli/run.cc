@@ -1,12 +1,8 @@
-#include <unistd.h>
-
-#include <cerrno>
-#include <cstring>
 #include <filesystem>
-#include <fstream>
 
 #include "kiln/cli/command.h"
 #include "kiln/cli/inputs.h"
+#include "kiln/cli/output_files.h"
 #include "kiln/cli/shared_flags.h"
 #include "kiln/client/client.h"
 #include "kiln/runtime/npy.h"
@@ -15,50 +11,6 @@ namespace kiln::cli {
 namespace {
 
 namespace fs = std::filesystem;
-
-// Files that take their names only once all of them are complete.
-class OutputFiles {
- public:
-  explicit OutputFiles(fs::path folder) : folder_(std::move(folder)) {
-    std::error_code error;
-    fs::create_directories(folder_, error);
-    if (error) Invalid("--output-dir {}: {}", folder_.string(), error.message());
-  }
-  OutputFiles(const OutputFiles&) = delete;
-  OutputFiles& operator=(const OutputFiles&) = delete;
-
-  ~OutputFiles() {
-    std::error_code ignored;
-    for (const File& file : files_) fs::remove(file.draft, ignored);
-  }
-
-  void Write(const std::string& name, const Array& array) {
-    const File& file = files_.emplace_back(
-        folder_ / Format(".kiln-{}-{}.tmp", getpid(), files_.size()), folder_ / (name + ".npy"));
-    if (fs::is_directory(file.path)) Invalid("cannot write {}: it is a folder", file.path.string());
-    std::ofstream stream(file.draft, std::ios::binary);
-    if (stream) WriteNpy(stream, array);
-    if (stream) stream.close();
-    if (!stream) {
-      Fail(ErrorCode::kUnavailable, "cannot write {}: {}", file.path.string(),
-           std::strerror(errno));
-    }
-  }
-
-  void Commit() {
-    for (const File& file : files_) fs::rename(file.draft, file.path);
-    files_.clear();
-  }
-
- private:
-  struct File {
-    fs::path draft;
-    fs::path path;
-  };
-
-  fs::path folder_;
-  std::vector<File> files_;
-};
 
 class RunCommand : public Command {
  public:
@@ -80,8 +32,14 @@ class RunCommand : public Command {
     const auto kernel = Client(client_).Compile(program, ResolveTarget(target_));
     const std::vector<Array> outputs = RunOnArrays(*kernel, inputs, scalars);
 
-    OutputFiles files(output_dir_);
-    for (size_t i = 0; i < outputs.size(); ++i) files.Write(signature.outputs[i].name, outputs[i]);
+    std::error_code error;
+    fs::create_directories(output_dir_, error);
+    if (error) Invalid("--output-dir {}: {}", output_dir_, error.message());
+    OutputFiles files;
+    for (size_t i = 0; i < outputs.size(); ++i) {
+      files.Write(fs::path(output_dir_) / (signature.outputs[i].name + ".npy"),
+                  [&](std::ostream& stream) { WriteNpy(stream, outputs[i]); });
+    }
     files.Commit();
   }
 

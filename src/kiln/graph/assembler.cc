@@ -230,7 +230,8 @@ GraphAssembler Reassemble(const Graph& graph) {
   for (const std::string& symbol : graph.symbols) assembler.symbols().Declare(symbol);
   for (const Input& input : graph.inputs) assembler.AddInput(input);
   for (const Node& node : graph.nodes) {
-    assembler.SetName(assembler.AddNode(node.op, node.operands, SpecOf(node)), node.name);
+    const ValueId value = assembler.AddNode(node.op, node.operands, SpecOf(node));
+    if (!node.name.empty()) assembler.SetName(value, node.name);
   }
   return assembler;
 }

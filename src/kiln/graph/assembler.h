@@ -35,6 +35,7 @@ class GraphAssembler {
   // An input appears as a node with only a name and a type. References stay valid until Finish.
   const Node& At(ValueId value) const { return Checked(value).node; }
   const TensorType& TypeOf(ValueId value) const { return At(value).type; }
+  bool InBody(ValueId value) const { return Checked(value).in_body; }
 
   Graph Finish(const std::vector<ValueId>& outputs) &&;
 

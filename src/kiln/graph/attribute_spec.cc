@@ -18,6 +18,15 @@ OpKind KindOf(const Node& node) {
   return node.attributes.fold;
 }
 
+template <typename Enum>
+std::vector<std::string_view> NamesOfMembers(EnumSet<Enum> set, int count) {
+  std::vector<std::string_view> names;
+  for (int i = 0; i < count; ++i) {
+    if (set.Contains(static_cast<Enum>(i))) names.push_back(NameOf(static_cast<Enum>(i)));
+  }
+  return names;
+}
+
 }  // namespace
 
 AttributeSpec SpecOf(const Node& node) {
@@ -114,6 +123,14 @@ size_t FindWord(std::string_view word, Words words) {
   std::string choices;
   for (const std::string_view choice : words) choices += Format(", {}", choice);
   Invalid("{} is not one of {}", Quote(word), choices.substr(2));
+}
+
+std::vector<std::string_view> NamesIn(DTypeSet dtypes) {
+  return NamesOfMembers(dtypes, kTensorDTypeCount);
+}
+
+std::vector<std::string_view> NamesIn(AttributeSet attributes) {
+  return NamesOfMembers(attributes, kAttributeCount);
 }
 
 OpKind AnyKindOf(Op op) { return KindOf({.op = op}); }

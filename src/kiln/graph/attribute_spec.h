@@ -114,6 +114,9 @@ Enum ParseWord(std::string_view word) {
   return static_cast<Enum>(FindWord(word, WordsFor(Enum{})));
 }
 
+std::vector<std::string_view> NamesIn(DTypeSet dtypes);
+std::vector<std::string_view> NamesIn(AttributeSet attributes);
+
 // Some value of the enum that `op` takes as its `kind`.
 OpKind AnyKindOf(Op op);
 

@@ -219,25 +219,31 @@ Value Scatter(ScatterKind kind, Value base, Value index, Value src, int64_t axis
 
 ScanResult Scan(Value init, const std::vector<Value>& xs, const Extent& bound,
                 const ScanBody& body) {
-  const auto placeholder = [&](ScanRole role, int64_t index, DType dtype, Shape shape) {
-    return AddNode(init.graph(), Op::kScanPlaceholder, {},
-                   {.role = role, .index = index, .dtype = dtype, .shape = std::move(shape)});
-  };
-  std::vector<Value> operands = {init};
   std::vector<Value> rows;
   for (const Value& x : xs) {
     if (x.rank() == 0) Invalid("scan: xs[{}] has rank 0, and so no rows", rows.size());
-    const Shape row(x.shape().begin() + 1, x.shape().end());
-    rows.push_back(placeholder(ScanRole::kElem, std::ssize(rows), x.dtype(), row));
-    operands.push_back(x);
+    const TensorType row{x.dtype(), {x.shape().begin() + 1, x.shape().end()}};
+    rows.push_back(ScanPlaceholder(init.graph(), ScanRole::kElem, std::ssize(rows), row));
   }
-  const ScanStep step = body(placeholder(ScanRole::kCarry, 0, init.dtype(), init.shape()), rows);
+  const Value carry = ScanPlaceholder(init.graph(), ScanRole::kCarry, 0, init.type());
+  const Value scan = ScanNode(init, xs, bound, body(carry, rows));
+  return {scan, Apply(Op::kView, {scan}, {.slot = 1})};
+}
+
+Value ScanPlaceholder(GraphAssembler& graph, ScanRole role, int64_t index, const TensorType& type) {
+  return AddNode(graph, Op::kScanPlaceholder, {},
+                 {.role = role, .index = index, .dtype = type.dtype, .shape = type.shape});
+}
+
+Value ScanNode(Value init, const std::vector<Value>& xs, const Extent& bound, const ScanStep& step,
+               ScanEmit emit) {
+  std::vector<Value> operands = {init};
+  operands.insert(operands.end(), xs.begin(), xs.end());
   operands.insert(operands.end(), {step.next, step.y});
   if (step.stop) operands.push_back(*step.stop);
-  const Value scan =
-      Apply(Op::kScan, operands,
-            {.n_xs = std::ssize(xs), .bound = bound, .early_exit = step.stop.has_value()});
-  return {scan, Apply(Op::kView, {scan}, {.slot = 1})};
+  return Apply(
+      Op::kScan, operands,
+      {.n_xs = std::ssize(xs), .bound = bound, .emit = emit, .early_exit = step.stop.has_value()});
 }
 
 }  // namespace kiln::ops

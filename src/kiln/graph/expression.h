@@ -217,5 +217,10 @@ using ScanBody = std::function<ScanStep(Value carry, const std::vector<Value>& r
 ScanResult Scan(Value init, const std::vector<Value>& xs, const Extent& bound,
                 const ScanBody& body);
 
+// The parts that Scan is made of.
+Value ScanPlaceholder(GraphAssembler& graph, ScanRole role, int64_t index, const TensorType& type);
+Value ScanNode(Value init, const std::vector<Value>& xs, const Extent& bound, const ScanStep& step,
+               ScanEmit emit = ScanEmit::kAll);
+
 }  // namespace ops
 }  // namespace kiln

@@ -39,10 +39,8 @@ decltype(auto) ReadField(const Json& object, std::string_view key, const Reader&
 
 [[noreturn]] void UnknownKey(const std::string& key, Op op) {
   std::string known;
-  for (int i = 0; i < kAttributeCount; ++i) {
-    const auto attribute = static_cast<Attribute>(i);
-    if (Describe(op).Has(attribute)) known += Format(", {}", NameOf(attribute));
-  }
+  for (const std::string_view name : NamesIn(Describe(op).required | Describe(op).optional))
+    known += Format(", {}", name);
   Invalid("unknown key {}; {} takes {}", Quote(key), NameOf(op),
           known.empty() ? "no attributes" : known.substr(2));
 }

@@ -1,0 +1,127 @@
+#include "kiln/graph/gradient.h"
+
+#include <algorithm>
+#include <unordered_map>
+#include <unordered_set>
+#include <utility>
+
+#include "kiln/base/error.h"
+#include "kiln/graph/assembler.h"
+#include "kiln/graph/canonical.h"
+#include "kiln/graph/context.h"
+#include "kiln/graph/grad/shift_invariance.h"
+#include "kiln/graph/grad/sweep.h"
+
+namespace kiln {
+namespace {
+
+using ops::Value;
+
+// The backward graph's inputs and outputs, by name.
+struct Interface {
+  std::vector<ValueId> wrt;
+  std::vector<std::string> inputs;
+  std::vector<std::string> outputs;
+};
+
+Interface PlanInterface(const Graph& graph, std::span<const std::string> wrt) {
+  Interface interface;
+  std::unordered_map<std::string, ValueId> inputs;
+  for (const Input& input : graph.inputs) {
+    inputs.emplace(input.name, inputs.size());
+    interface.inputs.push_back(input.name);
+  }
+  std::unordered_set<std::string> added;
+  const auto claim = [&](const std::string& name) {
+    if (inputs.contains(name))
+      Invalid("the backward graph needs the name {}; rename that input", Quote(name));
+    if (!added.insert(name).second) Invalid("{} is asked for twice", Quote(name));
+    return name;
+  };
+  if (wrt.empty()) Invalid("name at least one input to differentiate by");
+  for (const std::string& name : wrt) {
+    const auto input = inputs.find(name);
+    if (input == inputs.end())
+      Invalid("cannot differentiate by {}: no input has that name", Quote(name));
+    const DType dtype = graph.TypeOf(input->second).dtype;
+    if (!IsFloat(dtype)) {
+      Invalid("cannot differentiate by {}: it is {}, {}, and only a real float has a gradient",
+              Quote(name), NameOf(dtype), IsInteger(dtype) ? "an integer" : "complex");
+    }
+    interface.wrt.push_back(input->second);
+    interface.outputs.push_back(claim("grad_" + name));
+  }
+  for (const ValueId output : graph.outputs) {
+    if (IsFloat(graph.TypeOf(output).dtype))
+      interface.inputs.push_back(claim("d_" + graph.NameOf(output)));
+  }
+  if (interface.inputs.size() == graph.inputs.size())
+    Invalid("the graph has no float output to differentiate");
+  return interface;
+}
+
+grad::Activity FindActivity(const Graph& forward, const std::vector<ValueId>& wrt) {
+  grad::Activity activity(forward.inputs.size() + forward.nodes.size());
+  for (const ValueId input : wrt) activity[input] = true;
+  const std::vector<ValueId> cancelling = grad::CancellingMaxima(forward);
+  for (ValueId value = forward.inputs.size(); value < activity.size(); ++value) {
+    activity[value] = grad::IsActive(forward.NodeOf(value), activity) &&
+                      !std::ranges::binary_search(cancelling, value);
+  }
+  return activity;
+}
+
+Graph Differentiate(const Graph& forward, const std::vector<ValueId>& wrt) {
+  GraphAssembler graph = Reassemble(forward);
+  graph.AddDemands(forward.demands);
+  grad::Activity activity = FindActivity(forward, wrt);
+  grad::Sweep sweep(graph, activity, forward.inputs.size());
+  for (const ValueId output : forward.outputs) {
+    if (!IsFloat(forward.TypeOf(output).dtype)) continue;
+    sweep.Add(output, Widen(Value(graph, graph.AddInput({.type = forward.TypeOf(output)}))));
+  }
+  std::map<ValueId, grad::Adjoint> adjoints = std::move(sweep).Run();
+  std::vector<ValueId> outputs;
+  for (const ValueId id : wrt) {
+    const Value input(graph, id);
+    outputs.push_back(As(OrZero(adjoints[id], input), input.dtype()).id());
+  }
+  return std::move(graph).Finish(outputs);
+}
+
+// Gives a canonical graph the interface's names, and `original`'s names for its symbols.
+Graph Rename(Graph canonical, const Graph& original, const Interface& interface) {
+  for (size_t i = 0; i < canonical.inputs.size(); ++i)
+    canonical.inputs[i].name = interface.inputs[i];
+  for (size_t i = 0; i < original.inputs.size(); ++i) {
+    const Shape& shape = original.inputs[i].type.shape;
+    for (size_t axis = 0; axis < shape.size(); ++axis) {
+      const std::optional<SymbolId> symbol = canonical.inputs[i].type.shape[axis].AsSymbol();
+      if (symbol) canonical.symbols[*symbol] = original.symbols[*shape[axis].AsSymbol()];
+    }
+  }
+  for (Node& node : canonical.nodes) node.name.clear();
+  GraphAssembler graph = Reassemble(canonical);
+  graph.AddDemands(canonical.demands);
+  std::vector<ValueId> outputs;
+  for (const std::string& name : interface.outputs)
+    outputs.push_back(graph.Named(canonical.outputs[outputs.size()], name));
+  return std::move(graph).Finish(outputs);
+}
+
+}  // namespace
+
+Graph Gradient(const Program& program, std::span<const std::string> wrt) {
+  if (!std::holds_alternative<Graph>(program)) {
+    Invalid("this is an event kernel: for its derivatives, give an output the key 'gradient'");
+  }
+  const auto& graph = std::get<Graph>(program);
+  const Interface interface = PlanInterface(graph, wrt);
+  // The rules know only the canonical spellings, and they leave repeated and unused nodes behind.
+  const auto build = [&] {
+    return Canonicalize(Differentiate(Canonicalize(graph), interface.wrt));
+  };
+  return Rename(InContext([] { return "the backward graph"; }, build), graph, interface);
+}
+
+}  // namespace kiln

@@ -1,0 +1,72 @@
+#include "kiln/graph/grad/sweep.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "kiln/graph/grad/rules.h"
+
+namespace kiln::grad {
+namespace {
+
+Adjoint OperandAdjoint(const Site& site, size_t operand, const Extent& offset) {
+  const Op op = site.node().op;
+  if (IsElementwise(op)) {
+    return ElementwiseAdjoint(site, operand)
+        .SumTo(site.result.shape(), site.operand(operand).shape());
+  }
+  const OpCategory category = Describe(op).category;
+  if (category == OpCategory::kReduction || category == OpCategory::kContraction)
+    return FoldAdjoint(site, operand);
+  if (!IsComplex(site.result.dtype())) return MovementAdjoint(site, operand, offset);
+  // Moving elements is linear, and the ops that add them up again take only reals.
+  const Value g = site.Expanded();
+  return Complex(MovementAdjoint({site.result, Real(g)}, operand, offset).Evaluate(),
+                 MovementAdjoint({site.result, Imag(g)}, operand, offset).Evaluate());
+}
+
+}  // namespace
+
+bool IsActive(const Node& node, const Activity& activity) {
+  // A scan's other slot may be a float even if this one is not.
+  if (node.op == Op::kReducedCount || (node.op != Op::kScan && !HasAdjoint(node.type.dtype)))
+    return false;
+  return std::ranges::any_of(node.operands,
+                             [&](ValueId operand) -> bool { return activity[operand]; });
+}
+
+void Sweep::Add(ValueId value, const Adjoint& adjoint) {
+  if (activity_[value] && !adjoint.IsZero()) adjoints_[value].Add(adjoint);
+}
+
+std::map<ValueId, Adjoint> Sweep::Run() && {
+  while (!adjoints_.empty() && adjoints_.rbegin()->first >= first_) {
+    const auto last = adjoints_.extract(std::prev(adjoints_.end()));
+    Propagate({graph_, last.key()}, last.mapped());
+  }
+  return std::move(adjoints_);
+}
+
+void Sweep::Propagate(Value result, const Adjoint& adjoint) {
+  const Node& node = graph_.At(result.id());
+  if (node.op == Op::kView) {
+    other_slots_[node.operands[0]].Add(adjoint);
+    adjoints_.try_emplace(node.operands[0]);
+    return;
+  }
+  if (node.op == Op::kScan) {
+    std::array slots = {adjoint, other_slots_[result.id()]};
+    if (node.attributes.emit == ScanEmit::kFinal) std::swap(slots[0], slots[1]);
+    for (const auto& [value, part] : ScanAdjoints(result, slots, activity_)) Add(value, part);
+    return;
+  }
+  const Site site{result, adjoint};
+  Extent offset;
+  for (size_t i = 0; i < node.operands.size(); ++i) {
+    const Value operand = site.operand(i);
+    if (activity_[operand.id()] && HasAdjoint(operand.dtype()))
+      Add(operand.id(), OperandAdjoint(site, i, offset));
+    if (node.op == Op::kConcat) offset += operand.shape()[node.attributes.axis];
+  }
+}
+
+}  // namespace kiln::grad

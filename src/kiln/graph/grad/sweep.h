@@ -1,0 +1,46 @@
+#pragma once
+
+#include <array>
+#include <map>
+#include <vector>
+
+#include "kiln/graph/assembler.h"
+#include "kiln/graph/grad/adjoint.h"
+
+namespace kiln::grad {
+
+// By value: whether it varies smoothly with an input that the gradient is asked for.
+using Activity = std::vector<bool>;
+
+inline bool HasAdjoint(DType dtype) { return !IsInteger(dtype); }
+// Whether a node is active, given its operands.
+bool IsActive(const Node& node, const Activity& activity);
+
+// One reverse pass over the nodes from `first` on: a whole graph, or a copy of one scan's body.
+class Sweep {
+ public:
+  Sweep(GraphAssembler& graph, Activity& activity, ValueId first)
+      : graph_(graph), activity_(activity), first_(first) {}
+
+  // Ignores a value that is not active.
+  void Add(ValueId value, const Adjoint& adjoint);
+  // Gives the adjoints that arrive at values before `first`.
+  std::map<ValueId, Adjoint> Run() &&;
+
+ private:
+  void Propagate(Value result, const Adjoint& adjoint);
+
+  GraphAssembler& graph_;
+  Activity& activity_;
+  ValueId first_;
+  std::map<ValueId, Adjoint> adjoints_;
+  // By scan: the adjoint of the slot that its own name does not stand for.
+  std::map<ValueId, Adjoint> other_slots_;
+};
+
+// What a scan adds to the adjoints of its init, its xs and the values that its body reads from
+// outside, given the adjoints of its two slots.
+std::vector<std::pair<ValueId, Value>> ScanAdjoints(Value scan, const std::array<Adjoint, 2>& slots,
+                                                    Activity& activity);
+
+}  // namespace kiln::grad
