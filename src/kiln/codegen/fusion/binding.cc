@@ -104,6 +104,7 @@ bool SplitOneAxis(Terms& terms, Stage& stage) {
 
 Stage SplitDividedAxes(Terms& terms, Stage stage) {
   constexpr size_t kMostAxes = 14;
+  if (stage.kind == Stage::Kind::kCustom) return stage;
   while (stage.shape.size() < kMostAxes && SplitOneAxis(terms, stage)) {
   }
   return stage;
@@ -113,7 +114,7 @@ Frame::Frame(Terms& terms, const Stage& seed) : terms_(&terms) {
   // A fold may visit its axes in any order, so it takes that of the memory it reads.
   const Slots all = SlotsIn(seed.shape, ~AxisSet{0});
   Slots order = all;
-  if (seed.kind != Stage::Kind::kMap) {
+  if (seed.kind != Stage::Kind::kMap && seed.kind != Stage::Kind::kCustom) {
     const std::vector<DenseAccess> accesses = DenseAccesses(terms, seed);
     if (!accesses.empty() && accesses[0].order.size() == all.size()) order = accesses[0].order;
   }

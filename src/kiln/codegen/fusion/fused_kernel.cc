@@ -4,6 +4,7 @@ namespace kiln {
 
 std::vector<Stage*> FusedKernel::Stages() {
   std::vector<Stage*> stages;
+  if (custom) stages.push_back(&*custom);
   for (Sweep& sweep : sweeps) {
     for (Stage& stage : sweep.stages) stages.push_back(&stage);
   }

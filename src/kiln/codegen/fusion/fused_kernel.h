@@ -1,5 +1,6 @@
 #pragma once
 
+#include <optional>
 #include <vector>
 
 #include "kiln/codegen/tensor/stage.h"
@@ -35,6 +36,7 @@ struct FusedKernel {
   Shape row_shape;  // The axes that were flattened into rows.
   Layout layout;
   Extent row_parts = 1;  // Into how many runs the rows are cut for the stages that fold them.
+  std::optional<Stage> custom;  // In its own axes. A kernel with one has no sweeps.
   std::vector<Sweep> sweeps;
   std::vector<Stage> row_stages;  // Maps with one value a row. They run last.
 

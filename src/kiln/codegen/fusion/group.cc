@@ -23,6 +23,10 @@ Group::Group(Terms& terms, PlanBuilder& plan, const Stage& seed, bool finishes)
       frame_(terms, seed),
       rows_(ElementCount(frame_.row_shape())),
       is_settled_(finishes) {
+  if (seed.kind == Stage::Kind::kCustom) {
+    RecordCustom(seed);
+    return;
+  }
   Stage bound = *frame_.Apply(seed, frame_.seed_binding());
   if (seed.kind != Stage::Kind::kMap) {
     columns_ = bound.shape[kColumnSlot];
@@ -34,6 +38,9 @@ Group::Group(Terms& terms, PlanBuilder& plan, const Stage& seed, bool finishes)
 }
 
 bool Group::TryAdd(const Stage& stage, bool finishes) {
+  if (stage.kind == Stage::Kind::kCustom || (custom_ && !custom_->algorithm->TakesEpilogue())) {
+    return false;
+  }
   if (members_.size() >= kMostMembers || (!columns_ && stage.kind != Stage::Kind::kMap)) {
     return false;
   }
@@ -45,7 +52,8 @@ bool Group::TryAdd(const Stage& stage, bool finishes) {
 }
 
 std::optional<Group> Group::TryRegroupAround(const Stage& seed) const {
-  if (is_settled_ || seed.kind == Stage::Kind::kMap || (columns_ && !layout_.across_rows)) {
+  if (is_settled_ || seed.folded == 0 || seed.kind == Stage::Kind::kCustom ||
+      (columns_ && !layout_.across_rows)) {
     return std::nullopt;
   }
   Group group(*terms_, *plan_, seed, /*finishes=*/false);
@@ -127,8 +135,9 @@ std::optional<Group::Member> Group::Place(Stage stage) const {
   const std::vector<TermId> initial_results = terms_->Find(stage.initial, TermKind::kResult);
   for (const TermId result : terms_->Find(stage.Roots(), TermKind::kResult)) {
     const auto product = products_.find((*terms_)[result].id);
-    if (product == products_.end()) continue;  // A recurrence's own state.
-    const SweepKey& source = members_[product->second.member].sweep;
+    // A recurrence's own state, or the custom stage's total.
+    if (product == products_.end() || !product->second.member) continue;
+    const SweepKey& source = members_[*product->second.member].sweep;
     if (product->second.is_total) {
       sweep.number = std::max(sweep.number, source.number + 1);
       continue;
@@ -173,14 +182,27 @@ void Group::Record(Member member) {
   members_.push_back(std::move(member));
 }
 
+void Group::RecordCustom(const Stage& seed) {
+  custom_ = seed;
+  is_settled_ = true;
+  for (const Store& store : seed.stores) products_[store.buffer] = {};
+  Rewriter to_rows(*terms_, Substitution::Of(frame_.seed_binding().point));
+  for (const Store& total : seed.totals) {
+    const Index offset = to_rows(total.offset);
+    const TermId value = terms_->Result(total.buffer, plan_->ElementType(total.buffer), offset);
+    products_[total.buffer] = {std::nullopt, offset, value, true};
+  }
+}
+
 bool Group::IsPartial(BufferId buffer) const {
-  const Stage& stage = members_[products_.at(buffer).member].stage;
+  if (custom_) return false;
+  const Stage& stage = members_[*products_.at(buffer).member].stage;
   return GivesPartials(stage) && std::ranges::count(stage.totals, buffer, &Store::buffer) > 0;
 }
 
 Stage Group::Finish(BufferId buffer) {
   is_settled_ = true;
-  Stage& stage = members_[products_.at(buffer).member].stage;
+  Stage& stage = members_[*products_.at(buffer).member].stage;
   const Extent parts = layout_.is_split ? layout_.parts : RowParts(*plan_, rows_, *columns_);
   const Extent count = plan_->ElementsOf(buffer);
   Stage finish{.kind = Stage::Kind::kFold,
@@ -205,7 +227,10 @@ void Group::NoteRead(BufferId buffer) {
 }
 
 FusedKernel Group::Build(const std::function<bool(BufferId)>& needed) const {
-  FusedKernel kernel{.row_shape = frame_.row_shape(), .layout = layout_};
+  FusedKernel kernel{.row_shape = frame_.row_shape(), .layout = layout_, .custom = custom_};
+  if (custom_) {
+    for (Store& total : kernel.custom->totals) total.needed = needed(total.buffer);
+  }
   std::map<SweepKey, std::vector<size_t>> sweeps;
   std::vector<Stage> stages;
   for (const Member& member : members_) {

@@ -50,7 +50,7 @@ class Group {
   };
 
   struct Product {
-    size_t member = 0;
+    std::optional<size_t> member;  // None for the custom stage.
     Index offset;
     std::optional<TermId> value;  // None if it is not at hand in this kernel.
     bool is_total = false;
@@ -61,6 +61,7 @@ class Group {
   bool ForwardProducts(Stage& stage) const;
   std::optional<Member> Place(Stage stage) const;
   void Record(Member member);
+  void RecordCustom(const Stage& seed);
   bool GivesPartials(const Stage& stage) const;
 
   Terms* terms_;
@@ -69,6 +70,7 @@ class Group {
   Extent rows_;
   std::optional<Extent> columns_;  // None while there are only maps, of one value a row.
   Layout layout_;
+  std::optional<Stage> custom_;
   std::vector<Stage> originals_;
   std::vector<Member> members_;
   std::map<BufferId, Product> products_;

@@ -1,6 +1,6 @@
 #include "kiln/codegen/lower/graph_facts.h"
 
-#include <algorithm>
+#include "kiln/graph/analysis.h"
 
 namespace kiln {
 namespace {
@@ -43,15 +43,13 @@ std::optional<AxisSet> MatchKeptFold(const Graph& graph, ValueId value, ValueId 
 GraphFacts::GraphFacts(const Graph& graph) {
   const size_t count = graph.inputs.size() + graph.nodes.size();
   uses.resize(count);
-  in_body.resize(count);
+  in_body = BodyValues(graph);
   rounded.resize(count);
   for (const ValueId output : graph.outputs) ++uses[output];
   for (ValueId value = graph.inputs.size(); value < count; ++value) {
     const Node& node = graph.NodeOf(value);
-    in_body[value] = node.op == Op::kScanPlaceholder;
     for (const ValueId operand : node.operands) {
       if (node.op != Op::kReducedCount) ++uses[operand];
-      if (in_body[operand] && node.op != Op::kScan) in_body[value] = true;
     }
   }
   for (ValueId value = count; value-- > graph.inputs.size();) {

@@ -46,6 +46,7 @@ void AllowAliases(const Terms& terms, PlanBuilder& plan,
   for (const FusedSection& section : sections) {
     if (section.repeats) continue;
     for (const FusedKernel& kernel : section.kernels) {
+      if (kernel.custom) continue;
       std::set<BufferId> inputs;
       for (const TermId load : terms.Find(kernel.Roots(), TermKind::kLoad)) {
         const BufferId buffer = terms[load].id;

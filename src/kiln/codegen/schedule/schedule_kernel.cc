@@ -65,7 +65,9 @@ void ScheduleSplitScan(Launcher& launcher, FusedKernel kernel) {
 void ScheduleKernel(Launcher& launcher, const FusedKernel& kernel) {
   const std::vector<const Stage*> stages = kernel.Stages();
   if (stages.empty()) return;
-  if (kernel.sweeps.empty()) {
+  if (kernel.custom) {
+    kernel.custom->algorithm->Schedule(launcher, kernel);
+  } else if (kernel.sweeps.empty()) {
     ScheduleForTarget(launcher, MergeHalves(launcher.terms, kernel));
   } else if (kernel.layout.is_split && std::ranges::any_of(stages, &Stage::IsOrdered)) {
     ScheduleSplitScan(launcher, kernel);

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <memory>
 #include <optional>
 #include <vector>
 
@@ -31,6 +32,22 @@ struct Store {
   bool needed = true;  // False if only the kernel that makes the value uses it.
 };
 
+class Launcher;
+struct FusedKernel;
+
+// The algorithm of a stage that is not a sweep, such as a matrix product or a sort.
+class Algorithm {
+ public:
+  virtual ~Algorithm() = default;
+
+  // Whether later maps over the stage's totals may join its kernel, as `row_stages`. The row is
+  // then a total's row-major position, and the total a kResult term.
+  virtual bool TakesEpilogue() const = 0;
+  // Adds the launches for `kernel.custom`. Within a recurrence, the stage may have gained time as
+  // its first axis.
+  virtual void Schedule(Launcher& launcher, const FusedKernel& kernel) const = 0;
+};
+
 // A loop nest that writes to memory: the small core that every op is lowered to.
 struct Stage {
   enum class Kind : uint8_t {
@@ -38,6 +55,7 @@ struct Stage {
     kFold,        // Combines the values along the folded axes, in any order.
     kScan,        // Combines them along the one folded axis, and stores each prefix.
     kRecurrence,  // Stores the state that enters each step. The values load it and give the next.
+    kCustom,      // Whatever `algorithm` makes of the values. Fusion leaves its axes alone.
   };
 
   Kind kind = Kind::kMap;
@@ -52,6 +70,7 @@ struct Stage {
   bool exclusive = false;
   bool overwrites = false;  // It replaces what earlier stages read, so it runs after all of them.
   ValueId origin = 0;
+  std::shared_ptr<const Algorithm> algorithm;
 
   bool IsOrdered() const { return kind == Kind::kScan || kind == Kind::kRecurrence; }
   // The values, the initial state, and the atoms of the offsets.
