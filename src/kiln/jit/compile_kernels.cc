@@ -1,5 +1,7 @@
 #include "kiln/jit/compile_kernels.h"
 
+#include <malloc.h>
+
 #include <algorithm>
 #include <map>
 #include <numeric>
@@ -21,6 +23,8 @@ namespace {
 // depends on the machine, or the bytes would.
 constexpr size_t kUnsharedModules = 8;
 constexpr size_t kMaxKernelsPerModule = 32;
+
+constexpr int kKeptHeapBytes = 32 << 20;
 
 // Starting with the largest jobs keeps the threads busy to the end.
 std::vector<size_t> LargestFirst(const std::vector<ir::Kernel>& kernels) {
@@ -135,6 +139,9 @@ std::vector<std::string> EmitKernels(const ScheduledProgram& program, const Targ
 }
 
 void WarmUp(const Target& target) {
+  // NVRTC would otherwise spend a quarter of its time faulting in the pages that it last freed.
+  mallopt(M_TRIM_THRESHOLD, kKeptHeapBytes);
+  mallopt(M_MMAP_THRESHOLD, kKeptHeapBytes / 2);
   CompileScheduled({.kernels = {ExampleKernel(target)}}, target);
 }
 
