@@ -16,8 +16,8 @@ Artifact CompileScheduled(ScheduledProgram program, const Target& target);
 // Each kernel as LLVM IR or CUDA C++.
 std::vector<std::string> EmitKernels(const ScheduledProgram& program, const Target& target);
 
-// Readies a process whose job is compiling: tunes its allocator, and compiles a small kernel so that
-// the first request does not pay for loading the toolchain.
+// Readies a process whose job is compiling: tunes its allocator, and compiles a small kernel so
+// that the first request does not pay for loading the toolchain.
 void WarmUp(const Target& target);
 
 }  // namespace kiln

@@ -1,5 +1,6 @@
 #include "kiln/codegen/host/emit_llvm.h"
 
+#include <llvm/IR/InlineAsm.h>
 #include <llvm/IR/IntrinsicsX86.h>
 
 #include <algorithm>
@@ -14,6 +15,8 @@ namespace {
 using enum ir::Opcode;
 
 constexpr int kWidestVectorBytes = 512;
+// LLVM's scheduler and register allocator take time that is quadratic in a block's length.
+constexpr int kLongestBlock = 300;
 
 llvm::MDNode* UnrollMetadata(llvm::LLVMContext& context, uint64_t count) {
   llvm::Constant* times = llvm::ConstantInt::get(llvm::Type::getInt32Ty(context), count);
@@ -56,7 +59,10 @@ void Emitter::Run() {
   prologue_.SetInsertPoint(builder_.CreateBr(body));
   builder_.SetInsertPoint(body);
   values_.reserve(kernel_.code.size());
-  for (const ir::Instruction& instruction : kernel_.code) values_.push_back(Emit(instruction));
+  for (const ir::Instruction& instruction : kernel_.code) {
+    if (instruction.opcode != kConstant && ++block_length_ > kLongestBlock) CutBlock();
+    values_.push_back(Emit(instruction));
+  }
   builder_.CreateRetVoid();
 }
 
@@ -180,6 +186,16 @@ llvm::BasicBlock* Emitter::NewBlock() {
 void Emitter::ContinueAt(llvm::BasicBlock* block) {
   block->moveAfter(builder_.GetInsertBlock());
   builder_.SetInsertPoint(block);
+  block_length_ = 0;
+}
+
+// An empty `asm goto` costs nothing when run, and no pass merges the blocks around it.
+void Emitter::CutBlock() {
+  auto* type = llvm::FunctionType::get(builder_.getVoidTy(), false);
+  llvm::BasicBlock* next = NewBlock();
+  builder_.CreateCallBr(type, llvm::InlineAsm::get(type, "", "", /*hasSideEffects=*/true), next,
+                        {});
+  ContinueAt(next);
 }
 
 // Loops test at the bottom, which is the form that LLVM would otherwise need a pass to reach.

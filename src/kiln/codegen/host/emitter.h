@@ -36,6 +36,7 @@ class Emitter {
   llvm::AllocaInst* StackSlot(llvm::Type* type);
   llvm::BasicBlock* NewBlock();
   void ContinueAt(llvm::BasicBlock* block);
+  void CutBlock();
   llvm::Value* BeginLoop(const ir::Instruction& loop);
   void BreakIf(llvm::Value* condition);
   void BeginIf(const ir::Instruction& branch);
@@ -76,6 +77,7 @@ class Emitter {
   std::vector<llvm::Value*> bases_;
   std::vector<Region> regions_;
   std::array<llvm::Value*, 3> lane_buffers_{};
+  int block_length_ = 0;
 };
 
 }  // namespace kiln::host
