@@ -29,4 +29,6 @@ foreach(module IN LISTS modules)
   file(CREATE_LINK ${CMAKE_CURRENT_SOURCE_DIR}/kiln/${module} ${package}/${module} SYMBOLIC)
 endforeach()
 
-add_custom_target(kiln_python DEPENDS _kiln kiln)
+if(KILN_BUILD_COMPILER)
+  add_custom_target(kiln_python DEPENDS _kiln kiln)
+endif()

@@ -170,7 +170,7 @@ def parse_options() -> argparse.Namespace:
     add("--jobs", "-j", type=int, default=len(os.sched_getaffinity(0)))
     add("--timeout", type=float, default=60, metavar="SECONDS", help="the limit for one case")
     options = parser.parse_args()
-    options.kiln = os.environ.get("KILN_PROGRAM") or str(Path(kiln.__file__).parent / "bin/kiln")
+    options.kiln = os.environ.get("KILN_PROGRAM") or kiln.PROGRAM
     if not (options.folder / "check.py").is_file():
         parser.error(f"{options.folder} has no check.py")
     return options

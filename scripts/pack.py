@@ -6,29 +6,16 @@ Copy the folder dist/gpu there, and run dist/gpu/run.
 
 import argparse
 import hashlib
-import os
-import re
 import shutil
 import subprocess
 import tempfile
 from pathlib import Path
 
+import bundle
+
 ROOT = Path(__file__).resolve().parent.parent
-SOURCES = ["scripts", "tests/python", "bench", "examples"]
+SOURCES = ["scripts", "tests/python", "tests/reference", "bench", "examples"]
 IGNORED = shutil.ignore_patterns("__pycache__", ".*_cache")
-
-
-def libraries_of(programs: list[Path]) -> dict[str, Path]:
-    """The libraries that come from the environment, by the names that the programs ask for."""
-    listing = subprocess.check_output(["ldd", *programs], text=True)
-    environment = Path(os.environ["CONDA_PREFIX"]).resolve()
-    found = {name: Path(path).resolve() for name, path in re.findall(r"(\S+) => (/\S+)", listing)}
-    return {name: path for name, path in found.items() if path.is_relative_to(environment)}
-
-
-def copy_stripped(source: Path, destination: Path) -> None:
-    destination.parent.mkdir(parents=True, exist_ok=True)
-    subprocess.run([os.environ.get("STRIP", "strip"), "-o", destination, source], check=True)
 
 
 def compress(folder: Path, archive: Path, level: int) -> None:
@@ -39,7 +26,7 @@ def compress(folder: Path, archive: Path, level: int) -> None:
 
 def pack_libraries(programs: list[Path], output: Path) -> None:
     """They rarely change, so their archive is kept until they do."""
-    libraries = libraries_of(programs)
+    libraries = bundle.libraries_of(programs)
     facts = sorted((name, path.stat().st_size, path.name) for name, path in libraries.items())
     archive = output / f"libraries-{hashlib.sha256(repr(facts).encode()).hexdigest()[:12]}.tar.xz"
     if archive.exists():
@@ -47,19 +34,14 @@ def pack_libraries(programs: list[Path], output: Path) -> None:
     for stale in output.glob("libraries-*"):
         stale.unlink()
     with tempfile.TemporaryDirectory() as stage:
-        for name, path in libraries.items():
-            copy_stripped(path, Path(stage, "lib", name))
+        bundle.copy_libraries(libraries, Path(stage))
         compress(Path(stage), archive, level=2)
 
 
 def pack_project(build: Path, programs: list[Path], folders: list[Path], output: Path) -> None:
     with tempfile.TemporaryDirectory() as name:
         stage = Path(name)
-        for program in programs:
-            copy = stage / "bin" / program.name
-            copy_stripped(program, copy)
-            rpath = ["--force-rpath", "--set-rpath", "$ORIGIN/../lib"]
-            subprocess.run(["patchelf", *rpath, copy], check=True)
+        bundle.copy_programs(programs, stage)
         package = stage / "python/kiln"
         skipped = shutil.ignore_patterns("__pycache__", "bin")
         shutil.copytree(build / "python", package.parent, ignore=skipped)

@@ -1,5 +1,7 @@
 """kiln compiles fused tensor graphs and event kernels for the host and for CUDA."""
 
+import os
+
 from kiln._compiler import (
     Kernel,
     canonical_hash,
@@ -24,7 +26,11 @@ from kiln.errors import (
 )
 from kiln.events import EventBuilder, Term
 
+PROGRAM = os.path.join(os.path.dirname(__file__), "bin", "kiln")
+"""The path of the `kiln` program that comes with this package."""
+
 __all__ = [
+    "PROGRAM",
     "BusyError",
     "DeniedError",
     "Error",

@@ -1,5 +1,3 @@
-from pathlib import Path
-
 import pytest
 
 import kiln
@@ -12,11 +10,6 @@ def private_cache(tmp_path_factory):
         for variable in ("KILN_SERVER", "KILN_CACHE_DIR"):
             patch.delenv(variable, raising=False)
         yield
-
-
-@pytest.fixture(scope="session")
-def program():
-    return Path(kiln.__file__).parent / "bin/kiln"
 
 
 @pytest.fixture(scope="session")

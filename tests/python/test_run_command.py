@@ -20,13 +20,13 @@ def saved(array, version=None):
 
 
 @pytest.fixture
-def run(program, tmp_path):
+def run(tmp_path):
     def run(dtype, data, *options, formula=lambda g, x: x.flip(0)):
         g = kiln.GraphBuilder()
         g.output("y", formula(g, g.input("x", dtype, ["a", "b", "c", "d"])))
         (tmp_path / "graph.json").write_text(json.dumps(g.to_dict()))
         (tmp_path / "x.npy").write_bytes(data)
-        command = [program, "run", "graph.json", "--input", "x=x.npy", "--output-dir", "out"]
+        command = [kiln.PROGRAM, "run", "graph.json", "--input", "x=x.npy", "--output-dir", "out"]
         return subprocess.run([*command, *options], cwd=tmp_path, capture_output=True, text=True)
 
     return run

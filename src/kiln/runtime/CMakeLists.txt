@@ -18,3 +18,12 @@ target_include_directories(kiln_runtime SYSTEM PRIVATE
   ${CMAKE_CURRENT_BINARY_DIR}
   ${KILN_CUDA_INCLUDE_DIR}
   $<TARGET_PROPERTY:flatbuffers::flatbuffers,INTERFACE_INCLUDE_DIRECTORIES>)
+
+# libkiln.so is the C API alone. It shares no C++ symbol with the program that loads it.
+add_library(kiln_c SHARED $<TARGET_OBJECTS:kiln_runtime>)
+add_library(kiln::c ALIAS kiln_c)
+set_target_properties(kiln_c PROPERTIES OUTPUT_NAME kiln EXPORT_NAME c SOVERSION 0)
+target_include_directories(kiln_c INTERFACE $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/src>)
+target_link_libraries(kiln_c PUBLIC dlpack::dlpack PRIVATE kiln::runtime)
+target_link_options(kiln_c PRIVATE -static-libstdc++ -static-libgcc
+  LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/exports.map)

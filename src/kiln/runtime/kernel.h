@@ -2,6 +2,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <initializer_list>
 #include <memory>
 #include <span>
 #include <string>
@@ -77,6 +78,10 @@ class Kernel {
   // or from Check().
   void Launch(std::span<const DLTensor> inputs, std::span<const DLTensor> outputs,
               const LaunchOptions& options = {}) const;
+  void Launch(std::initializer_list<DLTensor> inputs, std::initializer_list<DLTensor> outputs,
+              const LaunchOptions& options = {}) const {
+    Launch(std::span(inputs), std::span(outputs), options);
+  }
 
   // Waits for the GPUs that this kernel has run on, and throws any fault not yet reported.
   void Check() const;

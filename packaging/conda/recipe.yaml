@@ -1,0 +1,68 @@
+# rattler-build build --recipe packaging/conda --channel conda-forge
+package:
+  name: kiln
+  version: 0.1.0
+
+source:
+  path: ../..
+
+build:
+  script:
+    - cmake -B build -G Ninja $CMAKE_ARGS -DCMAKE_INSTALL_PREFIX=$PREFIX -DCMAKE_INSTALL_LIBDIR=lib
+      -DPython_EXECUTABLE=$PYTHON -DKILN_INSTALL_PYTHONDIR=$SP_DIR -DKILN_BUILD_TESTS=OFF
+      -DCUDAToolkit_ROOT=$PREFIX
+    - cmake --build build --parallel $CPU_COUNT
+    - cmake --install build --strip
+    - mkdir $SP_DIR/kiln/bin
+    - ln --symbolic --relative $PREFIX/bin/kiln $SP_DIR/kiln/bin/kiln
+
+requirements:
+  build:
+    - gcc_linux-64 14.4.*
+    - gxx_linux-64 14.4.*
+    - sysroot_linux-64 2.28.*
+    - cmake
+    - ninja
+    - patchelf
+    - pkg-config
+  host:
+    - cli11 2.7.*
+    - cuda-cudart-dev 12.9.*
+    - cuda-nvrtc-dev 12.9.*
+    - cuda-version 12.9.*
+    - dlpack 1.3.*
+    - flatbuffers 25.9.*
+    - libgrpc
+    - libhiredis 1.3.*
+    - libprotobuf
+    - llvmdev 22.1.*
+    - nanobind 2.12.*
+    - nlohmann_json 3.12.*
+    - numpy 2.*
+    - openssl 3.*
+    - prometheus-cpp 1.3.*
+    - python 3.12.*
+    - spdlog 1.17.*
+    - zlib
+    - zstd
+  run:
+    - cuda-nvrtc >=12.9,<13
+    - dlpack >=1.3
+    - ml_dtypes >=0.5
+    - numpy
+  ignore_run_exports:
+    from_package:
+      - cuda-cudart-dev
+      - flatbuffers
+      - llvmdev
+
+tests:
+  - script:
+      - kiln --version
+      - python examples/demo.py
+    files:
+      source:
+        - examples/
+
+about:
+  summary: A JIT compiler of fused tensor graphs and event kernels, for x86-64 and CUDA

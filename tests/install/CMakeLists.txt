@@ -1,0 +1,2 @@
+add_test(NAME install
+  COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/use_installed.sh ${PROJECT_SOURCE_DIR} ${PROJECT_BINARY_DIR})
