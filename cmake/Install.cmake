@@ -16,7 +16,7 @@ install(TARGETS kiln_c EXPORT kiln-c-targets COMPONENT sdk
 foreach(export IN ITEMS kiln-targets kiln-c-targets)
   install(EXPORT ${export} NAMESPACE kiln:: DESTINATION ${config_dir} COMPONENT sdk)
 endforeach()
-install(DIRECTORY src/kiln/base src/kiln/runtime src/kiln/graph src/kiln/client
+install(DIRECTORY src/kiln/base src/kiln/runtime src/kiln/graph src/kiln/cache src/kiln/rpc src/kiln/client
   DESTINATION ${CMAKE_INSTALL_INCLUDEDIR}/kiln COMPONENT sdk FILES_MATCHING PATTERN "*.h")
 install(DIRECTORY proto DESTINATION ${CMAKE_INSTALL_DATADIR}/kiln COMPONENT sdk)
 write_basic_package_version_file(kiln-config-version.cmake COMPATIBILITY SameMinorVersion)
