@@ -6,6 +6,7 @@ slow, above all on a GPU. Here only the cases about that command's files and opt
 """
 
 import argparse
+import contextlib
 import importlib
 import json
 import multiprocessing
@@ -121,8 +122,9 @@ def launch(kernel: kiln.Kernel, arrays: list[Any], case: Case) -> list[Any]:
 
 def serve(options: argparse.Namespace, connection: Connection) -> None:
     runner = Runner(options)
-    while runner.healthy:
-        connection.send((runner.attempt(connection.recv()), runner.healthy))
+    with contextlib.suppress(EOFError):  # There are no more cases.
+        while runner.healthy:
+            connection.send((runner.attempt(connection.recv()), runner.healthy))
 
 
 class Workers(threading.local):
