@@ -185,6 +185,10 @@ void PlanBuilder::AddLaunch(KernelBuilder& kernel, const Launch& launch) {
     const auto [kind, position] = kernel.arguments_[code.memories[memory].argument];
     if (kind != Argument::Kind::kInput && kind != Argument::Kind::kOutput) continue;
     Plan& plan = program_.plan;
+    if (std::ranges::count(kernel.tensor_maps_, code.memories[memory].argument,
+                           &TensorMap::argument) > 0) {
+      claimed[memory] = 16;
+    }
     TensorSpec& spec = (kind == Argument::Kind::kInput ? plan.inputs : plan.outputs)[position];
     spec.alignment = std::max<uint32_t>(spec.alignment, std::min(claimed[memory], 16));
   }
@@ -197,7 +201,8 @@ void PlanBuilder::AddLaunch(KernelBuilder& kernel, const Launch& launch) {
            .kernel = AddKernel(std::move(code), std::move(summary)),
            .arguments = kernel.arguments_,
            .work = SlotOf(launch.work),
-           .thread_scratch = SlotOf(kernel.thread_scratch_bytes_)});
+           .thread_scratch = SlotOf(kernel.thread_scratch_bytes_),
+           .tensor_maps = kernel.tensor_maps_});
 }
 
 Extent PlanBuilder::CappedSum(const Extent& a, const Extent& b) {
@@ -316,6 +321,19 @@ ir::Value KernelBuilder::Scalar(uint32_t slot, DType dtype) {
 
 ir::Value KernelBuilder::Iteration() {
   return Argument(ArgumentNumber({kiln::Argument::Kind::kIteration}), kI64);
+}
+
+ir::Value KernelBuilder::MapTensor(BufferId buffer, const Shape& shape, const Shape& strides,
+                                   int box_rows) {
+  Bind(buffer);
+  const int bytes = SizeOf(plan_.ElementType(buffer));
+  TensorMap& map = tensor_maps_.emplace_back();
+  map.argument = ArgumentNumber(plan_.ArgumentFor(buffer));
+  map.element_bytes = bytes;
+  for (const Extent& extent : shape) map.shape.push_back(plan_.SlotOf(extent));
+  for (const Extent& stride : strides) map.strides.push_back(plan_.SlotOf(stride * bytes));
+  map.box_rows = box_rows;
+  return Emit({ir::Opcode::kTensorMap, {kU64}, {}, tensor_maps_.size() - 1});
 }
 
 void KernelBuilder::FaultIf(ir::Value condition, const std::string& message) {

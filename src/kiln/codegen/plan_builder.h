@@ -125,6 +125,8 @@ class KernelBuilder : public ir::Builder {
   // A launch scalar as f64, f32 or an integer dtype.
   ir::Value Scalar(uint32_t slot, DType dtype);
   ir::Value Iteration();  // i64.
+  // CUDA: the address of a TensorMap of the buffer. The strides count elements.
+  ir::Value MapTensor(BufferId buffer, const Shape& shape, const Shape& strides, int box_rows);
   // Fails the launch if any lane holds. The kernel carries on, so it must stay within bounds.
   void FaultIf(ir::Value condition, const std::string& message);
 
@@ -135,6 +137,7 @@ class KernelBuilder : public ir::Builder {
 
   PlanBuilder& plan_;
   std::vector<kiln::Argument> arguments_;
+  std::vector<TensorMap> tensor_maps_;
   std::map<BufferId, ir::MemoryId> memories_;
   std::optional<ir::MemoryId> fault_word_;
   Extent thread_scratch_bytes_;

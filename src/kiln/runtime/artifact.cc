@@ -45,9 +45,13 @@ class Writer {
   Offset<flat::Requirement> Write(const Requirement& r) {
     return flat::CreateRequirement(builder_, r.value, Write(r.message));
   }
+  Offset<flat::TensorMap> Write(const TensorMap& m) {
+    return flat::CreateTensorMap(builder_, m.argument, m.element_bytes, Write(m.shape),
+                                 Write(m.strides), m.box_rows);
+  }
   Offset<flat::Step> Write(const Step& s) {
     return flat::CreateStep(builder_, Byte(s.kind), s.count, s.kernel, Write(s.arguments),
-                            s.body_steps, s.work, s.thread_scratch);
+                            s.body_steps, s.work, s.thread_scratch, Write(s.tensor_maps));
   }
   Offset<flat::Plan> Write(const Plan& p) {
     return flat::CreatePlan(builder_, p.symbol_count, Write(p.formulas), Write(p.requirements),
@@ -96,9 +100,12 @@ struct Reader {
     return {DType{t->dtype()}, Read(t->shape()), Read(t->strides()), t->alignment()};
   }
   static Requirement Read(const flat::Requirement* r) { return {r->value(), Read(r->message())}; }
+  static TensorMap Read(const flat::TensorMap* m) {
+    return {m->argument(), m->element_bytes(), Read(m->shape()), Read(m->strides()), m->box_rows()};
+  }
   static Step Read(const flat::Step* s) {
-    return {Step::Kind{s->kind()}, s->count(), s->kernel(),        Read(s->arguments()),
-            s->body_steps(),       s->work(),  s->thread_scratch()};
+    return {Step::Kind{s->kind()}, s->count(), s->kernel(),         Read(s->arguments()),
+            s->body_steps(),       s->work(),  s->thread_scratch(), Read(s->tensor_maps())};
   }
   static Plan Read(const flat::Plan* p) {
     return {.symbol_count = p->symbol_count(),

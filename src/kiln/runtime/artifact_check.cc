@@ -86,6 +86,7 @@ class PlanChecker {
       Expect(step.kind <= Step::Kind::kRepeat, "a step's kind");
       for (const Slot slot : {step.count, step.work, step.thread_scratch}) CheckSlot(slot);
       for (const Argument& argument : step.arguments) CheckArgument(argument);
+      for (const TensorMap& map : step.tensor_maps) CheckTensorMap(map, step);
       if (step.kind == Step::Kind::kLaunch) Expect(step.kernel < kernel_count_, "a kernel");
       if (step.kind == Step::Kind::kZero) Expect(!step.arguments.empty(), "a step's buffer");
       if (step.kind == Step::Kind::kRepeat) {
@@ -93,6 +94,15 @@ class PlanChecker {
         repeat_end = i + 1 + step.body_steps;
       }
     }
+  }
+
+  void CheckTensorMap(const TensorMap& map, const Step& step) const {
+    Expect(map.argument < step.arguments.size(), "a tensor map's buffer");
+    Expect(map.element_bytes == 1 || map.element_bytes == 2, "a tensor map's element");
+    Expect(map.shape.size() <= TensorMap::kMostAxes && map.strides.size() + 1 == map.shape.size(),
+           "a tensor map's rank");
+    for (const Slot slot : map.shape) CheckSlot(slot);
+    for (const Slot slot : map.strides) CheckSlot(slot);
   }
 
   void CheckArgument(const Argument& argument) const {

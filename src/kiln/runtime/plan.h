@@ -68,6 +68,19 @@ struct Argument {
   auto operator<=>(const Argument&) const = default;
 };
 
+// CUDA: a strided tensor, for the copy engine to cut boxes from. Axes are listed innermost first.
+// A box's rows are swizzled in shared memory, and what lies outside the tensor reads as 0.
+struct TensorMap {
+  static constexpr size_t kMostAxes = 5;
+  static constexpr int kRowBytes = 128;
+
+  uint32_t argument = 0;  // Which of the step's arguments is the buffer.
+  uint32_t element_bytes = 0;
+  std::vector<Slot> shape;
+  std::vector<Slot> strides;  // In bytes, for every axis but the first. Multiples of 16.
+  uint32_t box_rows = 0;      // Along the second axis.
+};
+
 struct Step {
   enum class Kind : uint8_t {
     kLaunch,  // Runs `count` tasks (CUDA: blocks along x) of `kernel`.
@@ -84,6 +97,8 @@ struct Step {
   Slot work = 0;
   // Host only. Bytes of 64-byte aligned memory that each thread needs for itself.
   Slot thread_scratch = 0;
+  // CUDA only. The kernel takes them by value, after its arguments.
+  std::vector<TensorMap> tensor_maps;
 };
 
 // Everything about a compiled graph except its code. It holds positions and never names.

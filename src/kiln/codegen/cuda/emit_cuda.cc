@@ -17,7 +17,8 @@ using enum ir::Opcode;
 constexpr std::string_view kPrelude =
     "using u32 = unsigned;\n"
     "using u64 = unsigned long long;\n"
-    "using i64 = long long;\n";
+    "using i64 = long long;\n"
+    "struct alignas(64) TensorMap { u64 words[16]; };\n";
 
 // Held stores keep their values in registers.
 constexpr int kMaxHeldBytes = 128;
@@ -27,6 +28,14 @@ bool NeedsExactArchitecture(const ir::Instruction& instruction) {
   return std::ranges::any_of(kMarks, [&](std::string_view mark) {
     return instruction.text.find(mark) != std::string::npos;
   });
+}
+
+uint64_t TensorMapCount(const ir::Kernel& kernel) {
+  uint64_t count = 0;
+  for (const ir::Instruction& leaf : kernel.code) {
+    if (leaf.opcode == kTensorMap) count = std::max(count, leaf.immediate + 1);
+  }
+  return count;
 }
 
 std::set<std::string> ColdFunctions(const ir::Kernel& kernel) {
@@ -97,6 +106,9 @@ class Emitter {
     if (block.cluster > 1) attributes += Format(" __cluster_dims__({}, 1, 1)", block.cluster);
     Expressions parameters;
     for (int i = 0; i < kernel_.argument_count; ++i) parameters.push_back(Format("u64 a{}", i));
+    for (uint64_t i = 0; i < TensorMapCount(kernel_); ++i) {
+      parameters.push_back(Format("const __grid_constant__ TensorMap t{}", i));
+    }
     return Format("extern \"C\" __global__ void {} {}({})", attributes, name, Join(parameters));
   }
 
@@ -171,6 +183,8 @@ class Emitter {
         words.resize(SizeOf(dtype) == 8 ? 2 : 1);
         return writer_.Declare(Registers::FromWords(leaf.type, words));
       }
+      case kTensorMap:
+        return {leaf.type, {Format("(u64)&t{}", leaf.immediate)}};
       case kLaneIndex: {
         Registers indices{leaf.type};
         for (int64_t i = 0; i < lanes; ++i) {

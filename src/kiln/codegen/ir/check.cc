@@ -59,7 +59,7 @@ class TypeChecker {
     if (opcode == kArgument) KILN_CHECK(type_.lanes == 1 && type_.dtype != kBool);
     if (opcode == kLaneIndex) KILN_CHECK(IsNumber(type_.dtype));
     if (opcode == kFirstTask || opcode == kLastTask) KILN_CHECK(!IsCuda());
-    if (opcode == kThread || opcode == kBlock) KILN_CHECK(IsCuda());
+    if (opcode == kTensorMap || opcode == kThread || opcode == kBlock) KILN_CHECK(IsCuda());
   }
 
   void CheckPure() const {

@@ -11,7 +11,7 @@ namespace {
 
 // clang-format off
 constexpr auto kOpcodeNames = std::to_array<std::string_view>({
-    "constant", "argument", "lane_index", "first_task", "last_task", "thread", "block",
+    "constant", "argument", "lane_index", "first_task", "last_task", "tensor_map", "thread", "block",
     "add", "sub", "mul", "div", "rem", "min", "max", "mul_add", "neg", "abs", "sqrt",
     "floor", "ceil", "trunc", "round", "and", "or", "xor", "not", "shl", "shr",
     "popcount", "clz", "ctz", "eq", "ne", "lt", "le",

@@ -51,6 +51,7 @@ enum class Opcode : uint8_t {
   kLaneIndex,  // 0, 1, 2, ...
   kFirstTask,  // Host; i64.
   kLastTask,   // Host; i64, one past the end.
+  kTensorMap,  // CUDA; u64. The address of the launch's tensor map number `immediate`.
   kThread,     // CUDA; i32.
   kBlock,      // CUDA; i32.
 

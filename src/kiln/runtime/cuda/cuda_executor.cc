@@ -1,3 +1,4 @@
+#include <algorithm>
 #include <array>
 #include <atomic>
 #include <mutex>
@@ -108,6 +109,29 @@ void Unload(const Code& code, LoadedCode& loaded) noexcept try {
   return;  // The driver has shut down, or belongs to the parent process: nothing is left to free.
 }
 
+// This only fills in the structure, so it is quick, and allowed while a stream is being captured.
+CUtensorMap Encode(const TensorMap& map, const Workspace& workspace) {
+  std::array<cuuint64_t, TensorMap::kMostAxes> shape{};
+  std::array<cuuint64_t, TensorMap::kMostAxes> strides{};
+  const auto value_of = [&](Slot slot) { return workspace.table[slot]; };
+  std::ranges::transform(map.shape, shape.begin(), value_of);
+  std::ranges::transform(map.strides, strides.begin(), value_of);
+  const std::array box{TensorMap::kRowBytes / map.element_bytes, map.box_rows, 1U, 1U, 1U};
+  const std::array steps{1U, 1U, 1U, 1U, 1U};
+  const uint64_t address = workspace.arguments[map.argument];
+
+  const Driver& driver = Driver::Get();
+  CUtensorMap encoded;
+  const CUresult result = driver.cuTensorMapEncodeTiled(
+      &encoded,
+      map.element_bytes == 1 ? CU_TENSOR_MAP_DATA_TYPE_UINT8 : CU_TENSOR_MAP_DATA_TYPE_UINT16,
+      map.shape.size(), reinterpret_cast<void*>(address), shape.data(), strides.data(), box.data(),
+      steps.data(), CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
+      CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+  driver.Check(result, "describe a tensor to the copy engine");
+  return encoded;
+}
+
 class CudaQueue final : public Queue {
  public:
   CudaQueue(const Code& code, LoadedCode& loaded, const CheckedLaunch& launch)
@@ -141,6 +165,10 @@ class CudaQueue final : public Queue {
     std::vector<void*>& addresses = workspace_.argument_addresses;
     addresses.clear();
     for (uint64_t& argument : workspace_.arguments) addresses.push_back(&argument);
+    thread_local std::vector<CUtensorMap> maps;
+    maps.clear();
+    for (const TensorMap& map : step.tensor_maps) maps.push_back(Encode(map, workspace_));
+    for (CUtensorMap& map : maps) addresses.push_back(&map);
     const CudaKernel& kernel = code_.kernels[step.kernel];
     driver_.Check(
         driver_.cuLaunchKernel(loaded_.functions[step.kernel], tasks, 1, 1, kernel.threads, 1, 1,

@@ -37,6 +37,7 @@
   X(cuModuleUnload)            \
   X(cuStreamIsCapturing)       \
   X(cuStreamSynchronize)       \
+  X(cuTensorMapEncodeTiled)    \
   X(cuThreadExchangeStreamCaptureMode)
 
 namespace kiln::cuda {
