@@ -1,0 +1,1 @@
+kiln_test(event kiln::graph kiln::proto kiln::codegen)

@@ -1,0 +1,176 @@
+import os
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+from event_reference import RandomModel, central_differences, random_complex
+from numpy.testing import assert_allclose, assert_array_equal
+
+import kiln
+
+
+@pytest.fixture(params=["host", "host:x86-64", "cuda"])
+def run(request):
+    """Compiles and calls a kernel, with NumPy arrays in and out."""
+    on_gpu = request.param == "cuda"
+    if on_gpu:
+        request.getfixturevalue("gpu")
+
+    def call(builder, *columns, scalars=()):
+        kernel = kiln.compile(builder, target=request.param)
+        outputs = kernel(*(map(kiln.to_gpu, columns) if on_gpu else columns), scalars=list(scalars))
+        kernel.check()
+        return [kiln.to_numpy(y) for y in outputs] if on_gpu else outputs
+
+    return call
+
+
+@pytest.fixture
+def rng():
+    return np.random.default_rng(0)
+
+
+@pytest.mark.parametrize("seed", range(int(os.environ.get("KILN_EVENT_SEEDS", 12))))
+def test_random_models_and_their_gradients(run, seed):
+    model = RandomModel(seed)
+    e, weights = model.builder, model.columns[-1]
+    intensity = model.result.norm_sqr() + 0.1
+    e.output("value", model.result)
+    e.output("slopes", model.result, gradient=model.parameters)
+    e.output("nll", intensity, "nll", model.weights)
+    e.output("nll_slopes", intensity, "nll", model.weights, model.parameters)
+    e.output("sum_slopes", model.result, "sum", gradient=model.parameters[::-1])
+    got = run(e, *model.columns, scalars=model.values)
+
+    def value(parameters):
+        return model.evaluate(model.result, parameters)
+
+    def nll(parameters):
+        return -weights @ np.log(model.evaluate(intensity, parameters))
+
+    slopes = central_differences(value, model.values)
+    assert_allclose(got[0], value(model.values), rtol=1e-11, atol=1e-11)
+    assert_allclose(got[1], slopes, rtol=1e-6, atol=1e-6)
+    assert_allclose(got[2], nll(model.values), rtol=1e-11)
+    assert_allclose(got[3], central_differences(nll, model.values), rtol=1e-6, atol=1e-5)
+    assert_allclose(got[4], slopes.real.sum(0)[::-1], rtol=1e-6, atol=1e-5)
+
+
+@pytest.mark.parametrize("n", [8, 9, 32])
+def test_solve_pivots_at_each_event(run, rng, n):
+    a, b = random_complex(rng, 300, n, n), random_complex(rng, 300, n)
+    a[:, 0, 0] = 0
+    e = kiln.EventBuilder()
+    matrix, rhs = e.column("a", "c128", [n, n]), e.column("b", "c128", [n])
+    e.output("x", e.solve(matrix, rhs))
+    e.output("square", matrix @ matrix)
+    x, square = run(e, a, b)
+    assert_allclose(x, np.linalg.solve(a, b[..., None])[..., 0], rtol=1e-9)
+    assert_allclose(square, a @ a, rtol=1e-11)
+
+
+def test_a_large_matrix_of_parameters_is_factored_once(run, rng):
+    n = 18  # More parameters than one CUDA launch is given.
+    a, b = rng.standard_normal((n, n)), random_complex(rng, 100, n)
+    e = kiln.EventBuilder()
+    entries = [e.parameters(n) for _ in range(n)]
+    first = e.solve(e.matrix(entries), e.column("b", "c128", [n]))[0]
+    e.output("sum", first, "sum")
+    e.output("slopes", first, "sum", gradient=entries[3])
+    total, slopes = run(e, b, scalars=a.ravel())
+    x = np.linalg.solve(a, b.real.sum(0))
+    assert_allclose(total, x[0], rtol=1e-9)
+    assert_allclose(slopes, -np.linalg.inv(a)[0, 3] * x, rtol=1e-9)
+    assert "event invariants" in kiln.explain(e)
+
+
+@pytest.mark.parametrize("n", [2, 9])
+def test_equal_rows_are_singular(run, rng, n):
+    e = kiln.EventBuilder()
+    e.output("x", e.solve(e.column("a", "c128", [n, n]), e.vector([1] * n))[0], "sum")
+    for event in range(11):
+        a = random_complex(rng, 11, n, n)
+        a[event, 0] = a[event, -1] = 100 * a[event, 0]
+        with pytest.raises(kiln.FaultError, match="singular"):
+            run(e, a)
+
+
+def test_no_events_sum_to_zero_and_never_fault(run):
+    e = kiln.EventBuilder()
+    x, p = e.column("x"), e.parameter()
+    e.output("nll", p, "nll")
+    e.output("slope", x * p.sqrt(), "sum", gradient=[p])
+    assert [y.tolist() for y in run(e, np.zeros(0), scalars=[0])] == [0, [0]]
+    with pytest.raises(kiln.FaultError, match="output 0"):
+        run(e, np.zeros(1), scalars=[0])
+
+
+@pytest.mark.parametrize("width", [1, 2, 8, 32])
+def test_subgroups_have_the_bits_of_a_tree(run, rng, width):
+    folds = [("add", np.add, 0), ("mul", np.multiply, 1), ("min", np.fmin, np.inf)]
+    folds += [
+        ("max", np.fmax, -np.inf),
+        ("xor", np.bitwise_xor, 0),
+        ("and", np.bitwise_and, 2**32 - 1),
+    ]
+    x, u = rng.standard_normal(333), rng.integers(0, 2**32, 333, np.uint32)
+    x[5] = np.nan
+    e = kiln.EventBuilder()
+    reals, bits = e.column("x"), e.column("u", "u32")
+    for fn, _, _ in folds:
+        e.output(fn, (bits if fn in ("xor", "and") else reals).subgroup_reduce(fn, width))
+    for got, (fn, combine, identity) in zip(run(e, x, u), folds, strict=True):
+        lanes = np.pad(
+            u if got.dtype == np.uint32 else x, (0, -333 % width), constant_values=identity
+        )
+        lanes = (combine(lanes, identity) if fn in ("min", "max") else lanes).reshape(-1, width)
+        while lanes.shape[1] > 1:
+            lanes = combine(lanes[:, ::2], lanes[:, 1::2])
+        assert_array_equal(got, lanes.repeat(width)[:333])
+
+
+def test_a_zero_keeps_its_sign_on_the_way_to_a_cut(run):
+    e = kiln.EventBuilder()
+    x = e.column("x")
+    e.output("above", (x + 0j).sqrt())
+    e.output("below", (x + 0j).conj().sqrt())
+    e.output("quotient", (1 / (x + 0j)).log())
+    above, below, quotient = run(e, np.array([-4.0]))
+    assert (above[0], below[0]) == (2j, -2j)
+    assert_allclose(quotient.imag, -np.pi)
+
+
+def test_strided_columns(rng):
+    table, matrices = rng.random((50, 3)), random_complex(rng, 2, 3, 100).T[::2]
+    e = kiln.EventBuilder()
+    x, m = e.column("x"), e.column("m", "c128", [3, 2])
+    e.output("y", m @ e.vector([x, 1]))
+    (y,) = kiln.compile(e)(table[:, 1], matrices)
+    assert_allclose(y, matrices[..., 0] * table[:, 1:2] + matrices[..., 1], rtol=1e-13)
+
+
+def test_sums_do_not_depend_on_the_number_of_threads():
+    script = """
+import kiln, numpy
+e = kiln.EventBuilder()
+e.output("sum", e.column("x").sin(), "sum")
+print(float(kiln.compile(e)(numpy.random.default_rng(0).normal(size=1_000_003))[0]).hex())
+"""
+    results = {
+        subprocess.check_output([sys.executable, "-c", script], env=os.environ | threads)
+        for threads in ({"OMP_NUM_THREADS": "1"}, {"OMP_NUM_THREADS": "3"})
+    }
+    assert len(results) == 1
+
+
+def test_the_builder_refuses_what_it_cannot_spell():
+    e = kiln.EventBuilder()
+    x = e.column("x")
+    with pytest.raises(kiln.InvalidError, match="whole number"):
+        x**0.5
+    with pytest.raises(kiln.InvalidError, match="parameter"):
+        e.output("y", x, gradient=[x])
+    with pytest.raises(kiln.InvalidError, match="this builder"):
+        x + kiln.EventBuilder().parameter()
+    assert len(list(e.vector([x, np.float32(2) * x]))) == 2
