@@ -30,13 +30,14 @@ if(KILN_BUILD_PYTHON)
   add_subdirectory(python)
 endif()
 
+if(KILN_BUILD_FUZZERS)
+  add_subdirectory(tests/fuzz)
+  return()
+endif()
+
 include(cmake/Install.cmake)
 
 if(KILN_BUILD_TESTS AND KILN_BUILD_COMPILER)
   enable_testing()
   add_subdirectory(tests)
-endif()
-
-if(KILN_BUILD_FUZZERS AND NOT KILN_BUILD_TESTS)
-  add_subdirectory(tests/fuzz)
 endif()
