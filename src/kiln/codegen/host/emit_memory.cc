@@ -1,3 +1,5 @@
+#include <llvm/IR/InlineAsm.h>
+
 #include <algorithm>
 
 #include "kiln/codegen/host/emitter.h"
@@ -111,6 +113,16 @@ llvm::Value* Emitter::WholeAccess(const ir::Instruction& access, llvm::Value* ad
   return nullptr;
 }
 
+llvm::Value* Emitter::Opaque(llvm::Value* mask) {
+  llvm::Value* bits = MaskBits(mask);
+  llvm::Type* word = builder_.getInt64Ty();
+  auto* identity = llvm::InlineAsm::get(llvm::FunctionType::get(word, {word}, false), "", "=r,0",
+                                        /*hasSideEffects=*/false);
+  llvm::CallInst* hidden = builder_.CreateCall(identity, {builder_.CreateZExt(bits, word)});
+  hidden->setDoesNotAccessMemory();
+  return builder_.CreateBitCast(builder_.CreateTrunc(hidden, bits->getType()), mask->getType());
+}
+
 llvm::Value* Emitter::MaskedAccess(const ir::Instruction& access, llvm::Value* address,
                                    llvm::Value* mask) {
   const bool scattered = address->getType()->isVectorTy();
@@ -124,6 +136,9 @@ llvm::Value* Emitter::MaskedAccess(const ir::Instruction& access, llvm::Value* a
   if (scattered) {
     builder_.CreateMaskedScatter(Operand(access, 1), address, alignment, mask);
   } else {
+    // LLVM 22.1 turns a truncation stored under a constant one-lane mask into a store of the wide
+    // element, which overruns. So it must not see the mask's value.
+    if (IsInteger(access.type.dtype) || IsNarrow(access.type.dtype)) mask = Opaque(mask);
     builder_.CreateMaskedStore(Operand(access, 1), address, alignment, mask);
   }
   return nullptr;
