@@ -49,6 +49,24 @@ TEST_CASE("a value is reused only where it is in scope") {
   CHECK_THROWS_AS(n + builder.Argument(1, kI64), Error);
 }
 
+TEST_CASE("a variable is read afresh wherever paths join") {
+  Builder builder(Target{});
+  const Value n = builder.Argument(0, kI32);
+  const Variable variable = builder.Var(n);
+  const auto is_known = [&] { return builder.Definition(variable.Get()).opcode != Opcode::kRead; };
+  CHECK(variable.Get().id() == n.id());
+  builder.If(n > 0, [&] { variable.Set(1); }, [&] { CHECK(!AsInteger(variable.Get())); });
+  CHECK(!is_known());
+  variable.Set(2);
+  builder.Loop([&] {
+    CHECK(!is_known());
+    builder.BreakIf(n > 1);
+    variable.Set(3);
+    CHECK(AsInteger(variable.Get()) == 3);
+  });
+  CHECK(!is_known());
+}
+
 TEST_CASE("what has no effect is dropped, however it is nested") {
   Builder builder(Target{});
   const MemoryId memory = builder.Declare({.argument = 0});

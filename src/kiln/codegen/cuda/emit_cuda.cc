@@ -73,6 +73,8 @@ class Emitter {
         memory_(writer_, kernel, overlapping, values_) {}
 
   Source Run(std::string name) {
+    writer_.Line(Format("__builtin_assume(threadIdx.x < {});", kernel_.block.threads));
+    writer_.Line("__builtin_assume((int)blockIdx.x >= 0);");
     const uint32_t shared_bytes = memory_.Declare(name);
     const std::vector<bool> load_follows = FindLaterLoads();
     for (size_t id = 0; id < kernel_.code.size(); ++id) {

@@ -59,6 +59,9 @@ struct Builder::State {
   struct Facts {
     bool in_scope = true;
     int low_zeros = 0;  // Of an integer: how many of its lowest bits are known to be 0.
+    // Of a variable: a value that it holds for as long as `State::stretch` equals this one.
+    Id content = -1;
+    int stretch = -1;
   };
 
   struct Region {
@@ -104,9 +107,30 @@ struct Builder::State {
     return std::max(claimed, std::min(step, memory.alignment));
   }
 
-  void Open(bool is_loop) { regions.push_back({scoped.size(), is_loop}); }
+  // Follows what variables hold through straight-line code.
+  Id AppendEffect(Instruction instruction) {
+    const Opcode opcode = instruction.opcode;
+    if (opcode == kRead && facts[instruction.operands[0]].stretch == stretch) {
+      return facts[instruction.operands[0]].content;
+    }
+    const Id id = Append(std::move(instruction));
+    if (opcode == kAssembly) ++stretch;
+    if (opcode == kVariable || opcode == kRead || opcode == kWrite) {
+      const std::vector<Id>& operands = code[id].operands;
+      Facts& variable = facts[opcode == kVariable ? id : operands.front()];
+      variable.content = opcode == kRead ? id : operands.back();
+      variable.stretch = stretch;
+    }
+    return id;
+  }
+
+  void Open(bool is_loop) {
+    if (is_loop) ++stretch;
+    regions.push_back({scoped.size(), is_loop});
+  }
 
   void Close() {
+    ++stretch;
     for (; scoped.size() > regions.back().first_value; scoped.pop_back()) {
       const Id id = scoped.back();
       facts[id].in_scope = false;
@@ -122,6 +146,7 @@ struct Builder::State {
   std::vector<DType> element_types;  // As declared: predicates are stored as u8.
   std::vector<Id> scoped;
   std::vector<Region> regions;
+  int stretch = 0;  // Counts the points at which paths may join.
   std::unordered_map<const Instruction*, Id, InstructionHash, InstructionEqual> available;
 };
 
@@ -160,7 +185,7 @@ Value Builder::Emit(Instruction instruction) {
     KILN_CHECK(state_->facts[operand].in_scope);
   }
   CheckTypes(*this, instruction);
-  if (!IsPure(instruction.opcode)) return {this, state_->Append(std::move(instruction))};
+  if (!IsPure(instruction.opcode)) return {this, state_->AppendEffect(std::move(instruction))};
 
   if (const auto found = state_->available.find(&instruction); found != state_->available.end()) {
     return {this, found->second};

@@ -71,7 +71,8 @@ struct Access {
 
 // Writes one kernel. It folds integer and predicate constants and identities (x + 0, x * 1, a
 // select on a constant, a constant mask) and reuses an equal pure instruction that is in scope.
-// Loads are never reused or moved.
+// Within straight-line code, reading a variable gives the value last set. Loads are never reused
+// or moved.
 class Builder {
  public:
   explicit Builder(const Target& target);

@@ -4,13 +4,13 @@
 #include <nvrtc.h>
 
 #include <array>
-#include <cstdlib>
 #include <filesystem>
 #include <memory>
 #include <utility>
 #include <vector>
 
 #include "kiln/base/error.h"
+#include "kiln/base/setting.h"
 
 namespace kiln {
 namespace {
@@ -21,9 +21,7 @@ constexpr std::pair kOldestVersion{12, 9};
 
 // Version 12 comes first wherever both may be, since what 13 makes needs driver 580.
 std::vector<std::string> Candidates() {
-  if (const char* chosen = std::getenv("KILN_NVRTC"); chosen != nullptr && *chosen != '\0') {
-    return {chosen};
-  }
+  if (const auto chosen = Environment("KILN_NVRTC")) return {*chosen};
   std::error_code ignored;
   const fs::path prefix = fs::read_symlink("/proc/self/exe", ignored).parent_path().parent_path();
   // In a wheel the program is site-packages/kiln/bin/kiln, and NVIDIA's wheels are its neighbours.

@@ -159,12 +159,6 @@ int ElementwiseCost(Op op) {
   // clang-format on
 }
 
-Value LogAddExp(Value a, Value b) {
-  // Equal infinities have no difference.
-  const Value gap = Select(Eq(a, b), 0.0, -Abs(a - b));
-  return Max(a, b) + Log1p(ExpOfNonPositive(gap));
-}
-
 Value FoldIdentity(Builder& builder, FoldKind kind, Type type) {
   const uint64_t all_ones = AllOnes(type.dtype);
   const uint64_t highest = IsSigned(type.dtype) ? all_ones >> 1 : all_ones;
@@ -184,6 +178,8 @@ Value FoldIdentity(Builder& builder, FoldKind kind, Type type) {
 }
 
 Value FoldCombine(FoldKind kind, Value a, Value b) {
+  // Adding to 0 could change only the sign of a zero, which a fold leaves open.
+  if (a.id() == FoldIdentity(a.builder(), kind, b.type()).id()) return b;
   // clang-format off
   switch (kind) {
     case FoldKind::kAdd: return a + b;
