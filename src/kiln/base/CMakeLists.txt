@@ -1,1 +1,3 @@
-kiln_library(base)
+find_package(Threads REQUIRED)
+
+kiln_library(base PRIVATE Threads::Threads ${CMAKE_DL_LIBS})

@@ -37,7 +37,8 @@ Cache::Cache(const StoreOptions& options, const std::vector<std::shared_ptr<Stor
   for (const auto& store : stores) stores_.emplace_back(store, observer, options.store_retry);
 }
 
-Cache::~Cache() {
+void Cache::Stop() {
+  pool_.Stop();
   stopping_ = true;
   searches_.Stop();
 }

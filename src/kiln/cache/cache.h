@@ -36,11 +36,13 @@ using Outcome = std::variant<Found, Error>;
 // never waits behind a compile. Thread-safe.
 class Cache {
  public:
-  // `stores` go from the nearest to the most widely shared. The pool must be stopped before the
-  // cache is destroyed.
+  // `stores` go from the nearest to the most widely shared.
   Cache(const StoreOptions& options, const std::vector<std::shared_ptr<Store>>& stores,
         WorkerPool& pool, CacheObserver& observer);
-  ~Cache();
+  ~Cache() { Stop(); }
+
+  // Stops the pool too. Requests that still need a compile fail, now and later.
+  void Stop();
 
   EntryPtr FindInMemory(const Key& key) { return memory_.Find(key).value_or(nullptr); }
 

@@ -62,6 +62,10 @@ class DocumentBuilder {
   }
 
   bool Put(Json value) {
+    // Refused here, since parsing 16 MiB of tiny entries takes seconds and hundreds of MiB.
+    if (!open_.empty() && open_.back()->is_array() && open_.back()->size() == kMaxNodes) {
+      Invalid("a list has more than the limit of {} nodes or entries", kMaxNodes);
+    }
     if (!open_.empty() && open_.back()->is_array()) slot_ = &open_.back()->emplace_back();
     *slot_ = std::move(value);
     return true;

@@ -2,6 +2,7 @@
 
 #include <grpcpp/security/credentials.h>
 #include <grpcpp/security/server_credentials.h>
+#include <openssl/ssl.h>
 #include <sys/un.h>
 
 #include <algorithm>
@@ -41,19 +42,27 @@ void CheckPem(std::string_view flag, const std::string& path) {
   }
 }
 
+void CheckKeyPair(const SecurityOptions& options) {
+  const std::unique_ptr<SSL_CTX, void (*)(SSL_CTX*)> tls(SSL_CTX_new(TLS_method()), SSL_CTX_free);
+  SSL_CTX_set_default_passwd_cb(tls.get(),
+                                [](char*, int, int, void*) { return -1; });  // No prompt.
+  if (SSL_CTX_use_certificate_chain_file(tls.get(), options.tls_cert.c_str()) != 1 ||
+      SSL_CTX_use_PrivateKey_file(tls.get(), options.tls_key.c_str(), SSL_FILETYPE_PEM) != 1 ||
+      SSL_CTX_check_private_key(tls.get()) != 1) {
+    Invalid("--tls-cert {} and --tls-key {} are not a certificate and its key, unencrypted",
+            Quote(options.tls_cert), Quote(options.tls_key));
+  }
+}
+
 std::shared_ptr<FileWatcherCertificateProvider> WatchIdentity(const SecurityOptions& options) {
   if (options.tls_cert.empty() || options.tls_key.empty()) {
     Invalid("--tls-cert and --tls-key go together");
   }
   CheckPem("--tls-cert", options.tls_cert);
   CheckPem("--tls-key", options.tls_key);
-  auto provider = std::make_shared<FileWatcherCertificateProvider>(
-      options.tls_key, options.tls_cert, kReloadSeconds);
-  if (!provider->ValidateCredentials().ok()) {
-    Invalid("--tls-cert {} and --tls-key {} are not a certificate and its key",
-            Quote(options.tls_cert), Quote(options.tls_key));
-  }
-  return provider;
+  CheckKeyPair(options);
+  return std::make_shared<FileWatcherCertificateProvider>(options.tls_key, options.tls_cert,
+                                                          kReloadSeconds);
 }
 
 std::shared_ptr<FileWatcherCertificateProvider> WatchAuthority(const SecurityOptions& options) {

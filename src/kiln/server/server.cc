@@ -145,7 +145,7 @@ void Drain(grpc::Server& server, Pipeline& pipeline, const StopSignals& signals,
   while (!hurry && finished.wait_for(Duration(20)) != std::future_status::ready) {
     hurry = signals.WaitFor({}) || Clock::now() > deadline;
   }
-  pipeline.pool().Stop();
+  pipeline.cache().Stop();
   grpc_server_cancel_all_calls(server.c_server());
 }
 

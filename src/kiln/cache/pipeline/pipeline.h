@@ -23,7 +23,6 @@ class Pipeline {
   };
 
   Pipeline(const Options& options, CacheObserver& observer);
-  ~Pipeline() { pool_.Stop(); }
 
   // The first call for a kind of target may wait for a worker. Throws kIncompatible unless `pin` is
   // empty, the fingerprint, or its first parts.
