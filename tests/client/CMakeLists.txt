@@ -1,0 +1,2 @@
+kiln_test(client kiln::client)
+add_dependencies(client_test kiln)

@@ -1,0 +1,213 @@
+"""The service as a client in another language sees it, with only the .proto files."""
+
+import asyncio
+import hashlib
+import json
+import re
+import resource
+import subprocess
+import threading
+
+import grpclib.server
+import pytest
+from google.protobuf import descriptor_pb2, message_factory
+from grpclib.client import Channel
+from grpclib.const import Cardinality, Handler, Status
+from grpclib.encoding.base import CodecBase
+from grpclib.exceptions import GRPCError
+from harness import ROOT, SANITIZED, memory_mib, scale_graph, wait_for, within
+
+TARGET = "host:x86-64"
+
+
+class Bytes(CodecBase):
+    __content_subtype__ = "proto"
+
+    def encode(self, message, _):
+        return message if isinstance(message, bytes) else message.SerializeToString()
+
+    def decode(self, data, _):
+        return data
+
+
+@pytest.fixture(scope="module")
+def v1():
+    """Gives a message's class from its name."""
+    command = ["protoc", "-Iproto", "--include_imports", "-o/dev/stdout", "kiln/v1/compiler.proto"]
+    files = descriptor_pb2.FileDescriptorSet.FromString(subprocess.check_output(command, cwd=ROOT))
+    classes = message_factory.GetMessages(files.file)
+    return lambda name: classes[f"kiln.v1.{name}"]
+
+
+def call(server, method, request, service="kiln.v1.Compiler"):
+    """The bytes of each reply."""
+
+    async def exchange():
+        async with Channel(path=server.address.removeprefix("unix:"), codec=Bytes()) as channel:
+            name = f"/{service}/{method}"
+            async with channel.request(name, Cardinality.UNARY_STREAM, bytes, bytes) as stream:
+                await stream.send_message(request, end=True)
+                return [reply async for reply in stream]
+
+    return asyncio.run(asyncio.wait_for(exchange(), 30))
+
+
+def failure(server, request, method="Compile"):
+    with pytest.raises(GRPCError) as caught:
+        call(server, method, request)
+    return caught.value.status, caught.value.message
+
+
+def field(number, payload):
+    """A length-delimited field, for messages that no library would write."""
+    length, prefix = len(payload), bytearray([number << 3 | 2])
+    while length > 127:
+        prefix.append(length & 127 | 128)
+        length >>= 7
+    return bytes([*prefix, length]) + payload
+
+
+def request_for(v1, graph, **fields):
+    program = {"json": json.dumps(graph).encode()}
+    return v1("CompileRequest")(program=program, **{"target": TARGET} | fields)
+
+
+def compile_one(server, v1, request):
+    return v1("CompileResponse").FromString(call(server, "Compile", request)[0])
+
+
+def test_a_wire_graph_and_its_json_share_a_key(cluster, v1):
+    server = cluster.serve()
+    extent = {"terms": [{"coefficient": 1, "symbols": [0]}]}
+    blob = bytes.fromhex("0c000000010000000000000000000040")
+    graph = {
+        "symbols": ["rows"],
+        "inputs": [{"type": {"dtype": "DTYPE_F32", "shape": [extent]}}],
+        "nodes": [{"tag": "MulScalar", "operands": [0], "blob": blob}],
+        "outputs": [1],
+    }
+    wire = compile_one(server, v1, v1("CompileRequest")(program={"graph": graph}, target=TARGET))
+    plain = compile_one(server, v1, request_for(v1, scale_graph(2)))
+    assert (wire.origin, plain.origin, wire.key) == (0, 2, plain.key)
+    assert hashlib.sha256(wire.artifact).digest() == wire.artifact_sha256
+    assert wire.fingerprint == server.fingerprint
+
+    strided = {"input_strides": [{"extents": [{"constant": 2}]}]}
+    assert compile_one(server, v1, request_for(v1, scale_graph(2), options=strided)).key != wire.key
+
+
+def test_a_batch_streams_results_and_errors(cluster, v1):
+    server = cluster.serve()
+    graphs = [scale_graph(2 + i % 5) for i in range(700)]
+    graphs[300] = {"inputs": [], "nodes": [{"name": "y", "op": "nope"}], "outputs": ["y"]}
+    batch = v1("CompileBatchRequest")(requests=[request_for(v1, graph) for graph in graphs])
+    replies = map(v1("CompileBatchResponse").FromString, call(server, "CompileBatch", batch))
+    results = [result for reply in replies for result in reply.results]
+    assert sorted(result.index for result in results) == list(range(700))
+    (failed,) = (result for result in results if result.HasField("failure"))
+    assert (failed.index, failed.failure.code) == (300, Status.INVALID_ARGUMENT.value)
+    assert server.metric("kiln_compiles_total") == 5
+    assert call(server, "CompileBatch", b"") == []
+
+
+def test_ops_health_and_reflection(cluster, v1):
+    server = cluster.serve()
+    ops = v1("ListOpsResponse").FromString(call(server, "ListOps", b"")[0]).ops
+    assert (len(ops), sum(bool(op.tag) for op in ops)) == (112, 80)
+    serving = call(server, "Check", field(1, b"kiln.v1.Compiler"), "grpc.health.v1.Health")
+    assert serving == [b"\x08\x01"]
+    reflection = "grpc.reflection.v1.ServerReflection"
+    assert b"kiln.v1.Compiler" in call(server, "ServerReflectionInfo", field(7, b""), reflection)[0]
+
+
+def test_statuses_name_their_cause(cluster, v1):
+    server, graph = cluster.serve(), scale_graph(2)
+    unknown_option = request_for(v1, graph).SerializeToString() + field(3, field(9, b"fast"))
+    for request, status, cause in (
+        (request_for(v1, graph, target="riscv"), Status.INVALID_ARGUMENT, "unknown target"),
+        (request_for(v1, graph, target="cuda"), Status.INVALID_ARGUMENT, "in full"),
+        (request_for(v1, graph | {"outputs": ["z"]}), Status.INVALID_ARGUMENT, "z"),
+        (unknown_option, Status.INVALID_ARGUMENT, "CompileOptions has no field 9"),
+        (b"\x0a\xff", Status.INVALID_ARGUMENT, "well-formed"),
+        (request_for(v1, graph, artifact_abi=999), Status.FAILED_PRECONDITION, "999"),
+        (
+            request_for(v1, graph, options={"fingerprint": "kiln-0"}),
+            Status.FAILED_PRECONDITION,
+            server.fingerprint,
+        ),
+    ):
+        got, message = failure(server, request)
+        assert got == status
+        assert cause in message
+
+
+@pytest.mark.skipif(SANITIZED, reason="it measures time and memory")
+def test_input_past_each_limit_is_refused_at_once_in_little_memory(cluster, v1):
+    server = cluster.serve()
+    idle = memory_mib(server.process.pid, "VmHWM")
+    cap = int(memory_mib(server.process.pid, "VmData") + 1024) << 20
+    resource.prlimit(server.process.pid, resource.RLIMIT_DATA, (cap, cap))
+
+    def with_graph(graph):
+        return field(1, field(1, graph)) + field(2, TARGET.encode())
+
+    def with_json(text):
+        return field(1, field(3, text)) + field(2, TARGET.encode())
+
+    nodes = [{"name": f"v{i}", "op": "neg", "inputs": ["x"]} for i in range(100_001)]
+    wide_node = field(3, field(6, field(13, field(2, b"") * 100_000)))
+    high_rank = [{"name": "x", "dtype": "f32", "shape": [1] * 9}]
+    too_large = [{"name": "x", "dtype": "f32", "shape": [2**24, 2**24]}]
+    for method, request, cause in (
+        ("Compile", with_graph(field(3, b"") * 8_000_000), "100000"),
+        ("Compile", with_graph(wide_node * 80), "fields"),
+        ("Explain", with_graph(field(3, b"") * 100_001), "100000"),
+        ("CompileBatch", field(1, b"") * 8_000_000, "100000"),
+        ("Compile", request_for(v1, scale_graph(2) | {"nodes": nodes}), "100"),
+        ("Compile", request_for(v1, scale_graph(2) | {"inputs": high_rank}), "rank"),
+        ("Compile", request_for(v1, scale_graph(2) | {"inputs": too_large}), "48"),
+        ("Compile", with_json(b"[" * 16_000_000), ""),
+        ("Compile", with_json(b'{"nodes":[' + b"{}," * 5_000_000 + b"{}]}"), "100000"),
+    ):
+        with within(1):
+            status, message = failure(server, request, method)
+        assert status == Status.INVALID_ARGUMENT
+        assert cause in message
+    with within(1):
+        assert failure(server, with_json(b" " * (17 << 20)))[0] == Status.RESOURCE_EXHAUSTED
+    assert memory_mib(server.process.pid, "VmHWM") < idle + 400
+    cluster.launch(server, 2).check()
+
+
+def test_a_client_loads_no_artifact_that_fails_its_digest(cluster, v1):
+    response = compile_one(cluster.serve(), v1, request_for(v1, scale_graph(2)))
+    response.artifact = response.artifact[:-1] + bytes([response.artifact[-1] ^ 1])
+    path, done = cluster.folder / "faulty", threading.Event()
+
+    class Faulty:
+        async def compile(self, stream):
+            await stream.send_message(response)
+
+        def __mapping__(self):
+            handler = Handler(self.compile, Cardinality.UNARY_UNARY, bytes, bytes)
+            return {"/kiln.v1.Compiler/Compile": handler}
+
+    async def serve():
+        await grpclib.server.Server([Faulty()], codec=Bytes()).start(path=str(path))
+        await asyncio.to_thread(done.wait, 20)
+
+    threading.Thread(target=asyncio.run, args=[serve()]).start()
+    wait_for(path.exists)
+    error = cluster.launch(None, 2, "--server", f"unix:{path}", "--connect-timeout", 0.2).failure()
+    done.set()
+    assert "damaged" in error
+
+
+def test_the_dashboard_shows_only_metrics_that_exist(cluster):
+    server = cluster.serve()
+    dashboard = json.loads((ROOT / "docker/grafana-dashboard.json").read_text())
+    queries = " ".join(t["expr"] for panel in dashboard["panels"] for t in panel["targets"])
+    names = set(re.findall(r"(?:kiln|process)_\w+", queries))
+    assert len(names) >= 7
+    for name in names:
+        assert server.metric(name) >= 0
