@@ -211,6 +211,14 @@ Extent PlanBuilder::CappedSum(const Extent& a, const Extent& b) {
   return is_short ? a + b : Derive(Formula::Op::kAdd, a, b);
 }
 
+Extent PlanBuilder::Opaque(int64_t value) { return Extent::Symbol(SlotOf(Extent(value))); }
+
+void PlanBuilder::Require(const Extent& non_negative, const std::string& message) {
+  if (!non_negative.IsNonNegative()) {
+    program_.plan.requirements.push_back({SlotOf(non_negative), message});
+  }
+}
+
 void PlanBuilder::AddZero(BufferId buffer) {
   AddStep({.kind = Step::Kind::kZero,
            .count = SlotOf(ElementsOf(buffer) * SizeOf(ElementType(buffer))),

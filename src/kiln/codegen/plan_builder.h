@@ -66,6 +66,10 @@ class PlanBuilder {
   Extent CeilLog2(const Extent& a);
   // a + b, as a new symbol once the polynomial grows long.
   Extent CappedSum(const Extent& a, const Extent& b);
+  // A number as a symbol, so that kernels which differ only in it are compiled once.
+  Extent Opaque(int64_t value);
+  // Makes a launch invalid unless the extent is at least 0.
+  void Require(const Extent& non_negative, const std::string& message);
 
   struct Launch {
     std::string schedule;

@@ -4,6 +4,8 @@
 #include <set>
 #include <utility>
 
+#include "kiln/codegen/lower/indexing.h"
+
 namespace kiln {
 namespace {
 
@@ -109,9 +111,12 @@ Tensor GraphLowering::LowerNode(ValueId value) {
   }
   if (IsElementwise(node.op)) return LowerElementwise(lowering, node, operands);
   if (node.op == Op::kMatMul) return LowerMatMul(lowering, node, operands);
+  if (node.op == Op::kSort || node.op == Op::kArgsort)
+    return LowerSort(lowering, node, operands[0]);
   if (node.op <= Op::kFused) return LowerReduction(lowering, node, operands);
   if (node.op <= Op::kUnfold) return LowerLayout(lowering, node, operands);
   if (node.op <= Op::kGather) return LowerIndexedRead(lowering, node, operands);
+  if (node.op <= Op::kScatter) return LowerScatter(lowering, node, operands);
   return LowerSource(lowering, node, operands);
 }
 

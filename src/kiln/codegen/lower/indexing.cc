@@ -1,0 +1,111 @@
+#include "kiln/codegen/lower/indexing.h"
+
+#include <algorithm>
+#include <memory>
+#include <utility>
+
+#include "kiln/codegen/fusion/layout_rules.h"
+#include "kiln/codegen/schedule/indexing/algorithms.h"
+
+namespace kiln {
+namespace {
+
+// Up to this many updates a line, as in the gradient of picking a label's logit, each element of
+// the result just compares its position with theirs. That is a map, which fuses with anything.
+constexpr int64_t kMostComparedUpdates = 4;
+
+// The totals of the sort of these values, which `sort` and `argsort` share.
+std::vector<Store> Sorted(Lowering& lowering, const Tensor& x, const SortAlgorithm& wanted) {
+  const TermId value = lowering.Stored(x.term());
+  const AxisSet axes = lowering.AxesOf(x.parts);
+  for (const Stage& stage : lowering.sections.back().stages) {
+    const auto* sort = dynamic_cast<const SortAlgorithm*>(stage.algorithm.get());
+    if (sort != nullptr && sort->inner_axes == wanted.inner_axes &&
+        sort->descending == wanted.descending && stage.shape == x.shape &&
+        stage.values[0] == value) {
+      return stage.totals;
+    }
+  }
+  std::vector<Store> totals = {lowering.Allocate(lowering.terms[value].dtype, x.shape, axes),
+                               lowering.Allocate(kI64, x.shape, axes)};
+  lowering.Emit({.kind = Stage::Kind::kCustom,
+                 .shape = x.shape,
+                 .values = {value},
+                 .totals = totals,
+                 .algorithm = std::make_shared<SortAlgorithm>(wanted)});
+  return totals;
+}
+
+TermId Combined(Terms& terms, ScatterKind kind, TermId earlier, TermId later) {
+  if (kind == ScatterKind::kAssign) return later;
+  if (kind == ScatterKind::kAdd) return terms.Apply(Op::kAdd, {earlier, later});
+  return terms.Apply(kind == ScatterKind::kMin ? Op::kMinimum : Op::kMaximum, {earlier, later});
+}
+
+// A scatter's index and source at one position along the axis.
+struct Update {
+  TermId destination;  // The axis's extent if the index is out of range.
+  TermId value;
+};
+
+Update UpdateAt(Lowering& lowering, const Node& node, Operands operands, const Index& position) {
+  Terms& terms = lowering.terms;
+  const Shape& shape = node.type.shape;
+  const int axis = node.attributes.axis;
+  const bool takes_slices = node.op == Op::kIndexAdd;
+  Point point = terms.Axes(shape);
+  point[axis] = position;
+  const Tensor source =
+      takes_slices ? operands[2] : lowering.Broadcast(operands[2], operands[1].shape);
+  const TermId index = terms.Cast(
+      lowering.Reindex(operands[1], shape, takes_slices ? Point{position} : point).term(), kI64);
+  const TermId in_range = InRange(terms, index, shape[axis]);
+  TermId destination = terms.Select(in_range, index, terms.ValueOf(shape[axis]));
+  if (node.attributes.oob == OutOfBounds::kError) {
+    destination = terms.Check(destination, terms.Not(in_range));
+  }
+  return {destination, lowering.Reindex(source, shape, point).term()};
+}
+
+}  // namespace
+
+Tensor LowerSort(Lowering& lowering, const Node& node, const Tensor& x) {
+  const int axis = node.attributes.axis;
+  const bool gives_values = node.op == Op::kSort;
+  if (x.shape[axis] == 1) return gives_values ? x : lowering.Fill(node.type, int64_t{0});
+  const SortAlgorithm sort(static_cast<int>(x.shape.size()) - 1 - axis, node.attributes.descending);
+  return {x.shape, {lowering.LoadFrom(Sorted(lowering, x, sort)[gives_values ? 0 : 1])}};
+}
+
+Tensor LowerScatter(Lowering& lowering, const Node& node, Operands operands) {
+  Terms& terms = lowering.terms;
+  const Shape& shape = node.type.shape;
+  const int rank = shape.size();
+  const int axis = node.attributes.axis;
+  const Extent& length = operands[1].shape[node.op == Op::kIndexAdd ? 0 : axis];
+  const ScatterKind kind = node.op == Op::kScatter ? node.attributes.scatter : ScatterKind::kAdd;
+  TermId result = operands[0].term();
+
+  if (IsBelow(length, kMostComparedUpdates + 1)) {
+    const TermId position = terms.ValueOf(terms.Axis(axis, shape[axis]));
+    for (int64_t i = 0; i < length.constant(); ++i) {
+      const auto [destination, value] = UpdateAt(lowering, node, operands, i);
+      result = terms.Select(terms.Apply(Op::kEqual, {destination, position}),
+                            Combined(terms, kind, result, value), result);
+    }
+    return {shape, {result}};
+  }
+  const auto [destination, value] = UpdateAt(lowering, node, operands, terms.Axis(rank, length));
+  Stage stage{.kind = Stage::Kind::kCustom,
+              .shape = shape,
+              .folded = AxisBit(rank),
+              .values = {result, destination, value},
+              .algorithm = std::make_shared<ScatterAlgorithm>(rank - 1 - axis, kind)};
+  stage.shape.push_back(length);
+  const Store total = lowering.Allocate(terms[result].dtype, shape, lowering.AxesOf(stage.values));
+  stage.totals = {total};
+  lowering.Emit(std::move(stage));
+  return {shape, {lowering.LoadFrom(total)}};
+}
+
+}  // namespace kiln

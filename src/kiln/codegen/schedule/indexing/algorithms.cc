@@ -1,0 +1,69 @@
+#include "kiln/codegen/schedule/indexing/algorithms.h"
+
+#include <array>
+
+#include "kiln/codegen/fusion/layout_rules.h"
+#include "kiln/codegen/schedule/indexing/ordered_keys.h"
+#include "kiln/codegen/schedule/indexing/scatter.h"
+#include "kiln/codegen/schedule/indexing/sorting.h"
+
+namespace kiln {
+namespace {
+
+using ir::Value;
+
+// Thinner slices would leave most lanes idle, and not repay inverting the indices.
+constexpr int64_t kThinnestSlice = 16;
+
+}  // namespace
+
+void SortAlgorithm::Schedule(Launcher& launcher, const FusedKernel& kernel) const {
+  const AxisView view(launcher, kernel, inner_axes);
+  const Terms& terms = view.terms;
+  view.RequireShort(view.extent);
+  const AxisView::Place place = view.OnLine(view.extent);
+  const TermId operand = view.At(view.stage().values[0], place);
+  const Results results = view.ResultsAt(place);
+  const OrderedKeys keys(terms[operand].dtype, descending);
+
+  const Store& positions = view.stage().totals[1];
+  Sorting sorting{.lines = view.lines(),
+                  .length = view.extent,
+                  .key_type = keys.key_type(),
+                  .passes = BitsOf(terms[operand].dtype) / kDigitBits,
+                  .tied_key = keys.LowerZero(),
+                  .needs_positions = positions.needed};
+  for (const TermId result : terms.Find(kernel.Roots(), TermKind::kResult)) {
+    if (terms[result].id == positions.buffer) sorting.needs_positions = true;
+  }
+  sorting.read = [&](KernelBuilder& b, Value line, std::span<const Value> at) {
+    std::vector<Value> encoded;
+    for (const auto& values : EvaluateAlong(b, terms, {&operand, 1}, line, at)) {
+      encoded.push_back(keys.Encode(values[0]));
+    }
+    return encoded;
+  };
+  sorting.write = [&](KernelBuilder& b, Value line, Value rank, Value key, Value position) {
+    Scope scope = ScopeAt(b, terms, line, rank);
+    scope.Write(results.Evaluate(scope, std::array{keys.Decode(key), Wide(position)}));
+  };
+  if (view.plan.target().is_cuda()) {
+    SortOnCuda(view, sorting);
+  } else {
+    SortOnHost(view, sorting);
+  }
+}
+
+void ScatterAlgorithm::Schedule(Launcher& launcher, const FusedKernel& kernel) const {
+  const Scatter scatter(launcher, kernel, inner_axes, kind);
+  scatter.RequireShort(scatter.length);
+  if (!scatter.VariesAlongInner(scatter.destination) && !IsBelow(scatter.inner, kThinnestSlice)) {
+    ScatterSlices(scatter);
+  } else if (scatter.plan.target().is_cuda()) {
+    ScatterElementsOnCuda(scatter);
+  } else {
+    ScatterElementsOnHost(scatter);
+  }
+}
+
+}  // namespace kiln

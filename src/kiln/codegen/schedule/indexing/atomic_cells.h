@@ -1,0 +1,45 @@
+#pragma once
+
+#include <functional>
+
+#include "kiln/codegen/schedule/indexing/scatter.h"
+
+namespace kiln {
+
+// How GPU threads combine the updates of one element in any order, and always get the same bits.
+// Its cell is a few unsigned words that start as 0 and change only by atomic `add` and `max`.
+//
+// `assign` keeps the last writer's position, and `min` and `max` an ordered key. A float sum takes
+// two rounds: the first finds the largest exponent, and the second adds the terms as fixed-point
+// numbers below it. That is more accurate than adding floats in any order.
+class AtomicCells {
+ public:
+  // A cell takes at most `most_updates`. Shared memory has quick atomics only for 32 bits.
+  AtomicCells(const Scatter& scatter, const Extent& most_updates, bool in_shared_memory);
+
+  DType word_type() const { return word_type_; }
+  const Extent& words() const { return words_; }
+  int rounds() const { return scatter_.SumsFloats() ? 2 : 1; }
+
+  // `at` is the cell's first word. Sums go `shift` words further on, to one of its copies.
+  void Update(ir::MemoryId memory, ir::Value at, ir::Value shift, int round, ir::Value position,
+              ir::Value update) const;
+  // The copies are `stride` words apart. `update_at` gives the update that has a position.
+  ir::Value Total(ir::MemoryId memory, ir::Value at, const Extent& copies, const Extent& stride,
+                  ir::Value base, const std::function<ir::Value(ir::Value)>& update_at) const;
+
+ private:
+  void Atomically(const char* verb, ir::MemoryId memory, ir::Value at, ir::Value value) const;
+  void Raise(ir::MemoryId memory, ir::Value at, ir::Value value) const;
+  void AddFixedPoint(ir::MemoryId memory, ir::Value at, ir::Value peak, ir::Value term) const;
+  ir::Value FloatSum(ir::Value peak, const std::function<ir::Value(ir::Value)>& limb) const;
+  DType LimbType() const { return word_type_ == kU32 ? kI32 : kI64; }
+
+  const Scatter& scatter_;
+  bool in_shared_memory_;
+  DType word_type_;
+  Extent limb_bits_;  // What a term may put into a word, so that the sum cannot overflow it.
+  Extent words_ = 1;
+};
+
+}  // namespace kiln
