@@ -42,6 +42,15 @@ std::pmr::vector<Number> ToNumbers(nb::handle scalars, Loans& loans) {
   return numbers;
 }
 
+void* ToStream(nb::handle stream) {
+  uintptr_t handle = 0;
+  if (!nb::try_cast(stream, handle)) {
+    Invalid("stream= takes a CUDA stream's handle as an int, not {}",
+            nb::inst_name(stream).c_str());
+  }
+  return reinterpret_cast<void*>(handle);
+}
+
 // out= takes one array, or a tuple or list of them.
 nb::tuple AsTuple(nb::handle out) {
   const bool is_many = PyTuple_Check(out.ptr()) || PyList_Check(out.ptr());
@@ -94,8 +103,9 @@ Launcher::Launcher(std::string_view artifact, TensorNames names)
       names_(std::move(names)),
       memos_(kernel().plan().outputs.size()) {}
 
-nb::tuple Launcher::Launch(nb::handle self, const nb::tuple& tensors, nb::handle scalars,
-                           nb::handle out, nb::handle stream) {
+nb::tuple Launcher::Launch(nb::handle self, const nb::tuple& tensors,
+                           const LaunchKeywords& keywords) {
+  const auto [scalars, out, stream] = keywords;
   Loans loans;
   const std::pmr::vector<Number> numbers = ToNumbers(scalars, loans);
   const Operands inputs = Borrow(tensors, Access::kRead, "input", names_.inputs, loans);
@@ -113,7 +123,7 @@ nb::tuple Launcher::Launch(nb::handle self, const nb::tuple& tensors, nb::handle
   LaunchOptions options{.scalars = numbers};
   const bool on_gpu = device.device_type == kDLCUDA;
   if (!stream.is_none()) {
-    options.stream = reinterpret_cast<void*>(nb::cast<uintptr_t>(stream));
+    options.stream = ToStream(stream);
   } else if (on_gpu) {
     library->Configure(device, options, loans);
   }

@@ -22,6 +22,12 @@ struct Operands {
 Operands Borrow(const nb::tuple& arrays, Access access, const char* role,
                 const std::vector<std::string>& names, Loans& loans);
 
+struct LaunchKeywords {
+  nb::handle scalars = Py_None;
+  nb::handle out = Py_None;
+  nb::handle stream = Py_None;
+};
+
 // The native half of kiln.Kernel: a program's kernels, one for each layout of inputs that it has
 // met. The GIL guards it.
 class Launcher {
@@ -29,8 +35,7 @@ class Launcher {
   Launcher(std::string_view artifact, TensorNames names);
 
   // `self` is the kiln.Kernel, which compiles for a new layout and adopts foreign outputs.
-  nb::tuple Launch(nb::handle self, const nb::tuple& tensors, nb::handle scalars, nb::handle out,
-                   nb::handle stream);
+  nb::tuple Launch(nb::handle self, const nb::tuple& tensors, const LaunchKeywords& keywords);
   void Check() const;
 
   const Kernel& kernel() const { return *kernels_.front(); }

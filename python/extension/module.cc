@@ -12,21 +12,62 @@
 namespace kiln::python {
 namespace {
 
-using namespace nb::literals;
-
 std::string_view ViewOf(const nb::bytes& bytes) { return {bytes.c_str(), bytes.size()}; }
+
+void Raise(const Error& error) {
+  const std::string_view text = error.what();
+  const nb::object message =
+      Checked(PyUnicode_DecodeUTF8(text.data(), std::ssize(text), "replace"));
+  const nb::object raised = nb::module_::import_("kiln.errors")
+                                .attr("from_code")(static_cast<int>(error.code()), message);
+  PyErr_SetObject(raised.type().ptr(), raised.ptr());
+}
 
 void TranslateError(const std::exception_ptr& exception, void* /*payload*/) {
   try {
     std::rethrow_exception(exception);
   } catch (const Error& error) {
-    const std::string_view text = error.what();
-    const nb::object message =
-        Checked(PyUnicode_DecodeUTF8(text.data(), std::ssize(text), "replace"));
-    const nb::object raised = nb::module_::import_("kiln.errors")
-                                  .attr("from_code")(static_cast<int>(error.code()), message);
-    PyErr_SetObject(raised.type().ptr(), raised.ptr());
+    Raise(error);
   }
+}
+
+LaunchKeywords ReadKeywords(PyObject* keywords) {
+  LaunchKeywords read;
+  PyObject* name = nullptr;
+  PyObject* value = nullptr;
+  for (Py_ssize_t at = 0; keywords != nullptr && PyDict_Next(keywords, &at, &name, &value) != 0;) {
+    if (PyUnicode_CompareWithASCIIString(name, "scalars") == 0) {
+      read.scalars = value;
+    } else if (PyUnicode_CompareWithASCIIString(name, "out") == 0) {
+      read.out = value;
+    } else if (PyUnicode_CompareWithASCIIString(name, "stream") == 0) {
+      read.stream = value;
+    } else {
+      Invalid("a kernel takes its inputs by position, and scalars=, out= and stream=, but not {}",
+              Quote(nb::str(name).c_str()));
+    }
+  }
+  return read;
+}
+
+// A type's slot, since a bound method would unpack and repack the arguments of every call.
+PyObject* CallLauncher(PyObject* self, PyObject* tensors, PyObject* keywords) {
+  try {
+    try {
+      if (!nb::inst_ready(self)) Invalid("the kernel has no code: get one from kiln.compile");
+      return nb::inst_ptr<Launcher>(self)
+          ->Launch(self, nb::borrow<nb::tuple>(tensors), ReadKeywords(keywords))
+          .release()
+          .ptr();
+    } catch (const Error& error) {
+      Raise(error);
+    }
+  } catch (nb::python_error& error) {
+    error.restore();
+  } catch (const std::exception& error) {
+    PyErr_SetString(PyExc_RuntimeError, error.what());
+  }
+  return nullptr;
 }
 
 nb::list Describe(const nb::tuple& arrays) {
@@ -116,17 +157,13 @@ void BindAgent(nb::module_& module) {
 
 void BindLauncher(nb::module_& module) {
   using Names = std::vector<std::string>;
-  nb::class_<Launcher>(module, "Launcher")
+  static const std::array<PyType_Slot, 2> kSlots = {
+      {{Py_tp_call, reinterpret_cast<void*>(CallLauncher)}}};
+  nb::class_<Launcher>(module, "Launcher", nb::type_slots(kSlots.data()))
       .def("__init__",
            [](Launcher* self, const nb::bytes& artifact, Names inputs, Names outputs) {
              new (self) Launcher(ViewOf(artifact), {std::move(inputs), std::move(outputs)});
            })
-      .def(
-          "__call__",
-          [](nb::pointer_and_handle<Launcher> self, const nb::args& tensors, nb::handle scalars,
-             nb::handle out,
-             nb::handle stream) { return self.p->Launch(self.h, tensors, scalars, out, stream); },
-          "tensors"_a, "scalars"_a = nb::none(), "out"_a = nb::none(), "stream"_a = nb::none())
       .def("check", &Launcher::Check)
       .def_prop_ro("target", [](const Launcher& self) { return self.kernel().target().ToString(); })
       .def_prop_ro("input_names", [](const Launcher& self) { return self.kernel().names().inputs; })

@@ -96,6 +96,8 @@ def test_integer_scalars_keep_all_their_bits():
         ([MATRIX, MATRIX], {"scalars": [None]}, "not a real number"),
         ([MATRIX, MATRIX], {"out": np.broadcast_to(MATRIX, (6, 8))}, "z. is read-only"),
         ([MATRIX, MATRIX], {"out": np.zeros((8, 6), np.float32).T}, "z. has strides"),
+        ([MATRIX], {"y": MATRIX}, "by position"),
+        ([MATRIX, MATRIX], {"stream": "default"}, "handle as an int"),
         ([MATRIX, MATRIX], {"out": ()}, "takes 1 output, but got 0"),
     ],
 )
