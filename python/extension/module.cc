@@ -3,6 +3,8 @@
 #include <nanobind/stl/vector.h>
 #include <unistd.h>
 
+#include <filesystem>
+
 #include "kiln/base/error.h"
 #include "kiln/base/process.h"
 #include "kiln/runtime/artifact.h"
@@ -110,7 +112,8 @@ nb::object Transfer(nb::handle array, const Library& library, DLDevice device) {
 
 // All of the environment that a child `kiln` reads its options from.
 nb::bytes Settings() {
-  std::string settings;
+  std::error_code ignored;
+  std::string settings = std::filesystem::current_path(ignored);  // Their paths may be relative.
   for (char** entry = environ; *entry != nullptr; ++entry) {
     const std::string_view text = *entry;
     if (text.starts_with("KILN_") || text.starts_with("XDG_CACHE_HOME="))

@@ -1,7 +1,6 @@
 """What only a GPU has: streams, graph capture, late faults and contexts."""
 
 import ctypes
-import gc
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -86,14 +85,14 @@ def test_a_fault_is_reported_once(torch, reporter):
     table = torch.ones(4, device="cuda")
     good, bad = torch.tensor([3], device="cuda"), torch.tensor([4], device="cuda")
     kernel(table, good)
+    other(table, good)
     torch.cuda._sleep(BUSY_CYCLES)
     kernel(table, bad)
     if reporter == "another kernel":
         kernel = other  # The one that faults is freed while its launch is still queued.
-        gc.collect()
-    if reporter != "check":
+    if reporter == "next launch":
         torch.cuda.synchronize()
     with pytest.raises(kiln.FaultError):
-        kernel.check() if reporter == "check" else kernel(table, good)
+        kernel(table, good) if reporter == "next launch" else kernel.check()
     assert kernel(table, good)[0].item() == 1
     kernel.check()

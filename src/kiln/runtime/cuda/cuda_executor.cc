@@ -6,108 +6,16 @@
 
 #include "kiln/runtime/cuda/device.h"
 #include "kiln/runtime/cuda/driver.h"
+#include "kiln/runtime/cuda/loaded_code.h"
 #include "kiln/runtime/executor.h"
 
 namespace kiln {
 namespace {
 
+using cuda::Code;
 using cuda::Device;
 using cuda::Driver;
-
-// A fault whose kernel was freed before anyone saw it. The next launch of any kernel throws it.
-std::atomic<std::string*> orphaned_fault = nullptr;
-
-void ThrowOrphanedFault() {
-  if (orphaned_fault.load(std::memory_order_relaxed) == nullptr) return;
-  if (const std::unique_ptr<std::string> message{orphaned_fault.exchange(nullptr)}) {
-    Fail(ErrorCode::kFault, "{}, in a kernel that has since been freed", *message);
-  }
-}
-
-struct Code {
-  Target target;
-  std::vector<CudaModule> modules;
-  std::vector<CudaKernel> kernels;
-  std::vector<std::string> faults;
-};
-
-// A kernel's code on one GPU.
-struct LoadedCode {
-  Device& device;
-  std::vector<CUmodule> modules;
-  std::vector<CUfunction> functions;
-  uint32_t* fault_word = nullptr;
-  // A CUDA graph refers to the code, and may outlive the kernel: it is never unloaded.
-  std::atomic<bool> captured = false;
-
-  uint32_t TakeFault() const {
-    if (fault_word == nullptr) return 0;
-    const std::atomic_ref word(*fault_word);
-    return word.load(std::memory_order_relaxed) == 0 ? 0 : word.exchange(0);
-  }
-};
-
-[[noreturn]] void RefuseCode(const Code& code, const Device& device, CUresult result) {
-  const Driver& driver = Driver::Get();
-  // The range from 200 holds the errors of images and of the PTX compiler.
-  const bool about_code = result == CUDA_ERROR_INVALID_VALUE || result / 100 == 2;
-  if (!about_code) driver.Throw(result, "load the kernel");
-  int version = 0;
-  driver.cuDriverGetVersion(&version);
-  const bool own_target = cuda::TargetOf(device.ordinal()) == code.target;
-  Fail(ErrorCode::kIncompatible,
-       "GPU {} (sm_{}, driver for CUDA {}.{}) cannot run code for {}: {}; {}", device.ordinal(),
-       device.sm(), version / 1000, version % 1000 / 10, code.target.ToString(),
-       driver.Describe(result),
-       own_target ? "update the driver, or compile with an older NVRTC"
-                  : "compile it for the target cuda");
-}
-
-void Load(const Code& code, LoadedCode& loaded) {
-  const Driver& driver = Driver::Get();
-  Device& device = loaded.device;
-  const cuda::ContextScope scope(device.context());
-  const cuda::CaptureExemption exemption;
-  const int sm = code.target.level;
-  const bool cubin_suits = device.sm() / 10 == sm / 10 && device.sm() >= sm;
-  for (const auto& [cubin, ptx] : code.modules) {
-    CUmodule module = nullptr;
-    const std::string& image = cubin_suits && !cubin.empty() ? cubin : ptx;
-    const CUresult result = driver.cuModuleLoadData(&module, image.c_str());
-    if (result != CUDA_SUCCESS) RefuseCode(code, device, result);
-    loaded.modules.push_back(module);
-  }
-  for (const CudaKernel& kernel : code.kernels) {
-    CUfunction& function = loaded.functions.emplace_back();
-    driver.Check(
-        driver.cuModuleGetFunction(&function, loaded.modules[kernel.module], kernel.name.c_str()),
-        "find the kernel in its module");
-    if (kernel.shared_bytes == 0) continue;
-    // Needed once static and dynamic shared memory together pass 48 KiB.
-    const CUresult result =
-        driver.cuFuncSetAttribute(function, CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES,
-                                  static_cast<int>(kernel.shared_bytes));
-    if (result != CUDA_SUCCESS) RefuseCode(code, device, result);
-  }
-  if (!code.faults.empty()) loaded.fault_word = device.TakeFaultWord();
-}
-
-void Unload(const Code& code, LoadedCode& loaded) noexcept try {
-  const cuda::ContextScope scope(loaded.device.context());
-  const cuda::CaptureExemption exemption;
-  // Unloading waits for the module's launches, so their faults are in by the end of it.
-  if (!loaded.captured) {
-    for (CUmodule module : loaded.modules) Driver::Get().cuModuleUnload(module);
-  }
-  if (const uint32_t word = loaded.TakeFault(); word != 0) {
-    delete orphaned_fault.exchange(new std::string(FaultMessage(code.faults, word)));
-  }
-  if (loaded.fault_word != nullptr && !loaded.captured) {
-    loaded.device.ReturnFaultWord(loaded.fault_word);
-  }
-} catch (const Error&) {
-  return;  // The driver has shut down, or belongs to the parent process: nothing is left to free.
-}
+using cuda::LoadedCode;
 
 // This only fills in the structure, so it is quick, and allowed while a stream is being captured.
 CUtensorMap Encode(const TensorMap& map, const Workspace& workspace) {
@@ -132,6 +40,14 @@ CUtensorMap Encode(const TensorMap& map, const Workspace& workspace) {
   return encoded;
 }
 
+bool IsCapturing(CUstream stream) {
+  if (stream == nullptr) return false;  // The default stream cannot be captured.
+  const Driver& driver = Driver::Get();
+  CUstreamCaptureStatus status = CU_STREAM_CAPTURE_STATUS_NONE;
+  driver.Check(driver.cuStreamIsCapturing(stream, &status), "use the stream");
+  return status != CU_STREAM_CAPTURE_STATUS_NONE;
+}
+
 class CudaQueue final : public Queue {
  public:
   CudaQueue(const Code& code, LoadedCode& loaded, const CheckedLaunch& launch)
@@ -139,10 +55,7 @@ class CudaQueue final : public Queue {
         loaded_(loaded),
         workspace_(launch.workspace),
         stream_(static_cast<CUstream>(launch.options.stream)) {
-    if (stream_ == nullptr) return;  // The default stream cannot be captured.
-    CUstreamCaptureStatus status = CU_STREAM_CAPTURE_STATUS_NONE;
-    driver_.Check(driver_.cuStreamIsCapturing(stream_, &status), "use the stream");
-    if (status != CU_STREAM_CAPTURE_STATUS_NONE) loaded.captured = true;
+    if (IsCapturing(stream_)) loaded.captured = true;
   }
 
   uint64_t Allocate(size_t bytes) override {
@@ -192,32 +105,25 @@ class CudaExecutor final : public Executor {
   explicit CudaExecutor(Code code) : code_(std::move(code)) {}
 
   ~CudaExecutor() override {
-    ForEachLoaded([this](LoadedCode& loaded) {
-      Unload(code_, loaded);
-      delete &loaded;
-    });
+    ForEachLoaded([](LoadedCode& loaded) { cuda::Retire(std::unique_ptr<LoadedCode>(&loaded)); });
   }
 
   void Run(const CheckedLaunch& launch) override {
     Poll();
-    LoadedCode& loaded = LoadedOn(launch.device);
+    LoadedCode& loaded = LoadedOn(launch.device, static_cast<CUstream>(launch.options.stream));
     const cuda::ContextScope scope(loaded.device.context());
     CudaQueue queue(code_, loaded, launch);
     RunPlan(launch, queue);
   }
 
   void Wait() override {
-    ForEachLoaded([](const LoadedCode& loaded) { loaded.device.Wait(); });
+    ForEachLoaded([](const LoadedCode& loaded) { cuda::WaitAndUnloadRetired(loaded.device); });
   }
 
   void Poll() override {
-    ThrowOrphanedFault();
     if (code_.faults.empty()) return;
-    ForEachLoaded([this](const LoadedCode& loaded) {
-      Driver::Get();  // A forked process must not touch pinned memory.
-      if (const uint32_t word = loaded.TakeFault(); word != 0) {
-        throw Error(ErrorCode::kFault, FaultMessage(code_.faults, word));
-      }
+    ForEachLoaded([](const LoadedCode& loaded) {
+      if (const std::string* fault = loaded.TakeFault()) throw Error(ErrorCode::kFault, *fault);
     });
   }
 
@@ -228,21 +134,18 @@ class CudaExecutor final : public Executor {
     }
   }
 
-  LoadedCode& LoadedOn(int ordinal) {
+  LoadedCode& LoadedOn(int ordinal, CUstream stream) {
     if (ordinal >= 0 && ordinal < device_limit_ && loaded_[ordinal] != nullptr) {
       return *loaded_[ordinal];
     }
     Device& device = Device::Get(ordinal);
+    if (cuda::MuchIsRetired(device)) {
+      const cuda::ContextScope scope(device.context());
+      if (!IsCapturing(stream)) cuda::WaitAndUnloadRetired(device);
+    }
     const std::scoped_lock lock(mutex_);
     if (loaded_[ordinal] == nullptr) {
-      auto loaded = std::make_unique<LoadedCode>(device);
-      try {
-        Load(code_, *loaded);
-      } catch (...) {
-        Unload(code_, *loaded);
-        throw;
-      }
-      loaded_[ordinal] = loaded.release();
+      loaded_[ordinal] = cuda::Load(code_, device).release();
       device_limit_ = std::max<int>(device_limit_, ordinal + 1);
     }
     return *loaded_[ordinal];
