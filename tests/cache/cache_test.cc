@@ -31,6 +31,22 @@ TEST_CASE("many requests for one key make one compile") {
   CHECK(rig.counts.compiles == 1);
 }
 
+TEST_CASE("a key alone joins a flight, and only while that is under way") {
+  const Gate gate;
+  Rig rig(FakeWorkers(1));
+  const Key key = KeyParts{Sha256(gate.payload()), Target(), "fake"}.ToKey();
+  const auto joined = std::make_shared<std::promise<Outcome>>();
+  const auto done = [joined](const Outcome& outcome) { joined->set_value(outcome); };
+  CHECK_FALSE(rig.cache.Join(key, done));
+  auto first = rig.Ask(gate.payload());
+  REQUIRE(rig.cache.Join(key, done));
+  gate.Open();
+  const Found found = std::get<Found>(joined->get_future().get());
+  CHECK(found.origin == Origin::kJoined);
+  CHECK(found.entry == std::get<Found>(first.get()).entry);
+  CHECK_FALSE(rig.cache.Join(key, done));
+}
+
 TEST_CASE("a job that bypasses the caches neither reads nor fills them") {
   const TemporaryFolder folder;
   Rig rig(FakeWorkers(1), {DiskIn(folder)});

@@ -53,6 +53,14 @@ void Cache::GetHere(CompileJob job, Done done) {
   if (const FlightPtr flight = Begin(std::move(job), std::move(done))) Search(flight);
 }
 
+bool Cache::Join(const Key& key, Done done) {
+  const std::scoped_lock lock(mutex_);
+  const auto flight = flights_.find(key);
+  if (flight == flights_.end()) return false;
+  flight->second->waiters.push_back(std::move(done));
+  return true;
+}
+
 // Returns a new flight, or null if the job was answered or joined one.
 Cache::FlightPtr Cache::Begin(CompileJob job, Done done) {
   auto flight = std::make_shared<Flight>();

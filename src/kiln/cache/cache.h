@@ -51,6 +51,8 @@ class Cache {
   void Get(CompileJob job, Done done);
   // The same, but it searches the stores on the calling thread, which saves a warm start two hops.
   void GetHere(CompileJob job, Done done);
+  // The same for a key that is already under way, which takes no job. False for any other.
+  bool Join(const Key& key, Done done);
 
   size_t memory_bytes() const { return memory_.bytes(); }
   int compiles_in_flight() const { return compiles_in_flight_; }

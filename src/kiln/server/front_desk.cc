@@ -60,24 +60,29 @@ void FrontDesk::Compile(std::string_view request, const std::string& client,
       telemetry_.OnAnswer(Origin::kMemory);
       return done(Served{{std::move(entry), Origin::kMemory}, std::move(memo->fingerprint)});
     }
+    if (pipeline_.cache().Join(memo->key, Answerer(std::move(memo->fingerprint), done))) return;
   }
 
-  const auto refuse = [this, done](const Error& error) {
-    telemetry_.OnFailure(error);
-    done(error);
-  };
   const auto work = [=, this] {
     CompileJob job = JobOf(request);
     job.client = client;
     const std::string fingerprint = job.parts.fingerprint;
     if (job.use_cache) memos_.Put(digest, {job.parts.ToKey(), fingerprint}, fingerprint.size());
-    pipeline_.cache().Get(std::move(job), [=, this](const Outcome& outcome) {
-      if (const Error* error = std::get_if<Error>(&outcome)) return refuse(*error);
-      telemetry_.OnAnswer(std::get<Found>(outcome).origin);
-      done(Served{std::get<Found>(outcome), fingerprint});
-    });
+    pipeline_.cache().Get(std::move(job), Answerer(fingerprint, done));
   };
-  Decode(request.size(), work, refuse);
+  Decode(request.size(), work, Answerer({}, done));
+}
+
+Cache::Done FrontDesk::Answerer(std::string fingerprint, std::function<void(Answer)> done) {
+  return
+      [this, fingerprint = std::move(fingerprint), done = std::move(done)](const Outcome& outcome) {
+        if (const Error* error = std::get_if<Error>(&outcome)) {
+          telemetry_.OnFailure(*error);
+          return done(*error);
+        }
+        telemetry_.OnAnswer(std::get<Found>(outcome).origin);
+        done(Served{std::get<Found>(outcome), fingerprint});
+      };
 }
 
 void FrontDesk::Explain(std::string_view request, const std::string& client,

@@ -14,8 +14,8 @@ class CompileResponse;
 
 namespace kiln::server {
 
-// Takes requests as the bytes that arrived. One that was seen before, and whose artifact is in
-// memory, is answered on the spot, unparsed. Others are decoded on threads that never compile.
+// Takes requests as the bytes that arrived. One that was seen before is not parsed again while its
+// artifact is in memory or under way. Others are decoded on threads that never compile.
 class FrontDesk {
  public:
   FrontDesk(Pipeline& pipeline, Telemetry& telemetry, size_t memo_bytes);
@@ -41,6 +41,7 @@ class FrontDesk {
     std::string fingerprint;
   };
 
+  Cache::Done Answerer(std::string fingerprint, std::function<void(Answer)> done);
   void Decode(size_t bytes, std::function<void()> work, std::function<void(const Error&)> refuse);
   CompileJob JobOf(std::string_view request);
 
