@@ -8,6 +8,7 @@
 
 #include "kiln/base/error.h"
 #include "kiln/cli/command.h"
+#include "kiln/jit/toolchain/fingerprint.h"
 
 namespace kiln::cli {
 namespace {
@@ -51,10 +52,21 @@ void ReadFlag(const CLI::App& parser, const Flag& flag) {
   }
 }
 
+std::string DescribeVersion() {
+  std::string cuda;
+  try {
+    cuda = Fingerprint(Target::Kind::kCuda);
+  } catch (const Error& error) {
+    cuda = error.what();
+  }
+  return Format("kiln {}\nhost  {}\ncuda  {}", KILN_VERSION, Fingerprint(Target::Kind::kHost),
+                cuda);
+}
+
 void ParseAndRun(int argc, char** argv) {
   CLI::App app("kiln compiles tensor graphs and event kernels to host and CUDA code.", "kiln");
   app.footer("Each option can also come from the environment: --cache-dir is KILN_CACHE_DIR.");
-  app.set_version_flag("--version", KILN_VERSION);
+  app.set_version_flag("--version", DescribeVersion, "Show the version and the fingerprints");
   app.require_subcommand(0, 1);
 
   std::unique_ptr<Command> command;
