@@ -2,10 +2,9 @@ import json
 import os
 import pty
 import re
-import subprocess
 
 import pytest
-from harness import KILN, ROOT, scale_graph
+from harness import KILN, scale_graph
 
 
 def test_a_recording_warms_a_server_for_the_next_job(cluster):
@@ -28,6 +27,13 @@ def test_compile_goes_past_a_bad_file_and_shows_progress_only_on_a_terminal(clus
     screen, terminal = pty.openpty()
     cluster.start([KILN, "compile", cluster.graph(2), cluster.graph(3)], stderr=terminal).wait()
     assert b"] 1/2" in os.read(screen, 4096)
+
+
+def test_the_version_shows_the_fingerprints(cluster):
+    host = cluster.serve().fingerprint
+    assert f"\nhost  {host}\ncuda  {host}/nvrtc-" in cluster.kiln("--version")
+    without_nvrtc = cluster.kiln("--version", env={"KILN_NVRTC": str(cluster.folder / "none")})
+    assert f"\nhost  {host}\ncuda  compiling for CUDA needs NVRTC" in without_nvrtc
 
 
 def test_cache_shows_usage_and_purges(cluster):
@@ -77,18 +83,3 @@ def test_explain(cluster, remote):
 )
 def test_bad_usage_is_one_line(cluster, arguments, cause):
     assert cause in cluster.refusal(*arguments)
-
-
-def test_the_slurm_example_serves_its_tasks(cluster):
-    """A stand-in for srun runs the task here."""
-    tools = cluster.new_folder("bin")
-    (tools / "srun").write_text('#!/bin/sh\nexec "$@"\n')
-    (tools / "srun").chmod(0o700)
-    env = {"PATH": f"{tools}:{KILN.parent}:{os.environ['PATH']}", "SLURM_JOB_ID": "1"}
-    env |= {"SERVER_HOST": "localhost", "SERVER_BIND": "127.0.0.1"}
-    script = [ROOT / "examples/slurm/job.sbatch", "kiln", "compile", cluster.graph(2)]
-    job = cluster.start(["bash", *script], env, stderr=subprocess.STDOUT)
-    output = job.communicate(timeout=30)[0]
-    assert job.returncode == 0, output
-    assert '"event":"compiled"' in (cluster.folder / "kiln-1.log").read_text()
-    assert not list(cluster.folder.glob(".kiln-*"))

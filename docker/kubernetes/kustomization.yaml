@@ -1,0 +1,19 @@
+# Needs the Secrets kiln-server and kiln-valkey, and the image's name in your registry.
+# docs/operating.md has the steps.
+apiVersion: kustomize.config.k8s.io/v1beta1
+kind: Kustomization
+
+resources:
+  - kiln.yaml
+  - scaling.yaml
+  - valkey.yaml
+
+labels:
+  - pairs:
+      app.kubernetes.io/part-of: kiln
+
+configMapGenerator:
+  - name: kiln
+    envs: [kiln.env]
+  - name: kiln-valkey
+    files: [valkey.conf]
