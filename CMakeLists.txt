@@ -13,8 +13,6 @@ include(cmake/Library.cmake)
 set(folders base runtime graph proto)
 if(KILN_BUILD_FUZZERS)
   add_compile_options(-fsanitize=fuzzer-no-link,address,undefined -fno-sanitize-recover=all)
-  # Under a sanitizer, Abseil's headers would lay out hash tables unlike its library.
-  add_compile_definitions(NDEBUG_SANITIZER)
   add_link_options(-fsanitize=address,undefined)
 else()
   list(APPEND folders cache rpc client)

@@ -193,7 +193,8 @@ class Cluster(contextlib.AbstractContextManager):
         self.folder, self.processes, self.numbers = folder, [], itertools.count()
         self.env = {k: v for k, v in os.environ.items() if not k.startswith("KILN_")}
         self.env |= {"XDG_CACHE_HOME": str(folder), "XDG_RUNTIME_DIR": str(folder)}
-        self.env["ASAN_OPTIONS"] = f"log_path={folder}/sanitizer:verify_asan_link_order=0"
+        reports = f"log_path={folder}/sanitizer:verify_asan_link_order=0"
+        self.env["ASAN_OPTIONS"] = f"{os.environ.get('ASAN_OPTIONS', '')}:{reports}"
 
     def __exit__(self, *_):
         for process in self.processes:
