@@ -110,7 +110,7 @@ Tensor GraphLowering::LowerNode(ValueId value) {
     }
   }
   if (IsElementwise(node.op)) return LowerElementwise(lowering, node, operands);
-  if (node.op == Op::kMatMul) return LowerMatMul(lowering, node, operands);
+  if (node.op == Op::kMatMul) return LowerMatMul(*this, value);
   if (node.op == Op::kSort || node.op == Op::kArgsort)
     return LowerSort(lowering, node, operands[0]);
   if (node.op <= Op::kFused) return LowerReduction(lowering, node, operands);

@@ -35,5 +35,7 @@ class GraphLowering {
 
 // A scan's stacked rows and its last carry.
 std::array<Tensor, 2> LowerRecurrence(GraphLowering& graph, ValueId scan);
+// A product, or attention if its first operand is a softmax of an earlier one.
+Tensor LowerMatMul(GraphLowering& graph, ValueId product);
 
 }  // namespace kiln

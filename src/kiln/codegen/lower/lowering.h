@@ -83,7 +83,6 @@ Tensor LowerSource(Lowering& lowering, const Node& node, Operands operands);
 Tensor LowerLayout(Lowering& lowering, const Node& node, Operands operands);
 Tensor LowerIndexedRead(Lowering& lowering, const Node& node, Operands operands);
 Tensor LowerReduction(Lowering& lowering, const Node& node, Operands operands);
-Tensor LowerMatMul(Lowering& lowering, const Node& node, Operands operands);
 Tensor LowerSoftmax(Lowering& lowering, const Tensor& x, AxisSet axes);
 
 // a * b + c or a - b * c as one term, if the operand numbered `product` is a product.

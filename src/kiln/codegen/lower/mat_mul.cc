@@ -1,21 +1,119 @@
-#include "kiln/codegen/lower/lowering.h"
+#include <algorithm>
+#include <cmath>
+#include <memory>
+#include <numeric>
+
+#include "kiln/codegen/lower/attention.h"
+#include "kiln/codegen/product/algorithms.h"
+#include "kiln/codegen/schedule/accesses.h"
 
 namespace kiln {
+namespace {
 
-Tensor LowerMatMul(Lowering& lowering, const Node& node, Operands operands) {
+// Dequantizing costs less than this, and a transcendental function of an input about as much.
+constexpr int kLargestOperandCost = 64;
+
+// Whether to store an operand, rather than to compute it as the product loads it. One that follows
+// from an earlier kernel's result is stored by that kernel, at no cost.
+bool IsWorthStoring(const Lowering& lowering, const Tensor& x) {
+  const Terms& terms = lowering.terms;
+  if (terms[Unwidened(terms, x.term())].kind == TermKind::kLoad) return false;
+  if (terms.Cost(x.parts) > kLargestOperandCost) return true;
+  Extent count = 1;
+  for (size_t slot = 0; slot < x.shape.size(); ++slot) {
+    if ((terms.AxesOf(x.term()) & AxisBit(slot)) != 0) count *= x.shape[slot];
+  }
+  bool follows_kernel = false;
+  bool keeps_size = false;
+  for (const BufferId buffer : Reads(terms, {.values = x.parts})) {
+    follows_kernel = follows_kernel || !lowering.plan.IsInput(buffer);
+    keeps_size = keeps_size || lowering.plan.ElementsOf(buffer) == count;
+  }
+  return follows_kernel && keeps_size;
+}
+
+// Stores a tensor with its axes in the order of the largest buffer that it reads.
+Tensor StoreAsRead(Lowering& lowering, const Tensor& x) {
   Terms& terms = lowering.terms;
-  const int rank = node.type.shape.size();
-  Shape shape = node.type.shape;
-  shape.push_back(operands[0].shape.back());
-  const Point point = terms.Axes(shape);
-  const auto factor = [&](const Tensor& x, const Index& row, const Index& column) {
-    Point source(point.begin() + rank - x.shape.size(), point.begin() + rank - 2);
-    source.insert(source.end(), {row, column});
-    return lowering.Reindex(x, shape, source).term();
+  const std::vector<TermId> loads = terms.Find(x.parts, TermKind::kLoad);
+  if (loads.empty()) return lowering.Materialize(x);
+  const TermId largest = std::ranges::max(
+      loads, {}, [&](TermId load) { return Nominal(lowering.plan.ElementsOf(terms[load].id)); });
+  std::vector<int> order(x.shape.size());
+  std::iota(order.begin(), order.end(), 0);
+  std::ranges::stable_sort(order, std::greater(), [&](int slot) {
+    const Extent stride = StrideAlong(terms, terms[largest].index, slot).value_or(0);
+    return stride == 0 ? HUGE_VAL : std::abs(Nominal(stride));
+  });
+  Shape shape;
+  Point there(order.size());
+  Point back;
+  for (const int slot : order) {
+    there[slot] = terms.Axis(shape.size(), x.shape[slot]);
+    back.push_back(terms.Axis(slot, x.shape[slot]));
+    shape.push_back(x.shape[slot]);
+  }
+  return lowering.Reindex(lowering.Materialize(lowering.Reindex(x, shape, there)), x.shape, back);
+}
+
+// An operand as a term over the stage's axes. `side` is 0 for the left one.
+TermId Factor(Lowering& lowering, const Stage& product, const Tensor& x, int side) {
+  const Point point = lowering.terms.Axes(product.shape);
+  Point source(point.end() - 1 - x.shape.size(), point.end() - 1);
+  source[source.size() - 1 - side] = point.back();
+  return lowering.Reindex(x, product.shape, source).term();
+}
+
+}  // namespace
+
+Tensor LowerMatMul(GraphLowering& graph, ValueId product) {
+  Lowering& lowering = graph.lowering;
+  Terms& terms = lowering.terms;
+  const Node& node = graph.graph.NodeOf(product);
+  const Shape& shape = node.type.shape;
+  std::array operands = {graph.tensors[node.operands[0]], graph.tensors[node.operands[1]]};
+  Stage stage{.kind = Stage::Kind::kCustom, .shape = shape, .folded = AxisBit(shape.size())};
+  const Extent depth = stage.shape.emplace_back(operands[0].shape.back());
+  for (const int side : {0, 1})
+    stage.values.push_back(Factor(lowering, stage, operands[side], side));
+
+  const auto store = [&](int side) {
+    operands[side] = StoreAsRead(lowering, operands[side]);
+    stage.values[side] = Factor(lowering, stage, operands[side], side);
   };
-  const TermId product = terms.Apply(Op::kMul, {factor(operands[0], point[rank - 2], point[rank]),
-                                                factor(operands[1], point[rank], point[rank - 1])});
-  return {node.type.shape, lowering.Fold(shape, AxisBit(rank), Monoid::kAdd, {product})};
+  const auto store_if_it_faults = [&](int side) {
+    if (!terms.Find(operands[side].parts, TermKind::kCheck).empty()) store(side);
+  };
+  const auto emit = [&](Stage custom) {
+    const DType dtype = terms[custom.values[0]].dtype;
+    const Store total = lowering.Allocate(dtype, shape, lowering.AxesOf(custom.values));
+    custom.totals = {total};
+    lowering.Emit(std::move(custom));
+    return Tensor{shape, {lowering.LoadFrom(total)}};
+  };
+
+  if (depth != 0 && depth != 1) {
+    store_if_it_faults(1);
+    std::optional<Stage> attention = MatchAttention(graph, product, stage);
+    if (attention && static_cast<const AttentionAlgorithm&>(*attention->algorithm)
+                         .Takes(terms, lowering.plan, *attention)) {
+      if (IsWorthStoring(lowering, operands[1])) store(1);
+      attention->values.back() = stage.values[1];
+      return emit(*std::move(attention));
+    }
+    store_if_it_faults(0);
+    const bool is_taken = ProductAlgorithm::Takes(terms, lowering.plan, stage);
+    for (const int side : {0, 1}) {
+      const bool is_reused = shape[shape.size() - 1 - side] != 1;
+      if ((is_taken || is_reused) && IsWorthStoring(lowering, operands[side])) store(side);
+    }
+    if (is_taken) {
+      stage.algorithm = std::make_shared<ProductAlgorithm>();
+      return emit(std::move(stage));
+    }
+  }
+  const TermId each = terms.Apply(Op::kMul, stage.values);
+  return {shape, lowering.Fold(stage.shape, stage.folded, Monoid::kAdd, {each})};
 }
 
 }  // namespace kiln

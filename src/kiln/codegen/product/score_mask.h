@@ -31,9 +31,12 @@ class ScoreMask {
   ir::Value IsEmpty(Scope& scope, Span queries, Span keys) const;
 
  private:
+  Extent query_count_;
   Extent key_count_;
   TermId live_ = Terms::kTrue;
   TermId unmasked_;
+  TermId surely_live_ = Terms::kTrue;  // Both as SufficientFor() gives them.
+  TermId surely_masked_ = Terms::kFalse;
 };
 
 }  // namespace kiln

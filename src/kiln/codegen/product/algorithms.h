@@ -1,0 +1,31 @@
+#pragma once
+
+#include "kiln/codegen/product/product.h"
+
+// The custom stages of matrix products and attention. Each has its result's axes first.
+namespace kiln {
+
+// Then comes the folded axis k. The values are the two operands.
+struct ProductAlgorithm final : Algorithm {
+  static bool Takes(Terms& terms, PlanBuilder& plan, const Stage& stage);
+
+  bool TakesEpilogue() const override { return true; }
+  void Schedule(Launcher& launcher, const FusedKernel& kernel) const override;
+};
+
+// Then come two folded axes: the keys, and the depth of a query. The values are the queries, the
+// keys, the score and attention's own values.
+struct AttentionAlgorithm final : Algorithm {
+  AttentionAlgorithm(BufferId products, DType weight_type)
+      : products(products), weight_type(weight_type) {}
+
+  bool Takes(Terms& terms, PlanBuilder& plan, const Stage& stage) const;
+
+  bool TakesEpilogue() const override { return true; }
+  void Schedule(Launcher& launcher, const FusedKernel& kernel) const override;
+
+  BufferId products;  // The name under which the score reads a query times a key.
+  DType weight_type;
+};
+
+}  // namespace kiln
