@@ -32,3 +32,8 @@ endforeach()
 if(KILN_BUILD_COMPILER)
   add_custom_target(kiln_python DEPENDS _kiln kiln)
 endif()
+
+# An installed wheel gets its entry points from pyproject.toml.
+set(metadata ${PROJECT_BINARY_DIR}/python/kiln-${PROJECT_VERSION}.dist-info)
+file(WRITE ${metadata}/METADATA "Metadata-Version: 2.1\nName: kiln\nVersion: ${PROJECT_VERSION}\n")
+file(WRITE ${metadata}/entry_points.txt "[torch_dynamo_backends]\nkiln = kiln.torch:backend\n")

@@ -7,6 +7,7 @@ import kiln
 def private_cache(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
+        patch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path_factory.mktemp("traces")))
         for variable in ("KILN_SERVER", "KILN_CACHE_DIR"):
             patch.delenv(variable, raising=False)
         yield

@@ -1,0 +1,263 @@
+"""Trains four models through kiln and through Inductor, and compares them.
+
+./dev run -e bench python bench/training.py [--device cuda] [--check]
+
+Each trainer is a process of its own, which starts in one of these ways:
+  cold     every cache is empty
+  shared   a new machine, with a warm kiln server or with Inductor's warm Redis
+  traces   the same, and kiln too finds PyTorch's traces in Redis
+  warm     the same machine again
+The trainers of the last start then take turns at timed steps.
+"""
+
+import argparse
+import contextlib
+import copy
+import json
+import multiprocessing
+import os
+import re
+import shutil
+import statistics
+import subprocess
+import tempfile
+import time
+from collections.abc import Iterator
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import Any
+
+import torch
+import training_models as models
+
+import kiln
+
+type Figures = dict[str, Any]
+
+MATRIX_OPS = re.compile(r"mm$|attention|convolution")
+# Tokens in a batch, and in one sequence.
+SIZES = {"cpu": (512, 128), "cuda": (8192, 512)}
+CHECKED_SIZES = {"cpu": (32, 32), "cuda": (1024, 256)}
+STEPS_IN_A_TURN = {"cpu": 1, "cuda": 10}
+
+
+def check(name: str, device: str) -> Figures:
+    """Errors against eager, with dropout on, as fractions of each tensor's norm."""
+
+    def error(ours: torch.Tensor, theirs: torch.Tensor, floor: float = 0) -> float:
+        return float((ours.float() - theirs.float()).norm() / (theirs.float().norm() + floor))
+
+    model = models.build(name, device, trained=device == "cpu")
+    batches = [models.batch_for(model, device, *CHECKED_SIZES[device]) for _ in range(4)] * 5
+    runs = []
+    for trainer in (models.Trainer(copy.deepcopy(model), "kiln"), models.Trainer(model, "eager")):
+        torch.manual_seed(1)
+        output = trainer.differentiate(batches[0])
+        gradients = [x.grad for x in trainer.model.parameters()]
+        trainer.update()
+        losses = [output.loss.item(), *(trainer.step(batch).item() for batch in batches[1:])]
+        runs.append((output.logits.detach(), gradients, losses))
+    logits, gradients, losses = zip(*runs, strict=True)
+    # A key's bias has no true gradient, so its noise is judged against a typical one.
+    floor = statistics.median(float(x.norm()) for x in gradients[1]) / 10
+    return {
+        "logits": error(*logits),
+        "worst_gradient": max(error(*pair, floor) for pair in zip(*gradients, strict=True)),
+        "worst_loss": max(abs(ours / theirs - 1) for ours, theirs in zip(*losses, strict=True)),
+        "first_loss": losses[0][0],
+        "last_loss": losses[0][-1],
+    }
+
+
+class Worker:
+    def __init__(self, name: str, backend: str, device: str) -> None:
+        self._device = device
+        self._trainer = models.Trainer(models.build(name, device, trained=False), backend)
+        self._batch = models.batch_for(self._trainer.model, device, *SIZES[device])
+
+    def first_step(self) -> Figures:
+        import kiln.torch
+
+        seconds = self._time(1)
+        graphs = kiln.torch.report()
+        return {"first_s": seconds, "kiln_s": sum(graph.seconds for graph in graphs)}
+
+    def turn(self) -> float:
+        return self._time(STEPS_IN_A_TURN[self._device])
+
+    def peak(self) -> Figures:
+        """On the host, the process's resident memory."""
+        if self._device == "cuda":
+            torch.cuda.reset_peak_memory_stats()
+            self._time(1)
+            return {"peak_mib": torch.cuda.max_memory_allocated() / 2**20}
+        Path("/proc/self/clear_refs").write_text("5")
+        self._time(1)
+        status = Path("/proc/self/status").read_text()
+        return {"peak_mib": int(re.findall(r"VmHWM:\s*(\d+)", status)[0]) / 1024}
+
+    def profile(self) -> Figures:
+        """Milliseconds of a step in each outermost op, on the device."""
+        with torch.profiler.profile() as profile:
+            self._time(1)
+        ops: dict[str, float] = {}
+        pending = [event for event in profile.events() if event.cpu_parent is None]
+        while pending:
+            event = pending.pop()
+            if event.name.startswith(("aten::", "kiln::", "triton_")):
+                on_gpu = self._device == "cuda"
+                microseconds = event.device_time_total if on_gpu else event.cpu_time_total
+                ops[event.name] = ops.get(event.name, 0) + microseconds / 1000
+            else:
+                pending += event.cpu_children
+        return {"ops_ms": dict(sorted(ops.items(), key=lambda op: -op[1]))}
+
+    def _time(self, steps: int) -> float:
+        module = torch.get_device_module(self._device)
+        module.synchronize()
+        start = time.perf_counter()
+        for _ in range(steps):
+            self._trainer.step(self._batch)
+        module.synchronize()
+        return (time.perf_counter() - start) / steps
+
+
+def serve(pipe: Connection, name: str, backend: str, device: str, start: str, work: Path) -> None:
+    """Answers each name of a Worker's method with its result."""
+    local = work / f"{name}-{backend}"
+    if start != "warm":
+        shutil.rmtree(local, ignore_errors=True)
+    local.mkdir(exist_ok=True)
+    for variable in ("TORCHINDUCTOR_CACHE_DIR", "XDG_CACHE_HOME", "TMPDIR", "CUDA_CACHE_PATH"):
+        os.environ[variable] = str(local)
+    tempfile.tempdir = None
+    os.environ["KILN_SERVER"] = f"unix:{work}/kiln.socket"
+    os.environ["TORCHINDUCTOR_REDIS_URL"] = f"unix://{work}/redis.socket"
+    if start != "warm" and (backend, start) != ("kiln", "shared"):
+        from torch._inductor import config
+
+        config.fx_graph_remote_cache = config.autotune_remote_cache = True
+        torch._functorch.config.enable_remote_autograd_cache = True
+    worker = Worker(name, backend, device)
+    while method := pipe.recv():
+        pipe.send(getattr(worker, method)())
+
+
+@contextlib.contextmanager
+def shared_caches(work: Path) -> Iterator[None]:
+    commands = [
+        [kiln.PROGRAM, "serve", "--listen", f"unix:{work}/kiln.socket", "--cache-dir", "server"],
+        ["valkey-server", "--port", "0", "--unixsocket", f"{work}/redis.socket", "--save", "900 1"],
+    ]
+    with contextlib.ExitStack() as stack:
+        log = stack.enter_context((work / "servers.log").open("w"))
+        for command in commands:
+            server = stack.enter_context(
+                subprocess.Popen(command, cwd=work, stdout=log, stderr=log)
+            )
+            stack.callback(server.terminate)
+        yield
+
+
+def measure(names: list[str], options: argparse.Namespace, work: Path) -> Figures:
+    """Figures by trainer. They start side by side on a GPU, and one by one on the host."""
+    figures: Figures = {f"{x} {backend}": {} for x in names for backend in options.backends}
+    for start in options.starts:
+        pipes, processes = {}, []
+        for trainer in figures:
+            name, backend = trainer.split()
+            if start != "traces" or backend == "kiln":
+                pipes[trainer], theirs = multiprocessing.Pipe()
+                arguments = (theirs, name, backend, options.device, start, work)
+                processes.append(multiprocessing.Process(target=serve, args=arguments))
+                processes[-1].start()
+                theirs.close()
+        together = [list(pipes)] if options.device == "cuda" else [[x] for x in pipes]
+        for group in together:
+            for trainer in group:
+                pipes[trainer].send("first_step")
+            for trainer in group:
+                figures[trainer][start] = pipes[trainer].recv()
+                print(trainer, start, figures[trainer][start], flush=True)
+        if start == options.starts[-1] and options.turns:
+            time_steps(pipes, figures, options.turns)
+        for pipe, process in zip(pipes.values(), processes, strict=True):
+            pipe.send(None)
+            process.join()
+    return figures
+
+
+def time_steps(pipes: dict[str, Connection], figures: Figures, turns: int) -> None:
+    def ask(trainer: str, method: str) -> Any:
+        pipes[trainer].send(method)
+        return pipes[trainer].recv()
+
+    for trainer in pipes:
+        figures[trainer] |= ask(trainer, "peak")
+    rounds = [[ask(trainer, "turn") for trainer in pipes] for _ in range(turns)]
+    for trainer, seconds in zip(pipes, zip(*rounds, strict=True), strict=True):
+        figures[trainer]["step_ms"] = 1000 * statistics.median(seconds)
+        print(trainer, figures[trainer], flush=True)
+    for trainer in pipes:
+        figures[trainer] |= ask(trainer, "profile")
+
+
+def summarize(figures: Figures, options: argparse.Namespace) -> None:
+    ratios: dict[str, list[float]] = {}
+    for name in options.models:
+        ours, theirs = figures[f"{name} kiln"], figures.get(f"{name} inductor", {})
+        for start in options.starts:
+            first, own = ours[start]["first_s"], ours[start]["kiln_s"]
+            rest = first - own - ours.get("step_ms", 0) / 1000
+            print(f"{name}, {start}: {rest / first:.0%} of {first:.1f} s is PyTorch's tracing")
+            if peer := theirs.get("shared" if start == "traces" else start):
+                ratios.setdefault(f"first step, {start}", []).append(peer["first_s"] / first)
+        if "ops_ms" in ours:
+            others = {op: ms for op, ms in ours["ops_ms"].items() if not MATRIX_OPS.search(op)}
+            share = sum(ms for op, ms in others.items() if "kiln::" in op) / sum(others.values())
+            print(f"{name}: {share:.0%} of non-matrix time is in kiln's kernels")
+        for key in ours.keys() & theirs.keys() & {"step_ms", "peak_mib"}:
+            ratios.setdefault(key, []).append(theirs[key] / ours[key])
+    for key, values in ratios.items():
+        each = " ".join(f"{value:.2f}" for value in values)
+        print(f"Inductor / kiln, {key}: {statistics.geometric_mean(values):.2f} ({each})")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
+    )
+    add = parser.add_argument
+    add("--device", choices=SIZES, default="cpu")
+    add("--models", nargs="+", choices=models.MODELS, default=list(models.MODELS))
+    add("--backends", nargs="+", default=["kiln", "inductor"], help="eager is one too")
+    starts = ["cold", "traces", "shared", "warm"]
+    add("--starts", nargs="+", choices=starts, default=starts)
+    add("--turns", type=int, default=5)
+    add("--work", type=Path, help="keeps the caches for a later run; cold needs it empty")
+    add("--json", type=Path, help="receives every figure, with the time in each op")
+    add("--check", action="store_true", help="compare twenty steps with eager instead")
+    options = parser.parse_args()
+    # No trainer's clock includes importing PyTorch and the models.
+    multiprocessing.set_start_method("fork")
+
+    if options.check:
+        for name in options.models:
+            print(name, check(name, options.device), flush=True)
+        return
+    figures: Figures = {}
+    with tempfile.TemporaryDirectory() as temporary:
+        work = (options.work or Path(temporary)).resolve()
+        work.mkdir(exist_ok=True)
+        groups = [options.models] if options.device == "cuda" else [[x] for x in options.models]
+        with shared_caches(work):
+            for names in groups:
+                figures |= measure(names, options, work)
+    if options.json:
+        options.json.write_text(json.dumps(figures, indent=1))
+    if "kiln" in options.backends:
+        summarize(figures, options)
+
+
+if __name__ == "__main__":
+    main()

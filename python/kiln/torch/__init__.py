@@ -1,0 +1,10 @@
+"""kiln as a backend of torch.compile.
+
+model = torch.compile(model, backend="kiln")
+print(kiln.torch.report())
+"""
+
+from kiln.torch._backend import backend
+from kiln.torch._report import GraphReport, Report, report
+
+__all__ = ["GraphReport", "Report", "backend", "report"]

@@ -1,0 +1,197 @@
+"""Writes the Python function that runs a schedule.
+
+Every tensor that ATen or the caller sees has the strides that PyTorch traced. So a chain of views
+is one `_reinterpret` of its base, and costs nothing at all if only regions use it.
+"""
+
+import math
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import sympy
+import torch
+from torch import fx
+from torch.utils._sympy.printers import PythonPrinter
+
+from kiln.torch._export import Export, Request
+from kiln.torch._placement import Placement, fake, is_update
+from kiln.torch._regions import Region
+from kiln.torch._sizes import SYMBOLIC, expression, memory_order, row_major_strides, same
+
+aten = torch.ops.aten
+
+# These bindings take microseconds less than torch.ops, and their results are always row-major.
+_PRODUCTS = {aten.mm.default: "mm", aten.addmm.default: "addmm", aten.bmm.default: "bmm"}
+
+
+def _restride(tensor: torch.Tensor, strides: Sequence[int]) -> torch.Tensor:
+    """For the rare op whose result is not laid out as its meta function says."""
+    axes = zip(tensor.shape, tensor.stride(), strides, strict=True)
+    if all(size == 1 or given == wanted for size, given, wanted in axes):
+        return tensor
+    return tensor.new_empty_strided(tensor.shape, strides).copy_(tensor)
+
+
+RUNTIME = {
+    "math": math,
+    "operator": operator,
+    "torch": torch,
+    "_reinterpret": torch._C._dynamo.guards._reinterpret_tensor,
+    "_restride": _restride,
+}
+"""The globals of the code, besides its constants and its kernels `_kernel0`, `_kernel1`, ..."""
+
+
+class Code:
+    """`source` defines `run(inputs)`, which empties the list, so that inputs are freed early."""
+
+    def __init__(
+        self, module: fx.GraphModule, placement: Placement, steps: Sequence[fx.Node | Region]
+    ) -> None:
+        self.constants: dict[str, Any] = {}
+        self.requests: dict[Request, list[Region]] = {}
+        self._module = module
+        self._placement = placement
+        self._prelude: dict[str, str] = {}  # Globals, by the code that gives each.
+        self._lines: list[list[str]] = []  # For each step.
+        self._last_use: dict[str, int] = {}
+        self._checked: set[fx.Node] = set()
+
+        self._start(module.graph.find_nodes(op="placeholder"))
+        for step in steps:
+            self._lines.append([])
+            if isinstance(step, Region):
+                self._launch(step)
+            else:
+                self._call(step)
+        for name, step_number in self._last_use.items():
+            if step_number < len(steps):
+                self._lines[step_number].append(f"del {name}")
+        header = [f"{name} = {code}" for code, name in self._prelude.items()]
+        body = [f"    {line}" for lines in self._lines for line in lines]
+        self.source = "\n".join([*header, "def run(_inputs):", *body, ""])
+
+    def _start(self, inputs: Sequence[fx.Node]) -> None:
+        self._lines.append([])
+        self._emit(f"[{', '.join(map(self._variable, inputs))}] = _inputs")
+        self._emit("_inputs.clear()")
+        for symbol, code in self._placement.symbols.items():
+            self._emit(f"{symbol} = {code}")
+
+    def _call(self, node: fx.Node) -> None:
+        if node.op == "output":
+            self._emit(f"return {self._spell(node.args[0])}")
+            return
+        if node.op == "get_attr":
+            code = self._constant(operator.attrgetter(node.target)(self._module))
+        elif node.target is operator.getitem:
+            code = f"{self._spell(node.args[0])}[{self._spell(node.args[1])}]"
+        else:
+            keywords = [f"{name}={self._spell(value)}" for name, value in node.kwargs.items()]
+            code = f"{self._callee(node)}({', '.join([*map(self._spell, node.args), *keywords])})"
+        self._emit(f"{self._variable(node)} = {code}")
+
+    def _callee(self, node: fx.Node) -> str:
+        if node.target in _PRODUCTS:
+            code = f"torch.{_PRODUCTS[node.target]}"
+        elif isinstance(node.target, torch._ops.OpOverload | torch._ops.OpOverloadPacket):
+            code = f"operator.attrgetter({str(node.target)!r})(torch.ops)"
+        elif node.target.__module__ == "_operator":
+            code = f"operator.{node.target.__name__}"
+        else:
+            return self._constant(node.target)
+        return self._prelude.setdefault(code, f"_{node.name}")
+
+    def _launch(self, region: Region) -> None:
+        export = Export(self._placement, region)
+        self.requests.setdefault(export.request, []).append(region)
+        kernel = f"_kernel{list(self.requests).index(export.request)}"
+        arguments = [self._variable(node) for node in export.inputs]
+        arguments += [self._empty([0, *x], torch.uint8, export.device) for x in export.carriers]
+        if export.scalars:
+            numbers = [
+                f"{self._spell(x)}.item()" if isinstance(x, fx.Node) else self._spell(x)
+                for x in export.scalars
+            ]
+            arguments.append(f"scalars=[{', '.join(numbers)}]")
+        # With no input to follow, a kernel would not know where to allocate.
+        if any(map(is_update, region.outputs)) or not (export.inputs or export.carriers):
+            arguments.append(f"out=[{', '.join(map(self._destination, region.outputs))}]")
+        results = ", ".join(map(self._variable, region.outputs))
+        self._emit(f"[{results}] = {kernel}({', '.join(arguments)})")
+        for node in region.outputs:
+            self._dress(node)
+
+    def _destination(self, node: fx.Node) -> str:
+        tensor = fake(node)
+        order = memory_order(tensor) or range(tensor.dim())
+        shape = [tensor.shape[axis] for axis in order]
+        if not is_update(node):
+            return self._empty(shape, tensor.dtype, tensor.device)
+        target = node.all_input_nodes[0]
+        if list(order) == sorted(order):
+            return self._variable(target)
+        return self._reinterpreted(target, shape, row_major_strides(shape))
+
+    def _dress(self, node: fx.Node) -> None:
+        """Gives a kernel's row-major output the dtype and strides that PyTorch expects."""
+        tensor = fake(node)
+        if is_update(node):
+            if node.users:
+                self._emit(f"{node.name} = {node.all_input_nodes[0].name}")
+            return
+        if tensor.dtype == torch.bool:
+            self._emit(f"{node.name} = {node.name}.view(torch.bool)")
+        is_row_major = all(map(same, tensor.stride(), row_major_strides(tensor.shape)))
+        if not is_row_major and memory_order(tensor) is not None:
+            self._emit(f"{node.name} = {self._reinterpreted(node, tensor.shape, tensor.stride())}")
+
+    def _view(self, node: fx.Node) -> str:
+        base = self._placement.base(node)
+        is_trusted = self._placement.is_computed(base) or base.target in _PRODUCTS
+        if not is_trusted and base not in self._checked:
+            self._checked.add(base)
+            name, strides = base.name, self._spell(fake(base).stride())
+            self._emit(f"if {name}.stride() != {strides}: {name} = _restride({name}, {strides})")
+        offset = fake(node).storage_offset() - fake(base).storage_offset()
+        return self._reinterpreted(base, fake(node).shape, fake(node).stride(), offset)
+
+    def _reinterpreted(
+        self, base: fx.Node, shape: Sequence[Any], strides: Sequence[Any], offset: Any = 0
+    ) -> str:
+        geometry = ", ".join(map(self._spell, (tuple(shape), tuple(strides), offset)))
+        return f"_reinterpret({self._variable(base)}, {geometry})"
+
+    def _empty(self, shape: Sequence[Any], dtype: torch.dtype, device: torch.device) -> str:
+        options = f"dtype={dtype}, device={self._spell(device)}"
+        return f"torch.empty({self._spell(tuple(shape))}, {options})"
+
+    def _spell(self, value: Any) -> str:
+        if isinstance(value, fx.Node):
+            if self._placement.is_size(value):
+                return self._spell(fake(value))
+            return self._view(value) if value in self._placement.views else self._variable(value)
+        if isinstance(value, (*SYMBOLIC, sympy.Basic)):
+            return str(PythonPrinter().doprint(expression(value)))
+        if isinstance(value, list):
+            return f"[{', '.join(map(self._spell, value))}]"
+        if isinstance(value, tuple):
+            return f"({''.join(f'{self._spell(item)}, ' for item in value).rstrip()})"
+        if isinstance(value, dict):
+            return f"{{{', '.join(f'{key!r}: {self._spell(x)}' for key, x in value.items())}}}"
+        if value is None or type(value) in (bool, int, str):
+            return repr(value)
+        return self._constant(value)
+
+    def _constant(self, value: Any) -> str:
+        name = f"_constant{len(self.constants)}"
+        self.constants[name] = value
+        return name
+
+    def _variable(self, node: fx.Node) -> str:
+        self._last_use[node.name] = len(self._lines) - 1
+        return str(node.name)
+
+    def _emit(self, line: str) -> None:
+        self._lines[-1].append(line)

@@ -1,0 +1,99 @@
+"""The ops that AOTAutograd breaks into ones that kiln has.
+
+An op is listed only if its pieces fuse and keep its meaning. So convolutions, pooling, attention
+and every op that draws random numbers stay whole.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch._decomp import get_decompositions
+
+from kiln.torch._sizes import memory_order, same
+
+aten = torch.ops.aten
+
+_PYTORCHS_OWN = """
+    _softmax _softmax_backward_data _safe_softmax _log_softmax _log_softmax_backward_data logsumexp
+    elu elu_backward celu gelu_backward glu glu_backward hardshrink hardsigmoid hardsigmoid_backward
+    hardswish hardswish_backward hardtanh hardtanh_backward leaky_relu leaky_relu_backward
+    log_sigmoid_backward mish mish_backward _prelu_kernel _prelu_kernel_backward sigmoid_backward
+    silu_backward softplus softplus_backward softshrink tanh_backward threshold threshold_backward
+    native_dropout_backward
+    binary_cross_entropy_with_logits huber_loss huber_loss_backward mse_loss mse_loss_backward
+    nll_loss_forward nll_loss2d_forward smooth_l1_loss smooth_l1_loss_backward
+    native_batch_norm _native_batch_norm_legit _native_batch_norm_legit_functional
+    _native_batch_norm_legit_no_training native_batch_norm_backward cudnn_batch_norm
+    cudnn_batch_norm_backward native_group_norm native_group_norm_backward _fused_rms_norm
+    _fused_rms_norm_backward _weight_norm_interface
+    all count_nonzero nansum std std_mean
+    deg2rad rad2deg frac heaviside isinf isneginf isposinf logaddexp masked_fill nan_to_num xlogy
+    detach _unsafe_view _reshape_alias select_backward slice_backward stack unbind
+    pixel_shuffle pixel_unshuffle
+"""
+
+
+def _split(x: torch.Tensor, sizes: Sequence[int], dim: int = 0) -> list[torch.Tensor]:
+    """Slices are views that PyTorch's partitioner and kiln both see through."""
+    starts = [sum(sizes[:piece]) for piece in range(len(sizes) + 1)]
+    return [aten.slice(x, dim, *starts[piece : piece + 2]) for piece in range(len(sizes))]
+
+
+def _cat(pieces: Sequence[torch.Tensor], dim: int = 0) -> Any:
+    """Drops empty pieces, such as a fresh key-value cache, which may have any rank."""
+    kept = [piece for piece in pieces if not any(same(size, 0) for size in piece.shape)]
+    if len(kept) in (0, len(pieces)):
+        return NotImplemented
+    dtype = functools.reduce(torch.promote_types, (piece.dtype for piece in pieces))
+    return torch.cat([piece.to(dtype) for piece in kept], dim)
+
+
+def _dropout(x: torch.Tensor, p: float, train: bool | None) -> Any:
+    """Draws the mask that eager mode would, and leaves the rest to fuse.
+
+    On a GPU the mask depends on how ATen's kernel spreads its threads, so that kernel stays whole.
+    """
+    order = memory_order(torch.empty_like(x))
+    if x.device.type != "cpu" or train is False or not 0 < p < 1 or order is None:
+        return NotImplemented
+    # The draw follows x's order in memory. It does not read x, so it does not split x's region.
+    blank = torch.empty([x.shape[axis] for axis in order], dtype=torch.bool, device=x.device)
+    mask = aten.bernoulli.p(blank, 1 - p).permute([order.index(axis) for axis in range(x.dim())])
+    return x * mask * (1 / (1 - p)), mask
+
+
+def _nll_loss_backward(
+    grad: torch.Tensor,
+    x: torch.Tensor,
+    target: torch.Tensor,
+    weight: torch.Tensor | None,
+    reduction: int,
+    ignore_index: int,
+    total_weight: torch.Tensor,
+) -> torch.Tensor:
+    """Compares where PyTorch's own scatters, so that the one-hot matrix is never stored."""
+    mean, axis = 1, min(x.dim() - 1, 1)
+    is_counted = target != ignore_index
+    grad = grad / total_weight if reduction == mean else grad
+    if weight is not None:
+        grad = grad * weight[torch.where(is_counted, target, 0).unsqueeze(0)].squeeze(0)
+    grad = torch.where(is_counted, -grad, 0)
+    if x.dim() == 1:
+        target, grad = target.reshape(()), grad.reshape(())
+    classes = torch.arange(x.shape[axis], device=x.device).view(-1, *[1] * (x.dim() - axis - 1))
+    return torch.where(classes == target.unsqueeze(axis), grad.unsqueeze(axis), 0)
+
+
+@functools.cache
+def decompositions() -> dict[Any, Callable[..., Any]]:
+    ops = [getattr(aten, name) for name in _PYTORCHS_OWN.split()]
+    return {
+        **get_decompositions([*ops, aten.split.Tensor, aten.unsafe_split.Tensor]),
+        aten.split_with_sizes.default: _split,
+        aten.cat.default: _cat,
+        aten.native_dropout.default: _dropout,
+        aten.nll_loss_backward.default: _nll_loss_backward,
+        aten.nll_loss2d_backward.default: _nll_loss_backward,
+    }

@@ -1,0 +1,202 @@
+"""Translations of elementwise ops, casts and constants."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch._prims_common import ELEMENTWISE_TYPE_PROMOTION_KIND, elementwise_dtypes
+
+from kiln.builder import Value
+from kiln.torch._table import TABLE, Call, Operand, Tensor, require, translates
+
+aten, prims = torch.ops.aten, torch.ops.prims
+
+
+def _arithmetic(op: str, c: Call, *operands: Operand) -> Value:
+    return c.g.op(op, *map(c.widen, operands))
+
+
+def _rounding(op: str, c: Call, x: Tensor) -> Value:
+    return c.widen(x).op(op) if c.dtype.is_floating_point else x
+
+
+def _comparison(op: str, c: Call, a: Operand, b: Operand) -> Value:
+    fakes = (x.fake if isinstance(x, Tensor) else x for x in (a, b))
+    _, common = elementwise_dtypes(
+        *fakes, type_promotion_kind=ELEMENTWISE_TYPE_PROMOTION_KIND.DEFAULT
+    )
+    return c.g.op(op, c.cast(a, common), c.cast(b, common))
+
+
+def _logical(op: str, c: Call, a: Tensor, b: Tensor) -> Value:
+    return c.g.op(op, c.cast(a), c.cast(b))
+
+
+def _remainder(op: str, c: Call, a: Operand, b: Operand) -> Value:
+    _require_safe_divisor(c, b)
+    return _arithmetic(op, c, a, b)
+
+
+def _require_safe_divisor(c: Call, divisor: Operand) -> None:
+    is_safe = c.dtype.is_floating_point or (isinstance(divisor, int) and divisor != 0)
+    require(is_safe, "an integer divisor that may be zero, which PyTorch reports")
+
+
+def _add_family(entry: Callable[..., Value], same_names: str, **others: str) -> None:
+    for theirs, ours in ({name: name for name in same_names.split()} | others).items():
+        TABLE[getattr(aten, theirs)] = partial(entry, ours)
+
+
+_add_family(
+    _arithmetic,
+    "neg abs sign relu sqrt rsqrt exp expm1 log log1p sin cos tanh erf atan lgamma sigmoid silu "
+    "mul maximum minimum atan2 hypot copysign",
+    reciprocal="recip",
+    sgn="sign",
+    clamp_min="maximum",
+    clamp_max="minimum",
+    bitwise_and="bit_and",
+    bitwise_or="bit_or",
+    bitwise_xor="bit_xor",
+    bitwise_left_shift="shl",
+    bitwise_right_shift="shr",
+)
+_add_family(_rounding, "floor ceil trunc")
+_add_family(_comparison, "ne lt le gt ge", eq="equal")
+_add_family(_logical, "", logical_and="bit_and", logical_or="bit_or", logical_xor="bit_xor")
+_add_family(_remainder, "fmod", remainder="rem")
+TABLE[aten.round.default] = partial(_rounding, "round")
+
+
+def _scaled(c: Call, value: Value, factor: Operand) -> Value:
+    return value if isinstance(factor, int | float) and factor == 1 else value * c.widen(factor)
+
+
+@translates(aten.add)
+def _add(c: Call, a: Operand, b: Operand, alpha: Operand = 1) -> Value:
+    total = c.widen(a) + _scaled(c, c.widen(b), alpha)
+    return total.ne(0) if c.dtype == torch.bool else total
+
+
+@translates(aten.sub)
+def _sub(c: Call, a: Operand, b: Operand, alpha: Operand = 1) -> Value:
+    return c.widen(a) - _scaled(c, c.widen(b), alpha)
+
+
+@translates(aten.rsub)
+def _rsub(c: Call, a: Operand, b: Operand, alpha: Operand = 1) -> Value:
+    return _sub(c, b, a, alpha)
+
+
+@translates(aten.div)
+def _div(c: Call, a: Operand, b: Operand, rounding_mode: str | None = None) -> Value:
+    _require_safe_divisor(c, b)
+    x, y = c.widen(a), c.widen(b)
+    if c.dtype.is_floating_point:
+        require(rounding_mode is None, "a rounded quotient of floats")
+    elif rounding_mode == "floor":
+        return x / y - x.op("rem", y).ne(x.op("fmod", y)).cast(x.dtype)
+    return x / y
+
+
+@translates(aten.floor_divide)
+def _floor_divide(c: Call, a: Operand, b: Operand) -> Value:
+    return _div(c, a, b, "floor")
+
+
+@translates(aten.addcmul)
+def _addcmul(c: Call, x: Tensor, a: Tensor, b: Tensor, value: Operand = 1) -> Value:
+    return c.widen(x) + _scaled(c, c.widen(a), value) * c.widen(b)
+
+
+@translates(aten.addcdiv)
+def _addcdiv(c: Call, x: Tensor, a: Tensor, b: Tensor, value: Operand = 1) -> Value:
+    return c.widen(x) + _scaled(c, c.widen(a), value) / c.widen(b)
+
+
+@translates(aten.lerp)
+def _lerp(c: Call, start: Tensor, end: Tensor, weight: Operand) -> Value:
+    a, b, w = c.widen(start), c.widen(end), c.widen(weight)
+    is_near_start = w.abs() < 0.5
+    return c.g.where(is_near_start, a, b) + c.g.where(is_near_start, w, w - 1) * (b - a)
+
+
+@translates(aten.pow)
+def _pow(c: Call, base: Operand, exponent: Operand) -> Value:
+    x, is_float = c.widen(base), c.dtype.is_floating_point
+    if isinstance(exponent, int | float):
+        if abs(exponent) == 0.5:
+            return x.sqrt() if exponent > 0 else x.rsqrt()
+        if exponent in range(-2 if is_float else 0, 5):
+            return x ** int(exponent)
+    require(is_float, "a power of integers")
+    return x ** c.widen(exponent)
+
+
+@translates(aten.clamp)
+def _clamp(c: Call, x: Tensor, min: Operand | None = None, max: Operand | None = None) -> Value:
+    raised = c.widen(x) if min is None else c.widen(x).maximum(c.widen(min))
+    return raised if max is None else raised.minimum(c.widen(max))
+
+
+@translates(aten.gelu)
+def _gelu(c: Call, x: Tensor, approximate: str = "none") -> Value:
+    return c.widen(x).op("gelu_tanh" if approximate == "tanh" else "gelu")
+
+
+@translates(aten.logical_not)
+def _logical_not(c: Call, x: Tensor) -> Value:
+    return x.equal(0)
+
+
+@translates(aten.bitwise_not)
+def _bitwise_not(c: Call, x: Tensor) -> Value:
+    return x.equal(0) if c.dtype == torch.bool else ~x
+
+
+@translates(aten.isnan)
+def _isnan(c: Call, x: Tensor) -> Value:
+    return x.ne(x)
+
+
+@translates(aten.where.self)
+def _where(c: Call, condition: Tensor, a: Tensor, b: Tensor) -> Value:
+    return c.g.where(condition, c.cast(a), c.cast(b))
+
+
+@translates(aten._to_copy, aten.clone, aten.lift_fresh_copy, prims.convert_element_type)
+def _convert(c: Call, x: Tensor, *_: Any, **__: Any) -> Value:
+    return c.cast(x)
+
+
+@translates(aten.copy.default, aten.copy_.default, aten.fill)
+def _copy(c: Call, _: Tensor, source: Operand, non_blocking: bool = False) -> Value:
+    return c.cast(source).broadcast_to(c.shape)
+
+
+@translates(aten.scalar_tensor)
+def _filled(c: Call, value: Operand, **_: Any) -> Value:
+    return c.cast(value).broadcast_to(c.shape)
+
+
+translates(aten.full, aten.full_like)(lambda c, _, value, **__: _filled(c, value))
+translates(aten.new_full)(lambda c, _, size, value, **__: _filled(c, value))
+translates(aten.zeros, aten.zeros_like, aten.new_zeros, aten.zero)(
+    lambda c, *_, **__: _filled(c, 0)
+)
+translates(aten.ones, aten.ones_like, aten.new_ones)(lambda c, *_, **__: _filled(c, 1))
+
+
+@translates(prims.iota)
+def _iota(c: Call, *_: Any, start: Operand, step: Operand, **__: Any) -> Value:
+    is_whole = all(isinstance(number, int | torch.SymInt) for number in (start, step))
+    dtype = torch.float64 if c.dtype.is_floating_point and not is_whole else torch.int64
+    first = c.cast(start, dtype)
+    return c.g.iota(c.shape[0], first.dtype) * c.cast(step, dtype) + first
+
+
+@translates(aten.arange)
+def _arange(c: Call, *bounds: Operand, **_: Any) -> Value:
+    start, step = bounds[0] if len(bounds) > 1 else 0, bounds[2] if len(bounds) > 2 else 1
+    return _iota(c, start=start, step=step)

@@ -1,0 +1,150 @@
+"""Translations of views, and of ops that move elements to fixed places."""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import torch
+
+from kiln.builder import Value
+from kiln.torch._sizes import Size, same, surely
+from kiln.torch._table import TABLE, Call, Operand, Tensor, axis_of, require, reshaped, translates
+
+aten, prims = torch.ops.aten, torch.ops.prims
+
+
+@translates(aten.view.default, aten.squeeze, aten.unsqueeze, aten.alias, view=True)
+def _reshape(c: Call, x: Tensor, *_: Any) -> Value:
+    return reshaped(x, x.shape, c.shape)
+
+
+@translates(aten.permute, view=True)
+def _permute(c: Call, x: Tensor, dims: Sequence[int]) -> Value:
+    return x.permute([dim % x.rank for dim in dims])
+
+
+@translates(aten.t, aten.transpose.int, view=True)
+def _transpose(c: Call, x: Tensor, dim0: int = 0, dim1: int = -1) -> Value:
+    order = list(range(x.rank))
+    if order:
+        order[dim0], order[dim1] = order[dim1], order[dim0]
+    return x.permute(order)
+
+
+@translates(aten.expand, view=True)
+def _expand(c: Call, x: Tensor, *_: Any, **__: Any) -> Value:
+    return x.broadcast_to(c.shape)
+
+
+@translates(prims.broadcast_in_dim, view=True)
+def _broadcast_in_dim(c: Call, x: Tensor, _: Any, dims: Sequence[int]) -> Value:
+    sizes = dict(zip(dims, x.shape, strict=True))
+    return x.reshape([sizes.get(axis, 1) for axis in range(len(c.shape))]).broadcast_to(c.shape)
+
+
+def _from_front(position: Size | None, extent: Size) -> Any:
+    if position is None or surely(position >= 0):
+        return 0 if position is None else position
+    require(surely(position < 0), "a position whose sign is not known")
+    return (
+        extent + position if surely(extent + position >= 0) else torch.sym_max(extent + position, 0)
+    )
+
+
+@translates(aten.slice.Tensor, view=True)
+def _slice(
+    c: Call, x: Tensor, dim: int = 0, start: Size | None = None, end: Any = None, step: int = 1
+) -> Value:
+    require(isinstance(step, int), "a step that varies")
+    return x.slice(dim, _from_front(start, x.shape[dim]), c.shape[dim], step)
+
+
+@translates(aten.select.int, view=True)
+def _select(c: Call, x: Tensor, dim: int, index: Size) -> Value:
+    return x.slice(dim, _from_front(index, x.shape[dim]), 1).squeeze(dim)
+
+
+def _overwritten(base: Tensor, axis: int, start: Any, piece: Value, length: Size) -> Value:
+    end = start + length
+    before = [] if same(start, 0) else [base.slice(axis, 0, start)]
+    after = [] if same(end, base.shape[axis]) else [base.slice(axis, end, base.shape[axis] - end)]
+    return base.builder.concat([*before, piece, *after], axis)
+
+
+@translates(aten.slice_scatter)
+def _slice_scatter(
+    c: Call,
+    base: Tensor,
+    source: Tensor,
+    dim: int = 0,
+    start: Size | None = None,
+    end: Any = None,
+    step: int = 1,
+) -> Value:
+    require(same(step, 1), "a slice with a step")
+    start = _from_front(start, base.shape[dim])
+    return _overwritten(base, dim, start, c.cast(source), source.shape[dim])
+
+
+@translates(aten.select_scatter)
+def _select_scatter(c: Call, base: Tensor, source: Tensor, dim: int, index: Size) -> Value:
+    piece = c.cast(source).unsqueeze(axis_of(base, dim))
+    return _overwritten(base, dim, _from_front(index, base.shape[dim]), piece, 1)
+
+
+@translates(aten.cat)
+def _cat(c: Call, pieces: Sequence[Tensor], dim: int = 0) -> Value:
+    return c.g.concat([c.cast(piece) for piece in pieces], dim)
+
+
+@translates(aten.constant_pad_nd)
+def _pad(c: Call, x: Tensor, pad: Sequence[Any], value: Operand = 0) -> Value:
+    require(all(surely(n >= 0) or surely(n <= 0) for n in pad), "a pad whose sign is not known")
+    require(isinstance(value, int | float), "a fill that varies")
+    pads: list[list[Any]] = [[0, 0] for _ in x.shape]
+    kept: Value = x
+    for axis, sides in zip(
+        range(-1, -x.rank - 1, -1), zip(pad[::2], pad[1::2], strict=True), strict=False
+    ):
+        pads[axis] = [n if surely(n >= 0) else 0 for n in sides]
+        kept = kept.slice(axis, pads[axis][0] - sides[0], c.shape[axis] - sum(pads[axis]))
+    fill = c.g.definitions[c.cast(value)][2]["value"]
+    return kept.op("pad", pads=pads, value=fill)
+
+
+@translates(aten.flip, prims.rev)
+def _flip(c: Call, x: Tensor, dims: Sequence[int]) -> Value:
+    flipped: Value = x
+    for dim in dims:
+        flipped = flipped.flip(axis_of(x, dim))
+    return flipped
+
+
+@translates(aten.roll)
+def _roll(c: Call, x: Tensor, shifts: Sequence[int], dims: Sequence[int] = ()) -> Value:
+    require(all(isinstance(shift, int) for shift in shifts), "a shift that varies")
+    rolled = x if dims else x.reshape([x.fake.numel()])
+    for shift, dim in zip(shifts, dims or [0], strict=True):
+        rolled = rolled.roll(axis_of(x, dim), shift)
+    return rolled.reshape(c.shape)
+
+
+@translates(aten.repeat)
+def _repeat(c: Call, x: Tensor, repeats: Sequence[Any]) -> Value:
+    tiled = x.reshape([1] * (len(repeats) - x.rank) + x.shape)
+    sizes = [1] * (len(repeats) - x.rank) + x.shape
+    for axis, count in enumerate(repeats):
+        if not same(count, 1):
+            tiled = tiled.unsqueeze(axis).broadcast_to([*sizes[:axis], count, *sizes[axis:]])
+            sizes[axis] = c.shape[axis]
+            tiled = tiled.reshape(sizes)
+    return tiled
+
+
+def _triangle(op: str, c: Call, x: Tensor, diagonal: int = 0) -> Value:
+    require(isinstance(diagonal, int), "a diagonal that varies")
+    return x.op(op, diagonal=diagonal)
+
+
+TABLE[aten.triu] = partial(_triangle, "triu")
+TABLE[aten.tril] = partial(_triangle, "tril")

@@ -1,0 +1,207 @@
+"""Decides for each node of an FX graph whether kiln or ATen runs it."""
+
+import operator
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import sympy
+import torch
+from torch import fx
+
+from kiln.builder import Value
+from kiln.torch import _elementwise, _indexing, _layout, _reductions  # noqa: F401 (they fill TABLE)
+from kiln.torch._sizes import SYMBOLIC, expression, geometry, memory_order, same, symbols_of
+from kiln.torch._table import (
+    DTYPES,
+    TABLE,
+    VIEWS,
+    Call,
+    Sketch,
+    Tensor,
+    Unsupported,
+    require,
+    retyped,
+)
+
+aten = torch.ops.aten
+
+_MAX_RANK = 8
+_CASTS = (aten._to_copy.default, torch.ops.prims.convert_element_type.default)
+_PRODUCTS = ("mm", "bmm", "convolution", "attention")
+
+
+def fake(node: fx.Node) -> Any:
+    return node.meta.get("val")
+
+
+def is_update(node: fx.Node) -> bool:
+    return node.target is aten.copy_.default
+
+
+class Placement:
+    """Each node is a graph input, a size, an op for ATen, or translated.
+
+    A translated node is a view, which costs nothing and is repeated wherever it is used, or it is
+    computed by a region. An op with several results is translated at its getitem nodes.
+    """
+
+    def __init__(self, graph: fx.Graph, refusals: Mapping[fx.Node, str]) -> None:
+        self.nodes: list[fx.Node] = list(graph.nodes)
+        self.position = {node: position for position, node in enumerate(self.nodes)}
+        self.sketch = Sketch()
+        self.symbols: dict[sympy.Symbol, str] = {}  # Each with the Python code that reads it.
+        self.values: dict[fx.Node, Value] = {}
+        self.views: set[fx.Node] = set()
+        self.reasons: dict[fx.Node, str] = {}  # Why ATen runs each of its nodes.
+        self._tensors: dict[fx.Node, Tensor] = {}
+        self._tuples: dict[fx.Node, tuple[Value | None, ...]] = {}
+
+        for node in graph.find_nodes(op="placeholder"):
+            self._bind_symbols(node)
+        for node in self.nodes:
+            if node.op != "placeholder" and not self.is_size(node):
+                try:
+                    require(node not in refusals, refusals.get(node, ""))
+                    self._translate(node)
+                except Unsupported as reason:
+                    self.reasons[node] = str(reason)
+        self._keep_sparse_layouts()
+        self.barriers = {node for node in self.reasons if _mutates(node)}
+        self._repeated = {node for node in self.values if self._is_cheaper_to_repeat(node)}
+
+    def is_size(self, node: fx.Node) -> bool:
+        """Whether the node is a number that follows from the inputs' sizes."""
+        return isinstance(fake(node), SYMBOLIC) and symbols_of([fake(node)]) <= self.symbols.keys()
+
+    def is_computed(self, node: fx.Node) -> bool:
+        return node in self.values and node not in self.views
+
+    def is_inlined(self, node: fx.Node) -> bool:
+        """Whether every region that uses the node works it out afresh."""
+        return node in self.views or node in self._repeated
+
+    def base(self, node: fx.Node) -> fx.Node:
+        while node in self.views:
+            node = node.all_input_nodes[0]
+        return node
+
+    def reads(self, node: fx.Node) -> list[fx.Node]:
+        """The nodes that must have been computed for this one."""
+        if node in self.reasons:
+            found = [self.base(x) for x in node.all_input_nodes if not self.is_size(x)]
+        else:
+            found = list(self._leaves(self.values[node], set()))
+        return list(dict.fromkeys(found))
+
+    def _leaves(self, value: Value, seen: set[Value]) -> Iterator[fx.Node]:
+        if value in seen:
+            return
+        seen.add(value)
+        if not isinstance(value, Tensor):
+            for operand in self.sketch.definitions[value][1]:
+                yield from self._leaves(operand, seen)
+        elif self.is_inlined(value.node):
+            yield from self._leaves(self.values[value.node], seen)
+        else:
+            yield value.node
+
+    def _bind_symbols(self, node: fx.Node) -> None:
+        value, sources = fake(node), []
+        if isinstance(value, SYMBOLIC):
+            sources = [(value, node.name)]
+        elif isinstance(value, torch.Tensor) and value.layout == torch.strided:
+            calls = [
+                f"{name}({axis})" for name in ("size", "stride") for axis in range(value.dim())
+            ]
+            codes = [f"{node.name}.{call}" for call in (*calls, "storage_offset()")]
+            sources = list(zip(geometry(value), codes, strict=True))
+        for number, code in sources:
+            if isinstance(number, SYMBOLIC) and expression(number).is_Symbol:
+                self.symbols.setdefault(expression(number), code)
+
+    def _translate(self, node: fx.Node) -> None:
+        if node.target is operator.getitem and node.args[0] in self._tuples:
+            part = self._tuples[node.args[0]][node.args[1]]
+            if part is not None and fake(node) is not None:
+                self.values[node] = retyped(part, fake(node).dtype)
+            return
+        key = node.target if node.target in TABLE else getattr(node.target, "overloadpacket", None)
+        if key not in TABLE:
+            is_product = any(word in str(key).rpartition(".")[2] for word in _PRODUCTS)
+            raise Unsupported("left to the vendor's library" if is_product else "no translation")
+        is_tuple = isinstance(fake(node), tuple | list)
+        results = [x for x in fake(node) if x is not None] if is_tuple else [fake(node)]
+        for result in results:
+            self._check(result)
+        require(bool(results) and not node.kwargs.get("pin_memory"), "no plain result")
+        require(not is_tuple or all(memory_order(x) is not None for x in results), "gaps in memory")
+        if is_update(node):
+            self._check_update(node)
+
+        call = Call(self.sketch, results[0])
+        args, kwargs = fx.map_arg((node.args, node.kwargs), lambda x: self._operand(x, call))
+        value = TABLE[key](call, *args, **kwargs)
+        if isinstance(value, tuple):
+            self._tuples[node] = value
+            return
+        self.values[node] = retyped(value, call.dtype)
+        if key in VIEWS:
+            self.views.add(node)
+
+    def _check(self, tensor: Any) -> None:
+        require(isinstance(tensor, torch.Tensor), "an operand that is not a tensor")
+        is_plain = tensor.layout == torch.strided and not tensor.is_neg()
+        require(is_plain and not tensor._is_zerotensor(), "a tensor that is not plain")
+        require(tensor.device.type in ("cpu", "cuda"), f"a tensor on {tensor.device.type}")
+        require(tensor.dtype in DTYPES, f"a tensor of {tensor.dtype}")
+        require(tensor.dim() <= _MAX_RANK, f"more than {_MAX_RANK} axes")
+        require(symbols_of(geometry(tensor)) <= self.symbols.keys(), "a size that depends on data")
+        require(not any(same(size, 0) for size in tensor.shape), "an empty tensor")
+
+    def _operand(self, node: fx.Node, call: Call) -> Any:
+        if isinstance(fake(node), SYMBOLIC):
+            require(self.is_size(node), "a number that depends on data")
+        if isinstance(fake(node), (*SYMBOLIC, int, float)):
+            return fake(node)
+        if node not in self._tensors:
+            self._check(fake(node))
+            self._tensors[node] = Tensor(self.sketch, node)
+        tensor = self._tensors[node]
+        is_launch_scalar = tensor.rank == 0 and tensor.fake.device.type == "cpu"
+        require(tensor.fake.device == call.device or is_launch_scalar, "a move between devices")
+        return tensor
+
+    def _check_update(self, node: fx.Node) -> None:
+        """A region writes an input after all else, so nothing may wait for the new value."""
+        target = node.all_input_nodes[0]
+        later = [x for x in target.users if self.position[x] > self.position[node]]
+        is_last = all(x.op == "output" for x in (*later, *node.users))
+        require(target.op == "placeholder" and is_last, "a write that later ops read")
+        require(memory_order(fake(target)) is not None, "gaps in memory")
+
+    def _keep_sparse_layouts(self) -> None:
+        """kiln writes only dense tensors, and ATen must be given the strides that were traced."""
+        seen_by_aten: set[fx.Node] = set()
+        for node in reversed(self.nodes):
+            if node in seen_by_aten and self.is_computed(node) and memory_order(fake(node)) is None:
+                del self.values[node]
+                self.reasons[node] = "gaps in memory"
+            if node in self.reasons:
+                seen_by_aten.update(self.reads(node))
+
+    def _is_cheaper_to_repeat(self, node: fx.Node) -> bool:
+        if node.target in _CASTS and not self.barriers:
+            source, result = fake(node.all_input_nodes[0]), fake(node)
+            return bool(source.itemsize < result.itemsize and source.device == result.device)
+        return not is_update(node) and not _uses_tensors(self.sketch, self.values[node])
+
+
+def _uses_tensors(sketch: Sketch, value: Value) -> bool:
+    return isinstance(value, Tensor) or any(
+        _uses_tensors(sketch, operand) for operand in sketch.definitions[value][1]
+    )
+
+
+def _mutates(node: fx.Node) -> bool:
+    schema = getattr(node.target, "_schema", None)
+    return schema is not None and bool(schema.is_mutable)

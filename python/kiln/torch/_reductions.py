@@ -1,0 +1,140 @@
+"""Translations of reductions, prefix scans, sorts and layer normalization."""
+
+import math
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import torch
+
+from kiln.builder import Value
+from kiln.torch._table import TABLE, Call, Operand, Tensor, axis_of, require, translates
+
+aten = torch.ops.aten
+
+type Dims = int | Sequence[int] | None
+
+
+def _axes(x: Tensor, dim: Dims) -> list[int]:
+    """No dims mean all of them, and a scalar accepts 0 and -1."""
+    dims = [dim] if isinstance(dim, int) else dim or range(x.rank)
+    return [axis % x.rank for axis in dims] if x.rank else []
+
+
+def _fold(
+    kind: str, c: Call, x: Tensor, dim: Dims = None, keepdim: bool = False, dtype: Any = None
+) -> Value:
+    if c.dtype == torch.bool:
+        kind = {"add": "max", "mul": "min"}.get(kind, kind)
+    return c.widen(x).reduce(kind, _axes(x, dim), keepdim)
+
+
+TABLE[aten.sum] = partial(_fold, "add")
+TABLE[aten.prod] = partial(_fold, "mul")
+TABLE[aten.amax] = TABLE[aten.max.default] = partial(_fold, "max")
+TABLE[aten.amin] = TABLE[aten.min.default] = partial(_fold, "min")
+
+
+@translates(aten.any)
+def _any(c: Call, x: Tensor, dim: Dims = None, keepdim: bool = False) -> Value:
+    return c.cast(x, torch.bool).max([] if dim == [] else _axes(x, dim), keepdim)
+
+
+def _mean_of(value: Value, axes: list[int], keepdim: bool) -> Value:
+    return value.sum(axes, keepdim) / value.op("reduced_count", axes=axes)
+
+
+@translates(aten.mean)
+def _mean(c: Call, x: Tensor, dim: Dims = None, keepdim: bool = False, dtype: Any = None) -> Value:
+    return _mean_of(c.widen(x), _axes(x, dim), keepdim)
+
+
+@translates(aten.var_mean.correction)
+def _var_mean(
+    c: Call, x: Tensor, dim: Dims = None, correction: Operand | None = None, keepdim: bool = False
+) -> tuple[Value, Value]:
+    wide, axes = c.widen(x), _axes(x, dim)
+    mean = _mean_of(wide, axes, keepdim=True)
+    freedom = wide.op("reduced_count", axes=axes) - c.widen(1 if correction is None else correction)
+    return (wide - mean).sqr().sum(axes, keepdim) / freedom.maximum(0), mean.reshape(c.shape)
+
+
+translates(aten.var.correction)(lambda *args, **kwargs: _var_mean(*args, **kwargs)[0])
+
+
+@translates(aten.linalg_vector_norm)
+def _norm(
+    c: Call, x: Tensor, ord: float = 2, dim: Dims = None, keepdim: bool = False, dtype: Any = None
+) -> Value:
+    require(isinstance(ord, int | float) and ord in (1, 2, math.inf), "a norm of that order")
+    wide, axes = c.widen(x), _axes(x, dim)
+    if ord == 2:
+        return wide.sqr().sum(axes, keepdim).sqrt()
+    return wide.abs().reduce("add" if ord == 1 else "max", axes, keepdim)
+
+
+def _position(op: str, c: Call, x: Tensor, dim: int | None = None, keepdim: bool = False) -> Value:
+    if dim is None or x.rank == 0:
+        return x.reshape([math.prod(x.shape)]).op(op, axis=0).reshape(c.shape)
+    return x.op(op, axis=dim, keepdim=keepdim)
+
+
+def _extreme(kind: str, c: Call, x: Tensor, dim: int, keepdim: bool = False) -> tuple[Value, Value]:
+    return _fold(kind, c, x, dim, keepdim), _position(f"arg{kind}", c, x, dim, keepdim)
+
+
+TABLE[aten.argmax] = partial(_position, "argmax")
+TABLE[aten.argmin] = partial(_position, "argmin")
+TABLE[aten.max.dim] = partial(_extreme, "max")
+TABLE[aten.min.dim] = partial(_extreme, "min")
+
+
+def _prefix_scan(kind: str, c: Call, x: Tensor, dim: int, dtype: Any = None) -> Value:
+    require(c.dtype != torch.bool, "a running total of bools")
+    return c.widen(x).prefix_scan(kind, axis_of(x, dim))
+
+
+TABLE[aten.cumsum] = partial(_prefix_scan, "cumsum")
+TABLE[aten.cumprod] = partial(_prefix_scan, "cumprod")
+
+
+@translates(aten.sort.default, aten.sort.stable)
+def _sort(
+    c: Call, x: Tensor, dim: int = -1, descending: bool = False, stable: bool | None = None
+) -> tuple[Value, Value]:
+    order = x.argsort(axis_of(x, dim), descending)
+    return x.gather(order, dim, oob="clamp"), order
+
+
+# PyTorch can decompose layer normalization, but tracing that is much of a transformer's compile.
+@translates(aten.native_layer_norm)
+def _layer_norm(
+    c: Call, x: Tensor, shape: Sequence[int], weight: Tensor | None, bias: Tensor | None, eps: float
+) -> tuple[Value, Value, Value]:
+    wide, axes = c.widen(x), list(range(x.rank - len(shape), x.rank))
+    mean = _mean_of(wide, axes, keepdim=True)
+    scale = (_mean_of((wide - mean).sqr(), axes, keepdim=True) + c.widen(eps)).rsqrt()
+    y = (wide - mean) * scale
+    if weight is not None:
+        y = y * weight.cast(y.dtype)
+    return y if bias is None else y + bias.cast(y.dtype), mean, scale
+
+
+@translates(aten.native_layer_norm_backward)
+def _layer_norm_backward(
+    c: Call,
+    grad: Tensor,
+    x: Tensor,
+    shape: Sequence[int],
+    mean: Tensor,
+    scale: Tensor,
+    weight: Tensor | None,
+    *_: Any,
+) -> tuple[Value, Value, Value]:
+    rows, axes = list(range(x.rank - len(shape))), list(range(x.rank - len(shape), x.rank))
+    dy = c.widen(grad, x.fake.dtype)
+    normal = (x.cast(dy.dtype) - mean.cast(dy.dtype)) * scale.cast(dy.dtype)
+    weighted = dy if weight is None else dy * weight.cast(dy.dtype)
+    along = normal * _mean_of(weighted * normal, axes, keepdim=True)
+    dx = (weighted - _mean_of(weighted, axes, keepdim=True) - along) * scale.cast(dy.dtype)
+    return dx, (dy * normal).sum(rows), dy.sum(rows)

@@ -1,0 +1,105 @@
+"""Changes to an FX graph before its nodes are placed."""
+
+import operator
+from typing import Any
+
+import torch
+from torch import fx
+
+from kiln.torch._placement import fake
+from kiln.torch._sizes import example
+
+aten = torch.ops.aten
+
+_SAME_NAMES = """abs add addcdiv addcmul clamp_max clamp_min div exp lerp log mul neg pow reciprocal
+    rsqrt sign sqrt sub zero"""
+_PER_TENSOR = {
+    getattr(aten, f"_foreach_{name}"): getattr(aten, name) for name in _SAME_NAMES.split()
+} | {
+    aten._foreach_copy: aten.copy.default,
+    aten._foreach_maximum: aten.clamp_min,
+    aten._foreach_minimum: aten.clamp_max,
+    aten._foreach_norm: aten.linalg_vector_norm,
+}
+
+# cuBLAS has fast kernels only for rows that start on such a boundary.
+_ALIGNMENT_BYTES = 16
+# Below this many uses of each element, copying an operand costs more than alignment gains.
+_LEAST_PADDED_EXTENT = 128
+
+
+def unroll_foreach(graph: fx.Graph) -> None:
+    """Gives each tensor of an optimizer's list ops a node of its own, without tracing again."""
+    for node in list(graph.nodes):
+        op = _PER_TENSOR.get(getattr(node.target, "overloadpacket", None))
+        takes_value = op in (aten.addcdiv, aten.addcmul)
+        if op is None or (takes_value and node.target._overloadname == "Tensor"):
+            continue
+        if any(user.target is not operator.getitem for user in node.users):
+            continue
+        for user in list(node.users):
+            args = [x[user.args[1]] if isinstance(x, list | tuple) else x for x in node.args]
+            kwargs = dict(node.kwargs)
+            if takes_value and len(args) == 4:
+                kwargs["value"] = args.pop()
+            if op is aten.linalg_vector_norm and len(args) == 3:
+                kwargs["dtype"] = args.pop()
+            with graph.inserting_before(node):
+                single = graph.call_function(op, tuple(args), kwargs)
+            single.meta.update(user.meta)
+            user.replace_all_uses_with(single)
+            graph.erase_node(user)
+        graph.erase_node(node)
+
+
+def align_products(graph: fx.Graph) -> None:
+    """Pads large products on a GPU, such as one by a vocabulary of 50,257, to aligned sizes.
+
+    The padding fuses into whatever makes the operands, and the cropping into what reads the result.
+    """
+    for node in graph.find_nodes(op="call_function", target=aten.mm.default):
+        a, b = node.args
+        sizes, result = (*fake(a).shape, fake(b).shape[1]), fake(node)
+        if not result.is_cuda or result.dtype not in (torch.float16, torch.bfloat16):
+            continue
+        step = _ALIGNMENT_BYTES // result.itemsize
+        # Only the extents that some matrix is contiguous along matter.
+        inner = {1 - _is_transposed(a), 2 - _is_transposed(b), 2}
+        m, k, n = (
+            -size % step if axis in inner and isinstance(size, int) else 0
+            for axis, size in enumerate(sizes)
+        )
+        if m + k + n == 0 or min(map(example, sizes)) < _LEAST_PADDED_EXTENT:
+            continue
+        with graph.inserting_before(node):
+            product = _add(node, aten.mm.default, _pad(node, a, m, k), _pad(node, b, k, n))
+            for axis, extra in enumerate((m, n)):
+                if extra:
+                    product = _add(node, aten.slice.Tensor, product, axis, 0, result.shape[axis])
+            if n:
+                product = _add(node, aten.clone.default, product)
+        node.replace_all_uses_with(product)
+        graph.erase_node(node)
+    graph.eliminate_dead_code()
+
+
+def _is_transposed(matrix: fx.Node) -> bool:
+    return example(fake(matrix).stride(0)) < example(fake(matrix).stride(1))
+
+
+def _pad(like: fx.Node, matrix: fx.Node, rows: int, columns: int) -> fx.Node:
+    """Pads under any transposes, so that products that share a matrix share its padded copy."""
+    if rows == columns == 0:
+        return matrix
+    if matrix.target is aten.t.default:
+        return _add(like, aten.t.default, _pad(like, matrix.all_input_nodes[0], columns, rows))
+    return _add(like, aten.constant_pad_nd.default, matrix, [0, columns, 0, rows])
+
+
+def _add(like: fx.Node, op: Any, *args: Any) -> fx.Node:
+    node = like.graph.call_function(op, args)
+    node.meta.update(like.meta)
+    node.meta.pop("tensor_meta", None)
+    with fake(like).fake_mode:
+        node.meta["val"] = op(*fx.map_arg(args, fake))
+    return node

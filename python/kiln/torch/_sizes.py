@@ -1,0 +1,61 @@
+"""Questions about sizes that may be symbolic. None of them adds a guard, so none recompiles."""
+
+import math
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import sympy
+import torch
+from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+type Size = int | torch.SymInt
+
+SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
+
+
+def surely(condition: Any) -> bool:
+    return condition if isinstance(condition, bool) else bool(statically_known_true(condition))
+
+
+def same(a: Size, b: Size) -> bool:
+    """Whether kiln takes them as equal, which it does when they are one polynomial."""
+    if isinstance(a, int) and isinstance(b, int):
+        return a == b
+    return bool(sympy.expand(expression(a) - expression(b)) == 0)
+
+
+def expression(number: Any) -> sympy.Expr:
+    return number.node.expr if isinstance(number, SYMBOLIC) else sympy.sympify(number)
+
+
+def example(size: Size) -> int:
+    """The value in the call that was traced, or a guess for a size that depends on data."""
+    return size if isinstance(size, int) else int(size.node.hint or 0)
+
+
+def symbols_of(numbers: Iterable[Any]) -> set[sympy.Symbol]:
+    symbolic = (number for number in numbers if isinstance(number, SYMBOLIC))
+    return {symbol for number in symbolic for symbol in expression(number).free_symbols}
+
+
+def geometry(tensor: torch.Tensor) -> tuple[Size, ...]:
+    return (*tensor.shape, *tensor.stride(), tensor.storage_offset())
+
+
+def byte_count(tensor: torch.Tensor) -> int:
+    return int(math.prod(map(example, tensor.shape)) * tensor.element_size())
+
+
+def row_major_strides(shape: Sequence[Size]) -> list[Size]:
+    return [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
+
+
+def memory_order(tensor: torch.Tensor) -> list[int] | None:
+    """The permutation that makes the tensor row-major, if it has no gap, overlap or offset."""
+    shape, strides = tensor.shape, tensor.stride()
+    long = [axis for axis, size in enumerate(shape) if not same(size, 1)]
+    moved = dict(zip(long, sorted(long, key=lambda axis: -example(strides[axis])), strict=True))
+    order = [moved.get(axis, axis) for axis in range(len(shape))]
+    dense = row_major_strides([shape[axis] for axis in order])
+    is_dense = all(surely(strides[order[axis]] == dense[axis]) for axis in long)
+    return order if is_dense and same(tensor.storage_offset(), 0) else None

@@ -1,0 +1,140 @@
+"""The table from ATen's ops to kiln's, and what its entries are written with."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import fx
+
+from kiln.builder import GraphBuilder, Value
+from kiln.torch._sizes import SYMBOLIC, Size, same
+
+# Complex and fp8 tensors stay in ATen: PyTorch's special values and overflows differ from kiln's.
+DTYPES = {
+    torch.float64: "f64",
+    torch.float32: "f32",
+    torch.float16: "f16",
+    torch.bfloat16: "bf16",
+    torch.int8: "i8",
+    torch.int16: "i16",
+    torch.int32: "i32",
+    torch.int64: "i64",
+    torch.uint8: "u8",
+    torch.bool: "u8",
+}
+
+
+class Unsupported(Exception):
+    """The op runs in ATen. The message says why."""
+
+
+def require(condition: bool, reason: str) -> None:
+    if not condition:
+        raise Unsupported(reason)
+
+
+class Sketch(GraphBuilder):
+    """The translations of a whole FX graph, from which each region's graph is later copied.
+
+    Attributes may hold SymInts, and so may a launch scalar's slot.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.definitions: dict[Value, tuple[str, Sequence[Value], dict[str, Any]]] = {}
+
+    def op(self, op: str, *operands: Value, **attributes: Any) -> Value:
+        value = super().op(op, *operands, **attributes)
+        self.definitions[value] = (op, operands, attributes)
+        return value
+
+
+class Tensor(Value):
+    """An FX node's result as an operand. A region either computes it or takes it as an input."""
+
+    def __init__(self, sketch: Sketch, node: fx.Node) -> None:
+        self.node = node
+        self.fake: torch.Tensor = node.meta["val"]
+        self.shape: list[Any] = list(self.fake.shape)
+        self.rank = len(self.shape)
+        super().__init__(sketch, DTYPES[self.fake.dtype])
+
+
+type Operand = Tensor | float | torch.SymInt | torch.SymFloat
+
+
+class Call:
+    """One call of an op. `dtype` and `shape` are what PyTorch gives its first result."""
+
+    def __init__(self, sketch: Sketch, result: torch.Tensor) -> None:
+        self.g = sketch
+        self.dtype: torch.dtype = result.dtype
+        self.shape: list[Any] = list(result.shape)
+        self.device: torch.device = result.device
+
+    def cast(self, x: Operand, dtype: torch.dtype | None = None) -> Value:
+        """Converts as PyTorch does, by default to the result's dtype."""
+        dtype = dtype or self.dtype
+        if not isinstance(x, Tensor):
+            return self._number(x, dtype)
+        if x.fake.dtype == dtype:
+            return x
+        if dtype == torch.bool:
+            return x.ne(0)
+        wraps = x.fake.dtype.is_floating_point and not dtype.is_floating_point
+        return retyped(x.cast("i64") if wraps else x, dtype)
+
+    def widen(self, x: Operand, dtype: torch.dtype | None = None) -> Value:
+        """An operand in the type that PyTorch computes `dtype` in. Scalars skip the rounding."""
+        dtype = dtype or self.dtype
+        wide = torch.float32 if dtype in (torch.float16, torch.bfloat16) else dtype
+        is_scalar = not isinstance(x, Tensor) or x.rank == 0
+        return self.cast(x, wide) if is_scalar else retyped(self.cast(x, dtype), wide)
+
+    def _number(self, number: Any, dtype: torch.dtype) -> Value:
+        require(not isinstance(number, complex), "a complex number")
+        if isinstance(number, SYMBOLIC):
+            is_float = isinstance(number, torch.SymFloat) or dtype.is_floating_point
+            value = self.g.op("runtime_scalar", slot=number, dtype="f64" if is_float else "i64")
+            return value.ne(0) if dtype == torch.bool else retyped(value, dtype)
+        if dtype.is_floating_point:
+            return self.g.const(float(number), DTYPES[dtype])
+        if dtype == torch.bool:
+            return self.g.const(int(bool(number)), "u8")
+        limits = torch.iinfo(dtype)
+        require(limits.min <= number <= limits.max, "a number that its dtype cannot hold")
+        return self.g.const(int(number), DTYPES[dtype])
+
+
+def retyped(value: Value, dtype: torch.dtype) -> Value:
+    return value if value.dtype == DTYPES[dtype] else value.cast(DTYPES[dtype])
+
+
+def reshaped(value: Value, old: Sequence[Size], new: Sequence[Any]) -> Value:
+    require(same(math.prod(old), math.prod(new)), "sizes that are equal only by a guard")
+    return value.reshape(new)
+
+
+def axis_of(x: Tensor, dim: int) -> int:
+    require(x.rank > 0, "an axis of a scalar")
+    return dim % x.rank
+
+
+# An entry takes a Call and then the op's own arguments. Its results are cast to PyTorch's dtypes.
+type Entry = Callable[..., Value | tuple[Value | None, ...]]
+
+TABLE: dict[Any, Entry] = {}
+"""By overload, or by packet for all of an op's overloads."""
+
+VIEWS: set[Any] = set()
+"""The ops in the table whose result shares the memory of their first argument."""
+
+
+def translates[F: Entry](*ops: Any, view: bool = False) -> Callable[[F], F]:
+    def register(entry: F) -> F:
+        TABLE.update(dict.fromkeys(ops, entry))
+        VIEWS.update(ops if view else ())
+        return entry
+
+    return register
