@@ -145,8 +145,7 @@ Value PowI(Value x, int64_t exponent) {
 int ElementwiseCost(Op op) {
   // clang-format off
   switch (op) {
-    case Op::kLgamma: return 200;
-    case Op::kPow: return 80;
+    case Op::kPow: case Op::kLgamma: return 80;
     case Op::kErf: case Op::kAtan2: case Op::kLog1p: case Op::kFmod: case Op::kRem: return 28;
     case Op::kExpm1: case Op::kSin: case Op::kCos: case Op::kTanh: case Op::kAtan: case Op::kHypot:
     case Op::kGelu: case Op::kGeluTanh: return 20;

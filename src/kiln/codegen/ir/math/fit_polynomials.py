@@ -35,6 +35,10 @@ def gaussian_tail(a: mpf) -> mpf:
     return erfc(a / sqrt(2)) / 2
 
 
+def stirling_tail(x: mpf) -> mpf:
+    return mp.loggamma(x) - ((x - 0.5) * log(x) - x + log(2 * pi) / 2)
+
+
 FITS = [
     Fit("Exp", "exp(r) = 1 + r P(r)", lambda r: expm1(r) / r, lambda r: abs(r) / exp(r),
         -0.3467, 0.3467, {"f32": 5, "f64": 10}),
@@ -60,6 +64,11 @@ FITS = [
     Fit("LogGaussianTail", "erfc(a / sqrt(2)) / 2 = exp(a P(a)) / 2",
         lambda a: log(2 * gaussian_tail(a)) / a, lambda a: a * gaussian_tail(a),
         0, 6, {"f32": 6}),
+    Fit("Lgamma", "lgamma(2 + t) = t P(t)", lambda t: mp.loggamma(2 + t) / t, lambda t: t,
+        0, 1, {"f32": 6, "f64": 14}),
+    Fit("Stirling", "What Stirling's lgamma(1 / r) lacks = r P(r^2)",
+        of_root(lambda r: stirling_tail(1 / r) / r), lambda z: sqrt(z) / 8,
+        0, 1 / 64, {"f32": 2, "f64": 5}),
 ]  # fmt: skip
 
 

@@ -141,12 +141,32 @@ Value Pow(Value x, Value y) {
 }
 
 Value Lgamma(Value x) {
-  if (!OnCuda(x)) return Intrinsic(x.dtype() == kF32 ? "lgammaf_r" : "lgamma_r", {x});
-  const Value usual = ColdLibrary("lgamma", {x});
-  if (x.dtype() == kF64) return usual;
-  // CUDA states no bound for its f32 function among the zeros on the negative axis.
-  return Unless(x < 0.0, usual,
-                [&] { return Convert(ColdLibrary("lgamma", {Convert(x, kF64)}), kF32); });
+  constexpr int kStirlingFrom = 8;
+  // Gamma(x + 1) = x Gamma(x) leads from x, up or down, to [2, 3).
+  const Value whole = Unary(Opcode::kFloor, x);
+  const Value is_below = whole < 2.0;
+  const Value direction = Select(is_below, Like(x, 1.0), -1.0);
+  const Value first = Select(is_below, x, x - 1.0);
+  const Value steps = Abs(whole - 2.0);
+  Value product = Select(steps > 0.0, first, 1.0);
+  for (int step = 1; step < kStirlingFrom + 2; ++step) {
+    product = Select(steps > step, product * MulAdd(direction, step, first), product);
+  }
+  const Value is_large = x >= kStirlingFrom;
+  const Value log = Log(Select(is_large, x, Abs(product)));
+  const Value t = x - whole;
+  const Value shifted = MulAdd(Polynomial(t, kLgammaF32, kLgammaF64), t, -direction * log);
+
+  constexpr double kHalfLogOfTwoPi = 0.91893853320467274178;
+  const Value r = 1.0 / x;
+  const Value tail =
+      MulAdd(Polynomial(r * r, kStirlingF32, kStirlingF64), r, kHalfLogOfTwoPi - 0.5);
+  const Value usual = Select(is_large, MulAdd(x - 0.5, log - 1.0, tail), shifted);
+  return Unless(x < -kStirlingFrom, usual, [&] {
+    if (!OnCuda(x)) return Intrinsic(x.dtype() == kF32 ? "lgammaf_r" : "lgamma_r", {x});
+    // CUDA states no bound for its f32 function among the zeros on the negative axis.
+    return Convert(ColdLibrary("lgamma", {Convert(x, kF64)}), x.dtype());
+  });
 }
 
 }  // namespace kiln::ir
