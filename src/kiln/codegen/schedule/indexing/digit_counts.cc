@@ -13,12 +13,21 @@ using ir::Value;
 // Narrows `peers` to the lanes with this lane's digit. A vote for each bit beats `match.any`, whose
 // time grows with the number of distinct values.
 Value KeepEqual(Value peers, Value digit) {
-  std::string text = "{ .reg .pred p; .reg .b32 t;";
-  for (int bit = 0; bit < kDigitBits; ++bit) {
+  // ptxas unpacks all bits tested the first way into predicates at once, and fails if it has too
+  // few. The second way takes more instructions, but one predicate.
+  constexpr int kUnpackedBits = 4;
+  std::string text = "{ .reg .pred p; .reg .b32 t, sign;";
+  for (int bit = 0; bit < kUnpackedBits; ++bit) {
     text += Format(
         " and.b32 t, %1, {}; setp.ne.u32 p, t, 0; vote.sync.ballot.b32 t, p, -1;"
         " @!p not.b32 t, t; and.b32 %0, %0, t;",
         1 << bit);
+  }
+  for (int bit = kUnpackedBits; bit < kDigitBits; ++bit) {
+    text += Format(
+        " shl.b32 sign, %1, {}; setp.lt.s32 p, sign, 0; vote.sync.ballot.b32 t, p, -1;"
+        " shr.s32 sign, sign, 31; lop3.b32 %0, %0, t, sign, 0x90;",  // %0 & ~(t ^ sign)
+        31 - bit);
   }
   const ir::Variable kept = peers.builder().Var(peers);
   peers.builder().Assembly(text + " }", {&kept, 1}, {&digit, 1});
