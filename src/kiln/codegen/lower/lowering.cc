@@ -1,7 +1,11 @@
 #include "kiln/codegen/lower/lowering.h"
 
 #include <algorithm>
+#include <cmath>
 #include <utility>
+
+#include "kiln/base/error.h"
+#include "kiln/codegen/schedule/accesses.h"
 
 namespace kiln {
 namespace {
@@ -12,6 +16,17 @@ Shape Restrict(Shape shape, AxisSet kept) {
     if ((kept & AxisBit(slot)) == 0) shape[slot] = 1;
   }
   return shape;
+}
+
+double LargestWeight(const Terms& terms, const Tensor& x) {
+  double largest = 0;
+  terms.Walk(x.parts, [&](TermId term) {
+    for (const Index::Addend& addend : terms[term].index.addends) {
+      largest = std::max(largest, std::abs(Nominal(addend.weight)));
+    }
+    return true;
+  });
+  return largest;
 }
 
 }  // namespace
@@ -67,7 +82,20 @@ Tensor Lowering::Reindex(const Tensor& x, const Shape& shape, const Point& sourc
 
 Tensor Lowering::Reshape(const Tensor& x, const Shape& shape) {
   if (shape == x.shape) return x;
-  return Reindex(x, shape, terms.Digits(Dot(terms.Axes(shape), DenseStrides(shape)), x.shape));
+  const Point source = terms.Digits(Dot(terms.Axes(shape), DenseStrides(shape)), x.shape);
+  // Each reshape of a permuted tensor multiplies the weights of its indices, so a series of them
+  // goes through memory before those overflow.
+  constexpr double kSafeWeight = 0x1p40;
+  const auto is_safe = [&] {
+    try {
+      const double weight = LargestWeight(terms, Reindex(x, shape, source));
+      return weight <= kSafeWeight || weight <= LargestWeight(terms, x);
+    } catch (const Error&) {
+      return false;
+    }
+  };
+  const bool has_divisions = !terms.Find(x.parts, TermKind::kQuotient).empty();
+  return Reindex(!has_divisions || is_safe() ? x : Materialize(x), shape, source);
 }
 
 Tensor Lowering::Broadcast(const Tensor& x, const Shape& shape) {

@@ -1,0 +1,143 @@
+"""What becomes one kernel, and that no graph makes the compiler explode or recurse."""
+
+import re
+
+import numpy as np
+import pytest
+
+import kiln
+
+
+def rms_norm(x, residual, weight):
+    total = x.cast("f32") + residual.cast("f32")
+    scale = ((total * total).mean(-1, keepdim=True) + 1e-6).rsqrt()
+    return total.cast("bf16"), (total * scale * weight).cast("bf16")
+
+
+def layer_norm(x, residual, weight):
+    centred = (total := (x + residual).cast("f32")) - total.mean(-1, keepdim=True)
+    scale = (centred.sqr().mean(-1, keepdim=True) + 1e-5).rsqrt()
+    return (centred * scale * weight).gelu().cast("bf16"), scale
+
+
+def named_softmax(x, mask, weight):
+    return [(x.cast("f32") * 0.125).masked_fill(mask > 0, "-inf").softmax() * weight]
+
+
+def spelled_softmax(x, bias, _):
+    logits = (x + bias).cast("f32")
+    weights = (logits - logits.max(-1, keepdim=True)).exp()
+    return [(weights / weights.sum(-1, keepdim=True)).cast("bf16")]
+
+
+def cross_entropy(x, targets, _):
+    return [(x.cast("f32").log_softmax() * targets.cast("f32")).sum(-1)]
+
+
+def scan_with_neighbours(x, y, weight):
+    return [((x * y).cast("f32").cumsum(-1) * weight).tanh()]
+
+
+def layout_ops(x, y, weight):
+    return [(x.flip(0).roll(1, 3).tril() + y).cast("f32") * weight]
+
+
+def gather_and_norm(x, y, weight):
+    rows = x.index_select(x.builder.iota("rows", "i64") / 2, 0)
+    return rms_norm(rows, y, weight)
+
+
+def kernel_count(graph, target):
+    return len(re.findall(r"^kernel \d+:", kiln.explain(graph, target), re.MULTILINE))
+
+
+@pytest.mark.parametrize("target", ["host:x86-64-v3", "cuda:sm_90"])
+@pytest.mark.parametrize(
+    "formula",
+    [
+        rms_norm,
+        layer_norm,
+        named_softmax,
+        spelled_softmax,
+        cross_entropy,
+        scan_with_neighbours,
+        layout_ops,
+        gather_and_norm,
+    ],
+)
+def test_a_row_op_and_its_neighbours_are_one_kernel(formula, target):
+    g = kiln.GraphBuilder()
+    x, y = (g.input(name, "bf16", ["rows", 1536]) for name in "xy")
+    for i, output in enumerate(formula(x, y, g.input("weight", "f32", [1536]))):
+        g.output(f"y{i}", output)
+    assert kernel_count(g, target) == 1
+
+
+def repeated(step, times, x):
+    for _ in range(times):
+        x = step(x)
+    return x
+
+
+# A step as a graph and in NumPy. Inlined or expanded naively, forty of any would not fit in memory.
+STEPS = {
+    "roll": (lambda x: x + x.roll(1, 1), lambda x: x + np.roll(x, 1, 1)),
+    "square": (lambda x: x * x + x, lambda x: x * x + x),
+    "transpose": (lambda x: x * 3 + x.transpose(), lambda x: x * 3 + x.T),
+    "shuffle": (
+        lambda x: x.reshape([4, 9]).transpose().reshape([6, 6]),
+        lambda x: x.reshape(4, 9).T.reshape(6, 6),
+    ),
+    "pad": (
+        lambda x: x.op("pad", pads=[[1, 0], [0, 1]], mode="reflect").slice(0, 0, 6).slice(1, 1, 6),
+        lambda x: np.pad(x, [[1, 0], [0, 1]], mode="reflect")[:6, 1:],
+    ),
+    "concat": (
+        lambda x: x.builder.concat([x, x + 1], 1).slice(1, 1, 6, 2),
+        lambda x: np.concatenate([x, x + 1], 1)[:, 1::2],
+    ),
+    "gather": (
+        lambda x: x.gather(x % 6, 1) + x,
+        lambda x: np.take_along_axis(x, x % 6, 1) + x,
+    ),
+    "scatter": (
+        lambda x: x.index_add(x.builder.iota(2, "i64"), x.slice(0, 3, 2), 0),
+        lambda x: x + np.pad(x[3:5], [[0, 4], [0, 0]]),
+    ),
+    "fold": (
+        lambda x: x - x.sum(0, True) * x.max(1, True),
+        lambda x: x - x.sum(0) * x.max(1)[:, None],
+    ),
+}
+
+
+@pytest.mark.parametrize("name", STEPS)
+def test_forty_rounds_stay_small(name):
+    g = kiln.GraphBuilder()
+    g.output("y", repeated(STEPS[name][0], 40, g.input("x", "i64", [6, 6])))
+    x = np.arange(36).reshape(6, 6)
+    assert kiln.explain(g, ir=True).count("\n") < 40 * 500
+    np.testing.assert_array_equal(kiln.compile(g)(x)[0], repeated(STEPS[name][1], 40, x))
+
+
+@pytest.mark.parametrize("side", [3001, 70_001])
+def test_shuffles_of_a_large_tensor_do_not_overflow_an_index(side):
+    g = kiln.GraphBuilder()
+    x = g.input("x", "u8", [6, side, side])
+    g.output("y", repeated(lambda x: x.reshape([3, -1]).transpose().reshape([-1, 2]), 8, x))
+    assert kernel_count(g, "host") <= 8
+
+
+def test_extents_that_would_explode_are_refused():
+    g = kiln.GraphBuilder()
+    x = g.concat([g.input(name, "u8", [name + "_length"]) for name in "abcd"], 0)
+    g.output("y", repeated(lambda x: (x.unsqueeze(1) + x).reshape([-1]), 40, x))
+    with pytest.raises(kiln.InvalidError, match="terms"):
+        kiln.compile(g)
+
+
+@pytest.mark.parametrize("step", [lambda x: x + 1, lambda x: x.flip(0) + 1], ids=["map", "layout"])
+def test_depth_needs_no_stack(step):
+    g = kiln.GraphBuilder()
+    g.output("y", repeated(step, 20_000, g.input("x", "i32", ["n"])))
+    assert kiln.compile(g)(np.int32([1, 2]))[0].tolist() == [20_001, 20_002]
