@@ -1,3 +1,6 @@
+from types import SimpleNamespace
+
+import numpy as np
 import pytest
 
 import kiln
@@ -20,3 +23,15 @@ def gpu():
         kiln.to_gpu([0])
     except kiln.UnavailableError as error:
         pytest.skip(str(error))
+
+
+@pytest.fixture(params=["host", "cuda"])
+def backend(request):
+    """A target, with `put` and `get` to copy NumPy arrays to its tensors and back."""
+    if request.param == "host":
+        return SimpleNamespace(target="host", put=np.copy, get=np.asarray)
+    request.getfixturevalue("gpu")
+    torch = pytest.importorskip("torch")  # Its tensors have views.
+    return SimpleNamespace(
+        target="cuda", put=lambda x: torch.tensor(x, device="cuda"), get=lambda x: x.cpu().numpy()
+    )
