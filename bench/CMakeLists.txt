@@ -1,0 +1,4 @@
+add_subdirectory(service)
+
+add_executable(launch_bench launch.cc)
+target_link_libraries(launch_bench PRIVATE kiln::client)
