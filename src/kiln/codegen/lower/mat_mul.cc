@@ -10,26 +10,25 @@
 namespace kiln {
 namespace {
 
-// Dequantizing costs less than this, and a transcendental function of an input about as much.
-constexpr int kLargestOperandCost = 64;
+// A fold computes its operands anew for each element of the result.
+constexpr int kLargestRecomputedCost = 12;
 
-// Whether to store an operand, rather than to compute it as the product loads it. One that follows
-// from an earlier kernel's result is stored by that kernel, at no cost.
-bool IsWorthStoring(const Lowering& lowering, const Tensor& x) {
+// Whether the operand follows from an earlier kernel's result and takes no more room than what it
+// is made from. That kernel can then store it, at no cost.
+bool IsFreeToStore(const Lowering& lowering, const Tensor& x) {
   const Terms& terms = lowering.terms;
+  const PlanBuilder& plan = lowering.plan;
   if (terms[Unwidened(terms, x.term())].kind == TermKind::kLoad) return false;
-  if (terms.Cost(x.parts) > kLargestOperandCost) return true;
   Extent count = 1;
   for (size_t slot = 0; slot < x.shape.size(); ++slot) {
     if ((terms.AxesOf(x.term()) & AxisBit(slot)) != 0) count *= x.shape[slot];
   }
-  bool follows_kernel = false;
-  bool keeps_size = false;
-  for (const BufferId buffer : Reads(terms, {.values = x.parts})) {
-    follows_kernel = follows_kernel || !lowering.plan.IsInput(buffer);
-    keeps_size = keeps_size || lowering.plan.ElementsOf(buffer) == count;
-  }
-  return follows_kernel && keeps_size;
+  const int bytes = SizeOf(terms[lowering.Stored(x.term())].dtype);
+  const std::vector<BufferId> reads = Reads(terms, {.values = x.parts});
+  return !std::ranges::all_of(reads, [&](BufferId buffer) { return plan.IsInput(buffer); }) &&
+         std::ranges::any_of(reads, [&](BufferId buffer) {
+           return plan.ElementsOf(buffer) == count && SizeOf(plan.ElementType(buffer)) >= bytes;
+         });
 }
 
 // Stores a tensor with its axes in the order of the largest buffer that it reads.
@@ -97,7 +96,7 @@ Tensor LowerMatMul(GraphLowering& graph, ValueId product) {
     std::optional<Stage> attention = MatchAttention(graph, product, stage);
     if (attention && static_cast<const AttentionAlgorithm&>(*attention->algorithm)
                          .Takes(terms, lowering.plan, *attention)) {
-      if (IsWorthStoring(lowering, operands[1])) store(1);
+      if (IsFreeToStore(lowering, operands[1])) store(1);
       attention->values.back() = stage.values[1];
       return emit(*std::move(attention));
     }
@@ -105,7 +104,8 @@ Tensor LowerMatMul(GraphLowering& graph, ValueId product) {
     const bool is_taken = ProductAlgorithm::Takes(terms, lowering.plan, stage);
     for (const int side : {0, 1}) {
       const bool is_reused = shape[shape.size() - 1 - side] != 1;
-      if ((is_taken || is_reused) && IsWorthStoring(lowering, operands[side])) store(side);
+      const bool is_costly = terms.Cost(operands[side].parts) > kLargestRecomputedCost;
+      if (is_taken ? IsFreeToStore(lowering, operands[side]) : is_reused && is_costly) store(side);
     }
     if (is_taken) {
       stage.algorithm = std::make_shared<ProductAlgorithm>();

@@ -17,6 +17,9 @@ Job HostColumns(Launcher& launcher, FusedKernel kernel, int lanes);
 Job HostTranspose(Launcher& launcher, const FusedKernel& maps, const Transposition& transposition,
                   int lanes);
 
+// Transposes a square of vectors.
+std::vector<ir::Value> Turn(std::vector<ir::Value> square);
+
 // Visits chunks [first, last) of an axis of `length`. Only the ragged last chunk is masked.
 void ForChunks(const Scope& outer, const Extent& length, ir::Value first, ir::Value last,
                const std::function<void(Scope&, ir::Value chunk)>& body, bool reverse = false);

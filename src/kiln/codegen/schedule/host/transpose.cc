@@ -16,22 +16,6 @@ using ir::Value;
 // Both sides must be long for memory to stream, and the tile must fit the second-level cache.
 constexpr int64_t kTileSide = 256;
 
-// Turns a square of vectors, by interleaving halves log2(lanes) times.
-Tuple Turn(Tuple square) {
-  const int count = square.size();
-  for (int round = 1; round < count; round *= 2) {
-    Tuple next;
-    for (int i = 0; i < count; ++i) {
-      std::vector<int> lanes(count);
-      for (int lane = 0; lane < count; ++lane)
-        lanes[lane] = (i % 2 * count + lane) / 2 + lane % 2 * count;
-      next.push_back(Shuffle(std::array{square[i / 2], square[i / 2 + count / 2]}, lanes));
-    }
-    square = std::move(next);
-  }
-  return square;
-}
-
 class TransposeSchedule {
  public:
   TransposeSchedule(Launcher& launcher, const FusedKernel& maps, const Transposition& shape,
@@ -151,6 +135,22 @@ class TransposeSchedule {
 };
 
 }  // namespace
+
+// Interleaves halves log2(lanes) times.
+Tuple Turn(Tuple square) {
+  const int count = square.size();
+  for (int round = 1; round < count; round *= 2) {
+    Tuple next;
+    for (int i = 0; i < count; ++i) {
+      std::vector<int> lanes(count);
+      for (int lane = 0; lane < count; ++lane)
+        lanes[lane] = (i % 2 * count + lane) / 2 + lane % 2 * count;
+      next.push_back(Shuffle(std::array{square[i / 2], square[i / 2 + count / 2]}, lanes));
+    }
+    square = std::move(next);
+  }
+  return square;
+}
 
 Job HostTranspose(Launcher& launcher, const FusedKernel& maps, const Transposition& transposition,
                   int lanes) {

@@ -1,0 +1,181 @@
+// A task multiplies a block of rows by a block of columns. It packs that block of b, which then
+// stays in the second-level cache, and reads a where it lies, one element at a time.
+
+#include <algorithm>
+
+#include "kiln/base/format.h"
+#include "kiln/codegen/product/host/operands.h"
+#include "kiln/codegen/product/host/result_writer.h"
+#include "kiln/codegen/product/host/schedules.h"
+#include "kiln/codegen/schedule/accesses.h"
+
+namespace kiln {
+namespace {
+
+using ir::Value;
+
+// A sum in a register starts anew this often, which keeps its error within the bound.
+constexpr int64_t kLongestChain = 256;
+// The rows of a that all blocks of columns pass over before any other, and so find in the cache.
+constexpr int64_t kBandRows = 1024;
+constexpr int64_t kShortestBlockRows = 48;
+constexpr int64_t kWidestBlock = 512;
+constexpr int64_t kEnoughTasks = 128;
+
+// Half of the smallest second-level cache that is common at the level.
+int64_t PackedBytes(const Target& target) { return target.level >= 4 ? 512 << 10 : 128 << 10; }
+
+class PackedProduct {
+ public:
+  PackedProduct(Launcher& launcher, const Product& product, const Extent& runs)
+      : launcher_(launcher),
+        plan_(launcher.plan),
+        product_(product),
+        runs_(runs),
+        tile_(ChooseTile(plan_.target(), product.dtype, product.m, product.n)),
+        a_(ReadableLeftOperand(launcher, product, runs)),
+        packer_(launcher, product.b, {kNSlot, product.n}, {kKSlot, product.k}, tile_),
+        strips_(plan_.CeilDiv(product.m, tile_.rows)),
+        panels_(plan_.CeilDiv(product.n, tile_.columns())),
+        bands_(plan_.CeilDiv(product.m, kBandRows)),
+        b_(plan_) {
+    const Extent most_row_blocks = plan_.CeilDiv(product.m, kShortestBlockRows);
+    parts_ = DepthParts::Of(plan_, product.k, product.batch * panels_ * most_row_blocks, 1024);
+    ChooseBlocks();
+    const Extent others = parts_.count * product.batch * bands_ * column_blocks_;
+    row_blocks_ = plan_.Max(plan_.Min(plan_.CeilDiv(kEnoughTasks, plan_.Max(others, 1)),
+                                      plan_.FloorDiv(most_row_blocks, plan_.Max(bands_, 1))),
+                            1);
+    tasks_ = others * row_blocks_;
+  }
+
+  void Schedule() {
+    const ResultWriter writer(launcher_, product_.epilogue, product_.batch, product_.m * runs_,
+                              {kNSlot, product_.n}, tile_.lanes, parts_.count);
+    // Sums wait in memory for the next block of k, if there is one.
+    const Extent keeps_sums = plan_.LessEqual(depth_ + 1, parts_.length);
+    const Extent kept_strips = plan_.CeilDiv(strips_, plan_.Max(bands_, 1)) * keeps_sums + 1;
+    packed_ = b_.ThreadScratch(product_.dtype, depth_ * Width());
+    sums_ = b_.ThreadScratch(product_.dtype, kept_strips * tile_.rows * Width());
+    strip_pitch_ = keeps_sums * tile_.rows * Width();
+
+    // Neighbouring blocks of rows share their packing, if one thread has them.
+    const ir::Variable next = b_.Var(b_.FirstTask());
+    b_.Loop([&] {
+      const Value task = next.Get();
+      b_.BreakIf(task >= b_.LastTask());
+      const Value block = task % b_.Int(row_blocks_);
+      const Value count = Min(b_.Int(row_blocks_) - block, b_.LastTask() - task);
+      Multiply(writer, task / b_.Int(row_blocks_), {block, block + count});
+      next.Set(task + count);
+    });
+    writer.Launch(b_, Format("packed product, tiles of {}x{}", tile_.rows, tile_.columns()), tasks_,
+                  product_.k, runs_);
+  }
+
+ private:
+  int64_t Width() const { return block_panels_ * tile_.columns(); }
+
+  // Wide blocks read a less often. Narrow ones give each thread more rows for what it packs.
+  void ChooseBlocks() {
+    constexpr double kEnoughColumnBlocks = 16;
+    const int64_t elements = PackedBytes(plan_.target()) / SizeOf(product_.dtype);
+    const int64_t deepest = std::max<int64_t>(elements / 128, 512);
+    const int64_t depth =
+        std::clamp(parts_.length.AsConstant().value_or(deepest), int64_t{1}, deepest);
+    depth_ = plan_.CeilDiv(depth, packer_.step()) * packer_.step();
+    const double columns = Nominal(product_.batch * product_.n) / kEnoughColumnBlocks;
+    const double width = std::min({std::max(columns, 64.0), static_cast<double>(elements / depth),
+                                   static_cast<double>(kWidestBlock)});
+    block_panels_ = EvenTileRows(panels_, std::max(static_cast<int>(width) / tile_.columns(), 1));
+    column_blocks_ = plan_.CeilDiv(panels_, block_panels_);
+  }
+
+  // `place` counts through the blocks of columns, the bands, the batches and the parts.
+  void Multiply(const ResultWriter& writer, Value place, Span row_blocks) {
+    const auto take = [&](const Extent& count) {
+      return std::exchange(place, place / b_.Int(count)) % b_.Int(count);
+    };
+    const Value first_panel = take(column_blocks_) * block_panels_;
+    const Span panels{first_panel, Min(first_panel + block_panels_, b_.Int(panels_))};
+    const Value first_block = take(bands_) * b_.Int(row_blocks_);
+    const auto strip_of = [&](Value block) {
+      return (first_block + block) * b_.Int(strips_) / b_.Int(bands_ * row_blocks_);
+    };
+    const Span strips{strip_of(row_blocks.begin), strip_of(row_blocks.end)};
+    Scope scope(b_, launcher_.terms, tile_.lanes);
+    scope.Bind(kBatchSlot, take(product_.batch));
+    const Value part = place;
+    const Span depth = parts_.Range(b_, part, product_.k);
+
+    ForBlocks(b_, depth, depth_, [&](Span block) {
+      packer_.Pack(scope, packed_, depth_, panels, block);
+      b_.For(strips.begin, strips.end, 1, [&](Value strip) {
+        const Value row = strip * tile_.rows;
+        const Value sums = (strip - strips.begin) * b_.Int(strip_pitch_);
+        b_.For(b_.Int(0), panels.end - panels.begin, 1, [&](Value panel) {
+          ForBlocks(b_, block, kLongestChain, [&](Span chain) {
+            const Value origin = (panel * b_.Int(depth_) - block.begin) * tile_.columns();
+            SumTile(scope, row, chain, origin)
+                .Flush(sums_, sums + panel * tile_.columns(), Width(),
+                       Eq(chain.begin, depth.begin));
+          });
+        });
+        b_.If(Eq(block.end, depth.end), [&] {
+          const Span chunks{panels.begin * tile_.vectors, panels.end * tile_.vectors};
+          const auto sum = [&](Value at, Value chunk) {
+            const Value offset = (at - row) * Width() + (chunk - chunks.begin) * tile_.lanes;
+            return b_.Load(sums_, sums + offset, tile_.lanes);
+          };
+          writer.Write(scope, {row, row + tile_.rows}, chunks, sum, part);
+        });
+      });
+    });
+  }
+
+  // `origin` is where the panel would hold k = 0.
+  RegisterTile SumTile(const Scope& batch, Value row, Span chain, Value origin) {
+    const RegisterTile tile(b_, product_.dtype, tile_);
+    b_.For(chain.begin, chain.end, 1, [&](Value k) {
+      Scope step = batch.Nested();
+      step.Bind(kKSlot, k);
+      std::vector<Value> right;
+      for (int j = 0; j < tile_.vectors; ++j) {
+        right.push_back(
+            b_.Load(packed_, origin + k * tile_.columns() + j * tile_.lanes, tile_.lanes));
+      }
+      tile.Add([&](int i) { return AtRow(step, {kMSlot, product_.m}, row, i, tile_.rows)(a_); },
+               right);
+    });
+    return tile;
+  }
+
+  Launcher& launcher_;
+  PlanBuilder& plan_;
+  const Product& product_;
+  const Extent runs_;
+  const TileShape tile_;
+  const TermId a_;
+  const Packer packer_;
+  const Extent strips_;
+  const Extent panels_;
+  const Extent bands_;
+  KernelBuilder b_;
+  DepthParts parts_;
+  Extent depth_;  // Of a packed block.
+  int64_t block_panels_ = 1;
+  Extent column_blocks_;
+  Extent row_blocks_;  // In a band.
+  Extent tasks_;
+  ir::MemoryId packed_;
+  ir::MemoryId sums_;
+  Extent strip_pitch_;
+};
+
+}  // namespace
+
+void MultiplyPacked(Launcher& launcher, const Product& product, const Extent& runs) {
+  PackedProduct(launcher, product, runs).Schedule();
+}
+
+}  // namespace kiln
