@@ -1,9 +1,12 @@
 // PyTorch's tensors, through its DLPack exchange table. Nothing here links to PyTorch.
 
+#include <sys/mman.h>
+
 #include <algorithm>
 
 #include "arrays.h"
 #include "kiln/base/error.h"
+#include "kiln/runtime/memory.h"
 
 namespace kiln::python {
 namespace {
@@ -23,6 +26,17 @@ void Remember(std::span<const int64_t> shape, OutputMemo& memo) {
                            &strides[axis - 2]);
   }
   memo = {{shape.begin(), shape.end()}, TupleOf(shape), TupleOf(strides)};
+}
+
+// A large tensor is often fresh from the kernel, and faulting it in by small pages takes ten times
+// as long as filling it. NumPy gives the same advice for its arrays.
+void AdviseHugePages(void* data, size_t bytes) {
+  constexpr uintptr_t kHugePage = 2 << 20;
+  if (bytes < 2 * kHugePage) return;
+  const auto address = reinterpret_cast<uintptr_t>(data);
+  const uintptr_t begin = RoundUp(address, kHugePage);
+  madvise(reinterpret_cast<void*>(begin), (address + bytes - begin) / kHugePage * kHugePage,
+          MADV_HUGEPAGE);
 }
 
 // One launch's scratch, from PyTorch's caching allocator. It needs no GIL.
@@ -95,6 +109,9 @@ class TorchLibrary final : public Library {
       tensor = torch_.attr("empty")(sizes, nb::arg("dtype") = dtype, nb::arg("device") = device);
     }
     view = ViewOf(tensor);
+    if (array.device.device_type == kDLCPU) {
+      AdviseHugePages(view.data, ByteCount(array.dtype, array.shape));
+    }
     return tensor;
   }
 

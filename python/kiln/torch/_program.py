@@ -4,8 +4,9 @@ import json
 import time
 import warnings
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from types import CodeType
 from typing import Any, NamedTuple
 
 import torch
@@ -80,8 +81,12 @@ class Program(OutputCode):  # type: ignore[misc]
         return self._run(inputs)
 
     def link(self, kernels: Sequence[Kernel], asked_at: float) -> None:
-        self._run, self._run_labelled = self._define(kernels), self._define(map(_labelled, kernels))
         name = f"{torch._guards.CompileContext.current_compile_id()} {self.plan.report.name}"
+        code = compile(self.plan.report.source, f"<kiln {name}>", "exec")
+        self._run = self._define(code, kernels)
+        self._run_labelled = self._define(
+            code, [_labelled(x, f"kiln::{name} {number}") for number, x in enumerate(kernels)]
+        )
         origins = Counter(kernel.origin for kernel in kernels)
         seconds = self._seconds + time.perf_counter() - asked_at
         history.append(replace(self.plan.report, name=name, origins=origins, seconds=seconds))
@@ -97,10 +102,10 @@ class Program(OutputCode):  # type: ignore[misc]
         self._seconds = 0
         waiting.append((self, None))
 
-    def _define(self, kernels: Iterable[Callable[..., Any]]) -> Callable[[list[Any]], Any]:
+    def _define(self, code: CodeType, kernels: Sequence[Any]) -> Callable[[list[Any]], Any]:
         scope: dict[str, Any] = {f"_kernel{number}": x for number, x in enumerate(kernels)}
         scope |= RUNTIME | self.plan.constants
-        exec(compile(self.plan.report.source, f"<kiln {self.plan.report.name}>", "exec"), scope)
+        exec(code, scope)
         run: Callable[[list[Any]], Any] = scope["run"]
         return run
 
@@ -146,9 +151,9 @@ def _fetch(requests: Sequence[Request]) -> Outcomes:
     return outcomes
 
 
-def _labelled(kernel: Kernel) -> Callable[..., Any]:
+def _labelled(kernel: Kernel, label: str) -> Callable[..., Any]:
     def launch(*tensors: Any, **options: Any) -> Any:
-        with torch._C._profiler._RecordFunctionFast(f"kiln::{kernel.key[:8]}"):
+        with torch._C._profiler._RecordFunctionFast(label):
             return kernel(*tensors, **options)
 
     return launch

@@ -57,8 +57,8 @@ def align_products(graph: fx.Graph) -> None:
 
     The padding fuses into whatever makes the operands, and the cropping into what reads the result.
     """
-    for node in graph.find_nodes(op="call_function", target=aten.mm.default):
-        a, b = node.args
+    for node in [x for x in graph.nodes if x.target in (aten.mm.default, aten.addmm.default)]:
+        *biases, a, b = node.args
         sizes, result = (*fake(a).shape, fake(b).shape[1]), fake(node)
         if not result.is_cuda or result.dtype not in (torch.float16, torch.bfloat16):
             continue
@@ -71,8 +71,11 @@ def align_products(graph: fx.Graph) -> None:
         )
         if m + k + n == 0 or min(map(example, sizes)) < _LEAST_PADDED_EXTENT:
             continue
+        if node.kwargs or any(fake(bias).shape != result.shape[1:] for bias in biases):
+            continue
         with graph.inserting_before(node):
-            product = _add(node, aten.mm.default, _pad(node, a, m, k), _pad(node, b, k, n))
+            biases = [_add(node, aten.constant_pad_nd.default, bias, [0, n]) for bias in biases]
+            product = _add(node, node.target, *biases, _pad(node, a, m, k), _pad(node, b, k, n))
             for axis, extra in enumerate((m, n)):
                 if extra:
                     product = _add(node, aten.slice.Tensor, product, axis, 0, result.shape[axis])
