@@ -5,11 +5,14 @@ By default an op gets two samples. OPINFO_SAMPLES=100 runs nearly all, in every 
 
 import os
 import random
+import sys
+import unittest
 
 import pytest
 
 torch = pytest.importorskip("torch")
-pytest.importorskip("expecttest", reason="PyTorch's samples need expecttest")
+# PyTorch's test helpers import expecttest only for a base class, which the samples do not use.
+sys.modules.setdefault("expecttest", unittest)
 
 import kiln.torch  # noqa: E402
 from torch.testing._internal.common_methods_invocations import op_db  # noqa: E402
