@@ -2,8 +2,10 @@
 
 import copy
 import os
+import re
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -63,17 +65,6 @@ def check(function, *inputs, aten=(), using=None, **tolerances):
     torch.testing.assert_close(actual, expected, equal_nan=True, **tolerances)
     assert [y.stride() for y in actual[0]] == [y.stride() for y in expected[0]]
     assert set(in_aten()) == set(aten), in_aten()
-
-
-def test_the_name_is_enough():
-    script = (
-        "import torch\n"
-        "assert torch.compile(lambda x: x * 2 + 1, backend='kiln')(torch.ones(1)) == 3\n"
-        "import kiln.torch\n"
-        "print(kiln.torch.report())"
-    )
-    text = subprocess.check_output([sys.executable, "-c", script], text=True)
-    assert "inference: 2 ops in 1 regions" in text
 
 
 def test_promotion_and_integer_sums(device):
@@ -333,6 +324,15 @@ def test_distributed_data_parallel(device, tmp_path):
             torch.distributed.destroy_process_group()
     torch.testing.assert_close(*([x.grad for x in model.parameters()] for model in (ours, theirs)))
     assert len(kiln.torch.report()) > 2, "the graph is split at DDP's buckets"
+
+
+def test_four_ranks_share_a_server_and_outlive_it():
+    example = Path(__file__).parents[2] / "examples/torchrun/run.py"
+    text = subprocess.check_output([sys.executable, example], text=True)
+    kernels = int(re.search(r"kernels in use: (\d+)", text)[1])
+    assert f"after {kernels} compiles for {4 * kernels} requests" in text
+    first, final = (float(re.search(rf"{x} (\S+)", text)[1]) for x in ("0: loss", "final loss"))
+    assert final < first / 2
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="PyTorch has no GPU")

@@ -87,9 +87,10 @@ class Program(OutputCode):  # type: ignore[misc]
         self._run_labelled = self._define(
             code, [_labelled(x, f"kiln::{name} {number}") for number, x in enumerate(kernels)]
         )
-        origins = Counter(kernel.origin for kernel in kernels)
-        seconds = self._seconds + time.perf_counter() - asked_at
-        history.append(replace(self.plan.report, name=name, origins=origins, seconds=seconds))
+        report = replace(self.plan.report, name=name, keys=[kernel.key for kernel in kernels])
+        report.origins = Counter(kernel.origin for kernel in kernels)
+        report.seconds = self._seconds + time.perf_counter() - asked_at
+        history.append(report)
 
     def prepare_for_serialization(self) -> None:
         """PyTorch calls this on a copy."""

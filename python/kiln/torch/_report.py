@@ -25,6 +25,8 @@ class GraphReport:
     """Each kernel's graph, as JSON for `kiln explain`."""
     source: str
     """The Python code that calls the kernels and ATen."""
+    keys: list[str] = field(default_factory=list)
+    """Each kernel's key in the caches."""
     origins: Counter[str] = field(default_factory=Counter)
     """Where the kernels came from. Regions that are alike share one."""
     seconds: float = 0
