@@ -55,8 +55,8 @@ def _dropout(x: torch.Tensor, p: float, train: bool | None) -> Any:
 
     On a GPU the mask depends on how ATen's kernel spreads its threads, so that kernel stays whole.
     """
-    order = memory_order(torch.empty_like(x))
-    if x.device.type != "cpu" or train is False or not 0 < p < 1 or order is None:
+    is_drawn = x.device.type == "cpu" and train is not False and 0 < p < 1
+    if not is_drawn or (order := memory_order(torch.empty_like(x))) is None:
         return NotImplemented
     # The draw follows x's order in memory. It does not read x, so it does not split x's region.
     blank = torch.empty([x.shape[axis] for axis in order], dtype=torch.bool, device=x.device)
