@@ -1,0 +1,407 @@
+// A block keeps a tile of queries, and folds one tile of keys and values after another into their
+// softmax and its weighted sum. Tiles that the mask rules out are never read.
+
+#include "kiln/codegen/product/cuda/attention_kernel.h"
+
+#include <algorithm>
+#include <array>
+#include <limits>
+
+#include "kiln/base/format.h"
+#include "kiln/codegen/product/cuda/copy_engine.h"
+#include "kiln/codegen/product/cuda/online_softmax.h"
+#include "kiln/codegen/product/cuda/results.h"
+
+namespace kiln::cuda {
+namespace {
+
+// Each part's largest score and total weight, for each query.
+struct PartStatistics {
+  BufferId largest = 0;
+  BufferId total = 0;
+  Index offset;
+};
+
+// Two warp groups take turns to start their products, so that one's softmax runs beside the
+// other's multiplications.
+class Turns {
+ public:
+  Turns(ir::Builder& b, Value warp, int warps) : b_(b) {
+    if (warps <= kGroupWarps) return;
+    group_ = warp >> 2;
+    b.If(Eq(group_, 1), [&] { Pass(); });
+  }
+
+  void Await() const { Meet("bar.sync", 1); }
+  void Pass() const { Meet("bar.arrive", -1); }
+
+ private:
+  // Group 0 waits on barrier 1, and group 1 on barrier 2.
+  void Meet(std::string_view instruction, int sign) const {
+    if (!group_) return;
+    const Value barrier = sign > 0 ? group_ + 1 : 2 - group_;
+    b_.Assembly(Format("{} %0, {};", instruction, 2 * kGroupWarps * 32), {}, {&barrier, 1});
+  }
+
+  ir::Builder& b_;
+  Value group_;
+};
+
+class AttentionKernel {
+ public:
+  AttentionKernel(Launcher& launcher, const Attention& attention, const AttentionTiling& tiling,
+                  const Result& result, std::optional<PartStatistics> statistics)
+      : terms_(launcher.terms),
+        plan_(launcher.plan),
+        b_(plan_),
+        attention_(attention),
+        tiling_(tiling),
+        statistics_(std::move(statistics)),
+        dtype_(attention.scores.dtype),
+        queries_(tiling.query_tile.outer),
+        keys_(tiling.key_tile.outer),
+        query_tiles_(plan_.CeilDiv(attention.scores.m, queries_)),
+        matrices_(attention.scores.batch * tiling.parts),
+        scores_(terms_, plan_, attention),
+        writer_(terms_, plan_, result, dtype_, tiling.value_tile.outer),
+        shared_(b_, tiling.SharedSize()) {}
+
+  void Launch() {
+    PlanBuilder::Launch launch{
+        .schedule =
+            Format("attention, {} in tiles of {} queries by {} keys{}",
+                   NameOf(UnitOf(tiling_.keys)), queries_, keys_, statistics_ ? ", in parts" : ""),
+        .nodes = attention_.epilogue.nodes};
+    if (tiling_.has_engine) {
+      const Roles roles{tiling_.warps()};
+      launch.tasks = roles.Blocks(plan_, EmitWithCopyEngine(roles));
+      launch.block = roles.Block();
+    } else {
+      EmitStaged();
+      launch.tasks = matrices_ * query_tiles_;
+      launch.block = {32 * tiling_.warps()};
+    }
+    plan_.AddLaunch(b_, launch);
+  }
+
+ private:
+  // A tile of queries, and the tiles of keys that it may see.
+  struct Task {
+    Value batch;
+    Value part;
+    Value first_query;
+    Value begin;
+    Value end;
+  };
+
+  Unit UnitOf(const Factor& factor) const {
+    if (tiling_.has_engine) return Unit::kWarpGroup;
+    return factor.is_narrow() ? Unit::kWarp : Unit::kScalar;
+  }
+
+  Value Count(const Extent& extent) { return Max(b_.Int(extent, kI32), 1); }
+
+  Scope ScopeOf(Value batch) {
+    Scope scope(b_, terms_, 1);
+    scope.Bind(kBatchSlot, batch);
+    return scope;
+  }
+
+  Task Locate(Value matrix, Value query_tile) {
+    const Value parts = Count(tiling_.parts);
+    Task task{matrix / parts, matrix % parts, query_tile * queries_};
+    Scope scope = ScopeOf(task.batch);
+    const Span keys = scores_.mask.Keys(scope, {task.first_query, task.first_query + queries_});
+    const Value begin = keys.begin / keys_;
+    const Value end = Select(keys.begin < keys.end, (keys.end + (keys_ - 1)) / keys_, begin);
+    const Value length = (end - begin + parts - 1) / parts;
+    task.begin = begin + task.part * length;
+    task.end = statistics_ ? Min(task.begin + length, end) : end;
+    return task;
+  }
+
+  Value IsEmpty(const Task& task, Value tile) {
+    Scope scope = ScopeOf(task.batch);
+    return scores_.mask.IsEmpty(scope, {task.first_query, task.first_query + queries_},
+                                {tile * keys_, (tile + 1) * keys_});
+  }
+
+  // The first tile from this one on that is not ruled out, or one past the task's end.
+  Value SkipEmpty(const Task& task, Value tile) {
+    if (scores_.mask.live() == Terms::kTrue) return tile;
+    const ir::Variable next = b_.Var(tile);
+    b_.Loop([&] {
+      b_.BreakIf((next.Get() >= task.end) | ~IsEmpty(task, next.Get()));
+      next.Set(next.Get() + 1);
+    });
+    return next.Get();
+  }
+
+  // Calls `body` for each tile after `tile` that is not ruled out.
+  void ForTilesAfter(const Task& task, Value tile, const std::function<void(Value)>& body) {
+    const ir::Variable current = b_.Var(tile);
+    b_.Loop([&] {
+      const Value next = SkipEmpty(task, current.Get() + 1);
+      b_.BreakIf(next >= task.end);
+      current.Set(next);
+      body(next);
+    });
+  }
+
+  // The weights as the left operand of the second product.
+  std::vector<Value> Weights(const Sums& weights) const {
+    std::vector<Value> fragments;
+    for (const ir::Variable& four : weights.variables()) {
+      fragments.push_back(
+          Convert(Convert(four.Get(), attention_.weight_type), tiling_.values.dtype));
+    }
+    return fragments;
+  }
+
+  void Finish(const Task& task, Value warp, const OnlineSoftmax& softmax, const Sums& sums,
+              Value staging) {
+    const Value first_query = task.first_query + warp * kStripRows;
+    const Value total = softmax.Total();
+    if (statistics_) {
+      for (const int half : {0, 1}) {
+        const Value query = first_query + (LaneOfWarp(b_) >> 2) + 8 * half;
+        Scope scope = ScopeOf(task.batch);
+        scope.Bind(kPartSlot, task.part);
+        scope.Bind(kMSlot, query);
+        scope.Restrict(Eq(LaneOfWarp(b_) & 3, 0) & (query < b_.Int(attention_.scores.m, kI32)));
+        const auto& [largest, totals, offset] = *statistics_;
+        scope.Write(std::array{PendingStore{{largest, offset}, Lane(softmax.largest(), half)},
+                               PendingStore{{totals, offset}, Lane(total, half)}});
+      }
+    } else {
+      ScaleRows(sums, Select(b_.Int(attention_.scores.n, kI32) > 0, 1.0 / total, 0.0));
+    }
+    writer_.Write(b_, sums, {task.batch, task.part, first_query, Int32(b_, 0)}, shared_,
+                  staging + warp * ResultWriter::kWarpBytes);
+  }
+
+  void EmitStaged() {
+    const int threads = 32 * tiling_.warps();
+    const TileFiller queries(terms_, plan_, tiling_.queries, threads);
+    const TileFiller keys(terms_, plan_, tiling_.keys, threads);
+    const TileFiller values(terms_, plan_, tiling_.values, threads);
+    // Under a causal mask the last queries have the most work, so they start first.
+    const Value tiles = Count(query_tiles_);
+    const Task task = Locate(b_.Block() / tiles, tiles - 1 - b_.Block() % tiles);
+    const Value warp = b_.Thread() >> 5;
+    const Value zero = Int32(b_, 0);
+    const Tile query_tile(tiling_.query_tile, shared_, zero);
+    queries.Fill(b_, query_tile, {task.batch, task.first_query, zero}, {})();
+
+    const OnlineSoftmax softmax(b_, scores_, task.batch, task.first_query + warp * kStripRows);
+    const Sums sums(b_, dtype_, kStripRows, tiling_.value_tile.outer);
+    const auto tiles_of = [&](Value stage) {
+      const int key_bytes = tiling_.key_tile.bytes();
+      const Value start = stage * (key_bytes + tiling_.value_tile.bytes()) + query_tile.bytes();
+      return std::array{Tile(tiling_.key_tile, shared_, start),
+                        Tile(tiling_.value_tile, shared_, start + key_bytes)};
+    };
+    const auto fill = [&](Value tile, Value stage, Value exists) {
+      const auto [key_tile, value_tile] = tiles_of(stage);
+      const Value is_wanted = exists & ~IsEmpty(task, tile);
+      // Computed tiles are finished at once, since the sums leave no registers to hold them.
+      keys.Fill(b_, key_tile, {task.batch, tile * keys_, zero}, is_wanted)();
+      values.Fill(b_, value_tile, {task.batch, zero, tile * keys_}, is_wanted)();
+      return [] {};
+    };
+    const auto use = [&](Value tile, Value stage) {
+      b_.If(~IsEmpty(task, tile), [&] {
+        const auto [key_tile, value_tile] = tiles_of(stage);
+        const Sums products(b_, dtype_, kStripRows, keys_);
+        Multiply(UnitOf(tiling_.keys), products, {query_tile, warp * kStripRows}, {key_tile, zero});
+        ScaleRows(sums, softmax.Update(products, tile * keys_));
+        Multiply(UnitOf(tiling_.values), sums, Weights(products), value_tile);
+      });
+    };
+    RunStaged(b_, {tiling_.stages, task.begin, task.end, fill, use});
+    Finish(task, warp, softmax, sums, zero);
+  }
+
+  struct Rings {
+    Ring queries;
+    Ring keys;
+    Ring values;
+  };
+
+  // A tile's scores are started together with the weighted sums of the tile before.
+  void FoldTiles(const Task& task, Value first, Value warp, const Rings& rings, const Turns& turns,
+                 const Tile& query_tile, const OnlineSoftmax& softmax, const Sums& sums) {
+    const Sums products(b_, dtype_, kStripRows, keys_);
+    const auto start_scores = [&] {
+      const Tile key_tile(tiling_.key_tile, shared_, rings.keys.AwaitNext());
+      turns.Await();
+      Multiply(Unit::kWarpGroup, products, {query_tile, warp * kStripRows},
+               {key_tile, Int32(b_, 0)}, /*replaces=*/true);
+    };
+    start_scores();
+    turns.Pass();
+    AwaitProducts(b_, 0, products.variables());
+    rings.keys.Release();
+    softmax.Update(products, first * keys_);
+    std::vector<ir::Variable> weights;
+    for (const Value four : Weights(products)) weights.push_back(b_.Var(four));
+
+    const auto start_sums = [&] {
+      std::vector<Value> fragments(weights.size());
+      std::ranges::transform(weights, fragments.begin(), &ir::Variable::Get);
+      Multiply(Unit::kWarpGroup, sums, fragments,
+               {tiling_.value_tile, shared_, rings.values.AwaitNext()});
+    };
+    ForTilesAfter(task, first, [&](Value tile) {
+      start_scores();
+      start_sums();
+      turns.Pass();
+      AwaitProducts(b_, 1, products.variables());
+      rings.keys.Release();
+      const Value factors = softmax.Update(products, tile * keys_);
+      AwaitProducts(b_, 0, sums.variables());
+      rings.values.Release();
+      ScaleRows(sums, factors);
+      const std::vector<Value> next = Weights(products);
+      for (size_t i = 0; i < next.size(); ++i) weights[i].Set(next[i]);
+    });
+    rings.queries.Release();
+    start_sums();
+    AwaitProducts(b_, 0, sums.variables());
+    rings.values.Release();
+  }
+
+  // Gives the number of tasks. When there are plenty, each is a tile of queries and its mirror
+  // image, which together have the same work in every task under a causal mask.
+  Extent EmitWithCopyEngine(const Roles& roles) {
+    const Extent is_plenty =
+        plan_.LessEqual(plan_.target().sm_limits().multiprocessors + 1, matrices_ * query_tiles_);
+    const Extent mirrored =
+        scores_.mask.live() == Terms::kTrue ? 0 : plan_.FloorDiv(query_tiles_, 2) * is_plenty;
+    const Extent tasks = matrices_ * (query_tiles_ - mirrored);
+    const auto for_each_task = [&](const std::function<void(const Task&)>& body) {
+      roles.ForEachTask(b_, tasks, [&](Value number) {
+        const Value own = number % Count(query_tiles_ - mirrored);
+        const Value count =
+            mirrored == 0 ? Int32(b_, 1) : Convert(own < b_.Int(mirrored, kI32), kI32) + 1;
+        b_.For(0, count, 1, [&](Value half) {
+          body(Locate(number / Count(query_tiles_ - mirrored),
+                      Select(Eq(half, 0), Count(query_tiles_) - 1 - own, own)));
+        });
+      });
+    };
+
+    int start = 0;
+    int barriers = tiling_.SharedSize();
+    const auto ring = [&](const TileShape& tile, int stages) {
+      barriers -= stages * Ring::kBarrierBytes;
+      const Ring::Layout layout{std::exchange(start, start + stages * tile.bytes()), tile.bytes(),
+                                stages, barriers};
+      return Ring(b_, shared_, layout, tiling_.warps());
+    };
+    const Rings rings{ring(tiling_.query_tile, tiling_.query_stages),
+                      ring(tiling_.key_tile, tiling_.stages),
+                      ring(tiling_.value_tile, tiling_.stages)};
+    const TileCopier queries(b_, terms_, tiling_.queries, tiling_.query_tile);
+    const TileCopier keys(b_, terms_, tiling_.keys, tiling_.key_tile);
+    const TileCopier values(b_, terms_, tiling_.values, tiling_.value_tile);
+    const Value zero = Int32(b_, 0);
+    const auto copy = [&](const Ring& to, const TileCopier& copier, const Task& task, Value outer,
+                          Value depth) {
+      const Ring::Claim claim = to.ClaimNext(copier.bytes());
+      copier.Copy({copier.shape(), shared_, claim.start}, copier.MatrixOf(task.batch), outer, depth,
+                  claim.barrier);
+    };
+    const auto copy_keys = [&](const Task& task) {
+      copy(rings.queries, queries, task, task.first_query, zero);
+      ForTilesAfter(task, task.begin - 1,
+                    [&](Value tile) { copy(rings.keys, keys, task, tile * keys_, zero); });
+    };
+    const auto copy_values = [&](const Task& task) {
+      ForTilesAfter(task, task.begin - 1,
+                    [&](Value tile) { copy(rings.values, values, task, zero, tile * keys_); });
+    };
+    const std::array<std::function<void()>, 2> writers{[&] { for_each_task(copy_keys); },
+                                                       [&] { for_each_task(copy_values); }};
+    roles.Run(b_, writers, [&](Value warp) {
+      const Turns turns(b_, warp, tiling_.warps());
+      for_each_task([&](const Task& task) {
+        const OnlineSoftmax softmax(b_, scores_, task.batch, task.first_query + warp * kStripRows);
+        const Sums sums(b_, dtype_, kStripRows, tiling_.value_tile.outer);
+        const Value first = SkipEmpty(task, task.begin);
+        const Tile query_tile(tiling_.query_tile, shared_, rings.queries.AwaitNext());
+        b_.If(
+            first < task.end,
+            [&] { FoldTiles(task, first, warp, rings, turns, query_tile, softmax, sums); },
+            [&] { rings.queries.Release(); });
+        Finish(task, warp, softmax, sums, Int32(b_, start));
+      });
+    });
+    return tasks;
+  }
+
+  Terms& terms_;
+  PlanBuilder& plan_;
+  KernelBuilder b_;
+  const Attention& attention_;
+  const AttentionTiling& tiling_;
+  const std::optional<PartStatistics> statistics_;
+  const DType dtype_;
+  const int queries_;  // Of a tile.
+  const int keys_;
+  const Extent query_tiles_;
+  const Extent matrices_;
+  const PairedScores scores_;
+  const ResultWriter writer_;
+  const SharedBytes shared_;
+};
+
+void LaunchInParts(Launcher& launcher, const Attention& attention, const AttentionTiling& tiling,
+                   const Result& result) {
+  Terms& terms = launcher.terms;
+  PlanBuilder& plan = launcher.plan;
+  const DType dtype = result.dtype;
+  const Shape shape{result.batch, result.rows.extent, tiling.parts};
+  const Point point{terms.Axis(kBatchSlot, shape[0]), terms.Axis(kMSlot, shape[1]),
+                    terms.Axis(kPartSlot, shape[2])};
+  const PartStatistics statistics{plan.AddTemporary(dtype, ElementCount(shape)),
+                                  plan.AddTemporary(dtype, ElementCount(shape)),
+                                  Dot(point, DenseStrides(shape))};
+  const Partials partials(terms, plan, result, dtype, tiling.parts);
+  AttentionKernel(launcher, attention, tiling, partials.partial(), statistics).Launch();
+
+  const TermId largest = terms.Load(statistics.largest, dtype, statistics.offset);
+  const TermId total = terms.Load(statistics.total, dtype, statistics.offset);
+  partials.Combine([&](Scope& scope, TermId part) {
+    const Value shift = ShiftOf(
+        partials.Fold(scope, FoldKind::kMax, dtype, [&](Scope& each) { return each(largest); }));
+    const auto weighted_sum = [&](TermId term) {
+      return partials.Fold(scope, FoldKind::kAdd, dtype, [&](Scope& each) {
+        return ir::ExpOfNonPositive(each(largest) - shift) * each(term);
+      });
+    };
+    const Value sum = weighted_sum(part);
+    return Select(scope.builder().Int(attention.scores.n, kI32) > 0, sum / weighted_sum(total),
+                  0.0);
+  });
+}
+
+}  // namespace
+
+int AttentionTiling::SharedSize() const {
+  const int tiles =
+      query_stages * query_tile.bytes() + stages * (key_tile.bytes() + value_tile.bytes());
+  const int staging = warps() * ResultWriter::kWarpBytes;
+  if (!has_engine) return std::max(tiles, staging);
+  return tiles + staging + (query_stages + 2 * stages) * Ring::kBarrierBytes;
+}
+
+void LaunchAttention(Launcher& launcher, const Attention& attention,
+                     const AttentionTiling& tiling) {
+  const Result result{attention.scores.batch, tiling.queries.outer, tiling.values.outer,
+                      attention.scores.dtype, attention.epilogue};
+  if (tiling.parts != 1) return LaunchInParts(launcher, attention, tiling, result);
+  AttentionKernel(launcher, attention, tiling, result, std::nullopt).Launch();
+}
+
+}  // namespace kiln::cuda

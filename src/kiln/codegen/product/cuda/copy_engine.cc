@@ -1,0 +1,161 @@
+#include "kiln/codegen/product/cuda/copy_engine.h"
+
+#include <algorithm>
+#include <array>
+
+#include "kiln/base/format.h"
+
+namespace kiln::cuda {
+namespace {
+
+constexpr int kMostWriters = 2;
+
+// Two reading groups need more than their third of the registers, and only whole groups can trade.
+bool TradesRegisters(const Roles& roles) { return roles.reading_warps > kGroupWarps; }
+
+// Unlike a test of the lane, this tells the assembler that one thread runs the branch.
+Value ElectOne(ir::Builder& b) {
+  const ir::Variable is_elected = b.Var(Int32(b, 0));
+  b.Assembly("{.reg .pred p; elect.sync _|p, 0xffffffff; selp.b32 %0, 1, 0, p;}", {&is_elected, 1});
+  return Ne(is_elected.Get(), 0);
+}
+
+void MeetCluster(ir::Builder& b) { b.Assembly("barrier.cluster.arrive; barrier.cluster.wait;"); }
+
+}  // namespace
+
+Ring::Ring(ir::Builder& b, const SharedBytes& shared, const Layout& layout, int reading_warps,
+           int cluster)
+    : b_(b), shared_(shared), layout_(layout), cluster_(cluster), turn_(b.Var(b.Bits({kU32}, 0))) {
+  b.If(b.Thread() < layout.stages, [&] {
+    const Value turn = Convert(b.Thread(), kU32);
+    b.Assembly(Format("mbarrier.init.shared::cta.b64 [%0], 1; mbarrier.init.shared::cta.b64 [%1], "
+                      "{}; fence.mbarrier_init.release.cluster; fence.proxy.async.shared::cta;",
+                      reading_warps * cluster),
+               {}, std::array{Barrier(turn, true), Barrier(turn, false)});
+  });
+}
+
+Value Ring::Barrier(Value turn, bool is_full) const {
+  const Value stage = Convert(turn % layout_.stages, kI32);
+  return shared_.Address(stage * kBarrierBytes + (layout_.barriers + (is_full ? 0 : 8)));
+}
+
+// A new barrier counts as having completed an odd phase, so the writer's first round does not wait.
+Value Ring::Await(bool is_full) const {
+  const Value turn = turn_.Get();
+  const Value parity = (turn / layout_.stages + (is_full ? 0 : 1)) & 1;
+  b_.Assembly(
+      "{.reg .pred done; again: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1; "
+      "@!done bra again;}",
+      {}, std::array{Barrier(turn, is_full), parity});
+  turn_.Set(turn + 1);
+  return Convert(turn % layout_.stages, kI32) * layout_.stage_bytes + layout_.start;
+}
+
+Ring::Claim Ring::ClaimNext(int bytes) const {
+  const Value barrier = Barrier(turn_.Get(), true);
+  const Value start = Await(false);
+  b_.Assembly(Format("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], {};", bytes), {},
+              {&barrier, 1});
+  return {start, barrier};
+}
+
+Value Ring::AwaitNext() const { return Await(true); }
+
+void Ring::Release(int before, Value condition) const {
+  const Value lane = LaneOfWarp(b_);
+  const std::array operands{Barrier(turn_.Get() - (before + 1), false),
+                            Both(condition, lane < cluster_), lane};
+  b_.Assembly(Format("{{.reg .pred p; .reg .b32 remote; setp.ne.u32 p, %1, 0; {}}}",
+                     cluster_ == 1 ? "@p mbarrier.arrive.shared::cta.b64 _, [%0];"
+                                   : "@p mapa.shared::cluster.u32 remote, %0, %2; "
+                                     "@p mbarrier.arrive.shared::cluster.b64 _, [remote];"),
+              {}, operands);
+}
+
+TileCopier::TileCopier(KernelBuilder& b, Terms& terms, const Factor& factor, const TileShape& shape,
+                       int sharers)
+    : b_(b), terms_(terms), shape_(shape), sharers_(sharers), box_rows_(shape.rows() / sharers) {
+  PlanBuilder& plan = b.plan();
+  const StridedMatrices matrices = *AsStrided(terms, factor);
+  const Extent& rows = factor.rows().extent;
+  // Rows past the result's edge may hold anything, since they meet no others.
+  if (!shape.is_transposed && sharers == 1 && rows.IsConstant()) {
+    box_rows_ = std::min<int64_t>(box_rows_, RoundUp(Typical(rows), 8));
+  }
+  plan.Require(INT32_MAX - 1 - matrices.last_start, "an operand of a product is too large");
+  matrix_ = terms.Cast(terms.ValueOf(matrices.start), kI32);
+  const Extent count = matrices.last_start.IsConstant() ? matrices.last_start + 1 : INT32_MAX;
+  map_ = b.MapTensor(matrices.buffer,
+                     {plan.Max(factor.columns().extent, 1), plan.Max(rows, 1), plan.Max(count, 1)},
+                     {matrices.row_stride, matrices.unit}, box_rows_);
+}
+
+Value TileCopier::MatrixOf(Value batch) const {
+  Scope scope(b_, terms_, 1);
+  scope.Bind(kBatchSlot, batch);
+  return scope(matrix_);
+}
+
+void TileCopier::Copy(const Tile& tile, Value matrix, Value outer, Value depth,
+                      Value barrier) const {
+  const std::string text = Format(
+      "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes{} "
+      "[%0], [%1, {{%2, %3, %4}}], [%5]{};",
+      sharers_ > 1 ? ".multicast::cluster" : "", sharers_ > 1 ? ", %6" : "");
+  const Value own_rows = b_.Block() % sharers_ * box_rows_;
+  for (int panel = 0; panel < shape_.panels(); ++panel) {
+    const Value target = tile.start + own_rows * kPanelBytes + panel * shape_.panel_bytes();
+    const Value column = (shape_.is_transposed ? outer : depth) + panel * shape_.panel_columns();
+    const Value row = (shape_.is_transposed ? depth : outer) + own_rows;
+    b_.Assembly(text, {},
+                std::array{tile.shared.Address(target), map_, column, row, matrix, barrier,
+                           b_.Bits({kU16}, (1 << sharers_) - 1)});
+  }
+}
+
+ir::BlockShape Roles::Block() const {
+  const int warps = reading_warps + (TradesRegisters(*this) ? kGroupWarps : kMostWriters);
+  return {32 * warps, 1, cluster};
+}
+
+Extent Roles::Blocks(PlanBuilder& plan, const Extent& tasks) const {
+  return plan.Min(tasks, plan.target().sm_limits().multiprocessors / cluster) * cluster;
+}
+
+// A smaller chip than the usual one runs fewer blocks at once. The others then take no tasks.
+void Roles::ForEachTask(KernelBuilder& b, const Extent& tasks,
+                        const std::function<void(Value)>& body) const {
+  b.plan().Require(kLongestAxis - tasks, "a product has too many tiles");
+  const ir::Variable multiprocessors = b.Var(Int32(b, 0));
+  b.Assembly("mov.u32 %0, %%nsmid;", {&multiprocessors, 1});
+  const Value blocks = Min(b.Int(Blocks(b.plan(), tasks), kI32), multiprocessors.Get());
+  const Value workers = Max(blocks / cluster, 1);
+  const Value worker = b.Block() / cluster;
+  b.For(worker, Select(worker < workers, b.Int(tasks, kI32), 0), workers, body);
+}
+
+void Roles::Run(ir::Builder& b, std::span<const std::function<void()>> writers,
+                const std::function<void(Value)>& read) const {
+  cluster > 1 ? MeetCluster(b) : b.Barrier();
+  const Value warp = WarpOfBlock(b);
+  // No block may leave while another can still write to it.
+  const auto finish = [&] {
+    if (cluster > 1) MeetCluster(b);
+  };
+  const auto write = [&] {
+    if (TradesRegisters(*this)) b.Assembly("setmaxnreg.dec.sync.aligned.u32 40;");
+    for (int i = 0; i < std::ssize(writers); ++i) {
+      b.If(Eq(warp, reading_warps + i), [&] { b.If(ElectOne(b), writers[i]); });
+    }
+    finish();
+  };
+  b.If(warp >= reading_warps, write, [&] {
+    if (TradesRegisters(*this)) b.Assembly("setmaxnreg.inc.sync.aligned.u32 232;");
+    read(warp);
+    finish();
+  });
+}
+
+}  // namespace kiln::cuda

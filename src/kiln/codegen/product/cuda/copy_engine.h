@@ -1,0 +1,87 @@
+#pragma once
+
+#include <functional>
+
+#include "kiln/codegen/product/cuda/staged_copy.h"
+
+// Hopper's pipeline: one thread has the copy engine fill tiles, while warp groups multiply them.
+namespace kiln::cuda {
+
+// Stages of shared memory that are filled and read in turn. Each has a barrier that says it is
+// full, and one that says that all its readers, in every block of the cluster, are done.
+class Ring {
+ public:
+  static constexpr int kBarrierBytes = 16;  // For each stage.
+
+  struct Layout {
+    int start = 0;
+    int stage_bytes = 0;
+    int stages = 0;
+    int barriers = 0;  // Where they start.
+  };
+  // Every thread of the block makes each ring, before RunRoles.
+  Ring(ir::Builder& b, const SharedBytes& shared, const Layout& layout, int reading_warps,
+       int cluster = 1);
+
+  struct Claim {
+    Value start;
+    Value barrier;  // For the copies to report to.
+  };
+  // The writer waits for the next stage, and says how many bytes will arrive in it.
+  Claim ClaimNext(int bytes) const;
+
+  // A reader waits for the next stage, and gets where it starts.
+  Value AwaitNext() const;
+  // Gives up the stage awaited last, or one that many before it.
+  void Release(int before = 0, Value condition = {}) const;
+
+ private:
+  Value Barrier(Value turn, bool is_full) const;
+  Value Await(bool is_full) const;
+
+  ir::Builder& b_;
+  SharedBytes shared_;
+  Layout layout_;
+  int cluster_;
+  ir::Variable turn_;
+};
+
+// Copies tiles of a factor for which AsStrided holds. Each of `sharers` blocks of a cluster copies
+// its part of a tile to all of them.
+class TileCopier {
+ public:
+  TileCopier(KernelBuilder& b, Terms& terms, const Factor& factor, const TileShape& shape,
+             int sharers = 1);
+
+  const TileShape& shape() const { return shape_; }
+  int bytes() const { return sharers_ * box_rows_ * shape_.panels() * kPanelBytes; }
+  // What Copy needs to know of a batch.
+  Value MatrixOf(Value batch) const;
+  void Copy(const Tile& tile, Value matrix, Value outer, Value depth, Value barrier) const;
+
+ private:
+  KernelBuilder& b_;
+  const Terms& terms_;
+  TileShape shape_;
+  int sharers_;
+  int box_rows_;
+  TermId matrix_ = 0;
+  Value map_;
+};
+
+// A block whose first warps read, and whose last ones each have a thread that writes.
+struct Roles {
+  int reading_warps = kGroupWarps;
+  int cluster = 1;
+
+  ir::BlockShape Block() const;
+  // A block stays to take one task after another, so that its copies run ahead of its results.
+  Extent Blocks(PlanBuilder& plan, const Extent& tasks) const;
+  void ForEachTask(KernelBuilder& b, const Extent& tasks,
+                   const std::function<void(Value)>& body) const;
+  // There may be two writers. The readers get their warp's number.
+  void Run(ir::Builder& b, std::span<const std::function<void()>> writers,
+           const std::function<void(Value)>& read) const;
+};
+
+}  // namespace kiln::cuda

@@ -1,0 +1,251 @@
+#include "kiln/codegen/product/cuda/multiply.h"
+
+#include <array>
+#include <string>
+
+#include "kiln/base/format.h"
+
+namespace kiln::cuda {
+namespace {
+
+// One tensor instruction sums over this many bytes of each row.
+constexpr int kInstructionBytes = 32;
+
+int InstructionDepth(DType dtype) { return kInstructionBytes / SizeOf(dtype); }
+
+std::string_view PtxName(DType dtype) { return dtype == kI8 ? "s8" : NameOf(dtype); }
+std::string_view PtxSum(DType element) { return IsFloat(element) ? "f32" : "s32"; }
+
+// {%first, %first + 1, ...}
+std::string RegisterList(int first, int count) {
+  std::string list = "{";
+  for (int i = 0; i < count; ++i) list += Format("{}%{}", i == 0 ? "" : ",", first + i);
+  return list + "}";
+}
+
+Value Pick(Value source, std::vector<int> lanes) {
+  return ir::Shuffle({&source, 1}, std::move(lanes));
+}
+
+// A thread's two rows or columns of a fragment, for each of the terms in a chunk.
+std::vector<Value> LoadPairs(const Tile& tile, Value outer, int outer_plus, int apart, Value depth,
+                             int depth_plus) {
+  const int count = kChunkBytes / SizeOf(tile.dtype);
+  const auto load = [&](Value offset, int lanes) {
+    return tile.shared.Load(offset, tile.dtype, lanes);
+  };
+  std::vector<Value> pairs;
+  if (!tile.is_transposed) {
+    const std::array rows{load(tile.Offset(outer, depth, outer_plus, depth_plus), count),
+                          load(tile.Offset(outer, depth, outer_plus + apart, depth_plus), count)};
+    for (int k = 0; k < count; ++k) pairs.push_back(Shuffle(rows, {k, count + k}));
+    return pairs;
+  }
+  for (int k = 0; k < count; ++k) {
+    const auto at = [&](int plus) {
+      return tile.Offset(depth, outer, depth_plus + k, outer_plus + plus);
+    };
+    pairs.push_back(apart == 1 ? load(at(0), 2)
+                               : ir::Concat(std::array{load(at(0), 1), load(at(apart), 1)}));
+  }
+  return pairs;
+}
+
+// `rows` holds, for each strip, the pairs that meet one chunk of the right operand.
+void AddChunk(const Sums& sums, const std::vector<std::vector<Value>>& rows, const Slice& right,
+              Value depth, int depth_plus) {
+  const Value column = right.first + (LaneOfWarp(depth.builder()) & 3) * 2;
+  for (int fragment = 0; fragment < sums.fragments(); ++fragment) {
+    const std::vector<Value> columns =
+        LoadPairs(right.tile, column, fragment * kFragmentColumns, 1, depth, depth_plus);
+    for (size_t k = 0; k < columns.size(); ++k) {
+      for (int strip = 0; strip < sums.strips(); ++strip) {
+        const ir::Variable& sum = sums.at(strip, fragment);
+        sum.Set(
+            MulAdd(Pick(rows[strip][k], {0, 0, 1, 1}), Pick(columns[k], {0, 1, 0, 1}), sum.Get()));
+      }
+    }
+  }
+}
+
+void MultiplyScalars(const Sums& sums, const Slice& left, const Slice& right) {
+  ir::Builder& b = left.first.builder();
+  const Value row = left.first + (LaneOfWarp(b) >> 2);
+  const auto add_chunk = [&](Value depth) {
+    std::vector<std::vector<Value>> rows(sums.strips());
+    for (int strip = 0; strip < sums.strips(); ++strip) {
+      rows[strip] = LoadPairs(left.tile, row, strip * kStripRows, 8, depth, 0);
+    }
+    AddChunk(sums, rows, right, depth, 0);
+  };
+  b.For(0, left.tile.depth, kChunkBytes / SizeOf(left.tile.dtype), add_chunk, /*unroll=*/2);
+}
+
+// Each term of the left operand comes from the thread that holds its column.
+void MultiplyScalars(const Sums& sums, std::span<const Value> left, const Tile& right) {
+  ir::Builder& b = right.start.builder();
+  const int count = kChunkBytes / SizeOf(right.dtype);
+  for (int depth = 0; depth < right.depth; depth += count) {
+    std::vector<Value> pairs;
+    for (int k = depth; k < depth + count; ++k) {
+      pairs.push_back(WarpShuffle(Pick(left[k / kFragmentColumns], {k % 2, 2 + k % 2}),
+                                  (LaneOfWarp(b) & ~3) + k % kFragmentColumns / 2));
+    }
+    AddChunk(sums, {pairs}, {right, Int32(b, 0)}, Int32(b, 0), depth);
+  }
+}
+
+// 16 positions by one instruction's depth, as four 8 by 8 matrices. A left operand wants them with
+// the outer axis fastest; a right one is two fragments, and wants the depth fastest.
+Value LoadMatrices(const Slice& slice, int outer_plus, int depth_plus, bool is_left) {
+  ir::Builder& b = slice.first.builder();
+  const Tile& tile = slice.tile;
+  const Value lane = LaneOfWarp(b);
+  const Value fast = (lane >> 3) & 1;
+  const Value slow = lane >> 4;
+  const Value outer = slice.first + (is_left ? fast : slow) * 8;
+  const Value depth = (is_left ? slow : fast) * (kChunkBytes / SizeOf(tile.dtype));
+  const Value offset = tile.is_transposed
+                           ? tile.Offset(depth + (lane & 7), outer, depth_plus, outer_plus)
+                           : tile.Offset(outer + (lane & 7), depth, outer_plus, depth_plus);
+  const ir::Variable words = b.Var(b.Bits({kU32, 4}, 0));
+  b.Assembly(Format("ldmatrix.sync.aligned.m8n8.x4{}.shared.b16 {}, [%4];",
+                    tile.is_transposed ? ".trans" : "", RegisterList(0, 4)),
+             {&words, 1}, std::array{tile.shared.Address(offset)});
+  return words.Get();
+}
+
+// `strips` holds the left operand's words for one instruction's depth.
+void AddInstructionDepth(const Sums& sums, std::span<const Value> strips, DType left_type,
+                         const Slice& right, int depth) {
+  for (int fragment = 0; fragment < sums.fragments(); fragment += 2) {
+    const Value words = LoadMatrices(right, fragment * kFragmentColumns, depth, /*is_left=*/false);
+    for (int strip = 0; strip < sums.strips(); ++strip) {
+      for (const int half : {0, 1}) {
+        MultiplyFragment(sums.at(strip, fragment + half), strips[strip], left_type,
+                         Lanes(words, 2 * half, 2), right.tile.dtype);
+      }
+    }
+  }
+}
+
+Value WordsOfStrip(std::span<const Value> fragments, int depth) {
+  return Bitcast(Concat(fragments.subspan(depth / kFragmentColumns, 2)), kU32);
+}
+
+// The low word of a wgmma descriptor: the address and, for a transposed tile, the distance between
+// panels, both in chunks.
+Value Descriptor(const Tile& tile, Value first) {
+  const Value skipped =
+      tile.is_transposed ? (first >> 6) * tile.panel_bytes() : first * kPanelBytes;
+  const int leading = tile.is_transposed ? tile.panel_bytes() / kChunkBytes : 1;
+  return ((tile.shared.Address(tile.start + skipped) & 0x3ffff) >> 4) | (leading << 16);
+}
+
+// PTX that sets a descriptor, `depth` terms further on than that of operand number `low`.
+std::string SetDescriptor(std::string_view name, int low, const Tile& tile, int depth) {
+  // Groups of 8 rows lie 1024 bytes apart, and the swizzle is that of 128 bytes.
+  constexpr uint32_t kHighWord = 1U << 30 | 8 * kPanelBytes / kChunkBytes;
+  const int bytes = tile.is_transposed ? depth * kPanelBytes
+                                       : depth / tile.panel_columns() * tile.panel_bytes() +
+                                             depth % tile.panel_columns() * SizeOf(tile.dtype);
+  return Format("add.u32 low, %{}, {}; mov.b64 {}, {{low, {}}};\n", low, bytes / kChunkBytes, name,
+                kHighWord);
+}
+
+// `operands` are the right descriptor, and then the left one or, without `left`, the left words.
+void IssueGroup(const Sums& sums, const Tile* left, const Tile& right,
+                std::span<const Value> operands, bool replaces) {
+  const int count = 4 * sums.fragments();
+  const int step = InstructionDepth(right.dtype);
+  const std::string instruction = Format(
+      "wgmma.mma_async.sync.aligned.m64n{}k{}.{}.{}.{} {}", 2 * count, step, PtxSum(right.dtype),
+      PtxName(left ? left->dtype : right.dtype), PtxName(right.dtype), RegisterList(0, count));
+  std::string options;
+  if (IsFloat(right.dtype)) {
+    options = Format(", 1, 1{}, {:d}", left ? Format(", {:d}", left->is_transposed) : "",
+                     right.is_transposed);
+  }
+  std::string text =
+      "{.reg .b32 low; .reg .b64 a, b; .reg .pred adds;\nwgmma.fence.sync.aligned;\n";
+  for (int depth = 0; depth < right.depth; depth += step) {
+    text += SetDescriptor("b", count, right, depth);
+    if (left) text += SetDescriptor("a", count + 1, *left, depth);
+    text +=
+        Format("setp.ne.b32 adds, {:d}, 0; {}, {}, b, adds{};\n", depth > 0 || !replaces,
+               instruction, left ? "a" : RegisterList(count + 1 + depth / step * 4, 4), options);
+  }
+  right.start.builder().Assembly(text + "wgmma.commit_group.sync.aligned;}", sums.variables(),
+                                 operands);
+}
+
+}  // namespace
+
+std::string_view NameOf(Unit unit) {
+  if (unit == Unit::kScalar) return "multiply-add";
+  return unit == Unit::kWarp ? "mma.sync" : "wgmma";
+}
+
+Sums::Sums(ir::Builder& builder, DType dtype, int rows, int columns)
+    : fragments_(columns / kFragmentColumns) {
+  for (int i = 0; i < rows / kStripRows * fragments_; ++i) {
+    variables_.push_back(builder.Var(builder.Bits({dtype, 4}, 0)));
+  }
+}
+
+void Sums::Clear() const {
+  for (const ir::Variable& variable : variables_) variable.Set(0);
+}
+
+void Sums::MoveInto(const Sums& others) const {
+  for (size_t i = 0; i < variables_.size(); ++i) {
+    others.variables_[i].Set(others.variables_[i].Get() + variables_[i].Get());
+  }
+  Clear();
+}
+
+void MultiplyFragment(const ir::Variable& sum, Value left, DType left_type, Value right,
+                      DType right_type) {
+  left.builder().Assembly(Format("mma.sync.aligned.m16n8k{0}.row.col.{1}.{2}.{3}.{1} "
+                                 "{{%0,%1,%2,%3}}, {{%4,%5,%6,%7}}, {{%8,%9}}, {{%0,%1,%2,%3}};",
+                                 InstructionDepth(left_type), PtxSum(left_type), PtxName(left_type),
+                                 PtxName(right_type)),
+                          {&sum, 1}, std::array{left, right});
+}
+
+void Multiply(Unit unit, const Sums& sums, const Slice& left, const Slice& right, bool replaces) {
+  if (unit == Unit::kWarpGroup) {
+    const Value group_first = left.first & -(kGroupWarps * kStripRows);
+    const std::array descriptors{Descriptor(right.tile, right.first),
+                                 Descriptor(left.tile, group_first)};
+    return IssueGroup(sums, &left.tile, right.tile, descriptors, replaces);
+  }
+  if (replaces) sums.Clear();
+  if (unit == Unit::kScalar) return MultiplyScalars(sums, left, right);
+  for (int depth = 0; depth < left.tile.depth; depth += InstructionDepth(left.tile.dtype)) {
+    std::vector<Value> strips(sums.strips());
+    for (int strip = 0; strip < sums.strips(); ++strip) {
+      strips[strip] = LoadMatrices(left, strip * kStripRows, depth, /*is_left=*/true);
+    }
+    AddInstructionDepth(sums, strips, left.tile.dtype, right, depth);
+  }
+}
+
+void Multiply(Unit unit, const Sums& sums, std::span<const Value> left, const Tile& right) {
+  if (unit == Unit::kScalar) return MultiplyScalars(sums, left, right);
+  const Value zero = Int32(right.start.builder(), 0);
+  std::vector operands{Descriptor(right, zero)};
+  for (int depth = 0; depth < right.depth; depth += InstructionDepth(right.dtype)) {
+    operands.push_back(WordsOfStrip(left, depth));
+    if (unit == Unit::kWarp) {
+      AddInstructionDepth(sums, {&operands.back(), 1}, right.dtype, {right, zero}, depth);
+    }
+  }
+  if (unit == Unit::kWarpGroup) IssueGroup(sums, nullptr, right, operands, /*replaces=*/false);
+}
+
+void AwaitProducts(ir::Builder& builder, int pending, std::span<const ir::Variable> variables) {
+  builder.Assembly(Format("wgmma.wait_group.sync.aligned {};", pending), variables);
+}
+
+}  // namespace kiln::cuda

@@ -1,0 +1,77 @@
+#pragma once
+
+#include <functional>
+#include <vector>
+
+#include "kiln/codegen/product/cuda/factor.h"
+
+// What becomes of finished sums.
+namespace kiln::cuda {
+
+struct Result {
+  Extent batch;
+  SlotExtent rows;
+  SlotExtent columns;
+  DType dtype = kF32;
+  Epilogue epilogue;
+};
+
+// Where a warp's sums start in the result.
+struct Corner {
+  Value batch;
+  Value part;
+  Value row;
+  Value column;
+};
+
+// Runs the epilogue on a warp's sums. They pass through shared memory a slab at a time, so that its
+// accesses are wide and coalesced, and its code appears once.
+class ResultWriter {
+ public:
+  static constexpr int kWarpBytes = 4096;
+
+  ResultWriter(Terms& terms, PlanBuilder& plan, Result result, DType sum_type, int warp_columns);
+
+  // Asks for what the epilogue will load for a strip, such as a residual.
+  void Prefetch(KernelBuilder& b, const Corner& corner) const;
+  // `staging` is the offset of kWarpBytes that only this warp uses.
+  void Write(KernelBuilder& b, const Sums& sums, const Corner& corner, const SharedBytes& shared,
+             Value staging) const;
+
+ private:
+  void WriteSlab(KernelBuilder& b, const Corner& corner, const std::function<void()>& stage,
+                 const std::function<Value(Value, Value)>& read) const;
+
+  Terms& terms_;
+  Result result_;
+  int warp_columns_;
+  int lanes_;
+  int slab_columns_;
+  std::vector<Stage> maps_;  // With lanes along the columns.
+};
+
+// A result whose sums are cut into parts, numbered by kPartSlot. A second kernel combines them in a
+// fixed order, so the bits do not depend on timing.
+class Partials {
+ public:
+  Partials(Terms& terms, PlanBuilder& plan, Result result, DType sum_type, const Extent& parts);
+
+  // Its epilogue only stores each part.
+  const Result& partial() const { return partial_; }
+
+  // Gets a scope with the result's slots bound, and the term that loads a part.
+  using Combiner = std::function<Value(Scope&, TermId)>;
+  void Combine(const Combiner& combine) const;
+  // Folds what `term` gives for each part.
+  Value Fold(Scope& scope, FoldKind kind, DType dtype,
+             const std::function<Value(Scope&)>& term) const;
+
+ private:
+  Terms& terms_;
+  PlanBuilder& plan_;
+  Result result_;
+  Result partial_;
+  Extent parts_;
+};
+
+}  // namespace kiln::cuda

@@ -1,0 +1,107 @@
+// The rules that size attention's kernel.
+
+#include <algorithm>
+#include <array>
+#include <optional>
+#include <tuple>
+
+#include "kiln/codegen/product/cuda/attention_kernel.h"
+#include "kiln/codegen/product/cuda/repack.h"
+
+namespace kiln::cuda {
+namespace {
+
+// Registers for the weighted sums, of a thread's 255.
+constexpr int kMostSumRegisters = 128;
+
+AttentionTiling WithFactors(Terms& terms, const Target& target, const Attention& attention) {
+  AttentionTiling tiling;
+  std::tie(tiling.queries, tiling.keys) = FactorsOf(terms, target, attention.scores);
+  const DType weights = attention.weight_type;
+  const bool is_narrow =
+      HasTensorCores(target) && SizeOf(weights) == 2 && FitsIn(terms, attention.values, weights);
+  tiling.values = MakeFactor(terms, attention.values, is_narrow ? weights : attention.scores.dtype,
+                             {kWidthSlot, attention.width}, {kNSlot, attention.scores.n});
+  return tiling;
+}
+
+// The largest tiles that fit, if any do.
+std::optional<AttentionTiling> WithTiles(AttentionTiling tiling, const SmLimits& limits) {
+  const bool has_engine = tiling.has_engine;
+  const int depth = RoundUp(Typical(tiling.keys.depth.extent), 16);
+  const int width = RoundUp(Typical(tiling.values.outer.extent), has_engine ? 64 : 16);
+  const int sum_registers = width / 2 * SizeOf(SumType(tiling.values)) / 4;
+  if (sum_registers > kMostSumRegisters) return std::nullopt;
+  const bool is_narrow = tiling.keys.is_narrow() && tiling.values.is_narrow();
+  const int most_keys = has_engine && width <= 128 ? 128 : is_narrow ? 64 : 32;
+  const int most_queries = Typical(tiling.queries.outer.extent) > 64 ? 128 : 64;
+  for (int keys = most_keys; keys >= (has_engine ? 64 : 16); keys /= 2) {
+    for (int queries = most_queries; queries >= (has_engine ? 64 : 32); queries /= 2) {
+      tiling.query_tile = tiling.queries.Shape(queries, depth);
+      tiling.key_tile = tiling.keys.Shape(keys, depth);
+      tiling.value_tile = tiling.values.Shape(width, keys);
+      for (const auto& [query_stages, stages] : {std::pair(2, 4), {2, 3}, {2, 2}, {1, 2}}) {
+        tiling.query_stages = query_stages;
+        tiling.stages = stages;
+        const bool is_allowed = has_engine || query_stages == 1;
+        if (is_allowed && tiling.SharedSize() <= limits.shared_bytes_per_block) return tiling;
+      }
+    }
+  }
+  return std::nullopt;
+}
+
+// A few queries, as in decoding, leave most of the chip idle unless blocks share their keys.
+Extent PartsOf(PlanBuilder& plan, const Product& scores, const AttentionTiling& tiling) {
+  constexpr int kFewestKeys = 256;
+  if (!scores.m.IsConstant()) return 1;
+  const Extent tasks = scores.batch * CeilDiv(scores.m.constant(), tiling.query_tile.outer);
+  if (!tasks.IsConstant() && scores.m.constant() > tiling.query_tile.outer) return 1;
+  const Extent idle = plan.FloorDiv(plan.target().sm_limits().multiprocessors, plan.Max(tasks, 1));
+  const Extent most = plan.FloorDiv(scores.n, kFewestKeys);
+  const auto is_few = [](const Extent& count) {
+    return count.IsConstant() && count.constant() < 2;
+  };
+  return is_few(idle) || is_few(most) ? 1 : plan.Max(plan.Min(idle, most), 1);
+}
+
+}  // namespace
+}  // namespace kiln::cuda
+
+namespace kiln {
+
+bool CudaTakes(Terms& terms, PlanBuilder& plan, const Attention& attention) {
+  constexpr int64_t kLargestHead = 1024;
+  const Product& scores = attention.scores;
+  const auto is_head = [](const Extent& extent) {
+    return extent.AsConstant() > 0 && extent.constant() <= kLargestHead;
+  };
+  return is_head(scores.k) && is_head(attention.width) &&
+         std::max(cuda::Typical(scores.m), cuda::Typical(scores.n)) <= cuda::kLongestAxis &&
+         cuda::WithTiles(cuda::WithFactors(terms, plan.target(), attention),
+                         plan.target().sm_limits());
+}
+
+void ScheduleOnCuda(Launcher& launcher, const Attention& attention) {
+  PlanBuilder& plan = launcher.plan;
+  const Product& scores = attention.scores;
+  for (const Extent& extent : {scores.m, scores.n}) {
+    plan.Require(cuda::kLongestAxis - extent, "an axis of attention is longer than 2^30");
+  }
+  cuda::AttentionTiling factors = cuda::WithFactors(launcher.terms, plan.target(), attention);
+  const bool has_many_queries = cuda::Typical(scores.m) >= cuda::kManyUses;
+  const std::array<cuda::Use, 3> uses{
+      {{&factors.queries, cuda::Typical(scores.n) >= cuda::kManyUses},
+       {&factors.keys, has_many_queries},
+       {&factors.values, has_many_queries}}};
+  factors.has_engine = PrepareFactors(launcher, uses, scores.batch, 1);
+  std::optional<cuda::AttentionTiling> tiling = cuda::WithTiles(factors, plan.target().sm_limits());
+  if (!tiling) {
+    factors.has_engine = false;
+    tiling = cuda::WithTiles(factors, plan.target().sm_limits());
+  }
+  tiling.value().parts = cuda::PartsOf(plan, scores, *tiling);
+  LaunchAttention(launcher, attention, *tiling);
+}
+
+}  // namespace kiln

@@ -1,0 +1,150 @@
+// The rules that pick a product's kernel.
+
+#include <algorithm>
+#include <array>
+#include <tuple>
+
+#include "kiln/codegen/product/cuda/product_kernels.h"
+#include "kiln/codegen/product/cuda/repack.h"
+
+namespace kiln::cuda {
+namespace {
+
+// Enough multiply-adds to hide a launch.
+constexpr double kMuchWork = 1 << 24;
+
+// A product, for the launches in which `enabled` is 1. In the others it has no rows.
+struct Variant {
+  Factor left;
+  Factor right;
+  Result result;
+  Extent enabled = 1;
+  int64_t rows = 0;  // Typical sizes.
+  int64_t columns = 0;
+
+  int64_t batch() const { return result.batch.IsConstant() ? Typical(result.batch) : 32; }
+
+  Variant Transposed() const {
+    Variant transposed = *this;
+    std::swap(transposed.left, transposed.right);
+    std::swap(transposed.result.rows, transposed.result.columns);
+    std::swap(transposed.rows, transposed.columns);
+    return transposed;
+  }
+};
+
+std::vector<Store> NeededStores(const Epilogue& epilogue) {
+  std::vector<Store> stores;
+  for (const Stage& map : epilogue.maps) {
+    std::ranges::copy_if(map.stores, std::back_inserter(stores), &Store::needed);
+  }
+  return stores;
+}
+
+void ScheduleTiled(Launcher& launcher, Variant variant) {
+  Terms& terms = launcher.terms;
+  PlanBuilder& plan = launcher.plan;
+  const std::vector<Store> stores = NeededStores(variant.result.epilogue);
+  const auto is_stored_along = [&](int slot) {
+    return !stores.empty() && StrideAlong(terms, stores[0].offset, slot) == 1;
+  };
+  if (is_stored_along(kMSlot) && !is_stored_along(kNSlot)) variant = variant.Transposed();
+
+  auto& [left, right, result, enabled, rows, columns] = variant;
+  const double work = static_cast<double>(variant.batch() * rows) *
+                      static_cast<double>(columns * Typical(left.depth.extent));
+  const auto use = [&](Factor& factor, int64_t others) {
+    if ((terms.AxesOf(factor.value) & AxisBit(kBatchSlot)) == 0) others *= variant.batch();
+    return Use{&factor, others >= kManyUses && work >= kMuchWork};
+  };
+  const std::array uses{use(left, columns), use(right, rows)};
+  const bool has_engine = PrepareFactors(launcher, uses, result.batch, enabled);
+  const auto is_narrow = [&](const Store& store) {
+    return IsNarrow(plan.ElementType(store.buffer));
+  };
+  const TilingRequest request{
+      .unit = has_engine         ? Unit::kWarpGroup
+              : left.is_narrow() ? Unit::kWarp
+                                 : Unit::kScalar,
+      .left = left,
+      .right = right,
+      .batch = variant.batch(),
+      .rows = rows,
+      .columns = columns,
+      .is_computed = !ChunkOffset(terms, plan, left) || !ChunkOffset(terms, plan, right),
+      .is_rounded = left.is_narrow() && std::ranges::all_of(stores, is_narrow)};
+  LaunchTiled(launcher, left, right, result, ChooseTiling(plan.target().sm_limits(), request));
+}
+
+bool CanStream(Launcher& launcher, const Variant& variant) {
+  return CanStream(launcher.terms, launcher.plan.target(), variant.right, variant.batch());
+}
+
+void Schedule(Launcher& launcher, const Variant& variant) {
+  for (const Variant& each : {variant, variant.Transposed()}) {
+    if (each.rows <= kMostStreamedRows && CanStream(launcher, each)) {
+      return LaunchStreamed(launcher, each.left, each.rows, each.right, each.result);
+    }
+  }
+  ScheduleTiled(launcher, variant);
+}
+
+// A layer with large weights meets both a few rows and thousands, which want different kernels.
+void ScheduleForAnyRows(Launcher& launcher, const Variant& general) {
+  constexpr int kSomeRows = 64;
+  const Extent& rows = general.result.rows.extent;
+  Extent served = 0;
+  const auto serve = [&](const Extent& is_served, int64_t typical_rows) {
+    Variant variant = general;
+    variant.enabled = is_served - served;
+    variant.left.outer.extent = variant.result.rows.extent = rows * variant.enabled;
+    variant.rows = typical_rows;
+    Schedule(launcher, variant);
+    served = is_served;
+  };
+  if (CanStream(launcher, general)) {
+    serve(launcher.plan.LessEqual(rows, kMostStreamedRows), kMostStreamedRows);
+  }
+  serve(launcher.plan.LessEqual(rows, kManyUses), kSomeRows);
+  serve(1, general.rows);
+}
+
+}  // namespace
+}  // namespace kiln::cuda
+
+namespace kiln {
+
+// A fold does as well for matrices that would leave most of a tile empty, and for a vector unless
+// tensor cores can spare it the conversions.
+bool CudaTakes(Terms& terms, PlanBuilder& plan, const Product& product) {
+  constexpr int64_t kLargeMatrix = 1 << 20;
+  const int64_t m = cuda::Typical(product.m);
+  const int64_t n = cuda::Typical(product.n);
+  const int64_t k = cuda::Typical(product.k);
+  if (std::max({m, n, k}) > cuda::kLongestAxis || m * n <= 64 || k < 8) return false;
+  if (std::min(m, n) > 1) return true;
+  return m * n >= kLargeMatrix / k &&
+         cuda::FactorsOf(terms, plan.target(), product).first.is_narrow();
+}
+
+void ScheduleOnCuda(Launcher& launcher, const Product& product) {
+  constexpr int64_t kLargeWeights = 1 << 18;
+  for (const Extent& extent : {product.m, product.n, product.k}) {
+    launcher.plan.Require(cuda::kLongestAxis - extent, "an axis of a product is longer than 2^30");
+  }
+  const auto [left, right] = cuda::FactorsOf(launcher.terms, launcher.plan.target(), product);
+  const cuda::Variant general{
+      .left = left,
+      .right = right,
+      .result = {product.batch, left.outer, right.outer, product.dtype, product.epilogue},
+      .rows = cuda::Typical(product.m),
+      .columns = cuda::Typical(product.n)};
+  const Extent weights = product.n * product.k;
+  if (!product.m.IsConstant() && product.batch == 1 && weights.AsConstant() >= kLargeWeights) {
+    cuda::ScheduleForAnyRows(launcher, general);
+  } else {
+    cuda::Schedule(launcher, general);
+  }
+}
+
+}  // namespace kiln

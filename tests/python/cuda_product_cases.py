@@ -1,0 +1,232 @@
+"""Products and attention at sizes that reach each CUDA kernel, with what NumPy makes of them.
+
+A product's operands are small integers, so its result is exact in any order.
+"""
+
+from dataclasses import dataclass
+from functools import partial
+
+import ml_dtypes
+import numpy as np
+
+import kiln
+
+DTYPES = {
+    "bf16": ml_dtypes.bfloat16,
+    "f16": np.float16,
+    "f32": np.float32,
+    "f64": np.float64,
+    "f8e4m3fn": ml_dtypes.float8_e4m3fn,
+    "f8e5m2": ml_dtypes.float8_e5m2,
+    "i8": np.int8,
+    "u8": np.uint8,
+    "i16": np.int16,
+    "i32": np.int32,
+    "u32": np.uint32,
+    "i64": np.int64,
+}
+
+
+@dataclass
+class Case:
+    """`expect` computes the outputs. `free` names the symbols, by the extents that they take."""
+
+    free: dict
+
+    def __post_init__(self):
+        self.graph, self.arrays = kiln.GraphBuilder(), []
+        self.rng = np.random.default_rng(0)
+        self.tolerance, self.expect = 0, None
+
+    def input(self, dtype, values):
+        shape = [self.extent(extent) for extent in values.shape]
+        self.arrays.append(np.ascontiguousarray(values).astype(DTYPES[dtype]))
+        value = self.graph.input(f"x{len(self.arrays)}", dtype, shape)
+        return value, self.arrays[-1].astype(np.float64)
+
+    def extent(self, size):
+        return self.free.get(size, size)
+
+    def whole(self, dtype, *shape, low=-3, high=4):
+        return self.input(dtype, self.rng.integers(0 if dtype[0] == "u" else low, high, shape))
+
+    def normal(self, dtype, *shape):
+        return self.input(dtype, self.rng.standard_normal(shape, np.float32))
+
+    def matrix(self, dtype, batch, rows, columns, transposed):
+        if not transposed:
+            return self.whole(dtype, *batch, rows, columns)
+        value, array = self.whole(dtype, *batch, columns, rows)
+        return value.transpose(), array.swapaxes(-1, -2)
+
+    def output(self, value, expect):
+        self.graph.output("y", value)
+        whole = np.int64 if value.dtype[0] in "iu" else np.float64
+        self.expect = lambda: expect().astype(whole).astype(DTYPES[value.dtype])
+
+
+def product(c, m, k, n, dtype="bf16", layout="nt", batch=(), to=None, right=None):
+    x, a = c.matrix(dtype, batch, m, k, layout[0] == "t")
+    w, b = c.matrix(right or dtype, batch, k, n, layout[1] == "t")
+    c.output(x.cast(to) @ w.cast(to) if to else x @ w, lambda: a @ b)
+
+
+def layer(c, m, k, n, dtype="bf16"):
+    (x, a), (w, b) = c.whole(dtype, m, k), c.whole(dtype, n, k)
+    (bias, row), (residual, rest) = c.whole(dtype, n), c.whole(dtype, m, n)
+    y = (x.cast("f32") @ w.cast("f32").transpose() + bias.cast("f32")).relu()
+    c.output((y + residual.cast("f32")).cast(dtype), lambda: np.maximum(a @ b.T + row, 0) + rest)
+
+
+def transposed_result(c):
+    (x, a), (w, b) = c.whole("bf16", 200, 72), c.whole("bf16", 72, 136)
+    c.output((x @ w).transpose(), lambda: (a @ b).T)
+
+
+def gathered_rows(c):
+    (table, rows), (w, b) = c.whole("bf16", 50, 128), c.whole("bf16", 128, 72)
+    index, picks = c.whole("i64", 90, low=0, high=50)
+    c.output(table.index_select(index, 0, "clamp") @ w, lambda: rows[picks.astype(int)] @ b)
+
+
+def quantized(c, m, k, n, dtype="bf16", packing="u8", bits=4, zero_points=False):
+    """Each word of the weights holds several levels, the first in its low bits."""
+    g, group, size = c.graph, 64, np.dtype(DTYPES[packing]).itemsize * 8
+    x, a = c.whole(dtype, m, k, low=-1, high=2)
+    q, words = c.input(packing, c.rng.integers(0, 2**size, (n, k * bits // size)))
+    scale, scales = c.input(dtype, c.rng.integers(128, 256, (n, k // group, 1)) / 128)
+    shifts = np.arange(0, size, bits)
+    levels = words.astype(np.int64)[..., None] >> shifts
+    if bits < size:
+        q = (q.unsqueeze(2) >> g.iota(len(shifts), packing) * bits) & (2**bits - 1)
+        levels &= 2**bits - 1
+    zero, zeros = c.whole("u8", n, k // group, 1, high=16) if zero_points else (None, 8)
+    centred = q.reshape([n, k // group, group]).cast("f32") - (
+        zero.cast("f32") if zero_points else 8
+    )
+    w = (centred * scale.cast("f32")).cast(dtype).reshape([n, k])
+    b = ((levels.reshape(n, -1, group) - zeros) * scales).astype(DTYPES[dtype]).reshape(n, k)
+    c.output(x @ w.transpose(), lambda: a @ b.astype(np.float64).T)
+
+
+def like_terms(c, dtype, k):
+    """Errors that all have one sign, held to the bound of a sum."""
+    (x, a), (w, b) = (c.input(dtype, np.full((1152, k), value)) for value in (0.1, 0.7))
+    c.tolerance = (8 + 2 * k**0.5) * 2.0**-23
+    c.output(x.cast("f32") @ w.cast("f32").transpose(), lambda: a @ b.T)
+
+
+MASKS = {
+    "causal": lambda i, j: j > i,
+    "window": lambda i, j: (j > i) | (i - j > 150),
+    "sinks": lambda i, j: (j > i) | ((i - j > 100) & (j > 3)),
+    "late": lambda i, j: j + 140 > i,  # The first rows see nothing, and are NaN.
+}
+
+
+def attention(c, m, n, d, dtype="bf16", heads=3, width=None, mask=None, extra=None, group=1):
+    """The tensors are [batch, position, head, d]."""
+    g, wide = c.graph, "f64" if dtype == "f64" else "f32"
+    shapes = (m, heads * group, d), (n, heads, d), (n, heads, width or d)
+    pairs = [c.normal(dtype, 2, *shape) for shape in shapes]
+    q, k, v = (value.permute([0, 2, 1, 3]) for value, _ in pairs)
+    qs, ks, vs = (array.transpose(0, 2, 1, 3) for _, array in pairs)
+    if group > 1:
+        batch, length = c.extent(2), c.extent(n)
+        k, v = (x.unsqueeze(2).broadcast_to([batch, heads, group, length, d]) for x in (k, v))
+        k, v = (x.reshape([batch, heads * group, length, d]) for x in (k, v))
+        ks, vs = ks.repeat(group, 1), vs.repeat(group, 1)
+    score = (q @ k.transpose()).cast(wide) * d**-0.5
+    if extra == "cap":
+        score = (score * 0.5).tanh() * 2
+    if extra == "bias":  # With a row that is all but masked.
+        bias, biases = c.input(
+            wide, c.rng.normal(size=(m, n)) - 3e38 * (np.arange(m) == 1)[:, None]
+        )
+        score = score + bias
+    if mask:
+        i, j = g.iota(c.extent(m), "i64").unsqueeze(1), g.iota(c.extent(n), "i64").unsqueeze(0)
+        score = score.masked_fill(MASKS[mask](i, j), -np.inf)
+
+    def expect():
+        s = qs @ ks.swapaxes(-1, -2) * d**-0.5
+        s = 2 * np.tanh(s / 2) if extra == "cap" else s + biases if extra == "bias" else s
+        if mask:
+            s = np.where(MASKS[mask](np.arange(m)[:, None], np.arange(n)), -np.inf, s)
+        with np.errstate(invalid="ignore"):
+            p = np.exp(s - s.max(-1, keepdims=True, initial=-np.inf))
+            return (p / p.sum(-1, keepdims=True) @ vs).transpose(0, 2, 1, 3)
+
+    c.tolerance = {"bf16": 8e-3, "f16": 1e-3, "f32": 1e-5, "f64": 1e-13}[dtype]
+    c.output((score.softmax().cast(dtype) @ v).permute([0, 2, 1, 3]), expect)
+
+
+def case(schedule, build, *args, free=None, **options):
+    """`schedule` is part of what `explain` says for sm_90."""
+
+    def make():
+        c = Case(free or {})
+        build(c, *args, **options)
+        return c
+
+    return schedule, make
+
+
+wgmma, mma = partial(case, "product, wgmma"), partial(case, "product, mma.sync")
+scalar, streamed = partial(case, "product, multiply-add"), partial(case, "streamed")
+flash = partial(case, "attention, wgmma", attention)
+
+CASES = {
+    **{f"layout_{x}": wgmma(product, 200, 328, 264, layout=x) for x in ("nn", "nt", "tn", "tt")},
+    "clusters_nt": wgmma(product, 2560, 520, 2440),
+    "clusters_tn": wgmma(product, 2296, 512, 1792, "f16", "tn"),
+    "batched": wgmma(product, 72, 40, 56, "f16", "nn", batch=(5, 70)),
+    "one_row": wgmma(product, 1, 1024, 1032),
+    "few_columns": wgmma(product, 3000, 256, 5),
+    "split": case("parts", product, 16, 9000, 136, layout="tn"),
+    "layer": wgmma(layer, 1300, 136, 2104),
+    "odd_layer": wgmma(layer, 301, 259, 263),
+    "transposed_result": wgmma(transposed_result),
+    "widened": wgmma(product, 1200, 2304, 1160, to="f32"),
+    "fp8": wgmma(product, 300, 256, 264, "f8e4m3fn", to="bf16", right="f8e5m2"),
+    "bytes": wgmma(product, 200, 400, 136, "i8", to="i32", right="u8"),
+    "bytes_nn": mma(product, 100, 77, 90, "i8", "nn", to="i32"),
+    "bytes_that_wrap": wgmma(product, 100, 1600, 90, "u8"),
+    **{f"odd_{x}": mma(product, 67, 131, 45, layout=x, batch=(3,)) for x in ("nn", "tt")},
+    "gathered_rows": mma(gathered_rows),
+    **{f"rows_{m}": wgmma(layer, m, 512, 520, free={m: "m"}) for m in (0, 3, 700)},
+    **{f"depth_{k}": wgmma(product, 72, k, 88, layout="tn", free={k: "k"}) for k in (0, 333)},
+    "all_free": wgmma(product, 33, 51, 47, free={33: "m", 51: "k", 47: "n"}),
+    **{f"f32_{x}": scalar(product, 1500, 200, 1400, "f32", x) for x in ("nt", "tn")},
+    "f32_odd_layer": scalar(layer, 131, 77, 93, "f32"),
+    "f32_skinny": scalar(product, 4, 3000, 500, "f32", "nn"),
+    **{f"f64_{x}": case("product", product, 150, 90, 131, "f64", x) for x in ("nt", "tn")},
+    **{dtype: scalar(product, 70, 45, 50, dtype, "nn") for dtype in ("i16", "i32", "i64")},
+    "like_terms_f32": scalar(like_terms, "f32", 2048),
+    "like_terms_f16": wgmma(like_terms, "f16", 8192),
+    "four_bits_1": streamed(quantized, 1, 2048, 1000),
+    "four_bits_13": streamed(quantized, 13, 256, 7700, "f16"),
+    "four_bits_in_words": streamed(quantized, 5, 512, 600, packing="u32", zero_points=True),
+    "two_bits_signed": streamed(quantized, 5, 512, 600, packing="i8", bits=2),
+    "eight_bits": streamed(quantized, 5, 256, 600, bits=8),
+    "eight_bits_signed": streamed(quantized, 5, 256, 600, packing="i8", bits=8),
+    "fp8_weights": streamed(product, 8, 256, 600, to="bf16", right="f8e4m3fn"),
+    "four_bits_40": mma(quantized, 40, 320, 200),
+    **{
+        f"four_bits_free_{m}": streamed(quantized, m, 512, 600, free={m: "m"}) for m in (7, 30, 300)
+    },
+    "attention": flash(200, 333, 64),
+    **{f"attention_{mask}": flash(700, 700, 128, mask=mask) for mask in MASKS},
+    "attention_mirrored": flash(600, 600, 64, "f16", heads=15, mask="causal"),
+    "attention_cap": flash(300, 300, 80, mask="window", extra="cap"),
+    "attention_bias": flash(100, 257, 32, width=48, extra="bias"),
+    "attention_wide": flash(200, 200, 256, mask="causal"),
+    "attention_decoding": flash(1, 3000, 128, group=4),
+    "attention_decoding_free": flash(1, 1100, 64, group=4, free={1100: "n", 2: "batch"}),
+    "attention_free": flash(301, 301, 64, mask="causal", free={301: "t"}),
+    "attention_no_keys": flash(70, 0, 64, free={0: "n"}),
+    "attention_odd": case("attention, mma.sync", attention, 50, 90, 21, mask="causal"),
+    "attention_f32": case("attention", attention, 300, 300, 64, "f32", mask="sinks"),
+    "attention_f32_decoding": case("attention", attention, 3, 1000, 40, "f32"),
+    "attention_f64": case("attention", attention, 70, 90, 24, "f64", extra="bias"),
+}

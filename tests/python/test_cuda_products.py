@@ -1,0 +1,38 @@
+"""The CUDA kernels for products and attention. Without a GPU, they are only chosen and compiled."""
+
+import numpy as np
+import pytest
+from cuda_product_cases import CASES
+
+import kiln
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_the_kernel_that_is_chosen(name):
+    schedule, make = CASES[name]
+    assert schedule in kiln.explain(make().graph, target="cuda:sm_90")
+
+
+@pytest.mark.parametrize("sm", [75, 86, 90, 120])
+@pytest.mark.parametrize("name", ["layout_tn", "four_bits_40", "attention"])
+def test_each_generation_compiles(name, sm):
+    artifact = kiln.compile_artifact(CASES[name][1]().graph, target=f"cuda:sm_{sm}")
+    assert (b"wgmma" in artifact) == (sm == 90 and name != "four_bits_40")
+    assert (b"mma" in artifact) == (sm >= 80)
+
+
+# An older chip's kernels run through their PTX.
+@pytest.mark.usefixtures("gpu")
+@pytest.mark.parametrize("target", ["cuda", "cuda:sm_80", "cuda:sm_75"])
+@pytest.mark.parametrize("name", CASES)
+def test_results(name, target):
+    case = CASES[name][1]()
+    try:
+        (result,) = kiln.compile(case.graph, target=target)(*map(kiln.to_gpu, case.arrays))
+    except kiln.IncompatibleError as error:
+        if target == "cuda":
+            raise
+        pytest.skip(str(error))
+    got, want = (x.astype(np.float64) for x in (kiln.to_numpy(result), case.expect()))
+    largest = np.nanmax(np.abs(want), initial=0)
+    np.testing.assert_allclose(got, want, rtol=0, atol=case.tolerance * largest)
