@@ -124,9 +124,25 @@ MASKS = {
 }
 
 
-def attention(c, m, n, d, dtype="bf16", heads=3, width=None, mask=None, extra=None, group=1):
+# Each takes a score, and works on graphs and arrays alike.
+SCORES = {
+    "scaled": lambda s: s * 0.125,
+    "divided": lambda s: s / 11,
+    "negated": lambda s: s * -0.125,
+    "peaked": lambda s: s * 4096,
+    "capped": lambda s: tanh(s * 0.0625) * 2,
+    "loosely_capped": lambda s: tanh(s * 2**-7) * 16,
+}
+
+
+def tanh(x):
+    return x.tanh() if isinstance(x, kiln.Value) else np.tanh(x)
+
+
+def attention(c, m, n, d, dtype="bf16", heads=3, group=1, width=None, **options):
     """The tensors are [batch, position, head, d]."""
     g, wide = c.graph, "f64" if dtype == "f64" else "f32"
+    mask, score_of = MASKS.get(options.get("mask")), SCORES[options.get("score", "scaled")]
     shapes = (m, heads * group, d), (n, heads, d), (n, heads, width or d)
     pairs = [c.normal(dtype, 2, *shape) for shape in shapes]
     q, k, v = (value.permute([0, 2, 1, 3]) for value, _ in pairs)
@@ -136,29 +152,27 @@ def attention(c, m, n, d, dtype="bf16", heads=3, width=None, mask=None, extra=No
         k, v = (x.unsqueeze(2).broadcast_to([batch, heads, group, length, d]) for x in (k, v))
         k, v = (x.reshape([batch, heads * group, length, d]) for x in (k, v))
         ks, vs = ks.repeat(group, 1), vs.repeat(group, 1)
-    score = (q @ k.transpose()).cast(wide) * d**-0.5
-    if extra == "cap":
-        score = (score * 0.5).tanh() * 2
-    if extra == "bias":  # With a row that is all but masked.
-        bias, biases = c.input(
-            wide, c.rng.normal(size=(m, n)) - 3e38 * (np.arange(m) == 1)[:, None]
-        )
+    score, biases = score_of(q.cast(wide) @ k.cast(wide).transpose()), 0
+    if options.get("bias"):  # With a row that is all but masked.
+        lowest = -3e38 * (np.arange(m) == 1)[:, None]
+        bias, biases = c.input(wide, c.rng.normal(size=(m, n)) + lowest)
         score = score + bias
     if mask:
         i, j = g.iota(c.extent(m), "i64").unsqueeze(1), g.iota(c.extent(n), "i64").unsqueeze(0)
-        score = score.masked_fill(MASKS[mask](i, j), -np.inf)
+        score = score.masked_fill(mask(i, j), -np.inf)
 
     def expect():
-        s = qs @ ks.swapaxes(-1, -2) * d**-0.5
-        s = 2 * np.tanh(s / 2) if extra == "cap" else s + biases if extra == "bias" else s
+        s = score_of(qs @ ks.swapaxes(-1, -2)) + biases
         if mask:
-            s = np.where(MASKS[mask](np.arange(m)[:, None], np.arange(n)), -np.inf, s)
+            s = np.where(mask(np.arange(m)[:, None], np.arange(n)), -np.inf, s)
         with np.errstate(invalid="ignore"):
             p = np.exp(s - s.max(-1, keepdims=True, initial=-np.inf))
             return (p / p.sum(-1, keepdims=True) @ vs).transpose(0, 2, 1, 3)
 
+    weights = options.get("weights", dtype)
+    y = (score.softmax().cast(weights) @ v.cast(weights)).cast(dtype)
     c.tolerance = {"bf16": 8e-3, "f16": 1e-3, "f32": 1e-5, "f64": 1e-13}[dtype]
-    c.output((score.softmax().cast(dtype) @ v).permute([0, 2, 1, 3]), expect)
+    c.output(y.permute([0, 2, 1, 3]), expect)
 
 
 def case(schedule, build, *args, free=None, **options):
@@ -197,6 +211,9 @@ CASES = {
     **{f"rows_{m}": wgmma(layer, m, 512, 520, free={m: "m"}) for m in (0, 3, 700)},
     **{f"depth_{k}": wgmma(product, 72, k, 88, layout="tn", free={k: "k"}) for k in (0, 333)},
     "all_free": wgmma(product, 33, 51, 47, free={33: "m", 51: "k", 47: "n"}),
+    "all_free_aligned": wgmma(product, 33, 56, 48, free={33: "m", 56: "k", 48: "n"}),
+    "free_and_empty": wgmma(product, 33, 0, 48, batch=(3,), free={0: "k", 48: "n", 3: "b"}),
+    "f32_free": scalar(layer, 33, 56, 48, "f32", free={33: "m", 56: "k", 48: "n"}),
     **{f"f32_{x}": scalar(product, 1500, 200, 1400, "f32", x) for x in ("nt", "tn")},
     "f32_odd_layer": scalar(layer, 131, 77, 93, "f32"),
     "f32_skinny": scalar(product, 4, 3000, 500, "f32", "nn"),
@@ -218,8 +235,11 @@ CASES = {
     "attention": flash(200, 333, 64),
     **{f"attention_{mask}": flash(700, 700, 128, mask=mask) for mask in MASKS},
     "attention_mirrored": flash(600, 600, 64, "f16", heads=15, mask="causal"),
-    "attention_cap": flash(300, 300, 80, mask="window", extra="cap"),
-    "attention_bias": flash(100, 257, 32, width=48, extra="bias"),
+    "attention_cap": flash(300, 300, 80, mask="window", score="capped"),
+    "attention_bias": flash(100, 257, 32, width=48, bias=True),
+    **{f"attention_{score}": flash(130, 300, 64, score=score, mask="causal") for score in SCORES},
+    "attention_f32_weights": flash(200, 300, 128, weights="f32", mask="causal"),
+    "attention_f32_capped": case("attention", attention, 70, 90, 32, "f32", score="capped"),
     "attention_wide": flash(200, 200, 256, mask="causal"),
     "attention_decoding": flash(1, 3000, 128, group=4),
     "attention_decoding_free": flash(1, 1100, 64, group=4, free={1100: "n", 2: "batch"}),
@@ -228,5 +248,5 @@ CASES = {
     "attention_odd": case("attention, mma.sync", attention, 50, 90, 21, mask="causal"),
     "attention_f32": case("attention", attention, 300, 300, 64, "f32", mask="sinks"),
     "attention_f32_decoding": case("attention", attention, 3, 1000, 40, "f32"),
-    "attention_f64": case("attention", attention, 70, 90, 24, "f64", extra="bias"),
+    "attention_f64": case("attention", attention, 70, 90, 24, "f64", bias=True),
 }

@@ -116,7 +116,14 @@ Value Expm1(Value x) {
   return Select(Abs(x) < 0x1p-60, x, half + half);
 }
 
+Value TanhNearZero(Value x) { return x * MulAdd(Polynomial(x * x, kTanhF32), x * x, 1.0); }
+
 Value Tanh(Value x) {
+  if (HasApproximations(x)) {
+    const Value power = ApproximateExp2(Abs(x) * (2 * log2e));
+    const Value far = MulAdd(ApproximateReciprocal(power + 1.0), -2.0, 1.0);
+    return Select(Abs(x) < kTanhNearZero, TanhNearZero(x), CopySign(far, x));
+  }
   if (OnCuda(x)) return Library("tanh", {x});
   const Reduced reduced = Reduce(AtLeast(Abs(x) * -2.0, -20, -40), ExponentBias(x));
   const Value power = PowerOfTwo(reduced.biased);

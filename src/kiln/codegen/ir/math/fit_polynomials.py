@@ -57,6 +57,8 @@ FITS = [
         of_root(lambda r: r**3 / sin(r)), 0, 2.6, {"f32": 4, "f64": 8}),
     Fit("Atan", "atan(t) = t + t^3 P(t^2)", of_root(lambda t: (atan(t) - t) / t**3),
         of_root(lambda t: t**3 / atan(t)), 0, 1, {"f32": 7, "f64": 19}),
+    Fit("Tanh", "tanh(x) = x + x^3 P(x^2)", of_root(lambda x: (mp.tanh(x) - x) / x**3),
+        of_root(lambda x: x**3 / mp.tanh(x)), 0, 0.36, {"f32": 4}),
     Fit("Erf", "erf(x) = x P(x^2)", of_root(lambda x: erf(x) / x), of_root(lambda x: x / erf(x)),
         0, 1, {"f32": 6, "f64": 12}),
     Fit("LogErfc", "erfc(1 + t) = exp(P(t))", lambda t: log(erfc(1 + t)),

@@ -26,6 +26,9 @@ Value Silu(Value x);
 Value GeluTanh(Value x);
 Value Gelu(Value x);
 Value Tanh(Value x);
+// CUDA, f32: the bits of Tanh(), in half the instructions, where |x| < kTanhNearZero.
+inline constexpr double kTanhNearZero = 0.6;
+Value TanhNearZero(Value x);
 Value Erf(Value x);
 
 // logarithm.cc

@@ -95,8 +95,7 @@ class AttentionKernel {
   };
 
   Unit UnitOf(const Factor& factor) const {
-    if (tiling_.has_engine) return Unit::kWarpGroup;
-    return factor.is_narrow() ? Unit::kWarp : Unit::kScalar;
+    return UnitFor(plan_.target(), factor, tiling_.has_engine);
   }
 
   Value Count(const Extent& extent) { return Max(b_.Int(extent, kI32), 1); }
@@ -148,14 +147,31 @@ class AttentionKernel {
     });
   }
 
-  // The weights as the left operand of the second product.
+  // The weights as the left operand of the second product, one piece after another. A piece of a
+  // positive weight is positive, or an infinite value would give NaN.
   std::vector<Value> Weights(const Sums& weights) const {
-    std::vector<Value> fragments;
-    for (const ir::Variable& four : weights.variables()) {
-      fragments.push_back(
-          Convert(Convert(four.Get(), attention_.weight_type), tiling_.values.dtype));
+    std::vector<Value> fragments(tiling_.weight_pieces * weights.fragments());
+    for (int i = 0; i < weights.fragments(); ++i) {
+      const Value whole = weights.at(0, i).Get();
+      Value rest = whole;
+      for (int piece = 0; piece < tiling_.weight_pieces; ++piece) {
+        Value part = Convert(rest, attention_.weight_type);
+        if (tiling_.weight_pieces > 1) {
+          part = Bitcast(Bitcast(rest, kU32) & 0xffff0000U, kF32);
+          rest = rest - part;
+          if (piece > 0) part = Max(part, whole * 0x1p-26);
+        }
+        fragments[piece * weights.fragments() + i] = Convert(part, tiling_.values.dtype);
+      }
     }
     return fragments;
+  }
+
+  void AddValues(const Sums& sums, std::span<const Value> weights, const Tile& values) const {
+    const size_t count = keys_ / kFragmentColumns;
+    for (size_t first = 0; first < weights.size(); first += count) {
+      Multiply(UnitOf(tiling_.values), sums, weights.subspan(first, count), values);
+    }
   }
 
   void Finish(const Task& task, Value warp, const OnlineSoftmax& softmax, const Sums& sums,
@@ -194,7 +210,7 @@ class AttentionKernel {
     queries.Fill(b_, query_tile, {task.batch, task.first_query, zero}, {})();
 
     const OnlineSoftmax softmax(b_, scores_, task.batch, task.first_query + warp * kStripRows);
-    const Sums sums(b_, dtype_, kStripRows, tiling_.value_tile.outer);
+    const Sums sums(LaneOfWarp(b_), dtype_, kStripRows, tiling_.value_tile.outer);
     const auto tiles_of = [&](Value stage) {
       const int key_bytes = tiling_.key_tile.bytes();
       const Value start = stage * (key_bytes + tiling_.value_tile.bytes()) + query_tile.bytes();
@@ -212,10 +228,10 @@ class AttentionKernel {
     const auto use = [&](Value tile, Value stage) {
       b_.If(~IsEmpty(task, tile), [&] {
         const auto [key_tile, value_tile] = tiles_of(stage);
-        const Sums products(b_, dtype_, kStripRows, keys_);
+        const Sums products(LaneOfWarp(b_), dtype_, kStripRows, keys_);
         Multiply(UnitOf(tiling_.keys), products, {query_tile, warp * kStripRows}, {key_tile, zero});
         ScaleRows(sums, softmax.Update(products, tile * keys_));
-        Multiply(UnitOf(tiling_.values), sums, Weights(products), value_tile);
+        AddValues(sums, Weights(products), value_tile);
       });
     };
     RunStaged(b_, {tiling_.stages, task.begin, task.end, fill, use});
@@ -231,7 +247,7 @@ class AttentionKernel {
   // A tile's scores are started together with the weighted sums of the tile before.
   void FoldTiles(const Task& task, Value first, Value warp, const Rings& rings, const Turns& turns,
                  const Tile& query_tile, const OnlineSoftmax& softmax, const Sums& sums) {
-    const Sums products(b_, dtype_, kStripRows, keys_);
+    const Sums products(LaneOfWarp(b_), dtype_, kStripRows, keys_);
     const auto start_scores = [&] {
       const Tile key_tile(tiling_.key_tile, shared_, rings.keys.AwaitNext());
       turns.Await();
@@ -249,14 +265,13 @@ class AttentionKernel {
     const auto start_sums = [&] {
       std::vector<Value> fragments(weights.size());
       std::ranges::transform(weights, fragments.begin(), &ir::Variable::Get);
-      Multiply(Unit::kWarpGroup, sums, fragments,
-               {tiling_.value_tile, shared_, rings.values.AwaitNext()});
+      AddValues(sums, fragments, {tiling_.value_tile, shared_, rings.values.AwaitNext()});
     };
     ForTilesAfter(task, first, [&](Value tile) {
       start_scores();
       start_sums();
       turns.Pass();
-      AwaitProducts(b_, 1, products.variables());
+      AwaitProducts(b_, tiling_.weight_pieces, products.variables());
       rings.keys.Release();
       const Value factors = softmax.Update(products, tile * keys_);
       AwaitProducts(b_, 0, sums.variables());
@@ -327,7 +342,7 @@ class AttentionKernel {
       const Turns turns(b_, warp, tiling_.warps());
       for_each_task([&](const Task& task) {
         const OnlineSoftmax softmax(b_, scores_, task.batch, task.first_query + warp * kStripRows);
-        const Sums sums(b_, dtype_, kStripRows, tiling_.value_tile.outer);
+        const Sums sums(LaneOfWarp(b_), dtype_, kStripRows, tiling_.value_tile.outer);
         const Value first = SkipEmpty(task, task.begin);
         const Tile query_tile(tiling_.query_tile, shared_, rings.queries.AwaitNext());
         b_.If(

@@ -11,6 +11,7 @@ struct AttentionTiling {
   Factor keys;
   Factor values;
   bool has_engine = false;
+  int weight_pieces = 1;  // An f32 weight is the sum of three bf16 ones.
   TileShape query_tile;
   TileShape key_tile;
   TileShape value_tile;

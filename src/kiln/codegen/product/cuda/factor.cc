@@ -89,6 +89,12 @@ DType SumType(const Factor& factor) {
   return IsFloat(factor.dtype) ? kF32 : kI32;
 }
 
+Unit UnitFor(const Target& target, const Factor& factor, bool has_engine) {
+  if (has_engine) return Unit::kWarpGroup;
+  const bool is_tensor = factor.is_narrow() || (factor.dtype == kF64 && HasTensorCores(target));
+  return is_tensor ? Unit::kWarp : Unit::kScalar;
+}
+
 std::optional<Index> ChunkOffset(Terms& terms, PlanBuilder& plan, const Factor& factor) {
   if (!IsPlainLoad(terms, factor.value)) return std::nullopt;
   const int lanes = kChunkBytes / SizeOf(factor.dtype);

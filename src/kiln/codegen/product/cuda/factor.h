@@ -28,7 +28,6 @@ struct Factor {
   TileShape Shape(int outer_size, int depth_size) const {
     return {dtype, outer_size, depth_size, is_transposed};
   }
-  // Whether it is for tensor cores.
   bool is_narrow() const { return SizeOf(dtype) < 4; }
 };
 
@@ -43,6 +42,7 @@ Factor MakeFactor(Terms& terms, TermId value, DType dtype, const SlotExtent& out
 // The two operands, for tensor cores if the target has some that lose nothing.
 std::pair<Factor, Factor> FactorsOf(Terms& terms, const Target& target, const Product& product);
 DType SumType(const Factor& factor);
+Unit UnitFor(const Target& target, const Factor& factor, bool has_engine);
 
 // If a factor is a plain load of aligned chunks: the offset of chunk kChunkSlot of a row.
 std::optional<Index> ChunkOffset(Terms& terms, PlanBuilder& plan, const Factor& factor);

@@ -54,7 +54,7 @@ std::vector<Value> LoadPairs(const Tile& tile, Value outer, int outer_plus, int 
 // `rows` holds, for each strip, the pairs that meet one chunk of the right operand.
 void AddChunk(const Sums& sums, const std::vector<std::vector<Value>>& rows, const Slice& right,
               Value depth, int depth_plus) {
-  const Value column = right.first + (LaneOfWarp(depth.builder()) & 3) * 2;
+  const Value column = right.first + sums.own_column();
   for (int fragment = 0; fragment < sums.fragments(); ++fragment) {
     const std::vector<Value> columns =
         LoadPairs(right.tile, column, fragment * kFragmentColumns, 1, depth, depth_plus);
@@ -68,15 +68,20 @@ void AddChunk(const Sums& sums, const std::vector<std::vector<Value>>& rows, con
   }
 }
 
+std::vector<std::vector<Value>> LoadStrips(const Sums& sums, const Slice& left, Value depth,
+                                           int depth_plus) {
+  const Value row = left.first + sums.own_row();
+  std::vector<std::vector<Value>> rows(sums.strips());
+  for (int strip = 0; strip < sums.strips(); ++strip) {
+    rows[strip] = LoadPairs(left.tile, row, strip * kStripRows, 8, depth, depth_plus);
+  }
+  return rows;
+}
+
 void MultiplyScalars(const Sums& sums, const Slice& left, const Slice& right) {
   ir::Builder& b = left.first.builder();
-  const Value row = left.first + (LaneOfWarp(b) >> 2);
   const auto add_chunk = [&](Value depth) {
-    std::vector<std::vector<Value>> rows(sums.strips());
-    for (int strip = 0; strip < sums.strips(); ++strip) {
-      rows[strip] = LoadPairs(left.tile, row, strip * kStripRows, 8, depth, 0);
-    }
-    AddChunk(sums, rows, right, depth, 0);
+    AddChunk(sums, LoadStrips(sums, left, depth, 0), right, depth, 0);
   };
   b.For(0, left.tile.depth, kChunkBytes / SizeOf(left.tile.dtype), add_chunk, /*unroll=*/2);
 }
@@ -92,6 +97,48 @@ void MultiplyScalars(const Sums& sums, std::span<const Value> left, const Tile& 
                                   (LaneOfWarp(b) & ~3) + k % kFragmentColumns / 2));
     }
     AddChunk(sums, {pairs}, {right, Int32(b, 0)}, Int32(b, 0), depth);
+  }
+}
+
+// Adds two terms for each of a row's four threads, which must not pass the same `depth`. The rows
+// are as in AddChunk.
+void AddDoubles(const Sums& sums, const std::vector<std::vector<Value>>& rows, const Slice& right,
+                Value depth, int depth_plus) {
+  ir::Builder& b = depth.builder();
+  const Value column = right.first + (LaneOfWarp(b) >> 2);
+  const std::string text =
+      b.target().level >= 90
+          ? "mma.sync.aligned.m16n8k4.row.col.f64.f64.f64.f64 {%0,%1,%2,%3}, {%4,%5}, {%6}, "
+            "{%0,%1,%2,%3};"
+          : "mma.sync.aligned.m8n8k4.row.col.f64.f64.f64.f64 {%0,%1}, {%4}, {%6}, {%0,%1}; "
+            "mma.sync.aligned.m8n8k4.row.col.f64.f64.f64.f64 {%2,%3}, {%5}, {%6}, {%2,%3};";
+  for (int fragment = 0; fragment < sums.fragments(); fragment += 2) {
+    const std::vector<Value> columns = LoadPairs(right.tile, column, fragment * kFragmentColumns,
+                                                 kFragmentColumns, depth, depth_plus);
+    for (size_t k = 0; k < columns.size(); ++k) {
+      for (int i = 0; i < 2 * sums.strips(); ++i) {
+        b.Assembly(text, {&sums.at(i / 2, fragment + i % 2), 1},
+                   std::array{rows[i / 2][k], Lane(columns[k], i % 2)});
+      }
+    }
+  }
+}
+
+// A thread takes four neighbouring terms of each 16, which keeps its loads wide.
+void MultiplyDoubles(const Sums& sums, const Slice& left, const Slice& right) {
+  const Value own = (LaneOfWarp(left.first.builder()) & 3) * 4;
+  for (int depth = 0; depth < left.tile.depth; depth += 16) {
+    for (const int plus : {depth, depth + 2}) {
+      AddDoubles(sums, LoadStrips(sums, left, own, plus), right, own, plus);
+    }
+  }
+}
+
+void MultiplyDoubles(const Sums& sums, std::span<const Value> left, const Tile& right) {
+  ir::Builder& b = right.start.builder();
+  for (int i = 0; i < std::ssize(left); ++i) {
+    AddDoubles(sums, {{Pick(left[i], {0, 2}), Pick(left[i], {1, 3})}}, {right, Int32(b, 0)},
+               (LaneOfWarp(b) & 3) * 2, i * kFragmentColumns);
   }
 }
 
@@ -186,11 +233,17 @@ std::string_view NameOf(Unit unit) {
   return unit == Unit::kWarp ? "mma.sync" : "wgmma";
 }
 
-Sums::Sums(ir::Builder& builder, DType dtype, int rows, int columns)
-    : fragments_(columns / kFragmentColumns) {
+Sums::Sums(Value thread, DType dtype, int rows, int columns)
+    : thread_(thread), fragments_(columns / kFragmentColumns) {
+  ir::Builder& b = thread.builder();
   for (int i = 0; i < rows / kStripRows * fragments_; ++i) {
-    variables_.push_back(builder.Var(builder.Bits({dtype, 4}, 0)));
+    variables_.push_back(b.Var(b.Bits({dtype, 4}, 0)));
   }
+}
+
+Value PairedThread(ir::Builder& builder) {
+  const Value lane = LaneOfWarp(builder);
+  return (lane & 0b11001) | ((lane & 2) << 1) | ((lane & 4) >> 1);
 }
 
 void Sums::Clear() const {
@@ -222,6 +275,7 @@ void Multiply(Unit unit, const Sums& sums, const Slice& left, const Slice& right
   }
   if (replaces) sums.Clear();
   if (unit == Unit::kScalar) return MultiplyScalars(sums, left, right);
+  if (sums.dtype() == kF64) return MultiplyDoubles(sums, left, right);
   for (int depth = 0; depth < left.tile.depth; depth += InstructionDepth(left.tile.dtype)) {
     std::vector<Value> strips(sums.strips());
     for (int strip = 0; strip < sums.strips(); ++strip) {
@@ -233,6 +287,7 @@ void Multiply(Unit unit, const Sums& sums, const Slice& left, const Slice& right
 
 void Multiply(Unit unit, const Sums& sums, std::span<const Value> left, const Tile& right) {
   if (unit == Unit::kScalar) return MultiplyScalars(sums, left, right);
+  if (sums.dtype() == kF64) return MultiplyDoubles(sums, left, right);
   const Value zero = Int32(right.start.builder(), 0);
   std::vector operands{Descriptor(right, zero)};
   for (int depth = 0; depth < right.depth; depth += InstructionDepth(right.dtype)) {

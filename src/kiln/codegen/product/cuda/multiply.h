@@ -12,7 +12,7 @@ namespace kiln::cuda {
 
 enum class Unit : uint8_t {
   kScalar,     // Ordinary multiply-adds, on elements of 4 or 8 bytes.
-  kWarp,       // mma.sync.
+  kWarp,       // mma.sync, on narrow elements or f64.
   kWarpGroup,  // wgmma, by four warps of one strip each. It is asynchronous: see AwaitProducts.
 };
 std::string_view NameOf(Unit unit);
@@ -25,11 +25,17 @@ inline constexpr int kGroupWarps = 4;
 // fragment, thread 4 g + t holds (g, 2 t), (g, 2 t + 1), (g + 8, 2 t) and (g + 8, 2 t + 1).
 class Sums {
  public:
-  Sums(ir::Builder& builder, DType dtype, int rows, int columns);  // All 0.
+  // All 0. Only multiply-adds can take the threads in another order than that of their lanes.
+  Sums(Value thread, DType dtype, int rows, int columns);
+
+  // The thread's g and 2 t.
+  Value own_row() const { return thread_ >> 2; }
+  Value own_column() const { return (thread_ & 3) * 2; }
 
   DType dtype() const { return variables_[0].declaration().dtype(); }
   int strips() const { return std::ssize(variables_) / fragments_; }
   int fragments() const { return fragments_; }
+  int columns() const { return fragments_ * kFragmentColumns; }
   const ir::Variable& at(int strip, int fragment) const {
     return variables_[strip * fragments_ + fragment];
   }
@@ -40,9 +46,14 @@ class Sums {
   void MoveInto(const Sums& others) const;
 
  private:
+  Value thread_;
   int fragments_;
   std::vector<ir::Variable> variables_;
 };
+
+// An order of a warp's threads in which each shares its rows with one neighbour and its columns
+// with another. Shared memory serves such pairs of wide loads together.
+Value PairedThread(ir::Builder& builder);
 
 // The part of a tile that a warp multiplies, from `first` along its outer axis.
 struct Slice {

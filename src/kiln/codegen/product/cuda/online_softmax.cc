@@ -2,6 +2,10 @@
 
 #include <array>
 #include <limits>
+#include <numbers>
+#include <vector>
+
+#include "kiln/codegen/ir/math/functions.h"
 
 #include "kiln/codegen/schedule/accesses.h"
 
@@ -27,13 +31,72 @@ Value FoldThreads(Value rows, Value (*combine)(ir::Operand, ir::Operand)) {
   return rows;
 }
 
+void ChangeAll(const Sums& sums, const std::function<Value(Value)>& change) {
+  for (const ir::Variable& four : sums.variables()) four.Set(change(four.Get()));
+}
+
+std::optional<TermId> FindCap(const Terms& terms, TermId score) {
+  std::vector<TermId> ways;
+  terms.Walk({&score, 1}, [&](TermId id) {
+    const bool is_tanh = terms[id].kind == TermKind::kApply && terms[id].op == Op::kTanh &&
+                         !terms.Find({&id, 1}, TermKind::kResult).empty();
+    if (is_tanh || terms[id].kind == TermKind::kResult) ways.push_back(id);
+    return !is_tanh;
+  });
+  const bool is_cap = ways.size() == 1 && terms[ways[0]].kind == TermKind::kApply &&
+                      terms[ways[0]].dtype == kF32 && terms[score].dtype == kF32;
+  return is_cap ? std::optional(ways[0]) : std::nullopt;
+}
+
+void ApplyTanh(const Sums& sums) {
+  Value largest = ir::Abs(sums.at(0, 0).Get());
+  for (const ir::Variable& four : sums.variables()) largest = Max(largest, ir::Abs(four.Get()));
+  largest.builder().If(
+      AnyLane(largest >= ir::kTanhNearZero), [&] { ChangeAll(sums, ir::Tanh); },
+      [&] { ChangeAll(sums, ir::TanhNearZero); });
+}
+
+// exp(scale * x - shift), for each row's shift.
+void Exponentiate(const Sums& sums, Value scale, Value shift) {
+  // Past this, the rounding of the shift would show, so it is subtracted from rounded scores.
+  constexpr double kLargestFusedShift = 1024;
+  const Value is_large = ir::Abs(shift) > kLargestFusedShift;
+  shift.builder().If(AnyLane(is_large), [&] {
+    ChangeAll(sums, [&](Value x) {
+      return Select(ForBothColumns(is_large), x * scale - ForBothColumns(shift), x);
+    });
+  });
+  const bool is_binary = sums.dtype() == kF32;
+  const double unit = is_binary ? std::numbers::log2e : 1;
+  const Value slope = ForBothColumns(Select(is_large, unit, scale * unit));
+  const Value offset = ForBothColumns(Select(is_large, 0.0, shift * -unit));
+  ChangeAll(sums, [&](Value x) {
+    const Value exponent = MulAdd(x, slope, offset);
+    return is_binary ? ir::Intrinsic("ex2.approx.ftz.f32", {exponent}) : ir::Exp(exponent);
+  });
+}
+
 }  // namespace
 
 PairedScores::PairedScores(Terms& terms, PlanBuilder& plan, const Attention& attention)
     : terms(terms), attention(attention), mask(terms, attention) {
   Rewriter in_pairs(terms, {.axes = {{kNSlot, Chunked(terms, plan, attention.scores.n, 2)}}});
-  unmasked = terms.Cast(in_pairs(mask.unmasked()), attention.scores.dtype);
   live = in_pairs(mask.live());
+  unscaled = terms.Cast(in_pairs(mask.unmasked()), attention.scores.dtype);
+  const Term& last = terms[unscaled];
+  if (last.kind == TermKind::kApply && (last.op == Op::kMul || last.op == Op::kDiv)) {
+    for (int side = 1; side >= (last.op == Op::kMul ? 0 : 1) && !scale; --side) {
+      const TermId factor = last.operands[side];
+      if ((terms.AxesOf(factor) & ~AxisBit(kBatchSlot)) != 0 ||
+          !terms.Find({&factor, 1}, TermKind::kResult).empty()) {
+        continue;
+      }
+      scale = factor;
+      scaling = last.op;
+      unscaled = last.operands[1 - side];
+    }
+  }
+  cap = FindCap(terms, unscaled);
 }
 
 OnlineSoftmax::OnlineSoftmax(KernelBuilder& b, const PairedScores& scores, Value batch,
@@ -45,45 +108,72 @@ OnlineSoftmax::OnlineSoftmax(KernelBuilder& b, const PairedScores& scores, Value
       largest_(b.Var(b.Constant({scores.attention.scores.dtype, 2}, kMinusInfinity))),
       own_total_(b.Var(b.Constant({scores.attention.scores.dtype, 2}, 0.0))) {}
 
-void OnlineSoftmax::Score(const Sums& products, Value first_key) const {
+Scope OnlineSoftmax::BatchScope() const {
+  Scope scope(b_, scores_.terms, 2);
+  scope.Bind(kBatchSlot, batch_);
+  return scope;
+}
+
+void OnlineSoftmax::ChangePairs(const Sums& tile, Value first_key, const Change& change) const {
   const Product& shape = scores_.attention.scores;
-  const int keys = products.fragments() * kFragmentColumns;
   const Value query = first_query_ + (LaneOfWarp(b_) >> 2);
   const Value pair = (first_key >> 1) + (LaneOfWarp(b_) & 3);
-  const bool is_ragged = shape.n.KnownFactor() % keys != 0;
-  Scope tile(b_, scores_.terms, 2);
-  tile.Bind(kBatchSlot, batch_);
-  // Replaces each pair by what `change` makes of it, given its scope and its first key.
-  const auto change_pairs = [&](const std::function<Value(Scope&, Value, Value)>& change) {
-    std::array rows{tile.Nested(), tile.Nested()};
+  const bool is_ragged = shape.n.KnownFactor() % tile.columns() != 0;
+  std::array rows{BatchScope(), BatchScope()};
+  for (const int half : {0, 1}) {
+    rows[half].Bind(kMSlot, query, 8 * half);
+    rows[half].Restrict(query + 8 * half < b_.Int(shape.m, kI32));
+    rows[half].Hoist({&scores_.unscaled, 1});
+  }
+  for (int i = 0; i < tile.fragments(); ++i) {
+    std::array<Value, 2> halves;
     for (const int half : {0, 1}) {
-      rows[half].Bind(kMSlot, query, 8 * half);
-      rows[half].Restrict(query + 8 * half < b_.Int(shape.m, kI32));
-      rows[half].Hoist({&scores_.unmasked, 1});
+      Scope scope = rows[half].Nested();
+      scope.BindChunk(pair, 4 * i, is_ragged ? std::optional(shape.n) : std::nullopt);
+      const Value own = Lanes(tile.at(0, i).Get(), 2 * half, 2);
+      halves[half] = Splat(change(scope, own, (pair + 4 * i) * 2), 2);
     }
-    for (int i = 0; i < products.fragments(); ++i) {
-      std::array<Value, 2> halves;
-      for (const int half : {0, 1}) {
-        Scope scope = rows[half].Nested();
-        scope.BindChunk(pair, 4 * i, is_ragged ? std::optional(shape.n) : std::nullopt);
-        const Value own = Lanes(products.at(0, i).Get(), 2 * half, 2);
-        halves[half] = Splat(change(scope, own, (pair + 4 * i) * 2), 2);
-      }
-      products.at(0, i).Set(ir::Concat(halves));
-    }
-  };
-  change_pairs([&](Scope& scope, Value product, Value /*key*/) {
-    scope.DefineResult(shape.epilogue.result, product);
-    return scope(scores_.unmasked);
-  });
+    tile.at(0, i).Set(ir::Concat(halves));
+  }
+}
 
-  const Value end = b_.Int(shape.n, kI32);
-  const Value is_whole = Both(scores_.mask.IsWhole(tile, {first_query_, first_query_ + kStripRows},
-                                                   {first_key, first_key + keys}),
-                              is_ragged ? first_key + keys <= end : Value());
+void OnlineSoftmax::Score(const Sums& products, Value first_key) const {
+  const std::optional<TermId>& cap = scores_.cap;
+  ChangePairs(products, first_key, [&](Scope& scope, Value product, Value /*key*/) {
+    scope.DefineResult(scores_.attention.scores.epilogue.result, product);
+    return scope(cap ? scores_.terms[*cap].operands[0] : scores_.unscaled);
+  });
+  if (!cap) return;
+  ApplyTanh(products);
+  ChangePairs(products, first_key, [&](Scope& scope, Value capped, Value /*key*/) {
+    scope.Define(*cap, capped);
+    return scope(scores_.unscaled);
+  });
+}
+
+// Gives the factor that is still to be applied. Only an ordinary positive one can wait.
+Value OnlineSoftmax::Scale(const Sums& scores) const {
+  constexpr double kLargest = 0x1p40;
+  if (!scores_.scale) return b_.Constant(scores.dtype(), 1.0);
+  const Value scale = BatchScope()(*scores_.scale);
+  const Value can_wait = (scale > 1 / kLargest) & (scale < kLargest);
+  const bool divides = scores_.scaling == Op::kDiv;
+  b_.If(~can_wait,
+        [&] { ChangeAll(scores, [&](Value x) { return divides ? x / scale : x * scale; }); });
+  return Select(can_wait, divides ? 1.0 / scale : scale, 1.0);
+}
+
+void OnlineSoftmax::Mask(const Sums& scores, Value first_key) const {
+  const Extent& keys = scores_.attention.scores.n;
+  const bool is_ragged = keys.KnownFactor() % scores.columns() != 0;
+  const Span own_keys{first_key, first_key + scores.columns()};
+  Scope batch = BatchScope();
+  const Value is_whole =
+      Both(scores_.mask.IsWhole(batch, {first_query_, first_query_ + kStripRows}, own_keys),
+           is_ragged ? own_keys.end <= b_.Int(keys, kI32) : Value());
   b_.If(~is_whole, [&] {
-    change_pairs([&](Scope& scope, Value score, Value key) {
-      const Value exists = is_ragged ? b_.LaneIndex({kI32, 2}) < end - key : Value();
+    ChangePairs(scores, first_key, [&](Scope& scope, Value score, Value key) {
+      const Value exists = is_ragged ? b_.LaneIndex({kI32, 2}) < b_.Int(keys, kI32) - key : Value();
       return Select(Both(scope(scores_.live), exists), score, kMinusInfinity);
     });
   });
@@ -92,12 +182,12 @@ void OnlineSoftmax::Score(const Sums& products, Value first_key) const {
 // A NaN is lost to the largest score but not to the total, and +inf makes one.
 Value OnlineSoftmax::Update(const Sums& products, Value first_key) const {
   Score(products, first_key);
+  const Value scale = Scale(products);
+  Mask(products, first_key);
   const Value before = largest_.Get();
-  const Value largest = Max(before, FoldThreads(FoldRows(products, ir::Max), ir::Max));
+  const Value largest = Max(before, FoldThreads(FoldRows(products, ir::Max), ir::Max) * scale);
   const Value shift = ShiftOf(largest);
-  for (const ir::Variable& four : products.variables()) {
-    four.Set(ir::ExpOfNonPositive(four.Get() - ForBothColumns(shift)));
-  }
+  Exponentiate(products, scale, shift);
   const Value factors = ir::ExpOfNonPositive(before - shift);
   largest_.Set(largest);
   own_total_.Set(MulAdd(own_total_.Get(), factors, FoldRows(products, ir::operator+)));
@@ -109,7 +199,7 @@ Value OnlineSoftmax::Total() const { return FoldThreads(own_total_.Get(), ir::op
 Value ShiftOf(Value largest) { return Select(Eq(largest, kMinusInfinity), 0.0, largest); }
 
 void ScaleRows(const Sums& sums, Value factors) {
-  for (const ir::Variable& four : sums.variables()) four.Set(four.Get() * ForBothColumns(factors));
+  ChangeAll(sums, [&](Value four) { return four * ForBothColumns(factors); });
 }
 
 }  // namespace kiln::cuda

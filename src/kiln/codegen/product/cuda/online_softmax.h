@@ -1,6 +1,7 @@
 #pragma once
 
-#include <vector>
+#include <functional>
+#include <optional>
 
 #include "kiln/codegen/product/cuda/multiply.h"
 #include "kiln/codegen/product/score_mask.h"
@@ -14,8 +15,14 @@ struct PairedScores {
   const Terms& terms;
   const Attention& attention;
   ScoreMask mask;
-  TermId unmasked = 0;
   TermId live = 0;
+  // Where live, the score is `unscaled`, or that times or over a `scale` which all of a tile
+  // shares. Scaling then joins the multiply-add before `exp`.
+  TermId unscaled = 0;
+  std::optional<TermId> scale;
+  Op scaling = Op::kMul;
+  // A tanh through which alone the products reach the score. A soft cap mostly keeps it near 0.
+  std::optional<TermId> cap;
 };
 
 // The running softmax of one warp's strip of queries. Its vectors have a lane for each of the
@@ -32,7 +39,13 @@ class OnlineSoftmax {
   Value Total() const;
 
  private:
+  // Replaces each pair by what `change` makes of it, given its scope and its first key.
+  using Change = std::function<Value(Scope&, Value, Value)>;
+  void ChangePairs(const Sums& tile, Value first_key, const Change& change) const;
   void Score(const Sums& products, Value first_key) const;
+  Value Scale(const Sums& scores) const;
+  void Mask(const Sums& scores, Value first_key) const;
+  Scope BatchScope() const;
 
   KernelBuilder& b_;
   const PairedScores& scores_;

@@ -50,6 +50,20 @@ void MeetWarp(ir::Builder& b) { b.Assembly("bar.warp.sync 0xffffffff;"); }
 
 }  // namespace
 
+std::vector<Store> NeededStores(const Epilogue& epilogue) {
+  std::vector<Store> stores;
+  for (const Stage& map : epilogue.maps) {
+    std::ranges::copy_if(map.stores, std::back_inserter(stores), &Store::needed);
+  }
+  return stores;
+}
+
+bool IsRounded(const PlanBuilder& plan, const Epilogue& epilogue) {
+  return std::ranges::all_of(NeededStores(epilogue), [&](const Store& store) {
+    return IsNarrow(plan.ElementType(store.buffer));
+  });
+}
+
 ResultWriter::ResultWriter(Terms& terms, PlanBuilder& plan, Result result, DType sum_type,
                            int warp_columns)
     : terms_(terms), result_(std::move(result)), warp_columns_(warp_columns) {
@@ -58,24 +72,6 @@ ResultWriter::ResultWriter(Terms& terms, PlanBuilder& plan, Result result, DType
   slab_columns_ = std::min(slab_columns_, 32 * lanes_);
   Rewriter vectorize = Vectorizer(terms, plan, result_, lanes_);
   maps_ = Vectorized(result_.epilogue.maps, vectorize);
-}
-
-void ResultWriter::Prefetch(KernelBuilder& b, const Corner& corner) const {
-  const Value lane = LaneOfWarp(b);
-  for (const TermId id : terms_.Find(RootsOf(result_.epilogue.maps), TermKind::kLoad)) {
-    const Term& load = terms_[id];
-    const bool is_direct = terms_.Find({&id, 1}, TermKind::kLoad).size() == 1 &&
-                           terms_.Find({&id, 1}, TermKind::kResult).empty();
-    if (!is_direct || StrideAlong(terms_, load.index, result_.columns.slot) != 1) continue;
-    const int line = kPanelBytes / SizeOf(load.dtype);
-    for (int column = 0; column < warp_columns_; column += 2 * line) {
-      Scope scope(b, terms_, 1);
-      scope.Bind(kBatchSlot, corner.batch);
-      scope.Bind(result_.rows.slot, corner.row + (lane >> 1));
-      scope.Bind(result_.columns.slot, corner.column + (lane & 1) * line, column);
-      b.Prefetch(b.Bind(load.id), scope(terms_.ValueOf(load.index)));
-    }
-  }
 }
 
 void ResultWriter::WriteSlab(KernelBuilder& b, const Corner& corner,
@@ -113,7 +109,7 @@ void ResultWriter::Write(KernelBuilder& b, const Sums& sums, const Corner& corne
   const int across = warp_columns_ / slab_columns_;
   const int fragments = slab_columns_ / kFragmentColumns;
   const auto stage = [&](int slab) {
-    const Value first = staging + SlabOffset(LaneOfWarp(b) >> 2, (LaneOfWarp(b) & 3) * 2 * size);
+    const Value first = staging + SlabOffset(sums.own_row(), sums.own_column() * size);
     for (int i = 0; i < fragments; ++i) {
       const Value four = sums.at(slab / across, slab % across * fragments + i).Get();
       const Value offset = first ^ SlabOffset(Int32(b, 0), Int32(b, i * kFragmentColumns * size));

@@ -16,6 +16,10 @@ struct Result {
   Epilogue epilogue;
 };
 
+std::vector<Store> NeededStores(const Epilogue& epilogue);
+// Whether only narrow floats are stored, whose rounding hides the drift of a long sum.
+bool IsRounded(const PlanBuilder& plan, const Epilogue& epilogue);
+
 // Where a warp's sums start in the result.
 struct Corner {
   Value batch;
@@ -32,8 +36,6 @@ class ResultWriter {
 
   ResultWriter(Terms& terms, PlanBuilder& plan, Result result, DType sum_type, int warp_columns);
 
-  // Asks for what the epilogue will load for a strip, such as a residual.
-  void Prefetch(KernelBuilder& b, const Corner& corner) const;
   // `staging` is the offset of kWarpBytes that only this warp uses.
   void Write(KernelBuilder& b, const Sums& sums, const Corner& corner, const SharedBytes& shared,
              Value staging) const;

@@ -7,6 +7,7 @@
 
 #include "kiln/codegen/product/cuda/attention_kernel.h"
 #include "kiln/codegen/product/cuda/repack.h"
+#include "kiln/codegen/product/cuda/results.h"
 
 namespace kiln::cuda {
 namespace {
@@ -14,10 +15,16 @@ namespace {
 // Registers for the weighted sums, of a thread's 255.
 constexpr int kMostSumRegisters = 128;
 
-AttentionTiling WithFactors(Terms& terms, const Target& target, const Attention& attention) {
+AttentionTiling WithFactors(Terms& terms, const Target& target, const Attention& attention,
+                            bool splits_weights) {
   AttentionTiling tiling;
   std::tie(tiling.queries, tiling.keys) = FactorsOf(terms, target, attention.scores);
-  const DType weights = attention.weight_type;
+  DType weights = attention.weight_type;
+  if (splits_weights && weights == kF32 && HasTensorCores(target) &&
+      FitsIn(terms, attention.values, kBF16)) {
+    weights = kBF16;
+    tiling.weight_pieces = 3;
+  }
   const bool is_narrow =
       HasTensorCores(target) && SizeOf(weights) == 2 && FitsIn(terms, attention.values, weights);
   tiling.values = MakeFactor(terms, attention.values, is_narrow ? weights : attention.scores.dtype,
@@ -33,7 +40,8 @@ std::optional<AttentionTiling> WithTiles(AttentionTiling tiling, const SmLimits&
   const int sum_registers = width / 2 * SizeOf(SumType(tiling.values)) / 4;
   if (sum_registers > kMostSumRegisters) return std::nullopt;
   const bool is_narrow = tiling.keys.is_narrow() && tiling.values.is_narrow();
-  const int most_keys = has_engine && width <= 128 ? 128 : is_narrow ? 64 : 32;
+  int most_keys = has_engine && width <= 128 ? 128 : is_narrow ? 64 : 32;
+  if (tiling.weight_pieces > 1) most_keys /= 2;
   const int most_queries = Typical(tiling.queries.outer.extent) > 64 ? 128 : 64;
   for (int keys = most_keys; keys >= (has_engine ? 64 : 16); keys /= 2) {
     for (int queries = most_queries; queries >= (has_engine ? 64 : 32); queries /= 2) {
@@ -78,8 +86,9 @@ bool CudaTakes(Terms& terms, PlanBuilder& plan, const Attention& attention) {
   };
   return is_head(scores.k) && is_head(attention.width) &&
          std::max(cuda::Typical(scores.m), cuda::Typical(scores.n)) <= cuda::kLongestAxis &&
-         cuda::WithTiles(cuda::WithFactors(terms, plan.target(), attention),
-                         plan.target().sm_limits());
+         cuda::WithTiles(
+             cuda::WithFactors(terms, plan.target(), attention, /*splits_weights=*/false),
+             plan.target().sm_limits());
 }
 
 void ScheduleOnCuda(Launcher& launcher, const Attention& attention) {
@@ -88,7 +97,8 @@ void ScheduleOnCuda(Launcher& launcher, const Attention& attention) {
   for (const Extent& extent : {scores.m, scores.n}) {
     plan.Require(cuda::kLongestAxis - extent, "an axis of attention is longer than 2^30");
   }
-  cuda::AttentionTiling factors = cuda::WithFactors(launcher.terms, plan.target(), attention);
+  cuda::AttentionTiling factors = cuda::WithFactors(launcher.terms, plan.target(), attention,
+                                                    cuda::IsRounded(plan, attention.epilogue));
   const bool has_many_queries = cuda::Typical(scores.m) >= cuda::kManyUses;
   const std::array<cuda::Use, 3> uses{
       {{&factors.queries, cuda::Typical(scores.n) >= cuda::kManyUses},

@@ -2,7 +2,8 @@
 
 #include <algorithm>
 #include <array>
-#include <tuple>
+#include <utility>
+#include <vector>
 
 #include "kiln/codegen/product/cuda/product_kernels.h"
 #include "kiln/codegen/product/cuda/repack.h"
@@ -21,6 +22,7 @@ struct Variant {
   Extent enabled = 1;
   int64_t rows = 0;  // Typical sizes.
   int64_t columns = 0;
+  int64_t depth = 0;
 
   int64_t batch() const { return result.batch.IsConstant() ? Typical(result.batch) : 32; }
 
@@ -33,14 +35,6 @@ struct Variant {
   }
 };
 
-std::vector<Store> NeededStores(const Epilogue& epilogue) {
-  std::vector<Store> stores;
-  for (const Stage& map : epilogue.maps) {
-    std::ranges::copy_if(map.stores, std::back_inserter(stores), &Store::needed);
-  }
-  return stores;
-}
-
 void ScheduleTiled(Launcher& launcher, Variant variant) {
   Terms& terms = launcher.terms;
   PlanBuilder& plan = launcher.plan;
@@ -50,29 +44,25 @@ void ScheduleTiled(Launcher& launcher, Variant variant) {
   };
   if (is_stored_along(kMSlot) && !is_stored_along(kNSlot)) variant = variant.Transposed();
 
-  auto& [left, right, result, enabled, rows, columns] = variant;
-  const double work = static_cast<double>(variant.batch() * rows) *
-                      static_cast<double>(columns * Typical(left.depth.extent));
+  auto& [left, right, result, enabled, rows, columns, depth] = variant;
+  const double work =
+      static_cast<double>(variant.batch() * rows) * static_cast<double>(columns * depth);
   const auto use = [&](Factor& factor, int64_t others) {
     if ((terms.AxesOf(factor.value) & AxisBit(kBatchSlot)) == 0) others *= variant.batch();
     return Use{&factor, others >= kManyUses && work >= kMuchWork};
   };
   const std::array uses{use(left, columns), use(right, rows)};
   const bool has_engine = PrepareFactors(launcher, uses, result.batch, enabled);
-  const auto is_narrow = [&](const Store& store) {
-    return IsNarrow(plan.ElementType(store.buffer));
-  };
   const TilingRequest request{
-      .unit = has_engine         ? Unit::kWarpGroup
-              : left.is_narrow() ? Unit::kWarp
-                                 : Unit::kScalar,
+      .unit = UnitFor(plan.target(), left, has_engine),
       .left = left,
       .right = right,
       .batch = variant.batch(),
       .rows = rows,
       .columns = columns,
+      .depth = depth,
       .is_computed = !ChunkOffset(terms, plan, left) || !ChunkOffset(terms, plan, right),
-      .is_rounded = left.is_narrow() && std::ranges::all_of(stores, is_narrow)};
+      .is_rounded = left.is_narrow() && IsRounded(plan, result.epilogue)};
   LaunchTiled(launcher, left, right, result, ChooseTiling(plan.target().sm_limits(), request));
 }
 
@@ -89,24 +79,60 @@ void Schedule(Launcher& launcher, const Variant& variant) {
   ScheduleTiled(launcher, variant);
 }
 
+// The variant for only those launches in which `condition` is 1.
+Variant Restricted(Variant variant, const Extent& condition) {
+  variant.enabled = condition;
+  variant.left.outer.extent = variant.result.rows.extent *= condition;
+  return variant;
+}
+
 // A layer with large weights meets both a few rows and thousands, which want different kernels.
 void ScheduleForAnyRows(Launcher& launcher, const Variant& general) {
   constexpr int kSomeRows = 64;
   const Extent& rows = general.result.rows.extent;
   Extent served = 0;
   const auto serve = [&](const Extent& is_served, int64_t typical_rows) {
-    Variant variant = general;
-    variant.enabled = is_served - served;
-    variant.left.outer.extent = variant.result.rows.extent = rows * variant.enabled;
+    Variant variant = Restricted(general, is_served - std::exchange(served, is_served));
     variant.rows = typical_rows;
     Schedule(launcher, variant);
-    served = is_served;
   };
   if (CanStream(launcher, general)) {
     serve(launcher.plan.LessEqual(rows, kMostStreamedRows), kMostStreamedRows);
   }
   serve(launcher.plan.LessEqual(rows, kManyUses), kSomeRows);
   serve(1, general.rows);
+}
+
+// Where only symbols stand in the way of aligned rows, a variant serves their usual values.
+void ScheduleForAnyAlignment(Launcher& launcher, const Variant& general) {
+  Terms& terms = launcher.terms;
+  PlanBuilder& plan = launcher.plan;
+  const int lanes = kChunkBytes / SizeOf(general.left.dtype);
+  Substitution multiples;
+  Extent is_aligned = 1;
+  for (const Extent& length : {general.left.columns().extent, general.right.columns().extent,
+                               general.result.columns.extent}) {
+    if (length.IsConstant() || length.KnownFactor() % lanes == 0) continue;
+    const SymbolId symbol = length.terms()[0].symbols.back();
+    const Extent multiple = plan.FloorDiv(Extent::Symbol(symbol), lanes) * lanes;
+    if (multiples.symbols.emplace(symbol, multiple).second) {
+      is_aligned = plan.Min(is_aligned, plan.LessEqual(Extent::Symbol(symbol), multiple));
+    }
+  }
+  if (multiples.symbols.empty()) return Schedule(launcher, general);
+
+  Rewriter rewrite(terms, std::move(multiples));
+  Variant aligned = general;
+  for (Factor* factor : {&aligned.left, &aligned.right}) {
+    factor->value = rewrite(factor->value);
+    for (SlotExtent* axis : {&factor->outer, &factor->depth}) axis->extent = rewrite(axis->extent);
+    if (!ChunkOffset(terms, plan, *factor)) return Schedule(launcher, general);
+  }
+  aligned.result.rows = aligned.left.outer;
+  aligned.result.columns = aligned.right.outer;
+  for (Stage& map : aligned.result.epilogue.maps) map.Rewrite(rewrite);
+  Schedule(launcher, Restricted(aligned, is_aligned));
+  Schedule(launcher, Restricted(general, 1 - is_aligned));
 }
 
 }  // namespace
@@ -138,12 +164,13 @@ void ScheduleOnCuda(Launcher& launcher, const Product& product) {
       .right = right,
       .result = {product.batch, left.outer, right.outer, product.dtype, product.epilogue},
       .rows = cuda::Typical(product.m),
-      .columns = cuda::Typical(product.n)};
+      .columns = cuda::Typical(product.n),
+      .depth = cuda::Typical(product.k)};
   const Extent weights = product.n * product.k;
   if (!product.m.IsConstant() && product.batch == 1 && weights.AsConstant() >= kLargeWeights) {
     cuda::ScheduleForAnyRows(launcher, general);
   } else {
-    cuda::Schedule(launcher, general);
+    cuda::ScheduleForAnyAlignment(launcher, general);
   }
 }
 

@@ -52,7 +52,7 @@ class StreamedProduct {
     const Extent tiles = plan_.CeilDiv(weights_.outer.extent, columns_);
     const Value batch = b_.Block() / Max(b_.Int(tiles, kI32), 1);
     const Value first = (b_.Block() - batch * b_.Int(tiles, kI32)) * columns_;
-    const Sums sums(b_, kF32, columns_, rows_);
+    const Sums sums(LaneOfWarp(b_), kF32, columns_, rows_);
     b_.For(b_.Thread() >> 5, b_.Int(steps_, kI32), warps_,
            [&](Value step) { AddStep(sums, batch, first, step); });
     Finish(sums, batch, first);
@@ -70,13 +70,12 @@ class StreamedProduct {
   };
 
   // This thread's run of every eighth line. Lines past the end repeat the last one.
-  std::deque<Line> LoadLines(const Factor& factor, const Run& run, Value batch, Value first,
-                             int count, Value step) {
+  std::deque<Line> Lines(const Factor& factor, Value batch, Value first, int count, Value step) {
     std::deque<Line> lines;
     for (int plus = 0; plus < count; plus += 8) {
       const auto& [slot, extent] = factor.outer;
       const Value line = first + (LaneOfWarp(b_) >> 2);
-      Scope scope(b_, terms_, 1);
+      Scope& scope = lines.emplace_back(Scope(b_, terms_, 1)).scope;
       scope.Bind(kBatchSlot, batch);
       if (extent.KnownFactor() % count == 0) {
         scope.Bind(slot, line, plus);
@@ -84,8 +83,6 @@ class StreamedProduct {
         scope.Bind(slot, Min(line + plus, b_.Int(extent, kI32) - 1));
       }
       scope.Bind(kChunkSlot, step * kRunsPerStep + (LaneOfWarp(b_) & 3));
-      Run::Loaded loaded = run.Load(scope);
-      lines.push_back({std::move(scope), std::move(loaded)});
     }
     return lines;
   }
@@ -93,10 +90,11 @@ class StreamedProduct {
   void AddStep(const Sums& sums, Value batch, Value first, Value step) {
     const Run weight_run(terms_, plan_, weights_.value, weights_.depth, length_);
     const Run few_run(terms_, plan_, few_.value, few_.depth, length_);
-    std::deque<Line> weights = LoadLines(weights_, weight_run, batch, first, columns_, step);
+    std::deque<Line> weights = Lines(weights_, batch, first, columns_, step);
+    for (Line& line : weights) line.loaded = weight_run.Load(line.scope);
     std::vector<Value> few;
-    for (auto& [scope, loaded] : LoadLines(few_, few_run, batch, Int32(b_, 0), rows_, step)) {
-      few.push_back(few_run.Words(scope, loaded));
+    for (Line& line : Lines(few_, batch, Int32(b_, 0), rows_, step)) {
+      few.push_back(few_run.Words(line.scope, few_run.Load(line.scope)));
     }
     const int words = length_ / 2;
     for (int strip = 0; strip < sums.strips(); ++strip) {

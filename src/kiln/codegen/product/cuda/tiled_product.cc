@@ -84,7 +84,10 @@ class TiledProduct {
         Min((part + 1) * length, b_.Int(steps, kI32))};
   }
 
-  Sums NewSums() { return {b_, SumType(left_), tiling_.warp_rows, tiling_.warp_columns}; }
+  Sums NewSums() {
+    const Value thread = tiling_.unit == Unit::kScalar ? PairedThread(b_) : LaneOfWarp(b_);
+    return {thread, SumType(left_), tiling_.warp_rows, tiling_.warp_columns};
+  }
 
   std::array<Tile, 2> TilesAt(const SharedBytes& shared, Value start) const {
     return {{{left_shape_, shared, start}, {right_shape_, shared, start + left_shape_.bytes()}}};
@@ -165,7 +168,7 @@ class TiledProduct {
       Task task = Locate(number);
       const Value own_row = warp * kStripRows;
       task.corner.row = task.corner.row + own_row;
-      writer_.Prefetch(b_, task.corner);
+
       const Sums totals = NewSums();
       if (const int period = tiling_.steps_per_subtotal; period > 0) {
         b_.For(task.first_step, task.end_step, period, [&](Value first) {

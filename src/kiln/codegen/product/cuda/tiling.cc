@@ -41,7 +41,7 @@ class Chooser {
       : limits_(limits),
         request_(request),
         depth_(kPanelBytes / SizeOf(request.left.dtype)),
-        steps_(CeilDiv(Typical(request.left.depth.extent), depth_)) {}
+        steps_(CeilDiv(request.depth, depth_)) {}
 
   Tiling Choose() const {
     std::vector<Tiling> tilings;
@@ -87,9 +87,8 @@ class Chooser {
 
   // Rounding errors of like terms add up, and tensor cores always round toward zero.
   int StepsPerSubtotal(int64_t steps) const {
-    const bool is_scalar = request_.unit == Unit::kScalar;
     if (!IsFloat(request_.left.dtype) || request_.is_rounded) return 0;
-    const int most = (is_scalar ? 128 : 1024) / depth_;
+    const int most = (request_.left.is_narrow() ? 1024 : 128) / depth_;
     return steps > most ? most : 0;
   }
 
@@ -101,6 +100,8 @@ class Chooser {
                               SizeOf(SumType(request_.left)) / 4 *
                               (tiling.steps_per_subtotal > 0 ? 2 : 1);
     const bool needs_room = request_.is_computed || request_.unit == Unit::kScalar;
+    // Sums of f64 leave a large block no room for a second one, which would hide its barriers.
+    if (request_.left.dtype == kF64 && tiling.warps() > 4) return false;
     if (sum_registers > 128 || (needs_room && tiling.warp_columns > 32)) return false;
 
     const int stage_bytes = request_.left.Shape(tiling.rows, depth_).bytes() +
@@ -120,14 +121,18 @@ class Chooser {
     return true;
   }
 
+  // How many sums advance by a step in each clock.
+  double SumsPerClock() const {
+    if (is_grouped()) return 32;
+    if (request_.unit == Unit::kScalar) return 4;
+    return request_.left.is_narrow() ? 16 : 8;
+  }
+
   double Clocks(const Tiling& tiling) const {
     const double rows = std::min<int64_t>(tiling.rows, request_.rows);
     const double columns = std::min<int64_t>(tiling.columns, request_.columns);
     const bool is_scalar = request_.unit == Unit::kScalar;
-    const double multiplying = tiling.rows * tiling.columns /
-                               (is_scalar      ? 4.
-                                : is_grouped() ? 32
-                                               : 16);
+    const double multiplying = tiling.rows * tiling.columns / SumsPerClock();
     const double shared_rows = is_grouped()
                                    ? tiling.rows / 64 * (64 + tiling.columns)
                                    : tiling.warps() * (tiling.warp_rows + tiling.warp_columns);

@@ -29,6 +29,7 @@ struct TilingRequest {
   int64_t batch = 1;
   int64_t rows = 1;
   int64_t columns = 1;
+  int64_t depth = 1;
   bool is_computed = false;  // Some factor passes through registers.
   bool is_rounded = false;   // Only narrow floats are stored.
 };
