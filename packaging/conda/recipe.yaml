@@ -32,10 +32,10 @@ requirements:
     - cuda-version 12.9.*
     - dlpack 1.3.*
     - flatbuffers 25.9.*
-    - libgrpc
+    - libgrpc 1.83.1.*
     - libhiredis 1.3.*
-    - libprotobuf
-    - llvmdev 22.1.*
+    - libprotobuf 7.35.1.*
+    - llvmdev 22.1.0.*
     - nanobind 2.12.*
     - nlohmann_json 3.12.*
     - numpy 2.*
