@@ -41,4 +41,10 @@ if(KILN_BUILD_PYTHON AND KILN_BUILD_COMPILER)
     COMMAND \"python3\" \"${PROJECT_SOURCE_DIR}/scripts/bundle.py\"
             \"\${CMAKE_INSTALL_PREFIX}/${package}\" \"$<TARGET_FILE:kiln>\")"
     COMPONENT wheel EXCLUDE_FROM_ALL)
+  # A process has one libgomp.so.1, whichever package loads first. So prefer PyTorch's, then the
+  # environment's, and only then the program's.
+  install(CODE "execute_process(COMMAND_ERROR_IS_FATAL ANY
+    COMMAND \"${KILN_PATCHELF}\" --set-rpath \"$ORIGIN/../torch/lib:$ORIGIN/../../..:$ORIGIN/lib\"
+            \"\${CMAKE_INSTALL_PREFIX}/${package}/$<TARGET_FILE_NAME:_kiln>\")"
+    COMPONENT wheel EXCLUDE_FROM_ALL)
 endif()
