@@ -2,6 +2,7 @@
 #   sdk      headers, libraries, .proto files and the files for find_package(kiln)
 #   program  bin/kiln
 #   python   the package, under KILN_INSTALL_PYTHONDIR
+#   metadata the package's entry points, through which torch.compile finds it; a wheel has its own
 #   wheel    (only when named) the program inside the package, with every library that it needs
 include(GNUInstallDirs)
 include(CMakePackageConfigHelpers)
@@ -34,6 +35,8 @@ if(KILN_BUILD_PYTHON)
   install(TARGETS _kiln DESTINATION ${package} COMPONENT python)
   install(DIRECTORY python/kiln/ DESTINATION ${package} COMPONENT python
     PATTERN __pycache__ EXCLUDE)
+  install(DIRECTORY ${PROJECT_BINARY_DIR}/python/kiln-${PROJECT_VERSION}.dist-info
+    DESTINATION ${KILN_INSTALL_PYTHONDIR} COMPONENT metadata)
 endif()
 
 if(KILN_BUILD_PYTHON AND KILN_BUILD_COMPILER)

@@ -32,6 +32,8 @@ requirements:
     - cuda-version 12.9.*
     - dlpack 1.3.*
     - flatbuffers 25.9.*
+    - libabseil
+    - libgomp
     - libgrpc 1.83.1.*
     - libhiredis 1.3.*
     - libprotobuf 7.35.1.*
