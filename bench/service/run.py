@@ -29,7 +29,7 @@ def start(cluster: Cluster, options: argparse.Namespace) -> None:
     )
     authority, token = Authority(cluster.folder / "pki"), cluster.secret_file()
     env = {"KILN_TLS_CA": str(authority.ca), "KILN_TOKEN_FILE": str(token)}
-    for mode in ("batched", "one-by-one"):
+    for mode in options.modes:
         flags = [*Valkey(cluster).start().flags, *authority.identity, "--token-file", token]
         replicas = [cluster.serve(*flags, listen="127.0.0.1:0") for _ in range(3)]
         idle = sum(memory_mib(r.process.pid) for r in replicas)
@@ -80,6 +80,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", choices=benchmarks)
     parser.add_argument("--ranks", type=int, default=1024)
+    modes = ["batched", "one-by-one"]
+    parser.add_argument("--modes", nargs="+", choices=modes, default=modes)
     parser.add_argument("--compiles", type=int, default=10_000)
     options = parser.parse_args()
     most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]

@@ -3,8 +3,10 @@
 import asyncio
 import hashlib
 import json
+import os
 import re
 import resource
+import signal
 import subprocess
 import threading
 
@@ -15,7 +17,7 @@ from grpclib.client import Channel
 from grpclib.const import Cardinality, Handler, Status
 from grpclib.encoding.base import CodecBase
 from grpclib.exceptions import GRPCError
-from harness import ROOT, SANITIZED, memory_mib, scale_graph, wait_for, within
+from harness import KILN, ROOT, SANITIZED, memory_mib, scale_graph, wait_for, within
 
 TARGET = "host:x86-64"
 
@@ -108,6 +110,17 @@ def test_a_batch_streams_results_and_errors(cluster, v1):
     assert (failed.index, failed.failure.code) == (300, Status.INVALID_ARGUMENT.value)
     assert server.metric("kiln_compiles_total") == 5
     assert call(server, "CompileBatch", b"") == []
+
+
+def test_a_batch_sends_a_hit_while_a_compile_is_under_way(cluster):
+    server = cluster.serve()
+    cluster.launch(server, 3).check()
+    worker = server.freeze_worker()
+    graphs = [cluster.graph(2), cluster.graph(3)]
+    batch = cluster.start([KILN, "compile", *graphs, "--server", server.address])
+    assert batch.stdout.readline().split()[1] == "memory"
+    os.kill(worker, signal.SIGCONT)
+    assert batch.stdout.readline().split()[1] == "compiled"
 
 
 def test_ops_health_and_reflection(cluster, v1):

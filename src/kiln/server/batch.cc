@@ -60,16 +60,20 @@ void Batch::Advance(std::unique_lock<std::mutex> lock) {
   if (sending_) return;
   if (!abandoned_ && !ready_.empty()) {
     sending_ = true;
-    const std::vector<Result> results = TakeOneMessage();
+    const bool more_to_come = running_ > 0;
     lock.unlock();
-    Send(Serialize(results));
+    if (!more_to_come) return SendReady();
+    pacer_.Post([this] { SendReady(); });
   } else if (running_ == 0) {
     lock.unlock();
     Close();
   }
 }
 
+void Batch::SendReady() { Send(Serialize(TakeOneMessage())); }
+
 std::vector<Batch::Result> Batch::TakeOneMessage() {
+  const std::scoped_lock lock(mutex_);
   std::vector<Result> results;
   for (size_t bytes = 0; !ready_.empty() && bytes < kMessageBytes; ready_.pop_front()) {
     const auto* served = std::get_if<FrontDesk::Served>(&ready_.front().second);

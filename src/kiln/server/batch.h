@@ -5,6 +5,7 @@
 #include <span>
 
 #include "kiln/server/front_desk.h"
+#include "kiln/server/pacer.h"
 
 namespace kiln::server {
 
@@ -13,10 +14,16 @@ namespace kiln::server {
 // filling the queue, and a slow reader from filling memory.
 class Batch {
  public:
+  // A message costs far more than a result in it, and when a job starts, each compile that ends is
+  // owed to thousands of streams. So streams with more to come take turns this far apart, and
+  // results gather while they wait. A lone stream hardly waits.
+  static constexpr std::chrono::microseconds kTurn{400};
+
   virtual ~Batch() = default;
 
  protected:
-  Batch(FrontDesk& desk, std::string client) : desk_(desk), client_(std::move(client)) {}
+  Batch(FrontDesk& desk, Pacer& pacer, std::string client)
+      : desk_(desk), pacer_(pacer), client_(std::move(client)) {}
 
   // The requests must live until Close().
   void Start(std::vector<std::string_view> requests);
@@ -31,9 +38,11 @@ class Batch {
   using Result = std::pair<size_t, FrontDesk::Answer>;
 
   void Advance(std::unique_lock<std::mutex> lock);
+  void SendReady();
   std::vector<Result> TakeOneMessage();
 
   FrontDesk& desk_;
+  Pacer& pacer_;
   const std::string client_;
   std::vector<std::string_view> requests_;
 

@@ -74,7 +74,8 @@ v1::ListOpsResponse DescribeOps() {
 
 class BatchReactor : public grpc::ServerWriteReactor<ByteBuffer>, private Batch {
  public:
-  BatchReactor(FrontDesk& desk, std::string client) : Batch(desk, std::move(client)) {}
+  BatchReactor(FrontDesk& desk, Pacer& pacer, std::string client)
+      : Batch(desk, pacer, std::move(client)) {}
 
   void Run(const ByteBuffer& request) {
     request_ = Flatten(request);
@@ -123,7 +124,7 @@ class Service : public RawService {
 
   grpc::ServerWriteReactor<ByteBuffer>* CompileBatch(CallbackServerContext* context,
                                                      const ByteBuffer* request) override {
-    auto* reactor = new BatchReactor(desk_, ClientOf(*context));
+    auto* reactor = new BatchReactor(desk_, pacer_, ClientOf(*context));
     return Admit(*context, reactor, [&] { reactor->Run(*request); });
   }
 
@@ -194,6 +195,7 @@ class Service : public RawService {
   FrontDesk& desk_;
   Telemetry& telemetry_;
   std::optional<SecretFile> tokens_;
+  Pacer pacer_{Batch::kTurn};
 };
 
 }  // namespace
