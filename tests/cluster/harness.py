@@ -200,7 +200,8 @@ class Cluster(contextlib.AbstractContextManager):
         for process in self.processes:
             process.kill()
             process.wait()
-        assert not [report.read_text() for report in self.folder.glob("sanitizer.*")]
+        reports = "".join(report.read_text() for report in self.folder.glob("sanitizer.*"))
+        assert not reports, reports
 
     def new_folder(self, name):
         folder = self.folder / f"{name}{next(self.numbers)}"
