@@ -10,7 +10,7 @@ namespace {
 
 using Catch::Matchers::ContainsSubstring;
 
-std::shared_ptr<Store> DiskIn(const TemporaryFolder& folder) {
+std::shared_ptr<ArtifactStore> DiskIn(const TemporaryFolder& folder) {
   return std::make_shared<DiskStore>(StoreOptions{.cache_dir = folder.path()});
 }
 

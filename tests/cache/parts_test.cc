@@ -27,12 +27,12 @@ TEST_CASE("the least recently used value goes first") {
 TEST_CASE("a delayed task holds up no other, and none is lost at the end") {
   std::atomic<int> late = 0;
   std::atomic<int> prompt = 0;
-  Executor executor(1);
-  executor.Post([&] { ++late; }, std::chrono::hours(1));
-  executor.Post([&] { ++prompt; });
+  TaskRunner runner(1);
+  runner.Post([&] { ++late; }, std::chrono::hours(1));
+  runner.Post([&] { ++prompt; });
   Await([&] { return prompt == 1; });
   CHECK(late == 0);
-  executor.Stop();
+  runner.Stop();
   CHECK(late == 1);
 }
 

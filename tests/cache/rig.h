@@ -27,7 +27,8 @@ inline WorkerOptions FakeWorkers(int count) { return {.workers = count, .program
 
 // A cache in front of fake workers, as one replica has.
 struct Rig {
-  explicit Rig(const WorkerOptions& workers, const std::vector<std::shared_ptr<Store>>& stores = {},
+  explicit Rig(const WorkerOptions& workers,
+               const std::vector<std::shared_ptr<ArtifactStore>>& stores = {},
                const StoreOptions& options = {})
       : pool(workers, counts), cache(options, stores, pool, counts) {}
 

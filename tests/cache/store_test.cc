@@ -12,7 +12,7 @@ namespace fs = std::filesystem;
 
 Key KeyOf(int number) { return Sha256(std::to_string(number)); }
 
-class FaultyStore : public Store {
+class FaultyStore : public ArtifactStore {
  public:
   enum class Fault : uint8_t { kNone, kDown, kFull, kSilent };
   std::atomic<Fault> fault = Fault::kNone;

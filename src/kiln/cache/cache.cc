@@ -27,7 +27,7 @@ struct Cache::Flight {
   std::vector<Done> waiters;  // Under Cache::mutex_.
 };
 
-Cache::Cache(const StoreOptions& options, const std::vector<std::shared_ptr<Store>>& stores,
+Cache::Cache(const StoreOptions& options, const std::vector<std::shared_ptr<ArtifactStore>>& stores,
              WorkerPool& pool, CacheObserver& observer)
     : pool_(pool),
       observer_(observer),

@@ -7,9 +7,9 @@
 #include <variant>
 #include <vector>
 
-#include "kiln/cache/executor.h"
 #include "kiln/cache/guarded_store.h"
 #include "kiln/cache/lru.h"
+#include "kiln/cache/task_runner.h"
 #include "kiln/cache/worker_pool.h"
 
 namespace kiln {
@@ -37,7 +37,7 @@ using Outcome = std::variant<Found, Error>;
 class Cache {
  public:
   // `stores` go from the nearest to the most widely shared.
-  Cache(const StoreOptions& options, const std::vector<std::shared_ptr<Store>>& stores,
+  Cache(const StoreOptions& options, const std::vector<std::shared_ptr<ArtifactStore>>& stores,
         WorkerPool& pool, CacheObserver& observer);
   ~Cache() { Stop(); }
 
@@ -86,7 +86,7 @@ class Cache {
   std::atomic<bool> stopping_ = false;
   std::mutex mutex_;
   std::unordered_map<Key, FlightPtr, DigestHash> flights_;
-  Executor searches_;
+  TaskRunner searches_;
 };
 
 }  // namespace kiln

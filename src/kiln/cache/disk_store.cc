@@ -12,7 +12,7 @@
 #include <vector>
 
 #include "kiln/base/error.h"
-#include "kiln/cache/executor.h"
+#include "kiln/cache/task_runner.h"
 
 namespace kiln {
 namespace {

@@ -14,7 +14,7 @@ namespace kiln {
 // A file for each value, in a folder that many processes may share, also over NFS. A file appears
 // whole, by a rename, and is never synced: after a power cut its checksum fails. A lease is a file
 // lock, so it ends with its process.
-class DiskStore : public Store {
+class DiskStore : public ArtifactStore {
  public:
   // Touches no file.
   explicit DiskStore(const StoreOptions& options);

@@ -14,24 +14,25 @@ constexpr Duration kPatienceAtExit(100);
 
 }  // namespace
 
-GuardedStore::GuardedStore(std::shared_ptr<Store> store, CacheObserver& observer, Duration retry,
-                           Duration deadline)
+GuardedStore::GuardedStore(std::shared_ptr<ArtifactStore> store, CacheObserver& observer,
+                           Duration retry, Duration deadline)
     : store_(std::move(store)),
       observer_(observer),
       retry_(retry),
       deadline_(deadline),
-      executor_(kMaxThreads, kPatienceAtExit) {}
+      runner_(kMaxThreads, kPatienceAtExit) {}
 
 // A system call on a hung mount, or a name lookup, cannot be interrupted. So the operation runs on
 // another thread, which we can walk away from.
 template <typename Result>
-std::optional<Result> GuardedStore::Call(Access access, std::function<Result(Store&)> operation) {
+std::optional<Result> GuardedStore::Call(Access access,
+                                         std::function<Result(ArtifactStore&)> operation) {
   if (!Admit(access)) return std::nullopt;
   using Outcome = std::variant<Result, Error>;
   const auto promise = std::make_shared<std::promise<Outcome>>();
   std::future<Outcome> future = promise->get_future();
   const Clock::time_point deadline = Clock::now() + deadline_;
-  executor_.Post([store = store_, promise, deadline, operation = std::move(operation)] {
+  runner_.Post([store = store_, promise, deadline, operation = std::move(operation)] {
     try {
       if (Clock::now() > deadline) Fail(ErrorCode::kUnavailable, "earlier calls are stuck");
       promise->set_value(operation(*store));
@@ -72,7 +73,7 @@ void GuardedStore::Settle(Access access, bool healthy) {
 EntryPtr GuardedStore::Verify(const Key& key, std::string bytes) {
   if (EntryPtr entry = Decode(key, std::move(bytes))) return entry;
   observer_.OnStoreError(origin(), Format("the entry for {} is damaged", ToHex(key)));
-  Call<bool>(kWrite, [key](Store& store) {
+  Call<bool>(kWrite, [key](ArtifactStore& store) {
     store.Remove(key);
     return true;
   });
@@ -81,12 +82,12 @@ EntryPtr GuardedStore::Verify(const Key& key, std::string bytes) {
 
 EntryPtr GuardedStore::Find(const Key& key) {
   Bytes bytes =
-      Call<Bytes>(kRead, [key](Store& store) { return store.Get(key); }).value_or(Bytes());
+      Call<Bytes>(kRead, [key](ArtifactStore& store) { return store.Get(key); }).value_or(Bytes());
   return bytes ? Verify(key, std::move(*bytes)) : nullptr;
 }
 
 EntryPtr GuardedStore::Publish(const EntryPtr& entry) {
-  const auto add = [entry](Store& store) { return store.Add(entry->key, Encode(*entry)); };
+  const auto add = [entry](ArtifactStore& store) { return store.Add(entry->key, Encode(*entry)); };
   Bytes earlier = Call<Bytes>(kWrite, add).value_or(Bytes());
   if (!earlier) return entry;
   if (EntryPtr winner = Verify(entry->key, std::move(*earlier))) return winner;
@@ -95,12 +96,12 @@ EntryPtr GuardedStore::Publish(const EntryPtr& entry) {
 }
 
 std::optional<bool> GuardedStore::Lease(const Key& key) {
-  return Call<bool>(kWrite, [key](Store& store) { return store.Lease(key); });
+  return Call<bool>(kWrite, [key](ArtifactStore& store) { return store.Lease(key); });
 }
 
 void GuardedStore::Release(const Key& key) {
   // A full store can still release, and others are waiting.
-  Call<bool>(kRead, [key](Store& store) {
+  Call<bool>(kRead, [key](ArtifactStore& store) {
     store.Release(key);
     return true;
   });

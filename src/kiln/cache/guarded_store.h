@@ -4,9 +4,9 @@
 #include <memory>
 #include <mutex>
 
-#include "kiln/cache/executor.h"
 #include "kiln/cache/observer.h"
 #include "kiln/cache/store.h"
+#include "kiln/cache/task_runner.h"
 
 namespace kiln {
 
@@ -17,7 +17,7 @@ class GuardedStore {
   // Leaves room within the second that a silent store may cost a request.
   static constexpr Duration kDeadline{900};
 
-  GuardedStore(std::shared_ptr<Store> store, CacheObserver& observer, Duration retry,
+  GuardedStore(std::shared_ptr<ArtifactStore> store, CacheObserver& observer, Duration retry,
                Duration deadline = kDeadline);
 
   Origin origin() const { return store_->origin(); }
@@ -35,16 +35,16 @@ class GuardedStore {
   enum Access : uint8_t { kRead, kWrite };
 
   template <typename Result>
-  std::optional<Result> Call(Access access, std::function<Result(Store&)> operation);
+  std::optional<Result> Call(Access access, std::function<Result(ArtifactStore&)> operation);
   bool Admit(Access access);
   void Settle(Access access, bool healthy);
   EntryPtr Verify(const Key& key, std::string bytes);
 
-  const std::shared_ptr<Store> store_;
+  const std::shared_ptr<ArtifactStore> store_;
   CacheObserver& observer_;
   const Duration retry_;
   const Duration deadline_;
-  Executor executor_;
+  TaskRunner runner_;
   std::mutex mutex_;
   std::array<std::optional<Clock::time_point>, 2> bypassed_until_;  // By Access.
 };

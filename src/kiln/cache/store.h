@@ -14,9 +14,9 @@ inline constexpr Duration kLeaseLife(5'000);
 
 // Keeps bytes by key, outside this process. Thread-safe. Any value may vanish or be damaged at any
 // time, and any call may throw or hang: use a store through a GuardedStore.
-class Store {
+class ArtifactStore {
  public:
-  virtual ~Store() = default;
+  virtual ~ArtifactStore() = default;
 
   virtual Origin origin() const = 0;
 

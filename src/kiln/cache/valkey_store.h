@@ -18,7 +18,7 @@ struct ValkeyOptions {
 };
 
 // The store that replicas share: one Valkey primary.
-class ValkeyStore : public Store {
+class ValkeyStore : public ArtifactStore {
  public:
   // Connects when first used. Throws kInvalid for a bad URL, and unless `insecure` for one without
   // TLS and a password.

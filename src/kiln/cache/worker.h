@@ -7,9 +7,9 @@
 #include <string_view>
 
 #include "kiln/base/process.h"
-#include "kiln/cache/executor.h"
 #include "kiln/cache/observer.h"
 #include "kiln/cache/options.h"
+#include "kiln/cache/task_runner.h"
 
 namespace kiln {
 

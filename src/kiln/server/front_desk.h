@@ -49,7 +49,7 @@ class FrontDesk {
   Telemetry& telemetry_;
   Lru<Memo> memos_;  // By the digest of a request that was found valid.
   std::atomic<size_t> undecoded_bytes_ = 0;
-  Executor decoders_;
+  TaskRunner decoders_;
 };
 
 }  // namespace kiln::server

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <mutex>
 
-#include "kiln/cache/executor.h"
+#include "kiln/cache/task_runner.h"
 
 namespace kiln::server {
 
@@ -18,14 +18,14 @@ class Pacer {
     const Clock::time_point turn = std::max(now, next_turn_);
     next_turn_ = turn + gap_;
     lock.unlock();
-    executor_.Post(std::move(task), std::chrono::floor<Duration>(turn - now));
+    runner_.Post(std::move(task), std::chrono::floor<Duration>(turn - now));
   }
 
  private:
   const Clock::duration gap_;
   std::mutex mutex_;
   Clock::time_point next_turn_;
-  Executor executor_{1};
+  TaskRunner runner_{1};
 };
 
 }  // namespace kiln::server

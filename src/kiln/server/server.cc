@@ -56,7 +56,7 @@ void RaiseDescriptorLimit() {
 }
 
 Pipeline::Options PipelineOptions(const ServerOptions& options) {
-  std::shared_ptr<Store> shared;
+  std::shared_ptr<ArtifactStore> shared;
   if (!options.valkey.url.empty()) {
     shared = std::make_shared<ValkeyStore>(options.valkey, options.security.insecure);
   }

@@ -10,8 +10,8 @@
 namespace kiln {
 namespace {
 
-std::vector<std::shared_ptr<Store>> StoresOf(const Pipeline::Options& options) {
-  std::vector<std::shared_ptr<Store>> stores;
+std::vector<std::shared_ptr<ArtifactStore>> StoresOf(const Pipeline::Options& options) {
+  std::vector<std::shared_ptr<ArtifactStore>> stores;
   if (options.stores.disk_cache.bytes > 0) {
     stores.push_back(std::make_shared<DiskStore>(options.stores));
   }

@@ -17,7 +17,7 @@ class Pipeline {
   struct Options {
     StoreOptions stores;
     WorkerOptions workers;
-    std::shared_ptr<Store> shared_store;  // May be null.
+    std::shared_ptr<ArtifactStore> shared_store;  // May be null.
     // If empty, a worker is asked, once for each kind of target.
     std::function<std::string(const Target&)> fingerprint;
   };

@@ -12,14 +12,14 @@ namespace kiln {
 using Clock = std::chrono::steady_clock;
 
 // Runs tasks, which must not throw, on threads that it starts as they are needed.
-class Executor {
+class TaskRunner {
  public:
   // With `patience`, Stop() leaves behind the tasks that are stuck for that long. Such tasks must
   // own all that they use.
-  explicit Executor(int max_threads, std::optional<Duration> patience = std::nullopt);
-  ~Executor() { Stop(); }
-  Executor(const Executor&) = delete;
-  Executor& operator=(const Executor&) = delete;
+  explicit TaskRunner(int max_threads, std::optional<Duration> patience = std::nullopt);
+  ~TaskRunner() { Stop(); }
+  TaskRunner(const TaskRunner&) = delete;
+  TaskRunner& operator=(const TaskRunner&) = delete;
 
   // After Stop(), it runs the task at once on the calling thread.
   void Post(std::function<void()> task, Duration delay = {});

@@ -1,4 +1,4 @@
-#include "kiln/cache/executor.h"
+#include "kiln/cache/task_runner.h"
 
 #include <condition_variable>
 #include <map>
@@ -7,7 +7,7 @@
 
 namespace kiln {
 
-struct Executor::State {
+struct TaskRunner::State {
   std::mutex mutex;
   std::condition_variable changed;
   std::multimap<Clock::time_point, std::function<void()>> tasks;  // By when they are due.
@@ -42,10 +42,10 @@ struct Executor::State {
   }
 };
 
-Executor::Executor(int max_threads, std::optional<Duration> patience)
+TaskRunner::TaskRunner(int max_threads, std::optional<Duration> patience)
     : state_(std::make_shared<State>()), max_threads_(max_threads), patience_(patience) {}
 
-void Executor::Post(std::function<void()> task, Duration delay) {
+void TaskRunner::Post(std::function<void()> task, Duration delay) {
   const std::shared_ptr<State> state = state_;  // The task may lead to our destruction.
   std::unique_lock lock(state->mutex);
   if (state->stopping) {
@@ -62,7 +62,7 @@ void Executor::Post(std::function<void()> task, Duration delay) {
   state->changed.notify_one();
 }
 
-void Executor::Stop() {
+void TaskRunner::Stop() {
   std::unique_lock lock(state_->mutex);
   state_->stopping = true;
   state_->changed.notify_all();
