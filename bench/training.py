@@ -5,9 +5,12 @@
 Each trainer is a process of its own, which starts in one of these ways:
   cold     every cache is empty
   shared   a new machine, with a warm kiln server or with Inductor's warm Redis
-  traces   the same, and kiln too finds PyTorch's traces in Redis
   warm     the same machine again
-The trainers of the last start then take turns at timed steps.
+The trainers of the first start also take turns at timed steps. Besides inductor and eager:
+  kiln            as it comes
+  kiln-redis      it also finds PyTorch's traces in Redis, as Inductor does (shared start only)
+  kiln-vendor     every product runs in ATen, which shows the share of the rest (first start only)
+  kiln-products   every product runs in kiln (first start only)
 """
 
 import argparse
@@ -27,6 +30,9 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
+# Asking whether there is a GPU must not start CUDA, which a forked trainer could then not use.
+os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
+
 import torch
 import training_models as models
 
@@ -38,6 +44,7 @@ MATRIX_OPS = re.compile(r"mm$|attention|convolution")
 # Tokens in a batch, and in one sequence.
 SIZES = {"cpu": (512, 128), "cuda": (8192, 512)}
 CHECKED_SIZES = {"cpu": (32, 32), "cuda": (1024, 256)}
+PRODUCT_VARIANTS = ("kiln-vendor", "kiln-products")
 STEPS_IN_A_TURN = {"cpu": 1, "cuda": 10}
 
 
@@ -85,6 +92,9 @@ class Worker:
     def turn(self) -> float:
         return self._time(STEPS_IN_A_TURN[self._device])
 
+    def loss(self) -> float:
+        return float(self._loss)
+
     def peak(self) -> Figures:
         """On the host, the process's resident memory."""
         if self._device == "cuda":
@@ -117,9 +127,18 @@ class Worker:
         module.synchronize()
         start = time.perf_counter()
         for _ in range(steps):
-            self._trainer.step(self._batch)
+            self._loss = self._trainer.step(self._batch)
         module.synchronize()
         return (time.perf_counter() - start) / steps
+
+
+def choose_products(backend: str) -> None:
+    from kiln.torch._products import FASTER_IN_KILN
+
+    torch.compiler.config.cache_key_tag = backend
+    FASTER_IN_KILN.clear()
+    if backend == "kiln-products":
+        FASTER_IN_KILN.update({("cpu", torch.float32), ("cuda", torch.bfloat16)})
 
 
 def serve(pipe: Connection, name: str, backend: str, device: str, start: str, work: Path) -> None:
@@ -131,14 +150,17 @@ def serve(pipe: Connection, name: str, backend: str, device: str, start: str, wo
     for variable in ("TORCHINDUCTOR_CACHE_DIR", "XDG_CACHE_HOME", "TMPDIR", "CUDA_CACHE_PATH"):
         os.environ[variable] = str(local)
     tempfile.tempdir = None
-    os.environ["KILN_SERVER"] = f"unix:{work}/kiln.socket"
-    os.environ["TORCHINDUCTOR_REDIS_URL"] = f"unix://{work}/redis.socket"
-    if start != "warm" and (backend, start) != ("kiln", "shared"):
+    if backend in PRODUCT_VARIANTS:
+        choose_products(backend)
+    else:
+        os.environ["KILN_SERVER"] = f"unix:{work}/kiln.socket"
+        os.environ["TORCHINDUCTOR_REDIS_URL"] = f"unix://{work}/redis.socket"
         from torch._inductor import config
 
-        config.fx_graph_remote_cache = config.autotune_remote_cache = True
-        torch._functorch.config.enable_remote_autograd_cache = True
-    worker = Worker(name, backend, device)
+        uses_redis = (backend, start) != ("kiln", "shared")
+        config.fx_graph_remote_cache = config.autotune_remote_cache = uses_redis
+        torch._functorch.config.enable_remote_autograd_cache = uses_redis
+    worker = Worker(name, backend.partition("-")[0], device)
     while method := pipe.recv():
         pipe.send(getattr(worker, method)())
 
@@ -159,6 +181,12 @@ def shared_caches(work: Path) -> Iterator[None]:
         yield
 
 
+def takes_part(backend: str, start: str, is_first: bool) -> bool:
+    if backend == "kiln-redis":
+        return start == "shared"
+    return is_first or backend in ("kiln", "inductor")
+
+
 def measure(names: list[str], options: argparse.Namespace, work: Path) -> Figures:
     """Figures by trainer. They start side by side on a GPU, and one by one on the host."""
     figures: Figures = {f"{x} {backend}": {} for x in names for backend in options.backends}
@@ -166,7 +194,7 @@ def measure(names: list[str], options: argparse.Namespace, work: Path) -> Figure
         pipes, processes = {}, []
         for trainer in figures:
             name, backend = trainer.split()
-            if start != "traces" or backend == "kiln":
+            if takes_part(backend, start, is_first=start == options.starts[0]):
                 pipes[trainer], theirs = multiprocessing.Pipe()
                 arguments = (theirs, name, backend, options.device, start, work)
                 processes.append(multiprocessing.Process(target=serve, args=arguments))
@@ -179,7 +207,7 @@ def measure(names: list[str], options: argparse.Namespace, work: Path) -> Figure
             for trainer in group:
                 figures[trainer][start] = pipes[trainer].recv()
                 print(trainer, start, figures[trainer][start], flush=True)
-        if start == options.starts[-1] and options.turns:
+        if start == options.starts[0] and options.turns:
             time_steps(pipes, figures, options.turns)
         for pipe, process in zip(pipes.values(), processes, strict=True):
             pipe.send(None)
@@ -197,30 +225,37 @@ def time_steps(pipes: dict[str, Connection], figures: Figures, turns: int) -> No
     rounds = [[ask(trainer, "turn") for trainer in pipes] for _ in range(turns)]
     for trainer, seconds in zip(pipes, zip(*rounds, strict=True), strict=True):
         figures[trainer]["step_ms"] = 1000 * statistics.median(seconds)
+        figures[trainer]["loss"] = ask(trainer, "loss")
         print(trainer, figures[trainer], flush=True)
     for trainer in pipes:
-        figures[trainer] |= ask(trainer, "profile")
+        if trainer.endswith(" kiln-vendor"):
+            figures[trainer] |= ask(trainer, "profile")
 
 
-def summarize(figures: Figures, options: argparse.Namespace) -> None:
+def summarize(figures: Figures, starts: list[str]) -> None:
     ratios: dict[str, list[float]] = {}
-    for name in options.models:
-        ours, theirs = figures[f"{name} kiln"], figures.get(f"{name} inductor", {})
-        for start in options.starts:
-            first, own = ours[start]["first_s"], ours[start]["kiln_s"]
-            rest = first - own - ours.get("step_ms", 0) / 1000
-            print(f"{name}, {start}: {rest / first:.0%} of {first:.1f} s is PyTorch's tracing")
-            if peer := theirs.get("shared" if start == "traces" else start):
-                ratios.setdefault(f"first step, {start}", []).append(peer["first_s"] / first)
+    for trainer, ours in figures.items():
+        name, backend = trainer.split()
+        if not backend.startswith("kiln"):
+            continue
+        theirs = figures.get(f"{name} inductor", {})
+        for start in (start for start in starts if start in ours):
+            first = ours[start]["first_s"]
+            step = figures.get(f"{name} kiln", ours).get("step_ms", 0) / 1000
+            rest = first - ours[start]["kiln_s"] - step
+            print(f"{trainer}, {start}: {rest / first:.0%} of {first:.1f} s is PyTorch's own")
+            if start in theirs:
+                ratio = theirs[start]["first_s"] / first
+                ratios.setdefault(f"{backend}, first step, {start}", []).append(ratio)
+        for key in ours.keys() & theirs.keys() & {"step_ms", "peak_mib"}:
+            ratios.setdefault(f"{backend}, {key}", []).append(theirs[key] / ours[key])
         if "ops_ms" in ours:
             others = {op: ms for op, ms in ours["ops_ms"].items() if not MATRIX_OPS.search(op)}
             share = sum(ms for op, ms in others.items() if "kiln::" in op) / sum(others.values())
             print(f"{name}: {share:.0%} of non-matrix time is in kiln's kernels")
-        for key in ours.keys() & theirs.keys() & {"step_ms", "peak_mib"}:
-            ratios.setdefault(key, []).append(theirs[key] / ours[key])
-    for key, values in ratios.items():
+    for key, values in sorted(ratios.items()):
         each = " ".join(f"{value:.2f}" for value in values)
-        print(f"Inductor / kiln, {key}: {statistics.geometric_mean(values):.2f} ({each})")
+        print(f"Inductor / {key}: {statistics.geometric_mean(values):.2f} ({each})")
 
 
 def main() -> None:
@@ -230,8 +265,8 @@ def main() -> None:
     add = parser.add_argument
     add("--device", choices=SIZES, default="cpu")
     add("--models", nargs="+", choices=models.MODELS, default=list(models.MODELS))
-    add("--backends", nargs="+", default=["kiln", "inductor"], help="eager is one too")
-    starts = ["cold", "traces", "shared", "warm"]
+    add("--backends", nargs="+", default=["kiln", "kiln-redis", "kiln-vendor", "inductor"])
+    starts = ["cold", "shared", "warm"]
     add("--starts", nargs="+", choices=starts, default=starts)
     add("--turns", type=int, default=5)
     add("--work", type=Path, help="keeps the caches for a later run; cold needs it empty")
@@ -255,8 +290,7 @@ def main() -> None:
                 figures |= measure(names, options, work)
     if options.json:
         options.json.write_text(json.dumps(figures, indent=1))
-    if "kiln" in options.backends:
-        summarize(figures, options)
+    summarize(figures, options.starts)
 
 
 if __name__ == "__main__":

@@ -41,6 +41,7 @@ MODELS: dict[str, tuple[Any, Any, str | None]] = {
             num_hidden_layers=6,
             num_attention_heads=6,
             num_labels=1000,
+            problem_type="single_label_classification",
         ),
         None,
     ),
@@ -63,7 +64,11 @@ def batch_for(model: Any, device: str, tokens: int, length: int) -> Batch:
         images = torch.randn(rows, 3, 224, 224, device=device)
         return {"pixel_values": images, "labels": torch.randint(1000, [rows], device=device)}
     ids = torch.randint(model.config.vocab_size, [rows, length], device=device)
-    return {"input_ids": ids, "labels": ids.clone()}
+    batch = {"input_ids": ids, "labels": ids.clone()}
+    if isinstance(model, DistilBertForMaskedLM):
+        lengths = torch.randint(length // 2, length, [rows, 1], device=device)
+        batch["attention_mask"] = torch.arange(length, device=device) < lengths
+    return batch
 
 
 class Trainer:

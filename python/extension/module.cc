@@ -5,6 +5,7 @@
 
 #include <filesystem>
 
+#include "bernoulli.h"
 #include "kiln/base/error.h"
 #include "kiln/base/process.h"
 #include "kiln/runtime/artifact.h"
@@ -110,6 +111,21 @@ nb::object Transfer(nb::handle array, const Library& library, DLDevice device) {
   return copy;
 }
 
+template <typename Byte>
+std::span<Byte> BytesOf(nb::handle array, Loans& loans) {
+  const DLTensor view = Borrow(nb::make_tuple(array), Access::kWrite, "array", {}, loans).views[0];
+  if (view.device.device_type != kDLCPU || FromDLPack(view.dtype) != kU8 || !IsRowMajor(view)) {
+    Invalid("the array is not row-major bytes on the host");
+  }
+  return {static_cast<Byte*>(view.data) + view.byte_offset, ByteCount(kU8, ShapeOf(view))};
+}
+
+// It keeps the GIL, so that no other thread starts a draw from the state that this one advances.
+void DrawIntoArray(nb::handle state, double p, nb::handle mask) {
+  Loans loans;
+  DrawBernoulli(BytesOf<std::byte>(state, loans), p, BytesOf<uint8_t>(mask, loans));
+}
+
 // All of the environment that a child `kiln` reads its options from.
 nb::bytes Settings() {
   std::error_code ignored;
@@ -190,6 +206,7 @@ NB_MODULE(_kiln, module) {  // NOLINT(performance-unnecessary-value-param)
              [](nb::handle array, int gpu) { return Transfer(array, Foreign(), {kDLCUDA, gpu}); });
   module.def("copy_to_numpy",
              [](nb::handle array) { return Transfer(array, NumPy(), kiln::kCpuDevice); });
+  module.def("draw_bernoulli", DrawIntoArray);
   module.def("settings", Settings);
   module.def("resolve_target", [](const std::string& text, int gpu) {
     return kiln::ResolveTarget(text, gpu).ToString();

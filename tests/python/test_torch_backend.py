@@ -43,7 +43,9 @@ def compiled(function, **options):
 
 
 def in_aten():
-    return {op: why for graph in kiln.torch.report() for op, why in graph.aten_ops}
+    """What ran in ATen and why, besides the products, which go wherever they are faster."""
+    ops = (entry for graph in kiln.torch.report() for entry in graph.aten_ops)
+    return {op: why for op, why in ops if "vendor" not in why}
 
 
 def outcome(function, inputs):
@@ -158,6 +160,18 @@ def test_dropout_draws_eager_masks(device):
     check(function, x, aten={*random, "rand_like"})
 
 
+def test_the_fast_draw_is_atens_at_any_point_of_the_generator():
+    ours, theirs = torch.Generator().manual_seed(5), torch.Generator().manual_seed(5)
+    for count, p in zip(
+        [0, 1, 311, 312, 313, 2496, 50001, 9], [0.5, 0.9, 1e-3, 1] * 2, strict=True
+    ):
+        blank = torch.empty(count, dtype=torch.bool)
+        mask = kiln.torch._runtime.draw_mask(blank, p, ours)
+        assert mask.equal(blank.bernoulli_(p, generator=theirs))
+        assert torch.rand(1, generator=ours) == torch.rand(1, generator=theirs)
+    assert kiln.torch._runtime.draws_as_aten()
+
+
 def test_checkpointing_repeats_the_mask(device):
     def function(x):
         block = lambda y: F.dropout(y.sin(), 0.5).exp()  # noqa: E731
@@ -178,7 +192,17 @@ def test_autocast_with_an_odd_vocabulary(device):
     target = torch.randint(1001, [130], device=device).index_fill(
         0, torch.tensor(3).to(device), -100
     )
-    check(function, x, weight, target, aten={"mm"}, rtol=0.03, atol=0.2)
+    check(function, x, weight, target, rtol=0.03, atol=0.2)
+
+
+def test_attention_with_a_broadcast_mask(device):
+    def function(x):
+        mask = (torch.arange(37, device=device) >= 0)[:, None].expand(2, 1, 37, 37)
+        return F.scaled_dot_product_attention(x, x, x, mask).flatten()
+
+    x = torch.randn(2, 3, 37, 64, device=device, dtype=torch.bfloat16, requires_grad=True)
+    check(function, x, rtol=0.05, atol=0.05)
+    assert any("attention" in op for op, _ in kiln.torch.report()[0].aten_ops)
 
 
 def test_new_sizes_compile_nothing(device):
@@ -194,7 +218,7 @@ def test_new_sizes_compile_nothing(device):
     dynamic = compiled(function, dynamic=True)
     for batch, length in [(3, 10), (5, 17), (7, 33)]:
         x = torch.randn(batch, length, 8, device=device, requires_grad=True)
-        check(function, x, table, using=dynamic, aten={"bmm"})
+        check(function, x, table, using=dynamic)
     assert len(kiln.torch.report()) == 2
 
 
@@ -251,7 +275,7 @@ def test_a_second_start_skips_tracing(device):
     for hits in (0, 1):
         torch.compiler.reset()
         counters.clear()
-        check(function, torch.randn(5, 5, device=device, requires_grad=True), aten={"mm"})
+        check(function, torch.randn(5, 5, device=device, requires_grad=True))
         assert counters["autograd_cache_hit"] == hits
     assert "compiled" not in kiln.torch.report()[-1].origins
 
@@ -259,7 +283,8 @@ def test_a_second_start_skips_tracing(device):
 def test_layers_share_kernels(device):
     compiled(Perceptron(width=8, depth=6).to(device))(torch.randn(4, 8, device=device))
     forward, backward = kiln.torch.report()
-    assert (forward.regions, forward.origins.total()) == (6, 1)
+    assert forward.regions == 6
+    assert forward.origins.total() == 1
     assert backward.origins.total() < backward.regions
 
 

@@ -41,6 +41,7 @@ FAMILIES = {
         constant_pad_nd flip roll repeat triu tril nn.pixel_shuffle nn.pixel_unshuffle""",
     "indexing": """nn.embedding index_select gather index_add scatter scatter_add __getitem__
         index_put""",
+    "product": "mm bmm addmm matmul nn.linear",
     "activation": """nn.relu nn.gelu nn.silu nn.elu nn.celu nn.glu nn.hardshrink nn.hardsigmoid
         nn.hardswish nn.hardtanh nn.leaky_relu nn.logsigmoid nn.mish nn.prelu nn.softplus
         nn.softshrink nn.threshold softmax log_softmax""",
@@ -111,9 +112,11 @@ def check(calls, dtype):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_two_samples_of_each_op(family):
     kiln.torch.report(clear=True)
+    regions = 0
     for dtype in (torch.float32, torch.int32):
         calls = [call for name in FAMILIES[family].split() for call in samples_of(name, dtype, 1)]
-        assert not calls or check(calls, dtype) > 0
+        regions += check(calls, dtype)
+    assert regions > 0
 
 
 @pytest.mark.parametrize("name", " ".join(FAMILIES.values()).split() if SAMPLES else [])

@@ -15,7 +15,7 @@ from torch._functorch.partitioners import min_cut_rematerialization_partition
 
 from kiln.torch._decompositions import decompositions
 from kiln.torch._program import Planner, Program, link_waiting, waiting
-from kiln.torch._rewrites import align_products, unroll_foreach
+from kiln.torch._rewrites import align_products, densify_attention_masks, unroll_foreach
 
 
 def backend(
@@ -24,6 +24,7 @@ def backend(
     """What `torch.compile(backend="kiln")` names."""
     if settings:
         warnings.warn(f"kiln ignores Inductor's settings: {settings}", stacklevel=1)
+    densify_attention_masks(module)
     trace = aot_autograd(
         fw_compiler=_compiler("forward"),
         bw_compiler=_compiler("backward"),
@@ -37,6 +38,8 @@ def backend(
         torch.compiler.config.patch(cache_key_tag=tag),
         torch._functorch.config.patch(
             bundled_autograd_cache=True,
+            # Otherwise checkpointed dropout on a GPU draws from a generator of its own.
+            graphsafe_rng_functionalization=False,
             # So that one batch holds the kernels of both passes.
             force_non_lazy_backward_lowering=True,
         ),

@@ -4,7 +4,6 @@ Every tensor that ATen or the caller sees has the strides that PyTorch traced. S
 is one `_reinterpret` of its base, and costs nothing at all if only regions use it.
 """
 
-import math
 import operator
 from collections.abc import Sequence
 from typing import Any
@@ -17,6 +16,7 @@ from torch.utils._sympy.printers import PythonPrinter
 from kiln.torch._export import Export, Request
 from kiln.torch._placement import Placement, fake, is_update
 from kiln.torch._regions import Region
+from kiln.torch._runtime import draws_as_aten
 from kiln.torch._sizes import SYMBOLIC, expression, memory_order, row_major_strides, same
 
 aten = torch.ops.aten
@@ -25,26 +25,11 @@ aten = torch.ops.aten
 _PRODUCTS = {aten.mm.default: "mm", aten.addmm.default: "addmm", aten.bmm.default: "bmm"}
 
 
-def _restride(tensor: torch.Tensor, strides: Sequence[int]) -> torch.Tensor:
-    """For the rare op whose result is not laid out as its meta function says."""
-    axes = zip(tensor.shape, tensor.stride(), strides, strict=True)
-    if all(size == 1 or given == wanted for size, given, wanted in axes):
-        return tensor
-    return tensor.new_empty_strided(tensor.shape, strides).copy_(tensor)
-
-
-RUNTIME = {
-    "math": math,
-    "operator": operator,
-    "torch": torch,
-    "_reinterpret": torch._C._dynamo.guards._reinterpret_tensor,
-    "_restride": _restride,
-}
-"""The globals of the code, besides its constants and its kernels `_kernel0`, `_kernel1`, ..."""
-
-
 class Code:
-    """`source` defines `run(inputs)`, which empties the list, so that inputs are freed early."""
+    """`source` defines `run(inputs)`, which empties the list, so that inputs are freed early.
+
+    It needs the runtime's globals, `constants`, and `_kernel0`, `_kernel1`, ... for `requests`.
+    """
 
     def __init__(
         self, module: fx.GraphModule, placement: Placement, steps: Sequence[fx.Node | Region]
@@ -93,6 +78,9 @@ class Code:
         self._emit(f"{self._variable(node)} = {code}")
 
     def _callee(self, node: fx.Node) -> str:
+        is_draw = node.target is aten.bernoulli.p and fake(node).is_cpu and not node.kwargs
+        if is_draw and fake(node).dtype == torch.bool and draws_as_aten():
+            return "_draw_mask"
         if node.target in _PRODUCTS:
             code = f"torch.{_PRODUCTS[node.target]}"
         elif isinstance(node.target, torch._ops.OpOverload | torch._ops.OpOverloadPacket):

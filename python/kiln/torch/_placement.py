@@ -1,6 +1,7 @@
 """Decides for each node of an FX graph whether kiln or ATen runs it."""
 
 import operator
+import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -10,6 +11,7 @@ from torch import fx
 
 from kiln.builder import Value
 from kiln.torch import _elementwise, _indexing, _layout, _reductions  # noqa: F401 (they fill TABLE)
+from kiln.torch._products import LEFT_TO_VENDOR
 from kiln.torch._sizes import SYMBOLIC, expression, geometry, memory_order, same, symbols_of
 from kiln.torch._table import (
     DTYPES,
@@ -27,7 +29,7 @@ aten = torch.ops.aten
 
 _MAX_RANK = 8
 _CASTS = (aten._to_copy.default, torch.ops.prims.convert_element_type.default)
-_PRODUCTS = ("mm", "bmm", "convolution", "attention")
+_VENDORS_OPS = re.compile(r"mm$|convolution|attention")
 
 
 def fake(node: fx.Node) -> Any:
@@ -127,8 +129,11 @@ class Placement:
             return
         key = node.target if node.target in TABLE else getattr(node.target, "overloadpacket", None)
         if key not in TABLE:
-            is_product = any(word in str(key).rpartition(".")[2] for word in _PRODUCTS)
-            raise Unsupported("left to the vendor's library" if is_product else "no translation")
+            require(not _VENDORS_OPS.search(str(key)), LEFT_TO_VENDOR)
+            is_random = torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
+            raise Unsupported(
+                "it draws from PyTorch's generator" if is_random else "no translation"
+            )
         is_tuple = isinstance(fake(node), tuple | list)
         results = [x for x in fake(node) if x is not None] if is_tuple else [fake(node)]
         for result in results:

@@ -17,11 +17,12 @@ from torch._inductor.output_code import OutputCode
 from kiln import _agent, _kiln, errors
 from kiln._compiler import Kernel
 from kiln._source import Source
-from kiln.torch._codegen import RUNTIME, Code
+from kiln.torch._codegen import Code
 from kiln.torch._export import Request
 from kiln.torch._placement import Placement
 from kiln.torch._regions import Region, schedule
 from kiln.torch._report import GraphReport, count_ops, history, op_node
+from kiln.torch._runtime import GLOBALS
 
 type Outcomes = dict[Request, Kernel | errors.Error]
 
@@ -105,7 +106,7 @@ class Program(OutputCode):  # type: ignore[misc]
 
     def _define(self, code: CodeType, kernels: Sequence[Any]) -> Callable[[list[Any]], Any]:
         scope: dict[str, Any] = {f"_kernel{number}": x for number, x in enumerate(kernels)}
-        scope |= RUNTIME | self.plan.constants
+        scope |= GLOBALS | self.plan.constants
         exec(code, scope)
         run: Callable[[list[Any]], Any] = scope["run"]
         return run

@@ -2,6 +2,8 @@
 
 ATen's ops keep their order, and with it the order of random draws, collectives and effects. A
 region runs when ATen needs one of its values, and takes along whatever else is best computed then.
+A product ends the region of its operands too, and joins that of its consumers. So regions stay
+small: layers that are alike share kernels, and a saved tensor is freed soon after its last use.
 """
 
 from collections import defaultdict
@@ -11,6 +13,7 @@ from dataclasses import dataclass
 from torch import fx
 
 from kiln.torch._placement import Placement, fake, is_update
+from kiln.torch._products import PRODUCTS
 from kiln.torch._sizes import byte_count
 
 # A value this small is computed at the first chance, to spare it a launch of its own.
@@ -45,15 +48,15 @@ class _Scheduler:
             for reader in self._pending
             for node in (reader, *self._reads[reader])
         }
-        self._ready: set[fx.Node] = set()  # Pending nodes that wait for no op of ATen's.
-        self._loose_ends: list[fx.Node] = []  # Ready nodes that are results, or small.
+        self._ready: set[fx.Node] = set()  # Pending nodes that wait for no boundary.
+        self._loose_ends: list[fx.Node] = []  # Ready nodes that are products, results or small.
 
     def run(self) -> list[fx.Node | Region]:
         placement, steps = self._placement, list[fx.Node | Region]()
         freed_by = self._last_waits()
         self._release(freed_by[-1])
         for position, node in enumerate(placement.nodes):
-            if node not in placement.reasons:
+            if not self._is_boundary(node):
                 continue
             if node.op == "output" or node in placement.barriers:
                 members = {x for x in self._pending if placement.position[x] < position}
@@ -62,21 +65,28 @@ class _Scheduler:
                 if members:
                     self._widen(members)
             steps += self._close(members)
-            steps.append(node)
+            steps += [node] if node in placement.reasons else []
             self._release(freed_by[position])
         return steps
 
+    def _is_boundary(self, node: fx.Node) -> bool:
+        return node in self._placement.reasons or (node.target in PRODUCTS and node in self._reads)
+
+    def _can_fuse(self, reader: fx.Node) -> bool:
+        return reader in self._pending and not self._is_boundary(reader)
+
     def _last_waits(self) -> dict[int, list[fx.Node]]:
-        """The pending nodes, by the position of the last op of ATen's that they must follow."""
+        """The pending nodes, by the position of the last boundary that they must follow."""
         waits: dict[fx.Node, int] = {}
         grouped, barrier = defaultdict(list), -1
         for position, node in enumerate(self._placement.nodes):
-            if node in self._pending:
-                waits[node] = max([barrier, *(waits.get(x, -1) for x in self._reads[node])])
-                grouped[waits[node]].append(node)
-            elif node in self._placement.reasons:
+            if self._is_boundary(node):
                 waits[node] = position
                 barrier = position if node in self._placement.barriers else barrier
+            elif node in self._pending:
+                waits[node] = max([barrier, *(waits.get(x, -1) for x in self._reads[node])])
+            if node in self._pending:
+                grouped[waits[node]].append(node)
         return grouped
 
     def _release(self, nodes: list[fx.Node]) -> None:
@@ -85,8 +95,12 @@ class _Scheduler:
                 continue
             self._ready.add(node)
             readers = self._readers[node]
-            is_small = self._bytes[node] <= _SMALL_BYTES and not self._pending.issuperset(readers)
-            if is_small or any(reader.op == "output" for reader in readers):
+            is_small = self._bytes[node] <= _SMALL_BYTES and any(map(self._is_boundary, readers))
+            if (
+                is_small
+                or node.target in PRODUCTS
+                or any(reader.op == "output" for reader in readers)
+            ):
                 self._loose_ends.append(node)
 
     def _cone(self, nodes: Iterable[fx.Node], taken: set[fx.Node]) -> set[fx.Node]:
@@ -100,12 +114,14 @@ class _Scheduler:
         return cone
 
     def _widen(self, members: set[fx.Node]) -> None:
-        # Finishing a result frees its operands, unless it would part them from a later consumer.
+        # A product or a result frees its operands. A result waits, though, if computing it now
+        # would part them from a later consumer.
         self._loose_ends = [node for node in self._loose_ends if node in self._pending]
+        members.update(node for node in self._loose_ends if node.target in PRODUCTS)
         for node in self._loose_ends:
             cone = self._cone([node], members)
             readers = (reader for x in cone for reader in self._readers[x])
-            if all(reader in self._ready or reader not in self._pending for reader in readers):
+            if all(reader in self._ready or not self._can_fuse(reader) for reader in readers):
                 members |= cone
 
         at_hand = members.union(*(self._reads[node] for node in members))
@@ -127,11 +143,11 @@ class _Scheduler:
         return sorted(found - nodes, key=self._placement.position.__getitem__)
 
     def _cost_of_storing(self, node: fx.Node, cone: set[fx.Node]) -> float:
-        """ATen needs its operands stored anyway, so storing one early costs only room."""
+        """A boundary needs its operands stored anyway, so storing one early costs only room."""
         readers = [reader for reader in self._readers[node] if reader not in cone]
         if not readers:
             return 0
-        return self._bytes[node] * (2 if self._pending.issuperset(readers) else 0.5)
+        return self._bytes[node] * (2 if all(map(self._can_fuse, readers)) else 0.5)
 
     def _close(self, members: set[fx.Node]) -> list[Region]:
         """One region for each device. GPUs may read the host's scalars, before any is updated."""

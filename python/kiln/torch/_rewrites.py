@@ -7,7 +7,7 @@ import torch
 from torch import fx
 
 from kiln.torch._placement import fake
-from kiln.torch._sizes import example
+from kiln.torch._sizes import example, same
 
 aten = torch.ops.aten
 
@@ -26,6 +26,25 @@ _PER_TENSOR = {
 _ALIGNMENT_BYTES = 16
 # Below this many uses of each element, copying an operand costs more than alignment gains.
 _LEAST_PADDED_EXTENT = 128
+
+
+def densify_attention_masks(module: fx.GraphModule) -> None:
+    """On a GPU, a mask that is broadcast along the keys rules out every fused attention kernel.
+
+    With dropout it stays, since another kernel would draw other numbers. This takes Dynamo's graph.
+    """
+    attention = torch.nn.functional.scaled_dot_product_attention
+    for node in module.graph.find_nodes(op="call_function", target=attention):
+        given = dict(zip(("attn_mask", "dropout_p"), node.args[3:], strict=False)) | node.kwargs
+        mask = given.get("attn_mask")
+        if not isinstance(mask, fx.Node) or given.get("dropout_p", 0) != 0:
+            continue
+        tensor = mask.meta["example_value"]
+        if tensor.is_cuda and tensor.dim() > 0 and same(tensor.stride(-1), 0):
+            with module.graph.inserting_before(node):
+                dense = module.graph.call_method("contiguous", (mask,))
+            node.replace_input_with(mask, dense)
+            module.recompile()
 
 
 def unroll_foreach(graph: fx.Graph) -> None:

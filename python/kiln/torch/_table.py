@@ -86,10 +86,10 @@ class Call:
         return retyped(x.cast("i64") if wraps else x, dtype)
 
     def widen(self, x: Operand, dtype: torch.dtype | None = None) -> Value:
-        """An operand in the type that PyTorch computes `dtype` in. Scalars skip the rounding."""
+        """An operand in the type that PyTorch computes in. Host scalars are not rounded."""
         dtype = dtype or self.dtype
         wide = torch.float32 if dtype in (torch.float16, torch.bfloat16) else dtype
-        is_scalar = not isinstance(x, Tensor) or x.rank == 0
+        is_scalar = not isinstance(x, Tensor) or (x.rank == 0 and x.fake.is_cpu)
         return self.cast(x, wide) if is_scalar else retyped(self.cast(x, dtype), wide)
 
     def _number(self, number: Any, dtype: torch.dtype) -> Value:

@@ -1,0 +1,30 @@
+"""Translations of matrix products, where kiln's are faster than the vendor's library."""
+
+import torch
+
+from kiln.builder import Value
+from kiln.torch._table import Call, Operand, Tensor, require, translates
+
+aten = torch.ops.aten
+
+PRODUCTS = (aten.mm.default, aten.bmm.default, aten.addmm.default)
+LEFT_TO_VENDOR = "left to the vendor's library"
+
+# By bench/training.py.
+FASTER_IN_KILN = {("cpu", torch.float32)}
+
+
+def _unrounded(c: Call, a: Tensor, b: Tensor) -> Value:
+    require((c.device.type, c.dtype) in FASTER_IN_KILN, LEFT_TO_VENDOR)
+    return a @ b
+
+
+@translates(aten.mm.default, aten.bmm.default)
+def _product(c: Call, a: Tensor, b: Tensor) -> Value:
+    return _unrounded(c, a, b).cast(a.dtype)
+
+
+@translates(aten.addmm.default)
+def _addmm(c: Call, bias: Tensor, a: Tensor, b: Tensor, **factors: Operand) -> Value:
+    require(all(isinstance(x, int | float) and x == 1 for x in factors.values()), LEFT_TO_VENDOR)
+    return (_unrounded(c, a, b) + bias).cast(a.dtype)

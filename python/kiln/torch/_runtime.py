@@ -1,0 +1,49 @@
+"""What the generated code calls, besides kernels and ATen."""
+
+import functools
+import math
+import operator
+from collections.abc import Sequence
+
+import torch
+
+from kiln import _kiln
+
+
+def _restride(tensor: torch.Tensor, strides: Sequence[int]) -> torch.Tensor:
+    """For the rare op whose result is not laid out as its meta function says."""
+    axes = zip(tensor.shape, tensor.stride(), strides, strict=True)
+    if all(size == 1 or given == wanted for size, given, wanted in axes):
+        return tensor
+    return tensor.new_empty_strided(tensor.shape, strides).copy_(tensor)
+
+
+def draw_mask(
+    like: torch.Tensor, p: float, generator: torch.Generator = torch.default_generator
+) -> torch.Tensor:
+    """`aten.bernoulli.p` for bools on the host: the same bits, several times as fast."""
+    with torch._C._profiler._RecordFunctionFast("kiln::draw_mask"):
+        mask, state = like.new_empty(like.shape), generator.get_state()
+        _kiln.draw_bernoulli(state, p, mask)
+        generator.set_state(state)
+    return mask
+
+
+@functools.cache
+def draws_as_aten() -> bool:
+    """PyTorch can be built to draw through MKL instead."""
+    ours, theirs = torch.Generator().manual_seed(0), torch.Generator().manual_seed(0)
+    with torch._subclasses.fake_tensor.unset_fake_temporarily():
+        blank = torch.empty(1000, dtype=torch.bool, device="cpu")
+        is_same = draw_mask(blank, 0.5, ours).equal(blank.bernoulli_(0.5, generator=theirs))
+        return bool(is_same and ours.get_state().equal(theirs.get_state()))
+
+
+GLOBALS = {
+    "math": math,
+    "operator": operator,
+    "torch": torch,
+    "_draw_mask": draw_mask,
+    "_reinterpret": torch._C._dynamo.guards._reinterpret_tensor,
+    "_restride": _restride,
+}
