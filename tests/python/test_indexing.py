@@ -113,7 +113,8 @@ def indices(shape, extent, skewed=False):
 
 @pytest.mark.parametrize("skewed", [False, True])
 @pytest.mark.parametrize(
-    ("rows", "count"), [(0, 3), (5, 0), (9, 256), (300, 257), (40, 9000), (700, 70_000)]
+    ("rows", "count"),
+    [(0, 3), (5, 0), (9, 256), (300, 257), (40, 40_000), (70_000, 5000), (700, 263_000)],
 )
 def test_index_add_of_sizes_known_only_at_launch(run, rows, count, skewed):
     base = small_whole_numbers("f4", (rows, 20), 1)
@@ -138,6 +139,8 @@ def test_index_add_of_sizes_known_only_at_launch(run, rows, count, skewed):
         ("f8", (1, 9000, 1), 30, 1),  # Windows.
         ("f4", (1, 50, 1), 70_000, 1),  # Parts, or global atomics.
         ("i8", (1, 7, 3), 66_000, 3),
+        ("f4", (2, 300_000, 1), 17_000, 1),  # Listed windows, or sparse atomics.
+        ("i2", (1, 20_000, 35), 2100, 35),  # Slabs.
         ("f4", (2, 6, 530), 300, 1),  # Slices.
         ("i2", (1, 5, 15), 20, 1),
     ],
@@ -159,6 +162,19 @@ def test_scatter(run, kind, dtype, shape, count, index_width):
     np.testing.assert_array_equal(y, want)
 
 
+@pytest.mark.parametrize(("extent", "count"), [(50, 20_000), (300_000, 9), (300_000, 17_000)])
+def test_scatter_of_sizes_known_only_at_launch(run, extent, count):
+    base = small_whole_numbers("f4", (2, extent), 1)
+    source = small_whole_numbers("f4", (2, count), 2)
+    index = indices((2, count), extent)
+    (y,) = run(
+        lambda base, index, source: [base.scatter(index, source, 1, "add", "skip")],
+        *(base, index, source),
+        axes=[("m", "e"), ("m", "n"), ("m", "n")],
+    )
+    np.testing.assert_array_equal(y, scattered(base, index, source, 1, "add"))
+
+
 def add_at(base, index, source):
     return [base.index_add(index, source, 0)]
 
@@ -172,6 +188,18 @@ def test_a_long_sum_keeps_its_small_terms(run, dtype, count, width):
     source[0] = 1
     (y,) = run(add_at, np.zeros((2, width), dtype), np.ones(count, np.int32), source)
     assert np.abs((y[1] - 1) / eps - (count - 1) / 2).max() <= 8 + 2 * np.sqrt(count)
+
+
+@pytest.mark.parametrize("spread", [0, 30, 200])
+@pytest.mark.parametrize("dtype", ["f4", "f8"])
+def test_each_sum_is_accurate_at_its_own_scale(run, dtype, spread):
+    rng = np.random.default_rng(5)
+    scales = 2.0 ** np.linspace(-spread / 2, spread / 2, 1000).round()
+    terms = rng.uniform(1, 2, (20, 1000)).astype(dtype) * scales.astype(dtype)
+    index = np.tile(np.arange(1000), 20)
+    (y,) = run(add_at, np.full(1001, -0.0, dtype), index, terms.ravel())
+    np.testing.assert_allclose(y[:-1], terms.sum(0, np.longdouble), rtol=4 * np.finfo(dtype).eps)
+    assert np.signbit(y[-1])
 
 
 @pytest.mark.parametrize("padding", [0, 20_000])

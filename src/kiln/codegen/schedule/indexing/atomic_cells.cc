@@ -18,6 +18,10 @@ constexpr int kPlusInfinity = 1 << 12;
 constexpr int kMinusInfinity = kPlusInfinity + 1;
 constexpr int kNotANumber = kPlusInfinity + 2;
 
+// Cells in global memory have at least this many spare bits: enough for most data to have a common
+// peak, and more than half the bits of any count.
+constexpr int kCommonSpread = 40;
+
 Value GradeOf(Value term) {
   const Value exponent = Convert(ir::ToBits(ir::Abs(term)) >> ir::FractionBits(term), kI32);
   const Value finite = Select(Eq(term, 0.0) & ir::HasSignBit(term), 0, exponent + 1);
@@ -50,8 +54,26 @@ AtomicCells::AtomicCells(const Scatter& scatter, const Extent& most_updates, boo
   const Extent log_count = plan.CeilLog2(most_updates);
   limb_bits_ = BitsOf(word_type_) - 2 - log_count;
   // Rounding n terms must lose less than sqrt(n) of the largest one's last place.
-  const Extent bits = (scatter.dtype == kF32 ? 26 : 55) + plan.CeilDiv(log_count, 2);
-  words_ += plan.CeilDiv(bits, limb_bits_);
+  const Extent spare_bits = in_shared_memory ? 2 + plan.CeilDiv(log_count, 2) : kCommonSpread;
+  words_ += plan.CeilDiv(Precision() + spare_bits, limb_bits_);
+}
+
+Tuple AtomicCells::ExponentBounds(Value term) {
+  return {GradeOf(term), Select(Eq(term, 0.0), 0, kNotANumber - GradeOf(term))};
+}
+
+Value AtomicCells::CommonPeak(const Tuple& bounds) const {
+  const Value peak = bounds[0];
+  const Value spread = peak - (kNotANumber - bounds[1]);
+  const Value room = BuilderOf(peak).Int((words_ - 1) * limb_bits_ - Precision(), kI32);
+  return Select((peak < kPlusInfinity) & (spread <= room), peak, 0);
+}
+
+Value AtomicCells::FirstWord(const Cell& cell) const {
+  ir::Builder& b = cell.at.builder();
+  if (!cell.common_peak) return b.Load(cell.memory, cell.at);
+  return b.Load(cell.memory, cell.at, 1, {.mask = Eq(cell.common_peak, 0)}) |
+         Convert(cell.common_peak, word_type_);
 }
 
 void AtomicCells::Atomically(const char* verb, MemoryId memory, Value at, Value value) const {
@@ -68,18 +90,20 @@ void AtomicCells::Raise(MemoryId memory, Value at, Value value) const {
        [&] { Atomically("max", memory, at, value); });
 }
 
-void AtomicCells::AddFixedPoint(MemoryId memory, Value at, Value peak, Value term) const {
-  KernelBuilder& b = BuilderOf(at);
+void AtomicCells::AddFixedPoint(const Cell& cell, Value shift, Value term) const {
+  KernelBuilder& b = BuilderOf(term);
+  const Value peak = Convert(FirstWord(cell), kI32);
   const Value bits = b.Int(limb_bits_, kI32);
   // Among infinities, the first limb counts those of +inf, which one of -inf turns into NaN.
   const Value scaled =
       Select(peak < kPlusInfinity, Scaled(term, bits - CeilingOf(peak, term.dtype())),
              Convert(Eq(term, ir::kInfinity), term.dtype()));
   const ir::Variable rest = b.Var(scaled);
-  b.For(1, b.Int(words_, at.dtype()), 1, [&](Value word) {
+  b.For(1, b.Int(words_, cell.at.dtype()), 1, [&](Value word) {
+    const Value at = cell.at + shift + word * cell.step;
     const Value limb = Unary(ir::Opcode::kRound, rest.Get());
     b.If(Ne(limb, 0.0),
-         [&] { Atomically("add", memory, at + word, ConvertInRange(limb, LimbType())); });
+         [&] { Atomically("add", cell.memory, at, ConvertInRange(limb, LimbType())); });
     rest.Set(Scaled(rest.Get() - limb, bits));
   });
 }
@@ -100,8 +124,10 @@ Value AtomicCells::FloatSum(Value peak, const std::function<Value(Value)>& limb)
   return Select(peak < kPlusInfinity, finite, Select(is_nan, ir::kNan, infinite));
 }
 
-void AtomicCells::Update(MemoryId memory, Value at, Value shift, int round, Value position,
+void AtomicCells::Update(const Cell& cell, Value shift, int round, Value position,
                          Value update) const {
+  const MemoryId memory = cell.memory;
+  const Value at = cell.at;
   const ScatterKind kind = scatter_.kind;
   if (kind == ScatterKind::kAssign) {
     Atomically("max", memory, at, position + 1);
@@ -114,19 +140,21 @@ void AtomicCells::Update(MemoryId memory, Value at, Value shift, int round, Valu
   } else if (round == 0) {
     Raise(memory, at, GradeOf(update));
   } else {
-    AddFixedPoint(memory, at + shift, Convert(at.builder().Load(memory, at), kI32), update);
+    AddFixedPoint(cell, shift, update);
   }
 }
 
-Value AtomicCells::Total(MemoryId memory, Value at, const Extent& copies, const Extent& stride,
-                         Value base, const std::function<Value(Value)>& update_at) const {
+Value AtomicCells::Total(const Cell& cell, const Extent& copies, const Extent& stride, Value base,
+                         const std::function<Value(Value)>& update_at) const {
+  const Value at = cell.at;
   KernelBuilder& b = BuilderOf(at);
   const ScatterKind kind = scatter_.kind;
   const auto sum_of_copies = [&](Value word) {
     const ir::Variable sum = b.Var(Zero(b, word_type_));
     const auto add = [&](Value copy) {
-      const Value offset = at + Convert(word, at.dtype()) + copy * b.Int(stride, at.dtype());
-      sum.Set(sum.Get() + b.Load(memory, offset));
+      const Value offset =
+          at + Convert(word, at.dtype()) * cell.step + copy * b.Int(stride, at.dtype());
+      sum.Set(sum.Get() + b.Load(cell.memory, offset));
     };
     b.For(0, b.Int(copies, at.dtype()), 1, add, /*unroll=*/8);
     return sum.Get();
@@ -134,14 +162,17 @@ Value AtomicCells::Total(MemoryId memory, Value at, const Extent& copies, const 
   if (kind == ScatterKind::kAdd && !IsFloat(scatter_.dtype)) {
     return base + Convert(sum_of_copies(Zero(b, kI32)), scatter_.dtype);
   }
-  const Value first = b.Load(memory, at);
+  const Value first = FirstWord(cell);
   const ir::Variable total = b.Var(base);
   b.If(Ne(first, 0), [&] {
     if (kind == ScatterKind::kAssign) {
       total.Set(update_at(Convert(first - 1, kI32)));
     } else if (kind == ScatterKind::kAdd) {
       const Value sum = FloatSum(Convert(first, kI32), sum_of_copies);
-      total.Set(Convert(Convert(base, kF64) + sum, scatter_.dtype));
+      // Under a common peak, a cell that took no update gets here too, and its base may be -0.
+      const Value added = Convert(Convert(base, kF64) + sum, scatter_.dtype);
+      total.Set(cell.common_peak ? Select(Eq(sum, 0.0) & Ne(cell.common_peak, 0), base, added)
+                                 : added);
     } else {
       const OrderedKeys keys(scatter_.dtype, /*descending=*/kind == ScatterKind::kMin);
       total.Set(scatter_.Combine(base, keys.Decode(first)));

@@ -87,12 +87,14 @@ void AxisView::LaunchTasks(const std::string& name, const Extent& tasks, const E
 }
 
 void AxisView::LaunchBlocks(const std::string& name, const Extent& blocks, int threads,
-                            const std::function<void(KernelBuilder&)>& body) const {
+                            const std::function<void(KernelBuilder&)>& body,
+                            int resident_blocks) const {
   if (blocks == 0) return;
   KernelBuilder b(plan);
   body(b);
   plan.AddLaunch(
-      b, {.schedule = name, .tasks = blocks, .block = {.threads = threads}, .nodes = Nodes()});
+      b,
+      {.schedule = name, .tasks = blocks, .block = {threads, resident_blocks}, .nodes = Nodes()});
 }
 
 void AxisView::RequireShort(const Extent& count) const {

@@ -55,7 +55,7 @@ class AxisView {
                    const std::function<void(KernelBuilder&, ir::Value task)>& body,
                    const std::function<void(KernelBuilder&)>& finish = nullptr) const;
   void LaunchBlocks(const std::string& name, const Extent& blocks, int threads,
-                    const std::function<void(KernelBuilder&)>& body) const;
+                    const std::function<void(KernelBuilder&)>& body, int resident_blocks = 0) const;
   // Fails the launch if positions below `count` do not fit an i32.
   void RequireShort(const Extent& count) const;
 

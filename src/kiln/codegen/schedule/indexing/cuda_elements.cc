@@ -3,12 +3,14 @@
 
 #include "kiln/codegen/fusion/layout_rules.h"
 #include "kiln/codegen/schedule/indexing/atomic_cells.h"
+#include "kiln/codegen/schedule/indexing/digit_counts.h"
 
 namespace kiln {
 namespace {
 
 using ir::MemoryId;
 using ir::Value;
+using Cell = AtomicCells::Cell;
 
 constexpr int kThreads = 256;
 constexpr int kBatch = 4;  // Elements whose loads a thread has in flight.
@@ -27,16 +29,16 @@ struct Element {
 // What both schedules do to a batch of elements, wherever their cells are.
 class CellTraffic {
  public:
-  // Gives the first word of the cell for an element's line and a position of the result.
-  using Locate = std::function<Value(const Element&, Value position)>;
+  // Gives the cell for an element's line and a position of the result.
+  using Locate = std::function<Cell(const Element&, Value position)>;
 
-  CellTraffic(KernelBuilder& b, const Scatter& scatter, const AtomicCells& cells, MemoryId memory,
-              Locate locate)
-      : b_(b), scatter_(scatter), cells_(cells), memory_(memory), locate_(std::move(locate)) {}
+  CellTraffic(KernelBuilder& b, const Scatter& scatter, const AtomicCells& cells, Locate locate)
+      : b_(b), scatter_(scatter), cells_(cells), locate_(std::move(locate)) {}
 
-  // Only destinations in [first, first + span) count.
-  void Apply(std::span<const Element> updates, int round, Value first, Value span,
-             Value shift) const {
+  // Calls `visit` for each update whose destination is in [first, first + span).
+  using Visitor = std::function<void(const Element&, Value destination, Value update)>;
+  void ForUpdates(std::span<const Element> updates, Value first, Value span,
+                  const Visitor& visit) const {
     const AxisView::Place place = scatter_.OnLine(scatter_.length);
     const TermId destination = scatter_.At(scatter_.destination, place);
     const TermId update = scatter_.At(scatter_.update, place);
@@ -46,14 +48,21 @@ class CellTraffic {
     for (size_t i = 0; i < updates.size(); ++i) {
       const Value position = scopes[i](destination);
       const Value value = needs_update ? scopes[i](update) : Value();
-      b_.If(updates[i].exists & (Convert(position - first, kU64) < Convert(span, kU64)), [&] {
-        cells_.Update(memory_, locate_(updates[i], position), shift, round, updates[i].position,
-                      value);
-      });
+      b_.If(updates[i].exists & (Convert(position - first, kU64) < Convert(span, kU64)),
+            [&] { visit(updates[i], position, value); });
     }
   }
 
-  void Write(std::span<const Element> elements, const Extent& copies, const Extent& stride) const {
+  void Apply(std::span<const Element> updates, int round, Value first, Value span,
+             Value shift) const {
+    ForUpdates(updates, first, span, [&](const Element& element, Value destination, Value update) {
+      cells_.Update(locate_(element, destination), shift, round, element.position, update);
+    });
+  }
+
+  // With `in_use`, only the cells of the elements for which it holds are read.
+  void Write(std::span<const Element> elements, const Extent& copies, const Extent& stride,
+             std::span<const Value> in_use = {}) const {
     const AxisView::Place place = scatter_.OnLine(scatter_.extent);
     const TermId base = scatter_.At(scatter_.base, place);
     const TermId update = scatter_.At(scatter_.update, scatter_.OnLine(scatter_.length));
@@ -65,9 +74,12 @@ class CellTraffic {
         return ScopeAt(b_, scatter_.terms, element.line, position)(update);
       };
       b_.If(element.exists, [&] {
-        const Value total = cells_.Total(memory_, locate_(element, element.position), copies,
-                                         stride, scopes[i](base), update_at);
-        scopes[i].Write(results.Evaluate(scopes[i], std::array{total}));
+        const ir::Variable total = b_.Var(scopes[i](base));
+        b_.If(in_use.empty() ? Value() : in_use[i], [&] {
+          total.Set(cells_.Total(locate_(element, element.position), copies, stride, total.Get(),
+                                 update_at));
+        });
+        scopes[i].Write(results.Evaluate(scopes[i], std::array{total.Get()}));
       });
     }
   }
@@ -86,7 +98,6 @@ class CellTraffic {
   KernelBuilder& b_;
   const Scatter& scatter_;
   const AtomicCells& cells_;
-  MemoryId memory_;
   Locate locate_;
 };
 
@@ -156,11 +167,11 @@ class InWindows {
       };
       b.For(0, each * width, kRound, [&](Value done) { body(Batch(done, each * width, element)); });
     };
-    const CellTraffic traffic(b, scatter_, cells_, memory, [&](const Element& of, Value position) {
+    const CellTraffic traffic(b, scatter_, cells_, [&](const Element& of, Value position) {
       const Value line = Convert(of.line - first_line, kI32);
       const Value place = Convert(position - first, kI32);
       const Value cell = is_across ? place * width + line : line * b.Int(window_, kI32) + place;
-      return cell * b.Int(cells_.words(), kI32);
+      return Cell{memory, cell * b.Int(cells_.words(), kI32), b.Int(1, kI32)};
     });
 
     b.For(
@@ -185,54 +196,194 @@ class InWindows {
   Extent windows_;
 };
 
-// Every element of the result has a cell in global memory, and each round is a launch.
-void InGlobalMemory(const Scatter& scatter, const Extent& wanted) {
-  if (wanted == 0) return;
-  // Atomics on one address take turns, so a small histogram is summed in several copies.
-  constexpr int64_t kMostCopies = 64;
-  constexpr int64_t kUncontendedCells = 1 << 15;
-  PlanBuilder& plan = scatter.plan;
-  const AtomicCells cells(scatter, scatter.length, /*in_shared_memory=*/false);
-  const Extent elements = scatter.lines() * scatter.extent;
-  const Extent copies = scatter.kind == ScatterKind::kAdd
-                            ? plan.Min(plan.CeilDiv(kUncontendedCells, elements), kMostCopies)
-                            : 1;
-  const Extent stride = elements * cells.words();
-  const BufferId buffer = plan.AddTemporary(cells.word_type(), stride * copies * wanted);
+// Every element of the result has a cell in global memory, and each round is a launch. Where the
+// updates are sparse, only their cells are cleared and read, and a bitmap tells which those are.
+class InGlobalMemory {
+ public:
+  InGlobalMemory(const Scatter& scatter, const Extent& wanted)
+      : scatter_(scatter),
+        plan_(scatter.plan),
+        wanted_(wanted),
+        cells_(scatter, scatter.length, /*in_shared_memory=*/false),
+        elements_(scatter.lines() * scatter.extent),
+        is_sparse_(plan_.LessEqual(scatter.length * 16, scatter.extent) *
+                   plan_.LessEqual(kUncontendedCells, elements_)),
+        copies_(scatter.kind == ScatterKind::kAdd
+                    ? plan_.Min(plan_.CeilDiv(kUncontendedCells, elements_), kMostCopies)
+                    : 1),
+        stride_(elements_ * cells_.words()),
+        words_(plan_.AddTemporary(cells_.word_type(), stride_ * copies_ * wanted)),
+        survey_(plan_.AddTemporary(
+            kI32, (kBounds + plan_.CeilDiv(elements_, 32) * is_sparse_) * wanted)) {}
 
-  using Body = std::function<void(KernelBuilder&, const CellTraffic&, std::span<const Element>)>;
-  const auto launch = [&](const char* name, const Extent& count, const Body& body) {
-    const Extent total = scatter.lines() * count;
-    scatter.LaunchBlocks(
-        name, plan.CeilDiv(total, kRound) * wanted, kThreads, [&](KernelBuilder& b) {
-          const DType dtype = Scope(b, scatter.terms, 1).CounterType(total);
-          const Value inner = b.Int(scatter.inner, dtype);
-          const auto element = [&](Value number) -> Element {
-            const Value row = number / inner;
-            const Value outer = scatter.outer == 1 ? Zero(b, dtype) : row / b.Int(count, dtype);
-            return {outer * inner + number % inner, row - outer * b.Int(count, dtype)};
-          };
-          const auto locate = [&](const Element& of, Value position) {
-            const Value row = Wide(of.line / inner) * b.Int(scatter.extent) + Wide(position);
-            return (row * Wide(inner) + Wide(of.line % inner)) * b.Int(cells.words());
-          };
-          body(b, CellTraffic(b, scatter, cells, b.Bind(buffer), locate),
-               Batch(Convert(b.Block(), dtype) * kRound, b.Int(total, dtype), element));
-        });
-  };
-  plan.AddZero(buffer);
-  for (int round = 0; round < cells.rounds(); ++round) {
-    launch("scatter by atomics", scatter.length,
-           [&](KernelBuilder& b, const CellTraffic& traffic, std::span<const Element> updates) {
-             const Value shift = Wide(b.Block() % b.Int(copies, kI32)) * b.Int(stride);
-             traffic.Apply(updates, round, Zero(b, kI64), b.Int(scatter.extent), shift);
-           });
+  void AddLaunches() const {
+    const Extent batches = BatchesOf(scatter_.length);
+    const Extent resident = 8 * plan_.target().sm_limits().multiprocessors;
+    if (scatter_.SumsFloats() || is_sparse_ != 0) {
+      plan_.AddZero(survey_);
+      const Extent blocks =
+          plan_.Min(BatchesOf(plan_.Max(scatter_.length, scatter_.extent)), resident);
+      Launch("prepare a scatter", blocks, [&](KernelBuilder& b) { Prepare(b, blocks); });
+    } else {
+      plan_.AddZero(words_);
+    }
+    if (scatter_.SumsFloats()) {
+      // Few blocks, since they usually find nothing to do.
+      const Extent blocks = plan_.Min(batches, resident);
+      Launch("find each sum's largest term", blocks, [&](KernelBuilder& b) {
+        b.If(Eq(CommonPeak(b), 0),
+             [&] { ForBatches(b, blocks, [&](Value batch) { Apply(b, batch, 0); }); });
+      });
+    }
+    Launch("scatter by atomics", batches,
+           [&](KernelBuilder& b) { Apply(b, b.Block(), cells_.rounds() - 1); });
+    Launch("finish a scatter", BatchesOf(scatter_.extent), [&](KernelBuilder& b) { Finish(b); });
   }
-  launch("finish a scatter", scatter.extent,
-         [&](KernelBuilder&, const CellTraffic& traffic, std::span<const Element> results) {
-           traffic.Write(results, copies, stride);
-         });
-}
+
+ private:
+  // Atomics on one address take turns, so a small histogram is summed in several copies.
+  static constexpr int64_t kMostCopies = 64;
+  static constexpr int64_t kUncontendedCells = 1 << 15;
+  static constexpr int64_t kCachedCells = 1 << 20;
+  static constexpr int kBounds = 2;  // The survey's words that come before its bitmap.
+
+  void Launch(const char* name, const Extent& blocks,
+              const std::function<void(KernelBuilder&)>& body) const {
+    scatter_.LaunchBlocks(name, blocks * wanted_, kThreads, body);
+  }
+
+  // Neighbouring lines are taken in slabs, so narrow that their cells stay in the cache.
+  Extent SlabWidth() const {
+    const Extent widest = plan_.Max(plan_.FloorDiv(kCachedCells / 32, scatter_.extent), 1) * 32;
+    const Extent even = plan_.CeilDiv(scatter_.inner, plan_.CeilDiv(scatter_.inner, widest));
+    return scatter_.inner == 1 ? 1 : plan_.Min(plan_.CeilDiv(even, 8) * 8, scatter_.inner);
+  }
+  Extent Slabs() const {
+    return scatter_.inner == 1 ? 1 : plan_.CeilDiv(scatter_.inner, SlabWidth());
+  }
+  Extent SlotsOf(const Extent& count) const {
+    return scatter_.outer * Slabs() * count * SlabWidth();
+  }
+  Extent BatchesOf(const Extent& count) const { return plan_.CeilDiv(SlotsOf(count), kRound); }
+
+  // Some of the elements of lines that have `count` positions.
+  std::vector<Element> BatchAt(KernelBuilder& b, Value batch, const Extent& count) const {
+    const DType dtype = Scope(b, scatter_.terms, 1).CounterType(SlotsOf(count));
+    const Value inner = b.Int(scatter_.inner, dtype);
+    const Value width = b.Int(SlabWidth(), dtype);
+    const bool is_one_slab = scatter_.outer * Slabs() == 1;
+    const auto element = [&](Value number) -> Element {
+      const Value row = number / width;
+      const Value slab = is_one_slab ? Zero(b, dtype) : row / b.Int(count, dtype);
+      const Value across = slab % b.Int(Slabs(), dtype) * width + number % width;
+      return {slab / b.Int(Slabs(), dtype) * inner + Min(across, inner - 1),
+              row - slab * b.Int(count, dtype), across < inner};
+    };
+    return Batch(Convert(batch, dtype) * kRound, b.Int(SlotsOf(count), dtype), element);
+  }
+
+  void ForBatches(KernelBuilder& b, const Extent& blocks,
+                  const std::function<void(Value)>& body) const {
+    b.For(Wide(b.Block()), b.Int(BatchesOf(scatter_.length)), b.Int(blocks), body);
+  }
+
+  Value NumberOf(KernelBuilder& b, const Element& of, Value position) const {
+    const Value inner = b.Int(scatter_.inner, of.line.dtype());
+    const Value row = Wide(of.line / inner) * b.Int(scatter_.extent) + Wide(position);
+    return row * Wide(inner) + Wide(of.line % inner);
+  }
+
+  // Dense cells lie in a plane for each word, since most updates touch only one.
+  Cell CellOf(KernelBuilder& b, Value number, Value common_peak = {}) const {
+    const Value is_sparse = Ne(b.Int(is_sparse_), 0);
+    return {b.Bind(words_), number * Select(is_sparse, b.Int(cells_.words()), 1),
+            Select(is_sparse, 1, b.Int(elements_)), common_peak};
+  }
+
+  Value CommonPeak(KernelBuilder& b) const {
+    if (!scatter_.SumsFloats()) return {};
+    return cells_.CommonPeak({b.Load(b.Bind(survey_), 0), b.Load(b.Bind(survey_), 1)});
+  }
+
+  CellTraffic Traffic(KernelBuilder& b, Value common_peak) const {
+    return {b, scatter_, cells_, [this, &b, common_peak](const Element& of, Value position) {
+              return CellOf(b, NumberOf(b, of, position), common_peak);
+            }};
+  }
+
+  // Clears the cells, and fills in the survey.
+  void Prepare(KernelBuilder& b, const Extent& blocks) const {
+    const MemoryId survey = b.Bind(survey_);
+    const Value is_sparse = Ne(b.Int(is_sparse_), 0);
+    const Value zero = Zero(b, cells_.word_type());
+    b.If(~is_sparse, [&] {
+      b.For(Wide(b.Block() * kThreads + b.Thread()), b.Int(stride_ * copies_),
+            b.Int(blocks * kThreads), [&](Value at) { b.Store(b.Bind(words_), at, zero); });
+    });
+    const auto claim = [&](const Element& element, Value destination, Value) {
+      const Value number = NumberOf(b, element, destination);
+      b.Assembly("red.global.or.b32 [%0], %1;", {},
+                 std::array{b.Address(survey, kBounds + (number >> 5)), BitOf(number)});
+      const Cell cell = CellOf(b, number);
+      b.For(0, b.Int(cells_.words()), 1,
+            [&](Value word) { b.Store(cell.memory, cell.at + word, zero); });
+    };
+    const TermId update = scatter_.At(scatter_.update, scatter_.OnLine(scatter_.length));
+    const std::array bounds{b.Var(Zero(b, kI32)), b.Var(Zero(b, kI32))};
+    b.If(scatter_.SumsFloats() ? Value() : is_sparse, [&] {
+      ForBatches(b, blocks, [&](Value batch) {
+        const std::vector<Element> updates = BatchAt(b, batch, scatter_.length);
+        b.If(is_sparse, [&] {
+          Traffic(b, {}).ForUpdates(updates, Zero(b, kI64), b.Int(scatter_.extent), claim);
+        });
+        if (!scatter_.SumsFloats()) return;
+        for (const Element& element : updates) {
+          const Tuple own = AtomicCells::ExponentBounds(
+              ScopeAt(b, scatter_.terms, element.line, element.position)(update));
+          for (int i = 0; i < kBounds; ++i) bounds[i].Set(Max(bounds[i].Get(), own[i]));
+        }
+      });
+    });
+    for (int i = 0; scatter_.SumsFloats() && i < kBounds; ++i) {
+      const Value bound = FoldInWarp(Monoid::kMax, {bounds[i].Get()}, 1, kWarpSize)[0];
+      b.If(Eq(LaneInWarp(b), 0) & (bound > b.Load(survey, i)), [&] {
+        b.Assembly("red.global.max.s32 [%0], %1;", {}, std::array{b.Address(survey, i), bound});
+      });
+    }
+  }
+
+  static Value BitOf(Value number) { return 1 << Convert(number & 31, kI32); }
+
+  void Apply(KernelBuilder& b, Value batch, int round) const {
+    const Value shift = Wide(b.Block() % b.Int(copies_, kI32)) * b.Int(stride_);
+    Traffic(b, round == 0 ? Value() : CommonPeak(b))
+        .Apply(BatchAt(b, batch, scatter_.length), round, Zero(b, kI64), b.Int(scatter_.extent),
+               shift);
+  }
+
+  void Finish(KernelBuilder& b) const {
+    const std::vector<Element> elements = BatchAt(b, b.Block(), scatter_.extent);
+    const Value is_sparse = Ne(b.Int(is_sparse_), 0);
+    std::vector<Value> in_use;
+    for (const Element& element : is_sparse_ == 0 ? std::span<const Element>() : elements) {
+      const Value number = NumberOf(b, element, element.position);
+      const Value word = b.Load(b.Bind(survey_), kBounds + (number >> 5), 1, {.mask = is_sparse});
+      in_use.push_back(~is_sparse | Ne(word & BitOf(number), 0));
+    }
+    Traffic(b, CommonPeak(b)).Write(elements, copies_, stride_, in_use);
+  }
+
+  const Scatter& scatter_;
+  PlanBuilder& plan_;
+  Extent wanted_;
+  AtomicCells cells_;
+  Extent elements_;
+  Extent is_sparse_;
+  Extent copies_;
+  Extent stride_;  // Between copies.
+  BufferId words_;
+  BufferId survey_;
+};
 
 }  // namespace
 
@@ -240,7 +391,8 @@ void ScatterElementsOnCuda(const Scatter& scatter) {
   const InWindows windows(scatter);
   const Extent in_windows = windows.Suits();
   windows.AddLaunch(in_windows);
-  InGlobalMemory(scatter, (1 - in_windows) * scatter.plan.LessEqual(1, scatter.extent));
+  const Extent in_global = (1 - in_windows) * scatter.plan.LessEqual(1, scatter.extent);
+  if (in_global != 0) InGlobalMemory(scatter, in_global).AddLaunches();
 }
 
 }  // namespace kiln

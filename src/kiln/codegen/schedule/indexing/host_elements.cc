@@ -6,7 +6,7 @@
 #include "kiln/codegen/ir/real.h"
 #include "kiln/codegen/schedule/accesses.h"
 #include "kiln/codegen/schedule/host/schedules.h"
-#include "kiln/codegen/schedule/indexing/scatter.h"
+#include "kiln/codegen/schedule/indexing/inversion.h"
 
 namespace kiln {
 namespace {
@@ -17,8 +17,10 @@ using ir::Value;
 // A float sum of up to this many terms meets its bound however it rounds.
 constexpr int64_t kLongestPlainSum = 32;
 constexpr int64_t kShortestWindow = 4096;
+constexpr int kListedWindowBits = 15;
 constexpr int64_t kShortestPart = 1 << 15;
 constexpr int64_t kMostTasks = 32;
+constexpr int kPrefetchBytes = 4096;
 
 // The running values of some elements of the result, in the thread's scratch. A long sum of f32 is
 // kept in f64, and one of f64 beside its rounding errors.
@@ -64,7 +66,8 @@ class Cells {
 
 // A task takes a group of lines: one, or a vector of those that are neighbours in memory. Where the
 // updates are sparse it takes only a window of the result, and where they are dense and the lines
-// few, only a part of the updates.
+// few, only a part of the updates. So that windows of a long line can stay in the cache, a first
+// launch lists the updates of each.
 class HostElements {
  public:
   explicit HostElements(const Scatter& scatter)
@@ -75,23 +78,34 @@ class HostElements {
         width_(across_ ? lanes_ : 1),
         chunks_(plan_.CeilDiv(scatter.inner, width_)),
         groups_(scatter.outer * chunks_),
+        is_listed_(across_ ? 0
+                           : plan_.LessEqual(8 << kListedWindowBits, scatter.extent) *
+                                 plan_.LessEqual(1024, scatter.length) *
+                                 plan_.LessEqual(scatter.length * 4, scatter.extent)),
         window_(plan_.Min(plan_.CeilDiv(scatter.extent, lanes_) * lanes_,
-                          plan_.Max(scatter.length * 16, kShortestWindow))),
+                          plan_.Max(scatter.length * 16 * (1 - is_listed_) +
+                                        is_listed_ * (1 << kListedWindowBits),
+                                    kShortestWindow))),
         parts_(PartCount()),
         base_(scatter.At(scatter.base, CellPlace())),
-        results_(scatter.ResultsAt(CellPlace())) {}
+        results_(scatter.ResultsAt(CellPlace())),
+        streaming_(scatter.launcher, scatter.kernel) {}
 
   void AddLaunches() {
     const Extent is_split = plan_.LessEqual(2, parts_);
     partials_ = plan_.AddTemporary(scatter_.dtype, groups_ * parts_ * window_ * width_ * is_split);
+    const auto finish = [&](KernelBuilder& b) { streaming_.Finish(b); };
     const Extent windows = plan_.CeilDiv(scatter_.extent, window_);
-    scatter_.LaunchTasks("scatter in order", groups_ * windows * parts_,
-                         scatter_.lines() * (scatter_.extent * 8 + scatter_.length * 32),
-                         [&](KernelBuilder& b, Value task) { Apply(b, task, windows); });
+    if (is_listed_ != 0) lists_ = ListByWindow(windows);
+    scatter_.LaunchTasks(
+        "scatter in order", groups_ * windows * parts_,
+        scatter_.lines() * (scatter_.extent * 8 + scatter_.length * 32),
+        [&](KernelBuilder& b, Value task) { Apply(b, task, windows); }, finish);
     const Extent stretches = plan_.CeilDiv(scatter_.extent, kShortestWindow);
-    scatter_.LaunchTasks("combine the parts of a scatter", groups_ * stretches * is_split,
-                         scatter_.lines() * scatter_.extent * parts_ * 4,
-                         [&](KernelBuilder& b, Value task) { Merge(b, task, stretches); });
+    scatter_.LaunchTasks(
+        "combine the parts of a scatter", groups_ * stretches * is_split,
+        scatter_.lines() * scatter_.extent * parts_ * 4,
+        [&](KernelBuilder& b, Value task) { Merge(b, task, stretches); }, finish);
   }
 
  private:
@@ -107,6 +121,34 @@ class HostElements {
     const Extent worthwhile =
         plan_.FloorDiv(scatter_.length, plan_.Max(scatter_.extent * 8, kShortestPart));
     return plan_.Max(plan_.Min(worthwhile, plan_.FloorDiv(kMostTasks, groups_)), 1);
+  }
+
+  Inversion ListByWindow(const Extent& windows) const {
+    Scatter coarse = scatter_;
+    coarse.extent = windows;
+    coarse.destination = scatter_.terms.Apply(
+        Op::kShr,
+        {scatter_.destination, scatter_.terms.Constant(kI64, int64_t{kListedWindowBits})});
+    return Invert(coarse, is_listed_ * plan_.LessEqual(1, groups_));
+  }
+
+  // Visits the positions of the updates that a task must look at.
+  void ForUpdates(KernelBuilder& b, Value outer, Value window, Value part,
+                  const std::function<void(Value)>& body) const {
+    const Value length = b.Int(scatter_.length);
+    const Value share = b.Int(plan_.CeilDiv(scatter_.length, parts_));
+    const Value first = part * share;
+    const Value last = Min(first + share, length);
+    if (!lists_) return b.For(first, last, 1, body);
+    const Value is_listed = Ne(b.Int(is_listed_), 0);
+    const auto listed_or = [&](BufferId buffer, Value at, Value otherwise) {
+      return Select(is_listed, Wide(b.Load(b.Bind(buffer), at, 1, {.mask = is_listed})), otherwise);
+    };
+    const Value list = lists_->ListOf(outer);
+    const Value start = list * b.Int(plan_.CeilDiv(scatter_.extent, window_) + 1) + window;
+    const Value begin = listed_or(lists_->starts, start, first);
+    b.For(begin, listed_or(lists_->starts, start + 1, last), 1,
+          [&](Value entry) { body(listed_or(lists_->order, list * length + entry, entry)); });
   }
 
   AxisView::Place CellPlace() const {
@@ -138,14 +180,14 @@ class HostElements {
     });
   }
 
-  void TakeUpdates(const Scope& group, const Cells& cells, Value first, Value part) const {
+  void TakeUpdates(const Scope& group, Value outer, const Cells& cells, Value first,
+                   Value part) const {
     KernelBuilder& b = group.builder();
     const AxisView::Place place = scatter_.AcrossLines(scatter_.length, width_);
     const TermId destination = scatter_.At(scatter_.destination, place);
     const TermId update = scatter_.At(scatter_.update, place);
-    const Value share = b.Int(plan_.CeilDiv(scatter_.length, parts_));
     const Value span = Min(b.Int(window_), b.Int(scatter_.extent) - first);
-    b.For(part * share, Min(part * share + share, b.Int(scatter_.length)), 1, [&](Value position) {
+    ForUpdates(b, outer, first >> kListedWindowBits, part, [&](Value position) {
       Scope scope = group.Nested();
       scope.Bind(kColumnSlot, position);
       const Value cell = scope(destination) - first;
@@ -159,19 +201,25 @@ class HostElements {
   }
 
   void Write(Scope& scope, Value total) const {
-    scope.Write(results_.Evaluate(scope, std::array{total}));
+    streaming_.Write(scope, results_.Evaluate(scope, std::array{total}));
   }
 
   void Apply(KernelBuilder& b, Value task, const Extent& windows) const {
     const Cells cells(b, scatter_, window_ * width_);
     const Value part = task % b.Int(parts_);
     const Value first = task / b.Int(parts_) % b.Int(windows) * b.Int(window_);
-    const Scope group = GroupScope(b, task / b.Int(parts_ * windows));
+    const Value number = task / b.Int(parts_ * windows);
+    const Scope group = GroupScope(b, number);
     ForCells(group, first, window_, [&](Scope& scope, Value at) {
       const Value identity = scatter_.Identity(b, {scatter_.dtype, lanes_});
+      if (!across_ && streaming_.IsWorthPrefetching()) {
+        for (const TermId id : scatter_.terms.Find({&base_, 1}, TermKind::kLoad)) {
+          scope.Prefetch(scatter_.terms[id].id, scatter_.terms[id].index, kPrefetchBytes);
+        }
+      }
       cells.Set(at, Select(Eq(part, 0), scope(base_), identity));
     });
-    TakeUpdates(group, cells, first, part);
+    TakeUpdates(group, number, cells, first, part);
     const Value size = b.Int(window_ * width_);
     const auto write = [&] {
       ForCells(group, first, window_,
@@ -204,11 +252,14 @@ class HostElements {
   int width_;      // Lines in a group.
   Extent chunks_;  // Groups along `inner`.
   Extent groups_;
-  Extent window_;  // A multiple of the lanes.
+  Extent is_listed_;  // 0 or 1.
+  Extent window_;     // A multiple of the lanes.
   Extent parts_;
   TermId base_;
   Results results_;
+  Streaming streaming_;
   BufferId partials_ = 0;
+  std::optional<Inversion> lists_;
 };
 
 }  // namespace

@@ -1,9 +1,7 @@
 #include "kiln/codegen/schedule/indexing/inversion.h"
 
-#include <algorithm>
-#include <bit>
+#include <array>
 
-#include "kiln/codegen/fusion/layout_rules.h"
 #include "kiln/codegen/schedule/indexing/digit_counts.h"
 
 namespace kiln {
@@ -13,7 +11,8 @@ using ir::MemoryId;
 using ir::Value;
 using ir::Variable;
 
-constexpr int kRangeThreads = 1024;
+constexpr int kTileBits = 10;
+constexpr int kTile = 1 << kTileBits;
 constexpr int kSearchThreads = 128;
 
 std::vector<Value> Destinations(KernelBuilder& b, const Scatter& scatter, const Inversion& inverse,
@@ -57,53 +56,110 @@ void InvertInOneTask(KernelBuilder& b, const Scatter& scatter, const Inversion& 
   });
 }
 
-// A block owns kDigits destinations and reads the whole list. It counts the updates that go before
-// its range and ranks those within it, so it needs nothing from any other block.
-void InvertRange(KernelBuilder& b, const Scatter& scatter, const Inversion& inverse,
-                 const Extent& ranges, int64_t longest) {
-  constexpr int kBatch = 8;
-  PlanBuilder& plan = scatter.plan;
-  const DigitCounts counts(b, kRangeThreads);
-  const MemoryId digits = b.Shared(kU16, longest + int64_t{kRangeThreads} * kBatch);
-  const Value list = b.Block() / b.Int(ranges, kI32);
-  const Value lowest = b.Block() % b.Int(ranges, kI32) * kDigits;
-  const Value length = b.Int(scatter.length, kI32);
-  const Value run =
-      b.Int(plan.CeilDiv(scatter.length, kRangeThreads * kBatch) * (kWarpSize * kBatch), kI32);
-  const Value own = WarpInBlock(b) * run + LaneInWarp(b);
+// Two short launches for a list of moderate length. The first orders each tile of the list by the
+// destinations' high bits. In the second, a block owns kDigits destinations, and ranks the few
+// updates that each tile has for them.
+class TileInversion {
+ public:
+  TileInversion(const Scatter& scatter, const Inversion& inverse)
+      : scatter_(scatter),
+        inverse_(inverse),
+        plan_(scatter.plan),
+        tiles_(plan_.CeilDiv(scatter.length, kTile)),
+        ranges_(plan_.CeilDiv(scatter.extent + 1, kDigits)),
+        // The last digit stays unused, so that it marks where the one before ends.
+        shift_(kDigitBits + plan_.CeilLog2(plan_.CeilDiv(ranges_, kDigits - 1))) {}
 
-  const Variable below = b.Var(Zero(b, kI32));
-  counts.Clear();
-  b.For(0, run, kWarpSize * kBatch, [&](Value done) {
-    std::vector<Value> updates(kBatch);
-    for (int i = 0; i < kBatch; ++i) updates[i] = Min(own + done + i * kWarpSize, length - 1);
-    const std::vector<Value> destinations = Destinations(b, scatter, inverse, list, updates);
-    for (int i = 0; i < kBatch; ++i) {
-      const Value update = own + done + i * kWarpSize;
-      const Value relative = Select(update < length, destinations[i] - lowest, kDigits);
-      const Value digit = Convert(Min(Convert(relative, kU32), kDigits), kI32);
-      below.Set(below.Get() + Convert(relative < 0, kI32));
-      b.Store(digits, update, Convert(digit, kU16));
-      b.If(digit < kDigits, [&] { counts.Increment(digit); });
-    }
-  });
-  const Value before = SumEarlier(below.Get(), kRangeThreads).total[0];
-  const Value start = before + counts.Accumulate();
-  const Value slice = lowest + b.Thread();
-  b.Store(b.Bind(inverse.starts), Wide(list) * b.Int(scatter.extent + 1) + Wide(slice), start,
-          {.mask = (b.Thread() < kDigits) & (slice <= b.Int(scatter.extent, kI32))});
+  // 0 or 1. Past this, visiting every tile for every range costs more than a sort.
+  Extent Suits() const {
+    const int multiprocessors = plan_.target().sm_limits().multiprocessors;
+    const Extent waves = plan_.CeilDiv(inverse_.lists * ranges_, 2 * multiprocessors);
+    return plan_.LessEqual(waves * plan_.CeilDiv(tiles_, kWarps), 8) *
+           plan_.LessEqual(scatter_.extent, INT32_MAX >> kTileBits);
+  }
 
-  b.For(0, run, kWarpSize, [&](Value done) {
-    const Value digit = Convert(b.Load(digits, own + done), kI32);
-    const Value is_ours = digit < kDigits;
-    b.If(Ne(Ballot(is_ours), 0), [&] {
-      const Value at =
-          Wide(list) * Wide(length) + Wide(before + counts.Take(digit & (kDigits - 1), is_ours));
-      b.Store(b.Bind(inverse.order), at, own + done, {.mask = is_ours});
-      b.Store(b.Bind(inverse.sorted), at, lowest + digit, {.mask = is_ours});
+  void AddLaunches(const Extent& lists) {
+    entries_ = plan_.AddTemporary(kI32, lists * tiles_ * kTile);
+    firsts_ = plan_.AddTemporary(kI32, lists * tiles_ * kDigits);
+    scatter_.LaunchBlocks("order tiles of the indices", lists * tiles_, kTile,
+                          [&](KernelBuilder& b) { OrderTile(b); });
+    scatter_.LaunchBlocks("invert the indices", lists * ranges_, kTile,
+                          [&](KernelBuilder& b) { RankRange(b); });
+  }
+
+ private:
+  static constexpr int kWarps = kTile / kWarpSize;
+
+  // An entry holds a destination above the update's place in its tile.
+  void OrderTile(KernelBuilder& b) const {
+    const DigitCounts counts(b, kTile);
+    const Value length = b.Int(scatter_.length, kI32);
+    const Value update = b.Block() % b.Int(tiles_, kI32) * kTile + b.Thread();
+    const Value destination = Destinations(b, scatter_, inverse_, b.Block() / b.Int(tiles_, kI32),
+                                           std::array{Min(update, length - 1)})[0];
+    counts.Clear();
+    const Value digit = Select(update < length, destination >> b.Int(shift_, kI32), kDigits - 1);
+    const Value rank = counts.Take(digit);
+    const Value first = counts.Accumulate();
+    b.Store(b.Bind(firsts_), b.Block() * kDigits + b.Thread(), first,
+            {.mask = b.Thread() < kDigits});
+    b.Store(b.Bind(entries_), b.Block() * kTile + counts.Get(digit) + rank,
+            destination << kTileBits | b.Thread());
+  }
+
+  void RankRange(KernelBuilder& b) const {
+    const DigitCounts counts(b, kTile);
+    const Value list = b.Block() / b.Int(ranges_, kI32);
+    const Value lowest = b.Block() % b.Int(ranges_, kI32) * kDigits;
+    const Value tiles = b.Int(tiles_, kI32);
+    const Value share = b.Int(plan_.CeilDiv(tiles_, kWarps), kI32);
+    const Variable below = b.Var(Zero(b, kI32));  // Updates that go before the range.
+    // A lane with no entry gets a digit past the range.
+    const auto for_entries = [&](const std::function<void(Value digit, Value update)>& body) {
+      const Value own = WarpInBlock(b) * share;
+      b.For(own, Min(own + share, tiles), 1, [&](Value tile) {
+        const Value number = list * tiles + tile;
+        const Value at = number * kDigits + (lowest >> b.Int(shift_, kI32));
+        const Value first = b.Load(b.Bind(firsts_), at);
+        const Value last = b.Load(b.Bind(firsts_), at + 1);
+        below.Set(below.Get() + Select(Eq(LaneInWarp(b), 0), first, 0));
+        b.For(first, last, kWarpSize, [&](Value done) {
+          const Value place = done + LaneInWarp(b);
+          const Value entry = b.Load(b.Bind(entries_), number * kTile + Min(place, last - 1));
+          body(Select(place < last, (entry >> kTileBits) - lowest, kDigits),
+               tile * kTile + (entry & (kTile - 1)));
+        });
+      });
+    };
+    const auto is_ours = [](Value digit) { return Convert(digit, kU32) < kDigits; };
+
+    counts.Clear();
+    for_entries([&](Value digit, Value) {
+      below.Set(below.Get() + Convert(digit < 0, kI32));
+      b.If(is_ours(digit), [&] { counts.Increment(digit); });
     });
-  });
-}
+    const Value before = SumEarlier(below.Get(), kTile).total[0];
+    const Value slice = lowest + b.Thread();
+    b.Store(b.Bind(inverse_.starts), Wide(list) * b.Int(scatter_.extent + 1) + Wide(slice),
+            before + counts.Accumulate(),
+            {.mask = (b.Thread() < kDigits) & (slice <= b.Int(scatter_.extent, kI32))});
+    for_entries([&](Value digit, Value update) {
+      const Value rank = before + counts.Take(digit & (kDigits - 1), is_ours(digit));
+      const Value at = Wide(list) * b.Int(scatter_.length) + Wide(rank);
+      b.Store(b.Bind(inverse_.order), at, update, {.mask = is_ours(digit)});
+      b.Store(b.Bind(inverse_.sorted), at, lowest + digit, {.mask = is_ours(digit)});
+    });
+  }
+
+  const Scatter& scatter_;
+  const Inversion& inverse_;
+  PlanBuilder& plan_;
+  Extent tiles_;   // In a list.
+  Extent ranges_;  // Of kDigits destinations.
+  Extent shift_;   // Leaves a destination's high bits, which are a digit.
+  BufferId entries_ = 0;
+  BufferId firsts_ = 0;  // For each tile and digit, where its entries begin.
+};
 
 // A thread finds where one slice starts, by bisection.
 void FindStarts(KernelBuilder& b, const Scatter& scatter, const Inversion& inverse) {
@@ -148,20 +204,9 @@ void InvertBySorting(const Scatter& scatter, const Inversion& inverse, const Ext
 }
 
 void InvertOnCuda(const Scatter& scatter, const Inversion& inverse, const Extent& lists) {
-  PlanBuilder& plan = scatter.plan;
-  const SmLimits& limits = plan.target().sm_limits();
-  // The digits take two bytes each, and the counts and the padding a little over 48 KB.
-  const int64_t room = std::bit_floor<uint64_t>((limits.shared_bytes_per_block - (49 << 10)) / 2);
-  const int64_t longest = IsBelow(scatter.length, room) ? scatter.length.constant() : room;
-  const Extent ranges = plan.CeilDiv(scatter.extent + 1, kDigits);
-  // Reading the list once for each range must cost less than the launches of a sort.
-  const Extent waves = plan.CeilDiv(inverse.lists * ranges, limits.multiprocessors);
-  const Extent by_ranges = plan.LessEqual(scatter.length, room) *
-                           plan.LessEqual(waves * plan.CeilDiv(scatter.length, 16384), 8);
-  scatter.LaunchBlocks(
-      "invert the indices", lists * ranges * by_ranges, kRangeThreads,
-      [&](KernelBuilder& b) { InvertRange(b, scatter, inverse, ranges, longest); });
-  InvertBySorting(scatter, inverse, lists * (1 - by_ranges));
+  TileInversion tiles(scatter, inverse);
+  tiles.AddLaunches(lists * tiles.Suits());
+  InvertBySorting(scatter, inverse, lists * (1 - tiles.Suits()));
 }
 
 }  // namespace

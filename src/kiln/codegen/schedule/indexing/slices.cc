@@ -19,7 +19,10 @@ using ir::Variable;
 // On a GPU, a list of destinations up to this long is not inverted: each warp searches it.
 constexpr int kLongestSearchedList = 256;
 constexpr int kBlockWarps = 4;
-constexpr int kBlockThreads = kBlockWarps * kWarpSize;
+// The rare long sum must not take the registers that would keep more short ones in flight.
+constexpr int kResidentBlocks = 7;
+constexpr int kGroupBits = 4;
+constexpr int kGroupRuns = 1 << kGroupBits;
 
 // The terms of a scatter with lanes along `inner`, and how much of a slice is in registers at once.
 struct Tiling {
@@ -108,6 +111,28 @@ class SliceTile {
       Scope scope = At(columns_[i], slice_);
       write(scope, tiling_.results.Evaluate(scope, std::array{totals_[i].Get()}));
     }
+  }
+
+  // CUDA: the block's first warp takes the totals of the others. All of them must reach this.
+  void CombineWarps(int warps) const {
+    const int lanes = tiling_.lanes;
+    const int vectors = std::ssize(totals_);
+    const MemoryId shared = b_.Shared(scatter_.dtype, int64_t{warps} * vectors * kWarpSize * lanes);
+    const ir::Access access{.alignment = lanes * SizeOf(scatter_.dtype)};
+    const auto at = [&](Value warp, int vector) {
+      return ((warp * vectors + vector) * kWarpSize + LaneInWarp(b_)) * lanes;
+    };
+    for (int i = 0; i < vectors; ++i) {
+      b_.Store(shared, at(WarpInBlock(b_), i), totals_[i].Get(), access);
+    }
+    b_.Barrier();
+    b_.If(Eq(WarpInBlock(b_), 0), [&] {
+      b_.For(1, warps, 1, [&](Value warp) {
+        Tuple theirs(vectors);
+        for (int i = 0; i < vectors; ++i) theirs[i] = b_.Load(shared, at(warp, i), lanes, access);
+        Add(totals_, theirs);
+      });
+    });
   }
 
   void StoreAt(const Store& store, Value position) const {
@@ -243,9 +268,30 @@ Tiling CudaTiling(const Scatter& scatter) {
   return tiling;
 }
 
+// The numbers [first, last), as whole aligned blocks of 2^bits and the loose ones around them.
+struct Blocks {
+  Blocks(Value first, Value last, Value bits)
+      : first(first),
+        bits(bits),
+        first_whole((first + (1 << bits) - 1) >> bits),
+        wholes(Max((last >> bits) - first_whole, 0)),
+        loose(last - first - (wholes << bits)) {}
+
+  Value Loose(Value step) const {
+    const Value number = first + step;
+    return Select(number < first_whole << bits, number, number + (wholes << bits));
+  }
+
+  Value first;
+  Value bits;
+  Value first_whole;
+  Value wholes;
+  Value loose;
+};
+
 // A warp takes a tile of one slice. So that a slice with most of the updates does not leave the GPU
 // waiting for a few warps, an earlier launch combines each whole run of the sorted updates that has
-// one destination.
+// one destination, and each whole group of such runs. A group's total takes its first run's place.
 class CudaSlices {
  public:
   CudaSlices(const Scatter& scatter, const Extent& slices)
@@ -255,9 +301,9 @@ class CudaSlices {
         tiles_(plan_.CeilDiv(scatter.inner, kWarpSize * tiling_.lanes * tiling_.vectors)),
         is_long_(plan_.LessEqual(kLongestSearchedList + 1, scatter.length)),
         inverse_(Invert(scatter, is_long_ * plan_.LessEqual(1, slices))),
-        // About half the square root of the length, which balances the two launches.
-        run_(64 + 192 * plan_.LessEqual(1 << 18, scatter.length) +
-             768 * plan_.LessEqual(1 << 22, scatter.length)),
+        // Longer lists have longer runs, which balances the two launches.
+        run_(32 + 96 * plan_.LessEqual(1 << 18, scatter.length) +
+             384 * plan_.LessEqual(1 << 22, scatter.length)),
         runs_(scatter.kind == ScatterKind::kAssign
                   ? 0
                   : plan_.FloorDiv(scatter.length, run_) * is_long_ * plan_.LessEqual(1, slices)) {
@@ -268,7 +314,8 @@ class CudaSlices {
 
   void AddLaunches() const {
     Launch("scatter of slices, by search", scatter_.extent, 1 - is_long_, &CudaSlices::Search);
-    Launch("combine runs of updates", runs_, 1, &CudaSlices::CombineRun);
+    Launch("combine runs of updates", plan_.CeilDiv(runs_, kGroupRuns), 1,
+           &CudaSlices::CombineGroup, /*shares_tile=*/true);
     Launch("scatter of slices", scatter_.extent, is_long_, &CudaSlices::Gather);
   }
 
@@ -279,13 +326,16 @@ class CudaSlices {
     std::vector<Scope> columns;
   };
 
+  // Each tile of `count` positions gets a warp, or a block whose warps share it.
   void Launch(const char* name, const Extent& count, const Extent& wanted,
-              void (CudaSlices::*body)(KernelBuilder&, const Warp&) const) const {
+              void (CudaSlices::*body)(KernelBuilder&, const Warp&) const,
+              bool shares_tile = false) const {
     const Extent warps = scatter_.outer * count * tiles_;
     const auto emit = [&](KernelBuilder& b) {
       const Scope any(b, scatter_.terms, tiling_.lanes);
       const DType dtype = any.CounterType(warps);
-      const Value number = Convert(b.Block(), dtype) * kBlockWarps + Convert(WarpInBlock(b), dtype);
+      Value number = Convert(b.Block(), dtype);
+      if (!shares_tile) number = number * kBlockWarps + Convert(WarpInBlock(b), dtype);
       b.If(number < b.Int(warps, dtype), [&] {
         const Value row = number / b.Int(tiles_, dtype);
         const Value outer = scatter_.outer == 1 ? Zero(b, dtype) : row / b.Int(count, dtype);
@@ -303,7 +353,9 @@ class CudaSlices {
         (this->*body)(b, warp);
       });
     };
-    scatter_.LaunchBlocks(name, plan_.CeilDiv(warps, kBlockWarps) * wanted, kBlockThreads, emit);
+    scatter_.LaunchBlocks(name, plan_.CeilDiv(warps, shares_tile ? 1 : kBlockWarps) * wanted,
+                          (shares_tile ? kGroupRuns : kBlockWarps) * kWarpSize, emit,
+                          shares_tile || tiling_.vectors == 1 ? 0 : kResidentBlocks);
   }
 
   static void Write(Scope& scope, std::span<const PendingStore> stores) { scope.Write(stores); }
@@ -334,40 +386,53 @@ class CudaSlices {
     tile.Finish(Write);
   }
 
-  void CombineRun(KernelBuilder& b, const Warp& warp) const {
+  void CombineGroup(KernelBuilder& b, const Warp& warp) const {
     const Value run = b.Int(run_, kI32);
-    const Value first =
-        inverse_.ListOf(warp.outer) * b.Int(scatter_.length) + Wide(warp.position * run);
-    const MemoryId sorted = b.Bind(inverse_.sorted);
-    const Value destination = b.Load(sorted, first);
-    b.If(Eq(destination, b.Load(sorted, first + Wide(run) - 1)) &
-             (destination < b.Int(scatter_.extent, kI32)),
-         [&] {
-           const SliceTile tile(scatter_, tiling_, warp.columns, {});
-           tile.Apply(
-               run, [&](Value step) { return b.Load(b.Bind(inverse_.order), first + Wide(step)); });
-           tile.StoreAt(partials_, warp.position);
-         });
+    const Value runs = b.Int(runs_, kI32);
+    const auto start_of = [&](Value number) {
+      return inverse_.ListOf(warp.outer) * b.Int(scatter_.length) + Wide(Min(number, runs) * run);
+    };
+    const auto has_one_destination = [&](Value first, int count) {
+      const MemoryId sorted = b.Bind(inverse_.sorted);
+      const Value destination = b.Load(sorted, start_of(Min(first, runs - 1)));
+      return Eq(destination, b.Load(sorted, start_of(first + count) - 1)) &
+             (first + count <= runs) & (destination < b.Int(scatter_.extent, kI32));
+    };
+    const Value own = warp.position * kGroupRuns + WarpInBlock(b);
+    const Value is_whole_group = has_one_destination(warp.position * kGroupRuns, kGroupRuns);
+    b.If(has_one_destination(own, 1), [&] {
+      const SliceTile tile(scatter_, tiling_, warp.columns, {});
+      const Value first = start_of(own);
+      tile.Apply(run,
+                 [&](Value step) { return b.Load(b.Bind(inverse_.order), first + Wide(step)); });
+      b.If(is_whole_group, [&] { tile.CombineWarps(kGroupRuns); });
+      b.If(~is_whole_group | Eq(WarpInBlock(b), 0), [&] { tile.StoreAt(partials_, own); });
+    });
   }
 
   void Gather(KernelBuilder& b, const Warp& warp) const {
     const Entries entries(b, scatter_, inverse_, warp.outer, warp.position);
     const SliceTile tile(scatter_, tiling_, warp.columns, warp.position);
-    const Value run = b.Int(run_, kI32);
-    const Value first_run = (entries.first + run - 1) / run;
-    const Value runs = runs_ == 0 ? Zero(b, kI32) : Max(entries.last / run - first_run, 0);
-    tile.Apply(entries.last - entries.first - runs * run, [&](Value step) {
-      const Value entry = entries.first + step;
-      return entries.UpdateAt(Select(entry < first_run * run, entry, entry + runs * run));
-    });
-    if (runs_ != 0) {
+    if (runs_ == 0) {
+      tile.Apply(entries.last - entries.first,
+                 [&](Value step) { return entries.UpdateAt(entries.first + step); });
+      return tile.Finish(Write);
+    }
+    const Blocks runs(entries.first, entries.last, b.Int(plan_.CeilLog2(run_), kI32));
+    tile.Apply(runs.loose, [&](Value step) { return entries.UpdateAt(runs.Loose(step)); });
+    b.If(runs.wholes > 0, [&] {
+      const Blocks groups(runs.first_whole, runs.first_whole + runs.wholes,
+                          b.Int(kGroupBits, kI32));
+      const auto run_at = [&](Value step) {
+        return Select(step < groups.loose, groups.Loose(step),
+                      (groups.first_whole + step - groups.loose) << kGroupBits);
+      };
       const TermId partial =
           scatter_.terms.Load(partials_.buffer, scatter_.dtype, partials_.offset);
-      tile.Combine(runs, [&](std::span<const Value> steps) {
-        return tile.Read(partial, Map({steps.begin(), steps.end()},
-                                      [&](Value step) { return first_run + step; }));
+      tile.Combine(groups.loose + groups.wholes, [&](std::span<const Value> steps) {
+        return tile.Read(partial, Map({steps.begin(), steps.end()}, run_at));
       });
-    }
+    });
     tile.Finish(Write);
   }
 
