@@ -7,6 +7,7 @@
 
 #include "kiln/codegen/fusion/layout_rules.h"
 #include "kiln/codegen/schedule/accesses.h"
+#include "kiln/codegen/schedule/host/segments.h"
 
 namespace kiln {
 namespace {
@@ -71,9 +72,13 @@ Job MapJob(Launcher& launcher, const FusedKernel& maps) {
   // Rows keep a broadcast operand contiguous. Very short ones would leave most lanes idle.
   const Extent run = RunAlong(terms, maps, kRowSlot, maps.rows());
   if (!IsBelow(run, std::min(lanes / 2, 8))) kernel = AsRowsOf(terms, maps, run);
-  if (!IsBelow(kernel.sweeps[0].length, 2 * kMapPartLength))
+  const Extent length = kernel.sweeps[0].length;
+  if (!IsBelow(length, 2 * kMapPartLength)) {
     SplitInto(launcher.plan, kernel, kMapPartLength);
-  return HostRows(launcher, kernel, AtMost(lanes, kernel.sweeps[0].length));
+  } else if (!IsBelow(maps.rows(), kMapPartLength)) {
+    kernel.sweeps = CutIntoSegments(terms, kernel.sweeps[0]);
+  }
+  return HostRows(launcher, kernel, AtMost(NativeLanes(terms, target, kernel), length));
 }
 
 }  // namespace
