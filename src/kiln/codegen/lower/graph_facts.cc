@@ -43,13 +43,16 @@ std::optional<AxisSet> MatchKeptFold(const Graph& graph, ValueId value, ValueId 
 GraphFacts::GraphFacts(const Graph& graph) {
   const size_t count = graph.inputs.size() + graph.nodes.size();
   uses.resize(count);
+  last_use.resize(count);
   in_body = BodyValues(graph);
   rounded.resize(count);
   for (const ValueId output : graph.outputs) ++uses[output];
   for (ValueId value = graph.inputs.size(); value < count; ++value) {
     const Node& node = graph.NodeOf(value);
     for (const ValueId operand : node.operands) {
-      if (node.op != Op::kReducedCount) ++uses[operand];
+      if (node.op == Op::kReducedCount) continue;
+      ++uses[operand];
+      last_use[operand] = value;
     }
   }
   for (ValueId value = count; value-- > graph.inputs.size();) {

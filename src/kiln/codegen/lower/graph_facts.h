@@ -12,7 +12,8 @@ namespace kiln {
 struct GraphFacts {
   explicit GraphFacts(const Graph& graph);
 
-  std::vector<int> uses;      // Being an output counts as one.
+  std::vector<int> uses;  // Being an output counts as one.
+  std::vector<ValueId> last_use;
   std::vector<bool> in_body;  // It depends on a scan's placeholder.
   // A narrow value may keep f32 precision, but one that reaches a matrix unit is rounded for all.
   std::vector<bool> rounded;

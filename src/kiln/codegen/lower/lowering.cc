@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "kiln/base/error.h"
+#include "kiln/codegen/fusion/layout_rules.h"
 #include "kiln/codegen/schedule/accesses.h"
 
 namespace kiln {
@@ -16,6 +17,20 @@ Shape Restrict(Shape shape, AxisSet kept) {
     if ((kept & AxisBit(slot)) == 0) shape[slot] = 1;
   }
   return shape;
+}
+
+// The last axes of a fold that also has earlier ones, as for an image's channels, if the host's
+// vectors would straddle their end and have to be gathered.
+AxisSet RaggedInnerAxes(const Shape& shape, AxisSet folded) {
+  constexpr int64_t kLanes = 16;
+  AxisSet inner = 0;
+  for (size_t slot = shape.size();
+       slot-- > 0 && ((folded & AxisBit(slot)) != 0 || shape[slot] == 1);) {
+    inner |= folded & AxisBit(slot);
+  }
+  const Extent run = ElementCount(Restrict(shape, inner));
+  const bool is_ragged = run.KnownFactor() % kLanes != 0 && !IsBelow(run, kLanes);
+  return is_ragged && ElementCount(Restrict(shape, folded & ~inner)) != 1 ? inner : 0;
 }
 
 double LargestWeight(const Terms& terms, const Tensor& x) {
@@ -177,6 +192,10 @@ Tensor Lowering::Materialize(const Tensor& x) {
 std::vector<TermId> Lowering::Fold(const Shape& shape, AxisSet folded, Monoid monoid,
                                    std::vector<TermId> values) {
   if (ElementCount(Restrict(shape, folded)) == 1) return values;
+  if (const AxisSet inner = plan.target().is_cuda() ? 0 : RaggedInnerAxes(shape, folded)) {
+    return Fold(Restrict(shape, ~inner), folded & ~inner, monoid,
+                Fold(shape, inner, monoid, std::move(values)));
+  }
   Stage stage{.kind = Stage::Kind::kFold, .shape = shape, .folded = folded, .monoid = monoid};
   std::vector<TermId> results;
   for (const TermId value : values) {
