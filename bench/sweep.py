@@ -25,6 +25,8 @@ import kiln
 SMALL = Size(12, 200)
 LARGE = {"cpu": Size(2003, 2000), "cuda": Size(16001, 2000)}
 BATCH_SECONDS = 0.002
+SLOW_SECONDS = 0.02  # A call this slow is timed once.
+TURNS = 2
 WORST_SHOWN = 10
 
 
@@ -69,21 +71,24 @@ def agree(got: torch.Tensor, want: torch.Tensor) -> bool:
     return got.shape == want.shape and bool(torch.dist(got, want) <= tolerance * want.norm())
 
 
-def microseconds(call: Callable[[], object], on_gpu: bool) -> float:
-    """The best of several batches, and of fewer for a slow call."""
+def microseconds(calls: Sequence[Callable[[], object]], on_gpu: bool) -> list[float]:
+    """The best batch of each call. They take turns, so that noise falls on all alike."""
 
-    def batch(calls: int) -> float:
+    def batch(call: Callable[[], object], count: int) -> float:
         start = time.perf_counter()
-        for _ in range(calls):
+        for _ in range(count):
             call()
         if on_gpu:
             torch.cuda.synchronize()
-        return (time.perf_counter() - start) / calls
+        return (time.perf_counter() - start) / count
 
-    first = batch(1)
-    batches = 3 if first < 10 * BATCH_SECONDS else 0
-    calls = max(int(BATCH_SECONDS / first), 1)
-    return min([first, *(batch(calls) for _ in range(batches))]) * 1e6
+    best = [batch(call, 1) for call in calls]
+    for _ in range(TURNS):
+        for i, call in enumerate(calls):
+            if best[i] < SLOW_SECONDS:
+                count = max(int(BATCH_SECONDS / best[i]), 1)
+                best[i] = min(best[i], batch(call, count), batch(call, count))
+    return [seconds * 1e6 for seconds in best]
 
 
 def measure(size: Size, device: str, pattern: str) -> list[Timing]:
@@ -101,8 +106,8 @@ def measure(size: Size, device: str, pattern: str) -> list[Timing]:
         inputs = [tensor_for(data, i) for i, data in enumerate(case.inputs)]
         ours, theirs = partial(kernel, *inputs), partial(case.eager, *inputs)
         agrees = all(agree(*pair) for pair in zip(ours(), several(theirs()), strict=True))
-        times = microseconds(ours, on_gpu), microseconds(theirs, on_gpu)
-        timings.append(Timing(family, case, *times, agrees))
+        our_time, their_time = microseconds([ours, theirs], on_gpu)
+        timings.append(Timing(family, case, our_time, their_time, agrees))
     return timings
 
 

@@ -28,8 +28,10 @@ class Comparison(NamedTuple):
     theirs: float
 
 
-def microseconds(call: Callable[[], object], calls: int = 1) -> float:
-    return min(timeit.repeat(call, number=calls, repeat=3)) / calls * 1e6
+def microseconds(
+    call: Callable[[], object], calls: int = 1, before: Callable[[], object] = lambda: None
+) -> float:
+    return min(timeit.repeat(call, before, number=calls, repeat=3)) / calls * 1e6
 
 
 def run(*command: object) -> str:
@@ -78,7 +80,9 @@ def files(folder: Path) -> Iterator[Comparison]:
     ):
         np.save(source, array)
         title = f"`kiln run`, {array.nbytes >> 20} MiB{name}"
-        yield Comparison(title, microseconds(command), "load, eager, save", microseconds(eager))
+        # Replacing a file would also time the file system's flush of the new one.
+        ours, theirs = (microseconds(call, before=result.unlink) for call in (command, eager))
+        yield Comparison(title, ours, "load, eager, save", theirs)
 
 
 def graphs(folder: Path) -> Iterator[Comparison]:
