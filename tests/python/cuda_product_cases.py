@@ -208,7 +208,7 @@ CASES = {
     "bytes_that_wrap": wgmma(product, 100, 1600, 90, "u8"),
     **{f"odd_{x}": mma(product, 67, 131, 45, layout=x, batch=(3,)) for x in ("nn", "tt")},
     "gathered_rows": mma(gathered_rows),
-    **{f"rows_{m}": wgmma(layer, m, 512, 520, free={m: "m"}) for m in (0, 3, 700)},
+    **{f"rows_{m}": wgmma(layer, m, 512, 520, free={m: "m"}) for m in (0, 3, 700, 1100)},
     **{f"depth_{k}": wgmma(product, 72, k, 88, layout="tn", free={k: "k"}) for k in (0, 333)},
     "all_free": wgmma(product, 33, 51, 47, free={33: "m", 51: "k", 47: "n"}),
     "all_free_aligned": wgmma(product, 33, 56, 48, free={33: "m", 56: "k", 48: "n"}),

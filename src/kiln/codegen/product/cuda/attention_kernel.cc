@@ -231,7 +231,11 @@ class AttentionKernel {
         const Sums products(LaneOfWarp(b_), dtype_, kStripRows, keys_);
         Multiply(UnitOf(tiling_.keys), products, {query_tile, warp * kStripRows}, {key_tile, zero});
         ScaleRows(sums, softmax.Update(products, tile * keys_));
-        AddValues(sums, Weights(products), value_tile);
+        // Where registers allow, a tile is summed apart, so that the error grows slowly.
+        const bool is_apart = !tiling_.values.is_narrow() && sums.columns() * SizeOf(dtype_) <= 512;
+        const Sums own = is_apart ? Sums(LaneOfWarp(b_), dtype_, kStripRows, sums.columns()) : sums;
+        AddValues(own, Weights(products), value_tile);
+        if (is_apart) own.MoveInto(sums);
       });
     };
     RunStaged(b_, {tiling_.stages, task.begin, task.end, fill, use});

@@ -83,7 +83,8 @@ void MultiplyScalars(const Sums& sums, const Slice& left, const Slice& right) {
   const auto add_chunk = [&](Value depth) {
     AddChunk(sums, LoadStrips(sums, left, depth, 0), right, depth, 0);
   };
-  b.For(0, left.tile.depth, kChunkBytes / SizeOf(left.tile.dtype), add_chunk, /*unroll=*/2);
+  b.For(0, left.tile.depth, kChunkBytes / SizeOf(left.tile.dtype), add_chunk,
+        /*unroll=*/sums.dtype() == kF32 ? 8 : 2);
 }
 
 // Each term of the left operand comes from the thread that holds its column.

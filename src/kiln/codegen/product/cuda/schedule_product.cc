@@ -88,7 +88,6 @@ Variant Restricted(Variant variant, const Extent& condition) {
 
 // A layer with large weights meets both a few rows and thousands, which want different kernels.
 void ScheduleForAnyRows(Launcher& launcher, const Variant& general) {
-  constexpr int kSomeRows = 64;
   const Extent& rows = general.result.rows.extent;
   Extent served = 0;
   const auto serve = [&](const Extent& is_served, int64_t typical_rows) {
@@ -99,7 +98,8 @@ void ScheduleForAnyRows(Launcher& launcher, const Variant& general) {
   if (CanStream(launcher, general)) {
     serve(launcher.plan.LessEqual(rows, kMostStreamedRows), kMostStreamedRows);
   }
-  serve(launcher.plan.LessEqual(rows, kManyUses), kSomeRows);
+  serve(launcher.plan.LessEqual(rows, 64), 64);
+  serve(launcher.plan.LessEqual(rows, 1024), 512);
   serve(1, general.rows);
 }
 

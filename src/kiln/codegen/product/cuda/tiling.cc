@@ -11,6 +11,8 @@ namespace kiln::cuda {
 namespace {
 
 // The model counts the clocks of one multiprocessor.
+constexpr double kMemoryBytesPerClock = 13;
+constexpr double kShareLostToMemory = 0.8;  // Of the time that a faster tiling would save.
 constexpr double kCacheBytesPerClock = 52;
 constexpr double kSharedBytesPerClock = 128;
 constexpr double kResultsPerClock = 10;
@@ -57,6 +59,9 @@ class Chooser {
 
  private:
   bool is_grouped() const { return request_.unit == Unit::kWarpGroup; }
+  bool computes_for_tensor_cores() const {
+    return request_.is_computed && request_.left.is_narrow();
+  }
 
   std::vector<Tiling> Shapes() const {
     std::vector<Tiling> shapes;
@@ -69,6 +74,8 @@ class Chooser {
     for (const int rows : {128, 64}) {
       for (const int columns : {256, 192, 128, 96, 64, 32, 16, 8}) {
         if (request_.right.is_transposed && columns % 64 != 0) continue;
+        // A short sum is all stores, which come more evenly from one warp group than from two.
+        if (steps_ <= 2 && rows > 64 && request_.columns >= 256) continue;
         shapes.push_back({request_.unit, rows, columns, kStripRows, columns});
       }
     }
@@ -82,12 +89,17 @@ class Chooser {
 
   // How many blocks a multiprocessor wants, to hide their waits.
   int Resident(const Tiling& tiling) const {
-    return is_grouped() || tiling.rows * tiling.columns > 64 * 64 ? 1 : 2;
+    if (is_grouped()) return 1;
+    const int sums = tiling.rows * tiling.columns;
+    if (computes_for_tensor_cores()) return sums > 64 * 128 ? 2 : 3;
+    return sums > 64 * 64 ? 1 : 2;
   }
 
   // Rounding errors of like terms add up, and tensor cores always round toward zero.
   int StepsPerSubtotal(int64_t steps) const {
-    if (!IsFloat(request_.left.dtype) || request_.is_rounded) return 0;
+    constexpr int kLongestRoundedSum = 1 << 15;
+    if (!IsFloat(request_.left.dtype)) return 0;
+    if (request_.is_rounded && steps * depth_ <= kLongestRoundedSum) return 0;
     const int most = (request_.left.is_narrow() ? 1024 : 128) / depth_;
     return steps > most ? most : 0;
   }
@@ -100,8 +112,10 @@ class Chooser {
                               SizeOf(SumType(request_.left)) / 4 *
                               (tiling.steps_per_subtotal > 0 ? 2 : 1);
     const bool needs_room = request_.is_computed || request_.unit == Unit::kScalar;
-    // Sums of f64 leave a large block no room for a second one, which would hide its barriers.
-    if (request_.left.dtype == kF64 && tiling.warps() > 4) return false;
+    // Several small blocks hide each other's barriers, where a large one would have no company.
+    const bool wants_company =
+        request_.left.dtype == kF64 || (computes_for_tensor_cores() && request_.rows <= 64);
+    if (wants_company && tiling.warps() > 4) return false;
     if (sum_registers > 128 || (needs_room && tiling.warp_columns > 32)) return false;
 
     const int stage_bytes = request_.left.Shape(tiling.rows, depth_).bytes() +
@@ -128,6 +142,16 @@ class Chooser {
     return request_.left.is_narrow() ? 16 : 8;
   }
 
+  // The time to read each operand once. Only the copy engine keeps enough in flight to reach
+  // that from few blocks.
+  double ClocksOfMemory() const {
+    if (!is_grouped()) return 0;
+    const auto lines =
+        static_cast<double>(request_.batch) * static_cast<double>(request_.rows + request_.columns);
+    return lines * static_cast<double>(steps_) * kPanelBytes /
+           (kMemoryBytesPerClock * limits_.multiprocessors);
+  }
+
   double Clocks(const Tiling& tiling) const {
     const double rows = std::min<int64_t>(tiling.rows, request_.rows);
     const double columns = std::min<int64_t>(tiling.columns, request_.columns);
@@ -139,14 +163,16 @@ class Chooser {
     const double sharing = shared_rows * (is_scalar ? 3 : 1) * kPanelBytes / kSharedBytesPerClock;
     const double loading = (rows + columns) * kPanelBytes / kCacheBytesPerClock;
     const int64_t waves = CeilDiv(Tiles(tiling) * tiling.parts, limits_.multiprocessors);
-    const int in_flight =
-        (request_.is_computed ? 1 : tiling.stages - 1) * std::min<int64_t>(waves, Resident(tiling));
-    const double step = std::max({multiplying, sharing, loading, kClocksOfLatency / in_flight}) +
+    const double latency =
+        request_.is_computed ? 2 * kClocksOfLatency : kClocksOfLatency / (tiling.stages - 1);
+    const double together = std::min<int64_t>(waves, Resident(tiling));
+    const double step = std::max({multiplying, sharing, loading, latency / together}) +
                         (multiplying + sharing + loading) * kShareNotHidden + kClocksPerStep;
     const double tile = step * static_cast<double>(CeilDiv(steps_, tiling.parts)) +
                         rows * columns / kResultsPerClock + kClocksPerTile;
     const double partials = static_cast<double>(Tiles(tiling)) * tiling.parts * rows * columns;
-    return static_cast<double>(waves) * tile +
+    const double busy = static_cast<double>(waves) * tile;
+    return busy + std::max(ClocksOfMemory() - busy, 0.0) * kShareLostToMemory +
            (tiling.parts > 1 ? kClocksPerLaunch + partials / kPartialsPerClock : 0);
   }
 

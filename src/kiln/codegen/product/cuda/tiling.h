@@ -31,7 +31,7 @@ struct TilingRequest {
   int64_t columns = 1;
   int64_t depth = 1;
   bool is_computed = false;  // Some factor passes through registers.
-  bool is_rounded = false;   // Only narrow floats are stored.
+  bool is_rounded = false;   // See IsRounded.
 };
 
 // The tiling that a simple model of the chip finds fastest.
