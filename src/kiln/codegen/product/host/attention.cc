@@ -17,30 +17,33 @@ namespace {
 using ir::Value;
 
 // Fewer would leave most lanes idle, and their scores take little memory anyway.
-constexpr int64_t kFewestQueries = 12;
+constexpr int64_t kFewestQueries = 4;
 // A multiple of any number of lanes.
 constexpr int64_t kBlockKeys = 96;
 constexpr size_t kMostTurnedLoads = 4;
 
 class HostAttention {
  public:
-  HostAttention(Launcher& launcher, const Attention& attention)
+  // The launch does nothing unless `runs` is 1. `vectors` fixes the queries of a task.
+  HostAttention(Launcher& launcher, const Attention& attention, const Extent& runs,
+                std::optional<int> vectors)
       : launcher_(launcher),
         terms_(launcher.terms),
         plan_(launcher.plan),
         attention_(attention),
+        runs_(runs),
         dtype_(attention.scores.dtype),
         queries_{kMSlot, attention.scores.m},
         keys_{kNSlot, attention.scores.n},
         depth_{kKSlot, attention.scores.k},
         width_{kWidthSlot, attention.width},
-        key_tile_(ChooseTile(plan_.target(), dtype_, kBlockKeys, queries_.extent)),
+        key_tile_(ChooseTile(plan_.target(), dtype_, kBlockKeys, queries_.extent, vectors)),
         value_tile_(
             ChooseTile(plan_.target(), dtype_, width_.extent, queries_.extent, key_tile_.vectors)),
         lanes_(key_tile_.lanes),
         columns_(key_tile_.columns()),
-        key_(Readable(attention.scores.b, depth_, kKSlot)),
-        value_(Readable(attention.values, width_, kNSlot)),
+        prefetch_key_(launcher, attention.scores.b),
+        prefetch_value_(launcher, attention.values),
         score_(WithLanes(launcher, attention.score, queries_, lanes_)),
         mask_(terms_, attention),
         query_packer_(launcher, attention.scores.a, queries_, depth_, key_tile_),
@@ -72,7 +75,7 @@ class HostAttention {
       WriteResults(writer, scope, tile);
     });
     writer.Launch(b_, Format("attention, {} queries by {} keys", columns_, kBlockKeys),
-                  batch * tiles * plan_.Min(width_.extent, 1), keys_.extent * 2);
+                  batch * tiles * plan_.Min(width_.extent, 1), keys_.extent * 2, runs_);
   }
 
  private:
@@ -82,13 +85,6 @@ class HostAttention {
     Packer packer;
     ir::MemoryId memory;
   };
-
-  TermId Readable(TermId term, const SlotExtent& last, int summed_slot) {
-    if (IsStridedLoad(terms_, term, summed_slot)) return term;
-    return StoreOperand(
-        launcher_, term,
-        std::to_array<SlotExtent>({{kBatchSlot, attention_.scores.batch}, keys_, last}));
-  }
 
   void FindTurnedLoads() {
     for (const TermId load : terms_.Find({&attention_.score, 1}, TermKind::kLoad)) {
@@ -156,8 +152,13 @@ class HostAttention {
           Scope at = scope.Nested();
           at.Bind(kKSlot, k);
           at.Bind(kNSlot, Min(key + i, block.end - 1));
-          return at(key_);
+          return at(attention_.scores.b);
         };
+        // One line of the next block a step.
+        Scope ahead = scope.Nested();
+        ahead.Bind(kKSlot, k);
+        ahead.Bind(kNSlot, key + (k & (kMostTileRows - 1)), kBlockKeys);
+        prefetch_key_(ahead);
         tile.Add(element, LoadLine(packed_queries_, k));
       });
       tile.Flush(scores_, (key - block.begin) * columns_, columns_, b_.Bits({kBool}, 1));
@@ -205,7 +206,11 @@ class HostAttention {
       b_.For(block.begin, block.end, 1, [&](Value key) {
         Scope step = scope.Nested();
         step.Bind(kNSlot, key);
-        tile.Add([&](int i) { return AtRow(step, width_, first, i, rows)(value_); },
+        Scope ahead = scope.Nested();
+        ahead.Bind(kNSlot, key, kBlockKeys);
+        ahead.Bind(kWidthSlot, first);
+        prefetch_value_(ahead);
+        tile.Add([&](int i) { return AtRow(step, width_, first, i, rows)(attention_.values); },
                  LoadLine(scores_, key - block.begin));
       });
       for (int j = 0; j < value_tile_.vectors; ++j) {
@@ -245,6 +250,7 @@ class HostAttention {
   Terms& terms_;
   PlanBuilder& plan_;
   const Attention& attention_;
+  const Extent runs_;
   const DType dtype_;
   const SlotExtent queries_;
   const SlotExtent keys_;
@@ -254,8 +260,8 @@ class HostAttention {
   const TileShape value_tile_;
   const int lanes_;
   const int columns_;  // The queries of a task.
-  const TermId key_;
-  const TermId value_;
+  const Prefetcher prefetch_key_;
+  const Prefetcher prefetch_value_;
   const TermId score_;
   const ScoreMask mask_;
   const Packer query_packer_;
@@ -278,8 +284,25 @@ bool HostTakes(const Terms& /*terms*/, const Attention& attention) {
   return !IsBelow(attention.scores.m, kFewestQueries);
 }
 
-void ScheduleOnHost(Launcher& launcher, const Attention& attention) {
-  HostAttention(launcher, attention).Schedule();
+void ScheduleOnHost(Launcher& launcher, const Attention& original) {
+  Attention attention = original;
+  const Product& scores = attention.scores;
+  const auto readable = [&](TermId term, const SlotExtent& last, int summed_slot) {
+    if (IsStridedLoad(launcher.terms, term, summed_slot)) return term;
+    return StoreOperand(
+        launcher, term,
+        std::to_array<SlotExtent>({{kBatchSlot, scores.batch}, {kNSlot, scores.n}, last}));
+  };
+  attention.scores.b = readable(scores.b, {kKSlot, scores.k}, kKSlot);
+  attention.values = readable(attention.values, {kWidthSlot, attention.width}, kNSlot);
+  // Symbolic queries may well be few, as in decoding.
+  Extent has_few = 0;
+  if (!scores.m.IsConstant()) {
+    has_few =
+        launcher.plan.LessEqual(scores.m, LanesFor(launcher.plan.target(), scores.dtype, scores.m));
+  }
+  if (has_few != 0) HostAttention(launcher, attention, has_few, 1).Schedule();
+  HostAttention(launcher, attention, 1 - has_few, std::nullopt).Schedule();
 }
 
 }  // namespace kiln

@@ -97,6 +97,7 @@ class DotProducts {
 
   void SumBlock(const Scope& scope, Value first_column, Span depth) {
     const Span chunks{depth.begin / lanes_, (depth.end + (lanes_ - 1)) / lanes_};
+    const Prefetcher prefetch(launcher_, right_[0]);
     const int64_t at_once = kBlockBytes / plan_.target().vector_bytes();
     b_.For(b_.Int(0), columns_, tile_.vectors, [&](Value column) {
       ForBlocks(b_, chunks, at_once, [&](Span block) {
@@ -112,7 +113,7 @@ class DotProducts {
               Scope next = scope.Nested();
               next.Bind(kNSlot, next_column, j);
               next.BindChunk(chunk + ahead);
-              PrefetchOperand(next, right_[0]);
+              prefetch(next);
             }
           });
           tile.Flush(sums_, row * Pitch() + column * lanes_, Pitch(),

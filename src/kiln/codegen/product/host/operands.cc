@@ -1,6 +1,7 @@
 #include "kiln/codegen/product/host/operands.h"
 
 #include <algorithm>
+#include <bit>
 
 #include "kiln/codegen/fusion/layout_rules.h"
 #include "kiln/codegen/schedule/accesses.h"
@@ -23,21 +24,28 @@ Substitution ToLanes(Launcher& launcher, const SlotExtent& axis, int lanes, int 
               {axis.slot, Chunked(launcher.terms, launcher.plan, length, lanes) * phases + phase}}};
 }
 
+std::optional<TermId> MainLoad(const Launcher& launcher, TermId term) {
+  const Terms& terms = launcher.terms;
+  const std::vector<TermId> loads = terms.Find({&term, 1}, TermKind::kLoad);
+  if (loads.empty()) return std::nullopt;
+  return std::ranges::max(loads, {}, [&](TermId load) {
+    return std::pair(std::popcount(terms.AxesOf(load) & ~AxisBit(kLaneSlot)),
+                     Nominal(launcher.plan.ElementsOf(terms[load].id)));
+  });
+}
+
 }  // namespace
 
 std::optional<int> PhasesAlong(Launcher& launcher, TermId term, const SlotExtent& axis) {
   Terms& terms = launcher.terms;
   const PlanBuilder& plan = launcher.plan;
-  const std::vector<TermId> loads = terms.Find({&term, 1}, TermKind::kLoad);
-  if (loads.empty()) return 1;
-  const TermId largest = std::ranges::max(loads, {}, [&](TermId load) {
-    return std::pair(std::popcount(terms.AxesOf(load)), Nominal(plan.ElementsOf(terms[load].id)));
-  });
+  const std::optional<TermId> load = MainLoad(launcher, term);
+  if (!load) return 1;
   const int lanes = LanesFor(plan.target(), ComputeType(terms[term].dtype), axis.extent);
   for (int phases = 1; phases <= kMostPhases && axis.extent.KnownFactor() % phases == 0;
        phases *= 2) {
     Rewriter to_lanes(terms, ToLanes(launcher, axis, std::min(lanes, 16), phases, 0));
-    const std::optional<LaneWalk> walk = WalkOfLanes(terms, to_lanes(terms[largest].index));
+    const std::optional<LaneWalk> walk = WalkOfLanes(terms, to_lanes(terms[*load].index));
     if (walk) return std::abs(walk->stride) == 1 ? std::optional(phases) : std::nullopt;
   }
   return std::nullopt;
@@ -91,15 +99,17 @@ Scope AtChunk(const Scope& outer, const Extent& length, Value first, int vector,
   return scope;
 }
 
-void PrefetchOperand(Scope& scope, TermId term) {
-  const Terms& terms = scope.terms();
-  std::set<BufferId> asked;
-  for (const TermId load : terms.Find({&term, 1}, TermKind::kLoad)) {
-    // An index that is itself loaded would have to be in range.
-    if (terms.Find({&load, 1}, TermKind::kClamp).empty() && asked.insert(terms[load].id).second) {
-      scope.Prefetch(terms[load].id, terms[load].index, 0);
-    }
-  }
+Prefetcher::Prefetcher(Launcher& launcher, TermId term) {
+  Terms& terms = launcher.terms;
+  const std::optional<TermId> load = MainLoad(launcher, term);
+  // An index that is itself loaded would have to be in range.
+  if (!load || !terms.Find({&*load, 1}, TermKind::kClamp).empty()) return;
+  buffer_ = terms[*load].id;
+  offset_ = terms.ValueOf(Rewriter(terms, {.axes = {{kLaneSlot, 0}}})(terms[*load].index));
+}
+
+void Prefetcher::operator()(Scope& scope) const {
+  if (offset_) scope.builder().Prefetch(scope.builder().Bind(buffer_), scope(*offset_));
 }
 
 Packer::Packer(Launcher& launcher, TermId term, SlotExtent across, SlotExtent depth,

@@ -8,6 +8,8 @@
 // How the host's products read their operands.
 namespace kiln {
 
+inline constexpr int kLineBytes = 64;
+
 // If most of what the term reads is contiguous along the axis: how many neighbouring elements come
 // from one that is stored. That is 2 for 4-bit values in bytes, and otherwise mostly 1.
 std::optional<int> PhasesAlong(Launcher& launcher, TermId term, const SlotExtent& axis);
@@ -28,8 +30,16 @@ Scope AtRow(const Scope& outer, const SlotExtent& axis, ir::Value first, int row
 Scope AtChunk(const Scope& outer, const Extent& length, ir::Value first, int vector,
               int tile_vectors);
 
-// Asks for the lines that the term will read at the scope's position, which may be out of range.
-void PrefetchOperand(Scope& scope, TermId term);
+// Asks for the line that holds most of what a term reads at a position, which may be out of range.
+class Prefetcher {
+ public:
+  Prefetcher(Launcher& launcher, TermId term);
+  void operator()(Scope& scope) const;
+
+ private:
+  BufferId buffer_ = 0;
+  std::optional<TermId> offset_;
+};
 
 // Copies an operand into panels. Each is one tile wide along `across`, and holds one row of vectors
 // for each position along `depth`.

@@ -4,6 +4,7 @@
 #include <algorithm>
 
 #include "kiln/base/format.h"
+#include "kiln/codegen/fusion/layout_rules.h"
 #include "kiln/codegen/product/host/operands.h"
 #include "kiln/codegen/product/host/result_writer.h"
 #include "kiln/codegen/product/host/schedules.h"
@@ -21,6 +22,8 @@ constexpr int64_t kBandRows = 1024;
 constexpr int64_t kShortestBlockRows = 48;
 constexpr int64_t kWidestBlock = 512;
 constexpr int64_t kEnoughTasks = 128;
+// With more, reading b takes too little of the time to be worth hiding.
+constexpr int64_t kMostRowsToPrefetch = 600;
 
 // Half of the smallest second-level cache that is common at the level.
 int64_t PackedBytes(const Target& target) { return target.level >= 4 ? 512 << 10 : 128 << 10; }
@@ -35,6 +38,7 @@ class PackedProduct {
         tile_(ChooseTile(plan_.target(), product.dtype, product.m, product.n)),
         a_(ReadableLeftOperand(launcher, product, runs)),
         packer_(launcher, product.b, {kNSlot, product.n}, {kKSlot, product.k}, tile_),
+        prefetch_(launcher, product.b),
         strips_(plan_.CeilDiv(product.m, tile_.rows)),
         panels_(plan_.CeilDiv(product.n, tile_.columns())),
         bands_(plan_.CeilDiv(product.m, kBandRows)),
@@ -91,22 +95,64 @@ class PackedProduct {
     column_blocks_ = plan_.CeilDiv(panels_, block_panels_);
   }
 
-  // `place` counts through the blocks of columns, the bands, the batches and the parts.
-  void Multiply(const ResultWriter& writer, Value place, Span row_blocks) {
+  struct Place {
+    Span panels;
+    Value band;
+    Value batch;
+    Value part;
+    Span depth;
+  };
+
+  Place PlaceOf(Value number) {
     const auto take = [&](const Extent& count) {
-      return std::exchange(place, place / b_.Int(count)) % b_.Int(count);
+      return std::exchange(number, number / b_.Int(count)) % b_.Int(count);
     };
-    const Value first_panel = take(column_blocks_) * block_panels_;
-    const Span panels{first_panel, Min(first_panel + block_panels_, b_.Int(panels_))};
-    const Value first_block = take(bands_) * b_.Int(row_blocks_);
+    const Value panel = take(column_blocks_) * block_panels_;
+    Place place{.panels = {panel, Min(panel + block_panels_, b_.Int(panels_))},
+                .band = take(bands_),
+                .batch = take(product_.batch),
+                .part = number};
+    place.depth = parts_.Range(b_, place.part, product_.k);
+    return place;
+  }
+
+  // While the last few strips pass over a panel, each asks for some columns of the panel that will
+  // be packed in its place, one line a step. That hides the time of reading b from memory.
+  std::function<void(Value k)> Lookahead(const Place& here, const Place& next, Span block,
+                                         Value strips_left, Value panel) {
+    const bool has_idle_ports = plan_.target().level >= 4 && !product_.m.IsConstant();
+    if (!IsBelow(product_.m, kMostRowsToPrefetch) && !has_idle_ports) return [](Value) {};
+    const int line = kLineBytes / SizeOf(product_.dtype);
+    const Value moves_on = Eq(block.end, here.depth.end);
+    const Value batch = Select(moves_on, next.batch, here.batch);
+    const Value first_panel = Select(moves_on, next.panels.begin, here.panels.begin);
+    const Value first_k = Select(moves_on, next.depth.begin, block.end);
+    const Value is_due = strips_left * line < tile_.columns();
+    const Value column =
+        (first_panel + panel) * tile_.columns() + Select(is_due, strips_left, 0) * line;
+    const Value pace = Select(is_due, b_.Int(-1), 0);
+    return [=, this](Value k) {
+      const Value step = (k - block.begin) & pace;
+      Scope scope(b_, launcher_.terms, 1);
+      scope.Bind(kBatchSlot, batch);
+      scope.Bind(kNSlot, column + (step & (line - 1)));
+      scope.Bind(kKSlot, first_k + step);
+      prefetch_(scope);
+    };
+  }
+
+  void Multiply(const ResultWriter& writer, Value number, Span row_blocks) {
+    const Place here = PlaceOf(number);
+    const Place next = PlaceOf(number + 1);
+    const Span panels = here.panels;
+    const Span depth = here.depth;
     const auto strip_of = [&](Value block) {
-      return (first_block + block) * b_.Int(strips_) / b_.Int(bands_ * row_blocks_);
+      return (here.band * b_.Int(row_blocks_) + block) * b_.Int(strips_) /
+             b_.Int(bands_ * row_blocks_);
     };
     const Span strips{strip_of(row_blocks.begin), strip_of(row_blocks.end)};
     Scope scope(b_, launcher_.terms, tile_.lanes);
-    scope.Bind(kBatchSlot, take(product_.batch));
-    const Value part = place;
-    const Span depth = parts_.Range(b_, part, product_.k);
+    scope.Bind(kBatchSlot, here.batch);
 
     ForBlocks(b_, depth, depth_, [&](Span block) {
       packer_.Pack(scope, packed_, depth_, panels, block);
@@ -114,9 +160,10 @@ class PackedProduct {
         const Value row = strip * tile_.rows;
         const Value sums = (strip - strips.begin) * b_.Int(strip_pitch_);
         b_.For(b_.Int(0), panels.end - panels.begin, 1, [&](Value panel) {
+          const auto lookahead = Lookahead(here, next, block, strips.end - 1 - strip, panel);
           ForBlocks(b_, block, kLongestChain, [&](Span chain) {
             const Value origin = (panel * b_.Int(depth_) - block.begin) * tile_.columns();
-            SumTile(scope, row, chain, origin)
+            SumTile(scope, row, chain, origin, lookahead)
                 .Flush(sums_, sums + panel * tile_.columns(), Width(),
                        Eq(chain.begin, depth.begin));
           });
@@ -127,18 +174,20 @@ class PackedProduct {
             const Value offset = (at - row) * Width() + (chunk - chunks.begin) * tile_.lanes;
             return b_.Load(sums_, sums + offset, tile_.lanes);
           };
-          writer.Write(scope, {row, row + tile_.rows}, chunks, sum, part);
+          writer.Write(scope, {row, row + tile_.rows}, chunks, sum, here.part);
         });
       });
     });
   }
 
   // `origin` is where the panel would hold k = 0.
-  RegisterTile SumTile(const Scope& batch, Value row, Span chain, Value origin) {
+  RegisterTile SumTile(const Scope& batch, Value row, Span chain, Value origin,
+                       const std::function<void(Value)>& lookahead) {
     const RegisterTile tile(b_, product_.dtype, tile_);
     b_.For(chain.begin, chain.end, 1, [&](Value k) {
       Scope step = batch.Nested();
       step.Bind(kKSlot, k);
+      lookahead(k);
       std::vector<Value> right;
       for (int j = 0; j < tile_.vectors; ++j) {
         right.push_back(
@@ -157,6 +206,7 @@ class PackedProduct {
   const TileShape tile_;
   const TermId a_;
   const Packer packer_;
+  const Prefetcher prefetch_;
   const Extent strips_;
   const Extent panels_;
   const Extent bands_;

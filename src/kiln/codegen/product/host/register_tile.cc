@@ -11,8 +11,6 @@ namespace {
 
 using ir::Value;
 
-// Rows that are a power of two apart share a set of the first-level cache, which has eight ways.
-constexpr int kMostRows = 8;
 constexpr int kMostVectors = 4;
 // Two units with a latency of four.
 constexpr double kSumsToHideLatency = 8;
@@ -41,7 +39,8 @@ TileShape ChooseTile(const Target& target, DType dtype, const Extent& rows, cons
   double least = HUGE_VAL;
   for (int width = vectors.value_or(1); width <= vectors.value_or(kMostVectors); ++width) {
     // Beside the sums: a row of b, an element of a, and a product that is not fused.
-    for (int height = 1; height <= kMostRows && (height + 1) * width + 2 <= registers; ++height) {
+    for (int height = 1; height <= kMostTileRows && (height + 1) * width + 2 <= registers;
+         ++height) {
       const double time = Padding(rows, height) * Padding(columns, width * lanes) *
                           std::max(1.0, kSumsToHideLatency / (height * width)) *
                           (1 + kLoadTime / height + kLoadTime / width);

@@ -8,6 +8,9 @@
 
 namespace kiln {
 
+// Rows that are a power of two apart share a set of the first-level cache, which has eight ways.
+inline constexpr int kMostTileRows = 8;
+
 // The part of a result that is summed in registers.
 struct TileShape {
   int rows = 0;

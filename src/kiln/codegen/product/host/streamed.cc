@@ -35,6 +35,7 @@ void MultiplyStreamed(Launcher& launcher, const Product& product, const Extent& 
   const DepthParts parts = DepthParts::Of(plan, k, batch * blocks, kShortestPart, kLongestPart);
   const TermId a = ReadableLeftOperand(launcher, product, runs);
   const TermId lines = WithLanes(launcher, right, {kNSlot, n}, lanes);
+  const Prefetcher prefetch(launcher, lines);
   const ResultWriter writer(launcher, epilogue, batch, m * runs, {kNSlot, n}, lanes, parts.count);
 
   KernelBuilder b(plan);
@@ -62,7 +63,7 @@ void MultiplyStreamed(Launcher& launcher, const Product& product, const Extent& 
           line.push_back(chunk(lines));
           Scope ahead = chunk.Nested();
           ahead.Bind(kKSlot, at, kLinesAtOnce);
-          PrefetchOperand(ahead, lines);
+          prefetch(ahead);
         }
         registers.Add([&](int i) { return AtRow(step, {kMSlot, m}, row, i, rows)(a); }, line);
       });

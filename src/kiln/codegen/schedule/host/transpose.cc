@@ -1,6 +1,8 @@
 // A task turns a tile of each crossing load in its own scratch, and then streams through the tile
 // as any map does.
 
+#include <algorithm>
+#include <bit>
 #include <memory>
 
 #include "kiln/base/format.h"
@@ -136,19 +138,23 @@ class TransposeSchedule {
 
 }  // namespace
 
-// Interleaves halves log2(lanes) times.
+// Interleaves halves log2(lanes) times. As a loop, that takes LLVM a quarter of the time.
 Tuple Turn(Tuple square) {
   const int count = square.size();
-  for (int round = 1; round < count; round *= 2) {
-    Tuple next;
+  ir::Builder& b = square[0].builder();
+  std::vector<ir::Variable> rows;
+  for (const Value row : square) rows.push_back(b.Var(row));
+  const auto read_rows = [&] { std::ranges::transform(rows, square.begin(), &ir::Variable::Get); };
+  b.For(0, std::countr_zero(square.size()), 1, [&](Value /*round*/) {
+    read_rows();
     for (int i = 0; i < count; ++i) {
       std::vector<int> lanes(count);
       for (int lane = 0; lane < count; ++lane)
         lanes[lane] = (i % 2 * count + lane) / 2 + lane % 2 * count;
-      next.push_back(Shuffle(std::array{square[i / 2], square[i / 2 + count / 2]}, lanes));
+      rows[i].Set(Shuffle(std::array{square[i / 2], square[i / 2 + count / 2]}, lanes));
     }
-    square = std::move(next);
-  }
+  });
+  read_rows();
   return square;
 }
 
