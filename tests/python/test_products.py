@@ -390,7 +390,7 @@ def divided(s):
 
 
 def scaled(s):
-    e = (s - s.max(-1).maximum(-INF).unsqueeze(2)).exp()
+    e = (-s.max(-1).maximum(-INF).unsqueeze(2) + s).exp()
     return e.sum(-1, keepdim=True).recip() * e
 
 

@@ -148,6 +148,16 @@ class AttentionMatcher {
     return operands ? std::optional((*operands)[0]) : std::nullopt;
   }
 
+  // As OperandsOf(), for a difference that may also be spelled a + -b.
+  std::optional<Pair> Difference(std::optional<TermId> id) const {
+    if (const std::optional<Pair> sum = OperandsOf(id, Op::kAdd)) {
+      for (const int side : {0, 1}) {
+        if (const auto b = OperandOf((*sum)[side], Op::kNeg)) return Pair{(*sum)[1 - side], *b};
+      }
+    }
+    return OperandsOf(id, Op::kSub);
+  }
+
   bool IsConstant(TermId term, double value) const {
     const std::optional<Number> number = terms_.AsConstant(term);
     return number && ToDouble(*number) == value;
@@ -157,7 +167,7 @@ class AttentionMatcher {
   std::optional<TermId> Checked(const std::optional<Pair>& centred, std::optional<TermId> sum) {
     if (!centred || !sum) return std::nullopt;
     auto [x, highest] = *centred;
-    if (OperandsOf(OperandOf(Folded(*sum, Monoid::kAdd), Op::kExp), Op::kSub) != centred) {
+    if (Difference(OperandOf(Folded(*sum, Monoid::kAdd), Op::kExp)) != centred) {
       return std::nullopt;
     }
     if (const std::optional<Pair> both = OperandsOf(highest, Op::kMaximum)) {
@@ -169,7 +179,7 @@ class AttentionMatcher {
   }
 
   std::optional<TermId> SoftmaxOperand(TermId weight) {
-    const auto centred = [&](TermId exp) { return OperandsOf(OperandOf(exp, Op::kExp), Op::kSub); };
+    const auto centred = [&](TermId exp) { return Difference(OperandOf(exp, Op::kExp)); };
     if (const std::optional<Pair> quotient = OperandsOf(weight, Op::kDiv)) {
       return Checked(centred((*quotient)[0]), (*quotient)[1]);
     }
@@ -187,7 +197,7 @@ class AttentionMatcher {
       if (x) return x;
     }
     if (!exponent) return std::nullopt;
-    return Checked(OperandsOf((*exponent)[0], Op::kSub), OperandOf((*exponent)[1], Op::kLog));
+    return Checked(Difference((*exponent)[0]), OperandOf((*exponent)[1], Op::kLog));
   }
 
   std::optional<TermId> Inverted(TermId term) const {

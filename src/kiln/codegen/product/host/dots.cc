@@ -13,7 +13,7 @@ namespace {
 using ir::Value;
 
 // A tile's block of b stays in the first-level cache while all rows pass over it.
-constexpr int64_t kBlockBytes = 2048;
+constexpr int64_t kBlockBytes = 1024;
 constexpr int64_t kShortestPart = 4096;
 
 // Lane i of the result is the sum of the lanes of vectors[i]. There are as many as lanes.

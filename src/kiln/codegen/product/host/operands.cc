@@ -128,19 +128,53 @@ void Packer::Pack(const Scope& outer, ir::MemoryId memory, const Extent& capacit
   const auto place = [&](Value panel, Value at) {
     return ((panel - panels.begin) * b.Int(capacity) + (at - depth.begin)) * tile_.columns();
   };
-  if (!phases_) {
-    b.For(depth.begin, depth.end, 1, [&](Value at) {
-      Scope line = outer.Nested();
-      line.Bind(depth_.slot, at);
-      b.For(panels.begin, panels.end, 1, [&](Value panel) {
-        for (int j = 0; j < tile_.vectors; ++j) {
-          Scope scope = AtChunk(line, across_.extent, panel * tile_.vectors, j, tile_.vectors);
-          b.Store(memory, place(panel, at) + j * tile_.lanes, Splat(scope(reads_[0]), tile_.lanes));
-        }
-      });
-    });
-    return;
+  const Terms& terms = outer.terms();
+  const auto varies_by_lane = [&](TermId id) {
+    return (terms.AxesOf(id) & AxisBit(kLaneSlot)) != 0;
+  };
+  if (phases_) {
+    TurnSquares(outer, memory, place, panels, depth);
+  } else if (std::ranges::any_of(terms.Find(reads_, TermKind::kQuotient), varies_by_lane)) {
+    CopyChunks(outer, memory, place, panels, depth);
+  } else {
+    CopyLines(outer, memory, place, panels, depth);
   }
+}
+
+// Where the lanes' positions take divisions, as a convolution's windows do, each is made only once.
+void Packer::CopyChunks(const Scope& outer, ir::MemoryId memory, const Place& place, Span panels,
+                        Span depth) const {
+  KernelBuilder& b = outer.builder();
+  b.For(panels.begin * tile_.vectors, panels.end * tile_.vectors, 1, [&](Value chunk) {
+    Scope lanes = AtChunk(outer, across_.extent, chunk, 0, tile_.vectors);
+    lanes.Hoist(reads_, /*with_loads=*/false);
+    b.For(depth.begin, depth.end, 1, [&](Value at) {
+      Scope line = lanes.Nested();
+      line.Bind(depth_.slot, at);
+      b.Store(memory, place(chunk / tile_.vectors, at) + chunk % tile_.vectors * tile_.lanes,
+              Splat(line(reads_[0]), tile_.lanes));
+    });
+  });
+}
+
+void Packer::CopyLines(const Scope& outer, ir::MemoryId memory, const Place& place, Span panels,
+                       Span depth) const {
+  KernelBuilder& b = outer.builder();
+  b.For(depth.begin, depth.end, 1, [&](Value at) {
+    Scope line = outer.Nested();
+    line.Bind(depth_.slot, at);
+    b.For(panels.begin, panels.end, 1, [&](Value panel) {
+      for (int j = 0; j < tile_.vectors; ++j) {
+        Scope scope = AtChunk(line, across_.extent, panel * tile_.vectors, j, tile_.vectors);
+        b.Store(memory, place(panel, at) + j * tile_.lanes, Splat(scope(reads_[0]), tile_.lanes));
+      }
+    });
+  });
+}
+
+void Packer::TurnSquares(const Scope& outer, ir::MemoryId memory, const Place& place, Span panels,
+                         Span depth) const {
+  KernelBuilder& b = outer.builder();
   const Value last_chunk = b.Int(b.plan().CeilDiv(across_.extent, tile_.lanes) - 1);
   b.For(panels.begin, panels.end, 1, [&](Value panel) {
     b.For(b.Int(0), tile_.vectors, 1, [&](Value j) {

@@ -55,6 +55,15 @@ class Packer {
             Span depth) const;
 
  private:
+  // Where a panel's row at a depth goes.
+  using Place = std::function<ir::Value(ir::Value panel, ir::Value at)>;
+
+  void CopyLines(const Scope& outer, ir::MemoryId memory, const Place& place, Span panels,
+                 Span depth) const;
+  void CopyChunks(const Scope& outer, ir::MemoryId memory, const Place& place, Span panels,
+                  Span depth) const;
+  void TurnSquares(const Scope& outer, ir::MemoryId memory, const Place& place, Span panels,
+                   Span depth) const;
   // Calls `store` for each vector of a square of the operand, with its distance along the depth.
   void TurnSquare(const Scope& chunk, ir::Value first_row,
                   const std::function<void(ir::Value, ir::Value)>& store) const;

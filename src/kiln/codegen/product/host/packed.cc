@@ -25,8 +25,13 @@ constexpr int64_t kEnoughTasks = 128;
 // With more, reading b takes too little of the time to be worth hiding.
 constexpr int64_t kMostRowsToPrefetch = 600;
 
+constexpr int64_t kMostRowsForSmallBlocks = 200;
+constexpr int64_t kSmallBlockBytes = 128 << 10;
+
 // Half of the smallest second-level cache that is common at the level.
-int64_t PackedBytes(const Target& target) { return target.level >= 4 ? 512 << 10 : 128 << 10; }
+int64_t PackedBytes(const Target& target) {
+  return target.level >= 4 ? 512 << 10 : kSmallBlockBytes;
+}
 
 class PackedProduct {
  public:
@@ -83,8 +88,12 @@ class PackedProduct {
   // Wide blocks read a less often. Narrow ones give each thread more rows for what it packs.
   void ChooseBlocks() {
     constexpr double kEnoughColumnBlocks = 16;
-    const int64_t elements = PackedBytes(plan_.target()) / SizeOf(product_.dtype);
-    const int64_t deepest = std::max<int64_t>(elements / 128, 512);
+    // With few rows, the block that is being fetched should fit beside the packed one.
+    const int64_t bytes = IsBelow(product_.m, kMostRowsForSmallBlocks)
+                              ? kSmallBlockBytes
+                              : PackedBytes(plan_.target());
+    const int64_t elements = bytes / SizeOf(product_.dtype);
+    const int64_t deepest = std::max(elements / 128, kLongestChain);
     const int64_t depth =
         std::clamp(parts_.length.AsConstant().value_or(deepest), int64_t{1}, deepest);
     depth_ = plan_.CeilDiv(depth, packer_.step()) * packer_.step();

@@ -10,9 +10,8 @@
 namespace kiln {
 namespace {
 
-// Up to these, packing b costs more than it saves.
-constexpr int64_t kMostDotRows = 32;
-constexpr int64_t kMostStreamedRows = 16;
+// Up to this, packing b costs more than it saves.
+constexpr int64_t kFewRows = 32;
 // Shorter dot products would spend most of their time adding up lanes.
 constexpr int64_t kShortestDot = 64;
 constexpr int kDotTileRows = 4;
@@ -67,7 +66,7 @@ void ScheduleOnHost(Launcher& launcher, const Product& original) {
   Extent has_few_rows = 0;
   const std::optional<int> phases = PhasesAlong(launcher, product.b, {kKSlot, product.k});
   if (phases && !IsBelow(product.k, kShortestDot)) {
-    has_few_rows = plan.LessEqual(m, kMostDotRows);
+    has_few_rows = plan.LessEqual(m, kFewRows);
     // One row of a tile of four is still as fast as memory, unless b has to be computed.
     const bool is_plain = launcher.terms[product.b].kind == TermKind::kLoad;
     const Extent has_one_row = is_plain ? 0 : plan.LessEqual(m, 1);
@@ -77,7 +76,7 @@ void ScheduleOnHost(Launcher& launcher, const Product& original) {
                      EvenTileRows(m, kDotTileRows));
     }
   } else if (PhasesAlong(launcher, product.b, {kNSlot, product.n}) == 1) {
-    has_few_rows = plan.LessEqual(m, kMostStreamedRows);
+    has_few_rows = plan.LessEqual(m, kFewRows);
     if (has_few_rows != 0) MultiplyStreamed(launcher, product, has_few_rows);
   }
   if (has_few_rows != 1) MultiplyPacked(launcher, product, 1 - has_few_rows);
