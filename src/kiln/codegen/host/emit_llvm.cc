@@ -53,6 +53,9 @@ void Emitter::Run() {
   function_->addFnAttr("probe-stack", "inline-asm");
   function_->addFnAttr("prefer-vector-width", "512");
   function_->addFnAttr("min-legal-vector-width", "512");
+  // LLVM would not align the stack for spills alone, and most would then straddle cache lines.
+  function_->addFnAttr(llvm::Attribute::getWithStackAlignment(module_.getContext(),
+                                                              llvm::Align(target_.vector_bytes())));
 
   builder_.SetInsertPoint(NewBlock());
   llvm::BasicBlock* body = NewBlock();
