@@ -54,7 +54,10 @@ class EventBuilder:
         if isinstance(value, numbers.Real):
             return self._emit("real_constant", value=float(value))
         if not isinstance(value, numbers.Complex):
-            raise InvalidError(f"{value!r} is neither a number nor a term of this builder")
+            raise InvalidError(
+                f"{value!r} is neither a number nor a term of this builder: "
+                "data comes from column(), and arrays from vector() and matrix()"
+            )
         parts = [float(value.real), float(value.imag)]
         return self._emit("complex_constant", value=parts) if parts[1] else self.complex(*parts)
 
@@ -104,7 +107,7 @@ class EventBuilder:
         value: Operand,
         reduce: Reduce | None = None,
         weights: Term | None = None,
-        gradient: Iterable[Term] | None = None,
+        gradient: Term | Iterable[Term] | None = None,
     ) -> None:
         """The value at each event, or with `reduce` its sum, weighted by the column `weights`.
 
@@ -116,7 +119,8 @@ class EventBuilder:
         if weights is not None:
             output["weights"] = self._slot(weights)
         if gradient is not None:
-            output["gradient"] = [self._field(p, "parameter", "index") for p in gradient]
+            parameters = [gradient] if isinstance(gradient, Term) else gradient
+            output["gradient"] = [self._field(p, "parameter", "index") for p in parameters]
         self._outputs.append(output)
 
     def to_dict(self) -> dict[str, Any]:
@@ -133,7 +137,24 @@ class EventBuilder:
         return Term(self, len(self._instructions) - 1, shape)
 
     def _binary(self, fn: str, lhs: Operand, rhs: Operand) -> Term:
-        return self._emit("binary", fn=fn, lhs=self.term(lhs).number, rhs=self.term(rhs).number)
+        a, b = self.term(lhs), self.term(rhs)
+        if a.shape and b.shape and a.shape != b.shape:
+            raise InvalidError(f"cannot {fn} shapes {a.shape} and {b.shape} element by element")
+        if shape := a.shape or b.shape:
+            return self._tabulate(
+                shape, lambda at: self._binary(fn, *(x[at] if x.shape else x for x in (a, b)))
+            )
+        return self._emit("binary", fn=fn, lhs=a.number, rhs=b.number)
+
+    def _unary(self, x: Term, **fields: Any) -> Term:
+        if x.shape:
+            return self._tabulate(x.shape, lambda at: self._unary(x[at], **fields))
+        return self._emit("unary", input=x.number, **fields)
+
+    def _tabulate(self, shape: tuple[int, ...], element: Callable[[tuple[int, ...]], Term]) -> Term:
+        if len(shape) == 1:
+            return self.vector(element((i,)) for i in range(shape[0]))
+        return self.matrix([element((i, j)) for j in range(shape[1])] for i in range(shape[0]))
 
     def _numbers(self, operands: Iterable[Operand]) -> list[int]:
         return [self.term(operand).number for operand in operands]
@@ -150,7 +171,7 @@ class EventBuilder:
 
 
 def _unary(fn: str) -> Callable[[Term], Term]:
-    return lambda x: x.builder._emit("unary", fn=fn, input=x.number)
+    return lambda x: x.builder._unary(x, fn=fn)
 
 
 def _operators(fn: str) -> tuple[Callable[[Term, Operand], Term], ...]:
@@ -158,7 +179,7 @@ def _operators(fn: str) -> tuple[Callable[[Term, Operand], Term], ...]:
 
 
 class Term:
-    """A value at each event: a scalar, a vector or a matrix."""
+    """A value at each event: a scalar, a vector or a matrix. All but @ goes element by element."""
 
     __array_ufunc__ = None  # So that a NumPy number on the left defers to us.
 
@@ -184,7 +205,7 @@ class Term:
     def __pow__(self, exponent: int) -> Term:
         if not isinstance(exponent, numbers.Real) or exponent % 1 != 0:
             raise InvalidError("an exponent is a whole number; for others use sqrt, or exp and log")
-        return self.builder._emit("unary", fn="pow_i", input=self.number, exponent=int(exponent))
+        return self.builder._unary(self, fn="pow_i", exponent=int(exponent))
 
     def __matmul__(self, other: Term) -> Term:
         """Between two vectors, this conjugates neither."""
@@ -200,10 +221,13 @@ class Term:
             raise TypeError("a scalar term has no length")
         return self.shape[0]
 
+    def __abs__(self) -> Term:
+        raise InvalidError("a term has no abs(): its squared magnitude is norm_sqr()")
+
     def __bool__(self) -> bool:
         raise TypeError("a term has no truth value: it is only known when the kernel runs")
 
-    def __getitem__(self, index: int | tuple[int, int]) -> Term:
+    def __getitem__(self, index: int | tuple[int, ...]) -> Term:
         indices = index if isinstance(index, tuple) else (index,)
         if len(indices) != len(self.shape):
             raise TypeError(f"a term of shape {self.shape} takes {len(self.shape)} indices")

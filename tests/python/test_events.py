@@ -141,6 +141,39 @@ def test_a_zero_keeps_its_sign_on_the_way_to_a_cut(run):
     assert_allclose(quotient.imag, -np.pi)
 
 
+def test_arithmetic_on_vectors_and_matrices_goes_element_by_element(rng):
+    k, p = random_complex(rng, 20, 2, 2), random_complex(rng, 20, 2)
+    e = kiln.EventBuilder()
+    matrix, vector = e.column("k", "c128", [2, 2]), e.column("p", "c128", [2])
+    e.output("f", e.solve(e.matrix(np.eye(2)) - 1j * matrix, 2 / vector.conj()) ** 2)
+    expected = np.linalg.solve(np.eye(2) - 1j * k, 2 / p.conj()[..., None])[..., 0] ** 2
+    assert_allclose(kiln.compile(e)(k, p)[0], expected, rtol=1e-12)
+    with pytest.raises(kiln.InvalidError, match="element by element"):
+        matrix + vector
+
+
+@pytest.mark.parametrize("events", [1, 7, 8, 4096, 4099])
+def test_lanes_past_the_last_event_neither_count_nor_fault(run, rng, events):
+    x = rng.uniform(1, 2, events)
+    e = kiln.EventBuilder()
+    p = e.parameter()
+    e.output("nll", p * e.column("x"), "nll")
+    e.output("count", p, "sum", gradient=p)
+    nll, count = run(e, x, scalars=[3])
+    assert_allclose(nll, -np.log(3 * x).sum(), rtol=1e-13)
+    assert count == [events]
+
+
+@pytest.mark.parametrize(("precision", "dtype"), [("f32", np.float32), ("f64", np.float64)])
+def test_a_complex_divisor_may_have_any_normal_norm(run, rng, precision, dtype):
+    limits = np.finfo(dtype)
+    sizes = np.geomspace(np.sqrt(float(limits.tiny)) * 1.5, np.sqrt(float(limits.max)) / 1.01, 9999)
+    z = (sizes * np.exp(1j * rng.uniform(0, 7, len(sizes)))).astype(np.result_type(dtype, 1j))
+    e = kiln.EventBuilder(precision)
+    e.output("inverse", 1 / e.column("z", f"c{8 * z.itemsize}"))
+    assert_allclose(run(e, z)[0], 1 / z.astype(np.clongdouble), rtol=8 * limits.eps)
+
+
 def test_strided_columns(rng):
     table, matrices = rng.random((50, 3)), random_complex(rng, 2, 3, 100).T[::2]
     e = kiln.EventBuilder()

@@ -63,6 +63,7 @@ Complex operator-(const Complex& z) { return {-z.re, -z.im, z.zeros}; }
 Complex operator-(const Complex& a, const Complex& b) { return a + -b; }
 Complex Conj(const Complex& z) { return {z.re, -z.im, z.zeros}; }
 Expr NormSqr(const Complex& z) { return RealDot(z, z); }
+Expr InverseOfNorm(Expr norm) { return Apply(NodeOp::kInverseOfNorm, {norm}); }
 
 Complex operator+(const Complex& a, const Complex& b) {
   const Zeros zeros = Join(a, b);
@@ -90,12 +91,12 @@ Complex Reciprocal(const Complex& z) {
   const Expr one = z.re.Constant(1);
   if (z.im.IsConstant(0)) return Complex::FromReal(one / z.re);
   if (z.re.IsConstant(0)) return {z.re, -(one / z.im)};
-  return Conj(z) * (one / NormSqr(z));
+  return Conj(z) * InverseOfNorm(NormSqr(z));
 }
 
 Complex ExactRatio(const Complex& a, const Complex& b, Expr norm_of_b) {
   if (Join(a, b) == Zeros::kSigned) return a / b;
-  const Expr scale = norm_of_b.Constant(1) / norm_of_b;
+  const Expr scale = InverseOfNorm(norm_of_b);
   const Expr im = LooseMul(LooseAdd(UnfusedMul(a.im, b.re), -UnfusedMul(a.re, b.im)), scale);
   const Expr dot = RealDot(a, b);
   if (dot.IsConstant(0)) return {dot, im};

@@ -39,6 +39,7 @@ Complex operator/(const Complex& a, const Complex& b);
 Complex Conj(const Complex& z);
 Complex Reciprocal(const Complex& z);
 Expr NormSqr(const Complex& z);
+Expr InverseOfNorm(Expr norm);
 // a / b, and exactly 1 if they are equal, for less than a division.
 Complex ExactRatio(const Complex& a, const Complex& b, Expr norm_of_b);
 Complex Select(Expr condition, const Complex& then, const Complex& otherwise);

@@ -1,5 +1,5 @@
 #include <algorithm>
-#include <cstdlib>
+#include <bit>
 
 #include "kiln/base/format.h"
 #include "kiln/codegen/event/stages.h"
@@ -10,11 +10,13 @@ namespace {
 using ir::Value;
 
 constexpr int kWarp = 32;
-constexpr int kThreads = 128;
+constexpr int kLeastThreads = 128;
 constexpr int kTotalThreads = 512;
 constexpr int kRegistersPerMultiprocessor = 65'536;
-constexpr int kSpareRegisters = 32;  // For addresses, and the insides of divisions and functions.
+constexpr int kSpareRegisters = 30;  // For addresses, and the insides of divisions and functions.
 constexpr int kSumsAtOnce = 16;
+constexpr int kPartialsInFlight = 12;
+constexpr int64_t kMostTotalsInShared = 4096;
 constexpr size_t kMostInputsLoadedAhead = 4;
 constexpr int64_t kMostWorkspaceBytes = int64_t{512} << 20;
 
@@ -24,7 +26,8 @@ int64_t PeakRegisters(const ExprGraph& graph, const Pass& pass) {
   for (const NodeId id : pass.nodes) {
     const Node& node = graph[id];
     if (node.IsEffect() || node.IsArray()) continue;  // These take their operands at once.
-    for (const NodeId operand : node.operands) {
+    for (NodeId operand : node.operands) {
+      if (graph[operand].op == NodeOp::kNeg) operand = graph[operand].operands[0];
       if (graph[operand].stage == Stage::kEvent) last_uses[operand] = id;
     }
   }
@@ -39,14 +42,18 @@ int64_t PeakRegisters(const ExprGraph& graph, const Pass& pass) {
   return peak + 2 * std::ssize(pass.sums);
 }
 
-int BlocksPerMultiprocessor(const EventProgram& program, const SmLimits& limits) {
-  if (getenv("EV_BLOCKS")) return atoi(getenv("EV_BLOCKS"));  // TUNING
+// As many threads as fit in a multiprocessor's registers. Large blocks leave fewer partial sums.
+ir::BlockShape ChooseBlock(const EventProgram& program, const SmLimits& limits) {
   int64_t registers = 0;
   for (const Pass& pass : program.passes()) {
     registers = std::max(registers, PeakRegisters(program.graph(), pass));
   }
-  const int64_t fit = kRegistersPerMultiprocessor / kThreads / (registers + kSpareRegisters);
-  return std::clamp<int64_t>(fit, 2, std::min(8, limits.threads_per_multiprocessor / kThreads));
+  registers -= registers / 8;  // The assembler finds a tighter order.
+  const int most = std::min(8, limits.threads_per_multiprocessor / kLeastThreads);
+  const int64_t fit = kRegistersPerMultiprocessor / kLeastThreads / (registers + kSpareRegisters);
+  const int small_blocks = std::clamp<int64_t>(fit, 2, most);
+  if (small_blocks == 3) return {kLeastThreads, small_blocks};
+  return {2 * kLeastThreads, small_blocks / 2};
 }
 
 Value SumOfThreads(KernelBuilder& kernel, Value value, int threads) {
@@ -63,14 +70,15 @@ class CudaSchedule {
         plan_(parts.plan),
         program_(parts.program),
         events_(program_.kernel().EventCount()),
-        workspace_size_(WorkspaceSize(program_) * kThreads),
-        resident_blocks_(BlocksPerMultiprocessor(program_, plan_.target().sm_limits())),
-        most_blocks_(resident_blocks_ * plan_.target().sm_limits().multiprocessors) {
+        block_(ChooseBlock(program_, plan_.target().sm_limits())),
+        workspace_size_(WorkspaceSize(program_) * block_.threads),
+        most_blocks_(block_.blocks_per_multiprocessor *
+                     plan_.target().sm_limits().multiprocessors) {
     if (workspace_size_ > 0) {
       const int64_t bytes = workspace_size_ * SizeOf(program_.kernel().precision);
       most_blocks_ = std::clamp<int64_t>(kMostWorkspaceBytes / bytes, 1, most_blocks_);
     }
-    blocks_ = plan_.Min(plan_.CeilDiv(events_, kThreads), most_blocks_);
+    blocks_ = plan_.Min(plan_.CeilDiv(events_, block_.threads), most_blocks_);
     partials_ = plan_.AddTemporary(kF64, program_.sum_count() * most_blocks_);
   }
 
@@ -83,36 +91,47 @@ class CudaSchedule {
       // Local memory would be reserved for every thread that the GPU can hold, and for good.
       const BufferId buffer =
           plan_.AddTemporary(program_.kernel().precision, blocks_ * workspace_size_);
-      workspace = {kernel.Bind(buffer), ThreadOffset(kernel, workspace_size_), kThreads};
+      workspace = {kernel.Bind(buffer), ThreadOffset(kernel, workspace_size_), block_.threads};
     }
     const int64_t staged_sums = std::min<int64_t>(program_.sum_count(), kSumsAtOnce);
-    if (staged_sums > 0) staged_ = kernel.Shared(kF64, staged_sums * kThreads);
+    if (staged_sums > 0) staged_ = kernel.Shared(kF64, staged_sums * block_.threads);
     for (const Pass& pass : program_.passes()) {
       const PassEmitter emitter(kernel, parts_, pass, 1);
       EmitLoop(pass, emitter, invariants, workspace);
       StorePartials(kernel, emitter.Finish(), pass.first_sum);
     }
-    const std::string schedule = Format("events, one a thread, {} passes, {} sums",
-                                        program_.passes().size(), program_.sum_count());
-    plan_.AddLaunch(kernel, {schedule, blocks_, 0, {kThreads, resident_blocks_}});
+    const std::string schedule =
+        Format("events, one a thread, {} threads a multiprocessor, {} passes, {} sums",
+               block_.threads * block_.blocks_per_multiprocessor, program_.passes().size(),
+               program_.sum_count());
+    plan_.AddLaunch(kernel, {schedule, blocks_, 0, block_});
   }
 
-  // One block, in which a warp takes one sum at a time.
+  // One block, in which a team of threads takes one sum at a time.
   void AddTotalKernel() {
     KernelBuilder kernel(plan_);
-    const int64_t count = program_.sum_count();
-    const ir::MemoryId totals = kernel.Bind(plan_.AddTemporary(kF64, count));
-    const Value thread = ir::Convert(kernel.Thread(), kI64);
-    const Value lane = thread & (kWarp - 1);
-    const int threads = std::clamp<int64_t>(count * kWarp, kWarp, kTotalThreads);
-    kernel.For(thread / kWarp, count, threads / kWarp, [&](Value number) {
-      Value sum = kernel.Constant(kF64, 0.0);
-      for (int64_t first = 0; first < most_blocks_; first += kWarp) {
-        const Value block = lane + first;
-        sum = sum + kernel.Load(kernel.Bind(partials_), number * most_blocks_ + block, 1,
-                                {block < kernel.Int(blocks_)});
-      }
-      kernel.Store(totals, number, SumOfThreads(kernel, sum, kWarp), {ir::Eq(lane, 0)});
+    const int64_t count = std::max<int64_t>(program_.sum_count(), 1);
+    const ir::MemoryId totals = count <= kMostTotalsInShared
+                                    ? kernel.Shared(kF64, count)
+                                    : kernel.Bind(plan_.AddTemporary(kF64, count));
+    const int team = std::clamp<int>(kTotalThreads / std::bit_ceil<uint64_t>(count), 8, kWarp);
+    const int threads = std::min<int64_t>((count * team + kWarp - 1) & -kWarp, kTotalThreads);
+    const Value thread = kernel.Thread();
+    const Value member = thread & (team - 1);
+    const Value blocks = kernel.Int(blocks_, kI32);
+    kernel.For(0, program_.sum_count(), threads / team, [&](Value first_sum) {
+      const Value number = first_sum + thread / team;
+      const Value row = ir::Convert(ir::Min(number, count - 1), kI64) * most_blocks_;
+      const ir::Variable sum = kernel.Var(kernel.Constant(kF64, 0.0));
+      kernel.For(member, blocks, team * kPartialsInFlight, [&](Value first) {
+        for (int i = 0; i < kPartialsInFlight; ++i) {
+          sum.Set(sum.Get() + kernel.Load(kernel.Bind(partials_),
+                                          row + ir::Convert(first, kI64) + i * team, 1,
+                                          {first + i * team < blocks}));
+        }
+      });
+      kernel.Store(totals, number, SumOfThreads(kernel, sum.Get(), team),
+                   {ir::Eq(member, 0) & (number < count)});
     });
     kernel.Barrier();
     kernel.If(ir::Eq(thread, 0), [&] { EmitTotals(kernel, parts_, totals); });
@@ -131,16 +150,15 @@ class CudaSchedule {
       if (program_.graph()[id].op == NodeOp::kInput) inputs.push_back(id);
     }
     if (inputs.size() > kMostInputsLoadedAhead) inputs.clear();
-    if (getenv("EV_NOAHEAD")) inputs.clear();  // TUNING
     return inputs;
   }
 
   void EmitLoop(const Pass& pass, const PassEmitter& emitter, const InvariantReader& invariants,
                 const Workspace& workspace) const {
     KernelBuilder& kernel = invariants.kernel();
-    const Value first = ThreadOffset(kernel, kThreads);
+    const Value first = ThreadOffset(kernel, block_.threads);
     const Value end = kernel.Int(events_);
-    const Value step = kernel.Int(blocks_ * kThreads);
+    const Value step = kernel.Int(blocks_ * block_.threads);
     // Shuffles need whole warps, even past the last event.
     const bool whole_warps = SubgroupWidth(program_) > 1;
 
@@ -157,33 +175,34 @@ class CudaSchedule {
         held.first.Set(re);
         held.second.Set(im ? im : re);
       }
-      emitter.EmitEvents({kernel, event, 1, whole_warps ? end : Value()}, invariants.Anchored(),
-                         workspace, loaded);
+      const EventWindow events(kernel, event, 1, whole_warps ? end : Value());
+      emitter.EmitEvents(events, events.mask(), invariants.Anchored(event), workspace, loaded);
     });
   }
 
   // Transposed through shared memory: far less code than a tree of shuffles for each sum.
   void StorePartials(KernelBuilder& kernel, const std::vector<Value>& sums,
                      int64_t first_sum) const {
-    constexpr int kTeam = kThreads / kSumsAtOnce;
+    const int team = block_.threads / kSumsAtOnce;
     const Value thread = kernel.Thread();
-    const Value own_sum = thread / kTeam;
+    const Value own_sum = thread / team;
     for (int first = 0; first < std::ssize(sums); first += kSumsAtOnce) {
       const int count = std::min<int64_t>(kSumsAtOnce, std::ssize(sums) - first);
       kernel.Barrier();
-      for (int i = 0; i < count; ++i) kernel.Store(staged_, thread + i * kThreads, sums[first + i]);
+      for (int i = 0; i < count; ++i)
+        kernel.Store(staged_, thread + i * block_.threads, sums[first + i]);
       kernel.Barrier();
-      const Value row = ir::Min(own_sum, count - 1) * kThreads;
+      const Value row = ir::Min(own_sum, count - 1) * block_.threads;
       const ir::Variable sum = kernel.Var(kernel.Constant(kF64, 0.0));
       // Each team starts at its own column, which keeps teams off each other's banks.
       const auto add = [&](Value column) {
-        sum.Set(sum.Get() + kernel.Load(staged_, row + ((thread + column) & (kThreads - 1))));
+        sum.Set(sum.Get() + kernel.Load(staged_, row + ((thread + column) & (block_.threads - 1))));
       };
-      kernel.For(0, kThreads, kTeam, add, 4);
+      kernel.For(0, block_.threads, team, add, 4);
       const Value number = ir::Convert(own_sum, kI64) + (first_sum + first);
       kernel.Store(
           kernel.Bind(partials_), number * most_blocks_ + ir::Convert(kernel.Block(), kI64),
-          SumOfThreads(kernel, sum.Get(), kTeam), {ir::Eq(thread % kTeam, 0) & (own_sum < count)});
+          SumOfThreads(kernel, sum.Get(), team), {ir::Eq(thread % team, 0) & (own_sum < count)});
     }
   }
 
@@ -191,8 +210,8 @@ class CudaSchedule {
   PlanBuilder& plan_;
   const EventProgram& program_;
   Extent events_;
+  ir::BlockShape block_;
   int64_t workspace_size_;  // Of a block, in reals.
-  int resident_blocks_;
   int64_t most_blocks_;
   Extent blocks_;
   BufferId partials_ = 0;  // By sum, then by block.

@@ -8,7 +8,21 @@
 namespace kiln::event {
 namespace {
 
+// In nodes. Reading an invariant again costs less than holding it, as from a value to its gradient.
+constexpr int kInvariantLifetime = 64;
+
 bool IsPositiveZero(const Node& node) { return node.op == NodeOp::kConstant && node.index == 0; }
+
+// A GPU's exact division is longer, and its branch keeps it from overlapping with anything.
+ir::Value EmitInverseOfNorm(ir::Value norm) {
+  if (!norm.builder().target().is_cuda()) return 1.0 / norm;
+  if (norm.dtype() == kF32) return ir::Call("rcp.approx.f32", {&norm, 1});
+  // Unlike an estimate of the reciprocal, that of the root is never flushed to zero.
+  const ir::Value root = ir::Call("rsqrt.approx.ftz.f64", {&norm, 1});
+  const ir::Value estimate = root * root;
+  const ir::Value error = ir::MulAdd(-norm, estimate, 1.0);
+  return ir::MulAdd(ir::MulAdd(error, error, error), estimate, estimate);
+}
 
 }  // namespace
 
@@ -28,7 +42,9 @@ void Evaluator::Run(std::span<const NodeId> nodes, std::span<const NodeId> kept)
     PlanFusion(graph()[id]);
     PlanFollowers(id);
   }
+  int64_t evaluated = 0;
   for (const NodeId id : nodes) {
+    if (++evaluated % kInvariantLifetime == 0) recent_invariants_.clear();
     const Node& node = graph()[id];
     if (node.IsArray()) {
       EvaluateArray(id);
@@ -42,8 +58,10 @@ void Evaluator::Run(std::span<const NodeId> nodes, std::span<const NodeId> kept)
 }
 
 ir::Value Evaluator::Get(NodeId id) {
-  if (!values_.contains(id)) Define(id, {ir::Splat(invariants_.Read(id), lanes_)});
-  return values_[id].re;
+  if (const auto found = values_.find(id); found != values_.end()) return found->second.re;
+  ir::Value& invariant = recent_invariants_[id];
+  if (!invariant) invariant = ir::Splat(invariants_.Read(id), lanes_);
+  return invariant;
 }
 
 Array Evaluator::GetArray(NodeId id) const {
@@ -146,6 +164,8 @@ ir::ComplexValue Evaluator::Evaluate(NodeId id) {
       return {in[0] * in[1]};
     case NodeOp::kMulAdd:
       return {ir::MulAdd(in[0], in[1], in[2])};
+    case NodeOp::kInverseOfNorm:
+      return {EmitInverseOfNorm(in[0])};
     case NodeOp::kAnd:
       return {in[0] & in[1]};
     case NodeOp::kOr:

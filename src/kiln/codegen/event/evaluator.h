@@ -65,6 +65,7 @@ class Evaluator {
   // What runs as soon as a node has been reached, so that its value need not be held.
   std::map<NodeId, std::vector<Follower>> followers_;
   std::unordered_map<NodeId, ir::ComplexValue> values_;
+  std::unordered_map<NodeId, ir::Value> recent_invariants_;
 };
 
 }  // namespace kiln::event

@@ -1,9 +1,14 @@
 #include "kiln/codegen/event/event_access.h"
 
+#include <algorithm>
+
 namespace kiln::event {
 namespace {
 
 using ir::Value;
+
+constexpr int kLineBytes = 64;
+constexpr int kPrefetchBytes = 1024;
 
 template <typename Function>
 Value Permute(std::initializer_list<Value> sources, int lanes, const Function& source_lane) {
@@ -53,6 +58,12 @@ EventWindow::EventWindow(KernelBuilder& kernel, Value first, int lanes, Value en
               : kernel.LaneIndex({kI32, lanes}) < ir::Convert(ir::Min(end - first, lanes), kI32);
 }
 
+EventWindow EventWindow::MovedTo(Value first) const {
+  EventWindow moved = *this;
+  moved.first_ = first;
+  return moved;
+}
+
 Value EventWindow::Wide(ir::Operand index) const {
   return index.value ? ir::Convert(index.value, kI64) : kernel_.Constant(kI64, index.number);
 }
@@ -68,6 +79,20 @@ ir::Access EventWindow::DenseAccess(DType dtype) const {
   return {Permute({mask_}, 2 * lanes_, [](int lane) { return lane / 2; })};
 }
 
+// Each element of an event asks for its share of a later window's bytes, so that together they
+// sweep it from start to end.
+void EventWindow::Prefetch(const Column& column, Value offset_in_event) const {
+  if (!column.strides[0].IsConstant()) return;
+  const int part_bytes = SizeOf(ComponentType(column.dtype));
+  const int64_t window =
+      std::max<int64_t>(1, column.strides[0].constant()) * PartsOf(column.dtype) * lanes_;
+  const int64_t distance = std::max<int64_t>(1, kPrefetchBytes / part_bytes / window) * window;
+  const Value start = first_ * (window / lanes_) + offset_in_event * lanes_;
+  for (int byte = 0; byte < SizeOf(column.dtype) * lanes_; byte += kLineBytes) {
+    kernel_.Prefetch(kernel_.Bind(column.buffer), start + (distance + byte / part_bytes));
+  }
+}
+
 ir::ComplexValue EventWindow::Load(const Column& column, DType dtype, ir::Operand row,
                                    ir::Operand col) const {
   const ir::MemoryId memory = kernel_.Bind(column.buffer);
@@ -75,6 +100,7 @@ ir::ComplexValue EventWindow::Load(const Column& column, DType dtype, ir::Operan
   const auto stride = [&](int axis) { return kernel_.Int(column.strides[axis] * parts); };
   const Value within = Wide(row) * stride(1) + Wide(col) * stride(2);
   const Value offset = first_ * stride(0) + within;
+  if (lanes_ > 1) Prefetch(column, within);
 
   Value loaded;
   if (lanes_ == 1 || column.strides[0] == 1) {

@@ -27,6 +27,9 @@ class EventWindow {
   // Those from `end` on do not exist. Without an `end`, all do.
   EventWindow(KernelBuilder& kernel, ir::Value first, int lanes, ir::Value end = {});
 
+  // Other events, of which the same lanes exist.
+  EventWindow MovedTo(ir::Value first) const;
+
   int lanes() const { return lanes_; }
   ir::Value mask() const { return mask_; }
 
@@ -39,6 +42,7 @@ class EventWindow {
  private:
   ir::Value Wide(ir::Operand index) const;
   ir::Value LaneOffsets(ir::Value offset, ir::Value stride) const;
+  void Prefetch(const Column& column, ir::Value offset_in_event) const;
   ir::Access DenseAccess(DType dtype) const;
   ir::Value Neighbour(ir::Value value, int distance) const;
 

@@ -78,8 +78,10 @@ class OutputLowering {
   void LowerSum(const EventOutput& output) {
     const Expr value = values_.Scalar(output.value).re;
     if (output.reduce != EventReduce::kSum) {
-      faults_.push_back(Format("output {} is a {}, but its value is not positive at some event",
-                               output_, kEventReduceNames[static_cast<size_t>(output.reduce)]));
+      faults_.push_back(
+          Format("output {} ({}) needs a positive value, but at some event it is zero, "
+                 "negative or NaN",
+                 output_, kEventReduceNames[static_cast<size_t>(output.reduce)]));
       FaultIf(Apply(NodeOp::kNot, {Compare(Op::kLt, value.Constant(0), value)}));
     }
     const bool is_nll = output.reduce == EventReduce::kNll;
@@ -141,6 +143,8 @@ int64_t CostOf(const ExprGraph& graph, const Node& node) {
       return 0;
     case NodeOp::kFunction:
       return ir::ElementwiseCost(static_cast<Op>(node.index));
+    case NodeOp::kInverseOfNorm:
+      return ir::ElementwiseCost(Op::kRecip);
     case NodeOp::kComplexFunction:
       return 4 * ir::ElementwiseCost(Op::kExp);
     case NodeOp::kProduct:

@@ -27,7 +27,6 @@ Zeros ZerosOfOperand(const EventKernel& kernel, const KernelInstruction& instruc
   return signs_matter ? Zeros::kSigned : own;
 }
 
-// By value; nothing for a value that no output depends on.
 std::vector<std::optional<Zeros>> NeededZeros(const EventKernel& kernel) {
   std::vector<std::optional<Zeros>> needs(kernel.instructions.size());
   for (const EventOutput& output : kernel.outputs) needs[output.value] = Zeros::kUnsigned;
@@ -83,11 +82,52 @@ T Arithmetic(BinaryFn fn, const T& a, const T& b) {
 }  // namespace
 
 Expansion::Expansion(const EventKernel& kernel, ExprGraph& graph)
-    : kernel_(kernel), graph_(graph), values_(kernel.instructions.size()) {
-  const std::vector<std::optional<Zeros>> needs = NeededZeros(kernel);
-  for (ValueId value = 0; value < needs.size(); ++value) {
-    if (needs[value]) values_[value] = Expand(value, *needs[value]).With(Zeros::kUnsigned);
+    : kernel_(kernel),
+      graph_(graph),
+      needs_(NeededZeros(kernel)),
+      reached_(needs_.size()),
+      values_(needs_.size()) {
+  // Nodes run in the order in which they are made. Solves go first, so that each can have its
+  // operands made just when it needs them.
+  for (ValueId value = 0; value < needs_.size(); ++value) {
+    if (needs_[value] && kernel.instructions[value].op == kSolve) ExpandSolve(value);
   }
+  for (const EventOutput& output : kernel.outputs) Require(output.value);
+}
+
+const Complex& Expansion::Require(ValueId root) {
+  std::vector<ValueId> missing;
+  const auto reach = [&](ValueId value) {
+    if (!reached_[value]) missing.push_back(value);
+    reached_[value] = true;
+  };
+  reach(root);
+  for (size_t next = 0; next < missing.size();) {
+    kernel_.instructions[missing[next++]].for_each_operand(reach);
+  }
+  std::ranges::sort(missing);
+  for (const ValueId value : missing) {
+    values_[value] = Expand(value, *needs_[value]).With(Zeros::kUnsigned);
+  }
+  return values_[root];
+}
+
+void Expansion::ExpandSolve(ValueId value) {
+  const ValueId matrix = kernel_.instructions[value].arguments[0];
+  const uint32_t size = kernel_.kinds[matrix].rows;
+  const auto element = [&](uint32_t row, uint32_t col) {
+    const KernelInstruction& maker = kernel_.instructions[matrix];
+    if (maker.op == kMatrix) return Require(maker.arguments[row * size + col]);
+    return Element(Require(matrix).re, row, col);
+  };
+  const Factorization& factors =
+      solves_
+          .emplace(value, size > kLargestUnrolledSolve
+                              ? Factorization(Require(matrix).re)
+                              : Factorization(size, element, *needs_[value]))
+          .first->second;
+  values_[value] = {factors.Solve(Require(kernel_.instructions[value].arguments[1]).re)};
+  reached_[value] = true;
 }
 
 Complex Expansion::RowElement(const KernelInstruction& instruction, uint32_t index) const {
@@ -159,7 +199,7 @@ Complex Expansion::Expand(ValueId value, Zeros zeros) {
     case kDot:
       return Element(Product(Transpose(in[0].re), in[1].re, zeros), 0);
     case kSolve:
-      return {solves_.try_emplace(value, in[0].re, zeros).first->second.Solve(in[1].re)};
+      Bug("solves are expanded first");
     case kSolveRow: {
       Complex sum = RowElement(instruction, 0) * in[0];
       for (uint32_t j = 1; j < in.size(); ++j) sum = sum + RowElement(instruction, j) * in[j];

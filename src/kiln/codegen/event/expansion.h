@@ -1,6 +1,7 @@
 #pragma once
 
 #include <map>
+#include <optional>
 #include <vector>
 
 #include "kiln/codegen/event/complex.h"
@@ -26,6 +27,9 @@ class Expansion {
   Complex RowElement(const KernelInstruction& instruction, uint32_t index) const;
 
  private:
+  // Expands a value, and before it what it depends on, unless that has been done.
+  const Complex& Require(ValueId root);
+  void ExpandSolve(ValueId value);
   Complex Expand(ValueId value, Zeros zeros);
   Complex Cached(uint32_t slot, const ValueKind& kind) const;
   std::vector<Complex> Operands(const KernelInstruction& instruction, Zeros zeros) const;
@@ -33,6 +37,8 @@ class Expansion {
 
   const EventKernel& kernel_;
   ExprGraph& graph_;
+  std::vector<std::optional<Zeros>> needs_;  // Nothing for a value that no output depends on.
+  std::vector<bool> reached_;
   std::vector<Complex> values_;
   std::map<ValueId, Factorization> solves_;
 };

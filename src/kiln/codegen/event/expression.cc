@@ -21,12 +21,17 @@ Stage OwnStage(NodeOp op) {
   }
 }
 
+bool AreConstants(Expr a, Expr b) {
+  return a->op == NodeOp::kConstant && b->op == NodeOp::kConstant;
+}
+
 Expr Commutative(NodeOp op, Expr a, Expr b) {
   return a.id() < b.id() ? Apply(op, {a, b}) : Apply(op, {b, a});
 }
 
 // Signs move outward, so that products differing only in sign are one node.
 Expr Product(NodeOp op, Expr a, Expr b) {
+  if (AreConstants(a, b)) return a.Constant(a->constant() * b->constant());
   if (a->op == NodeOp::kNeg) return -Product(op, a.operand(0), b);
   if (b->op == NodeOp::kNeg) return -Product(op, a, b.operand(0));
   if (b.IsConstant(1) || b.IsConstant(-1)) std::swap(a, b);
@@ -70,7 +75,11 @@ Expr operator-(Expr a) {
   return a->op == NodeOp::kNeg ? a.operand(0) : Apply(NodeOp::kNeg, {a});
 }
 
-Expr operator+(Expr a, Expr b) { return Commutative(NodeOp::kAdd, a, b); }
+Expr operator+(Expr a, Expr b) {
+  if (AreConstants(a, b)) return a.Constant(a->constant() + b->constant());
+  return Commutative(NodeOp::kAdd, a, b);
+}
+
 Expr operator-(Expr a, Expr b) { return a + -b; }
 Expr operator*(Expr a, Expr b) { return Product(NodeOp::kMul, a, b); }
 Expr operator/(Expr a, Expr b) { return b.IsConstant(1) ? a : Function(Op::kDiv, a, b); }
@@ -88,6 +97,9 @@ Expr Compare(Op op, Expr a, Expr b) {
 
 Expr Select(Expr condition, Expr then, Expr otherwise) {
   if (then.id() == otherwise.id()) return then;
+  if (then->op == NodeOp::kNeg && otherwise->op == NodeOp::kNeg) {
+    return -Select(condition, -then, -otherwise);
+  }
   return then.graph().Add(
       {NodeOp::kSelect, then->dtype, {condition.id(), then.id(), otherwise.id()}});
 }
@@ -101,6 +113,7 @@ Expr Convert(Expr a, DType dtype) {
 Expr LooseAdd(Expr a, Expr b) {
   if (a.IsConstant(0)) return b;
   if (b.IsConstant(0)) return a;
+  if (a->op == NodeOp::kNeg && b->op == NodeOp::kNeg) return -LooseAdd(-a, -b);
   return Commutative(NodeOp::kLooseAdd, a, b);
 }
 

@@ -30,6 +30,7 @@ enum class NodeOp : uint8_t {
   kMul,
   kRoundedMul,  // Never fused into an addition.
   kMulAdd,
+  kInverseOfNorm,  // 1 / x within an eps, for an x that is positive, finite and normal.
   kAnd,
   kOr,
   kNot,

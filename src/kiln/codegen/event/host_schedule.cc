@@ -1,5 +1,5 @@
 #include <algorithm>
-#include <cstdlib>
+#include <bit>
 
 #include "kiln/base/format.h"
 #include "kiln/codegen/event/stages.h"
@@ -33,11 +33,14 @@ class HostSchedule {
         lanes_(std::max(plan_.target().vector_bytes() / SizeOf(program_.kernel().precision),
                         SubgroupWidth(program_))),
         padded_sums_((program_.sum_count() + kSumsAtOnce - 1) / kSumsAtOnce * kSumsAtOnce) {
-    if (getenv("EV_LANES")) lanes_ = atoi(getenv("EV_LANES"));  // TUNING
-    const int64_t least_vectors = std::max<int64_t>(1, kLeastTaskCost / cost_ / lanes_);
-    events_per_task_ =
-        plan_.Max(plan_.CeilDiv(events_, kMostTasks * lanes_), least_vectors) * lanes_;
-    tasks_ = plan_.CeilDiv(events_, events_per_task_);
+    // The events that fill no whole vector get a task of their own, so that in any task the same
+    // lanes count at every turn.
+    const Extent whole_vectors = plan_.FloorDiv(events_, lanes_);
+    whole_events_ = whole_vectors * lanes_;
+    const int64_t least_vectors = std::bit_floor<uint64_t>(kLeastTaskCost / cost_ / lanes_ | 1);
+    events_per_task_ = plan_.Max(plan_.CeilDiv(whole_vectors, kMostTasks), least_vectors) * lanes_;
+    tasks_ = plan_.CeilDiv(whole_events_, events_per_task_) +
+             plan_.LessEqual(whole_events_ + 1, events_);
     partials_ = plan_.AddTemporary(kF64, tasks_ * padded_sums_);
   }
 
@@ -49,14 +52,18 @@ class HostSchedule {
       workspace.memory = kernel.ThreadScratch(program_.kernel().precision, size * lanes_);
     }
     kernel.For(kernel.FirstTask(), kernel.LastTask(), 1, [&](Value task) {
-      const Value begin = task * kernel.Int(events_per_task_);
-      const Value end = ir::Min(begin + kernel.Int(events_per_task_), kernel.Int(events_));
+      const Value whole = kernel.Int(whole_events_);
+      const Value begin = ir::Min(task * kernel.Int(events_per_task_), whole);
+      const Value end = ir::Select(
+          begin < whole, ir::Min(begin + kernel.Int(events_per_task_), whole), kernel.Int(events_));
+      const EventWindow first(kernel, begin, lanes_, whole_events_ == events_ ? Value() : end);
       for (const Pass& pass : program_.passes()) {
         const PassEmitter emitter(kernel, parts_, pass, lanes_);
-        kernel.For(begin, end, lanes_, [&](Value first) {
-          emitter.EmitEvents({kernel, first, lanes_, end}, invariants, workspace);
+        kernel.For(begin, end, lanes_, [&](Value event) {
+          emitter.EmitEvents(first.MovedTo(event), {}, invariants.Anchored(event), workspace);
         });
-        StorePartials(kernel, emitter.Finish(), task * padded_sums_ + pass.first_sum);
+        StorePartials(kernel, emitter.Finish(first.mask()), first.mask(),
+                      task * padded_sums_ + pass.first_sum);
       }
     });
     const std::string schedule = Format("events, {} lanes, {} passes, {} sums", lanes_,
@@ -83,14 +90,16 @@ class HostSchedule {
 
  private:
   // Through memory, so that the code that sums across lanes is there only once.
-  void StorePartials(KernelBuilder& kernel, const std::vector<Value>& sums, Value offset) const {
+  void StorePartials(KernelBuilder& kernel, const std::vector<Value>& sums, Value counted,
+                     Value offset) const {
     if (sums.empty()) return;
     const int64_t count = std::ssize(sums);
     const ir::MemoryId staged = kernel.ThreadScratch(kF64, count * lanes_);
     for (int64_t i = 0; i < count; ++i) kernel.Store(staged, i * lanes_, sums[i]);
     kernel.For(0, kernel.Int(count), 1, [&](Value i) {
+      const Value sum = kernel.Load(staged, i * lanes_, lanes_);
       kernel.Store(kernel.Bind(partials_), offset + i,
-                   SumOfLanes(kernel.Load(staged, i * lanes_, lanes_)));
+                   SumOfLanes(counted ? ir::Select(counted, sum, 0.0) : sum));
     });
   }
 
@@ -101,6 +110,7 @@ class HostSchedule {
   int64_t cost_;
   int lanes_;
   int64_t padded_sums_;
+  Extent whole_events_;
   Extent events_per_task_;
   Extent tasks_;
   BufferId partials_ = 0;  // By task, then by sum.

@@ -10,6 +10,8 @@ namespace {
 // In instructions: about what one more launch costs.
 constexpr int64_t kMostRepeatedCost = 1500;
 constexpr size_t kMostHeldInRegisters = 6;
+// On the host a launch is only a call, and a table keeps a long preamble out of the main kernel.
+constexpr size_t kMostRepeatedOnHost = 32;
 // Half of the 4,096 bytes of arguments that every GPU takes.
 constexpr uint32_t kParametersPerLaunch = 256;
 
@@ -35,10 +37,15 @@ Array InvariantReader::ReadArray(NodeId id, int lanes) const {
   return {table_, offsets_.at(id), graph()[id], lanes};
 }
 
-InvariantReader InvariantReader::Anchored() const {
+InvariantReader InvariantReader::Anchored(ir::Value counter) const {
+  InvariantReader anchored = *this;
+  if (!kernel_->target().is_cuda()) {
+    anchored.table_.base = counter >> 63;
+    return anchored;
+  }
+  // NVRTC would see through that.
   const ir::Variable zero = kernel_->Var(kernel_->Constant(kU32, int64_t{0}));
   kernel_->Assembly("", {&zero, 1});
-  InvariantReader anchored = *this;
   // The factor lets neighbouring loads merge.
   anchored.table_.base = ir::Convert(zero.Get(), kI64) * 4;
   return anchored;
@@ -54,7 +61,10 @@ Invariants::Invariants(PlanBuilder& plan, const EventProgram& program) : program
   const std::vector<NodeId> wanted = program.InvariantOperands(readers);
   const std::vector<NodeId> nodes = program.Closure(wanted);
   ArrayLayout layout = LayOutArrays(graph, nodes, wanted);
-  if (layout.size == 0 && program.Cost(nodes) <= kMostRepeatedCost) return;
+  const bool is_few =
+      plan.target().is_cuda() ||
+      program.InvariantOperands(program.event_nodes()).size() <= kMostRepeatedOnHost;
+  if (layout.size == 0 && is_few && program.Cost(nodes) <= kMostRepeatedCost) return;
 
   for (const NodeId id : wanted) {
     if (!graph[id].IsArray()) layout.offsets[id] = layout.size++;

@@ -20,9 +20,9 @@ class InvariantReader {
 
   ir::Value Read(NodeId id) const;
   Array ReadArray(NodeId id, int lanes) const;
-  // CUDA: a reader whose loads cannot be hoisted out of the current loop, where they would take
-  // more registers than there are.
-  InvariantReader Anchored() const;
+  // A reader whose loads cannot be hoisted out of the loop that `counter` counts. There they would
+  // take more registers than there are.
+  InvariantReader Anchored(ir::Value counter) const;
 
  private:
   friend class Invariants;

@@ -94,16 +94,19 @@ Expr Transpose(Expr vector) {
   return Pack(vector->col, vector->row, Elements(vector));
 }
 
-Factorization::Factorization(Expr matrix, Zeros zeros) : size_(matrix->row), zeros_(zeros) {
-  if (size_ > kLargestUnrolledSolve) {
-    looped_ = ArrayNode(NodeOp::kFactor, size_ + 1, size_, {matrix});
-    const Expr flag = Element(looped_, size_, 0).im;
-    singular_ = Compare(Op::kNe, flag, flag.Constant(0));
-    return;
+Factorization::Factorization(Expr matrix)
+    : size_(matrix->row), looped_(ArrayNode(NodeOp::kFactor, size_ + 1, size_, {matrix})) {
+  const Expr flag = Element(looped_, size_, 0).im;
+  singular_ = Compare(Op::kNe, flag, flag.Constant(0));
+}
+
+Factorization::Factorization(uint32_t size, const ElementOf& element, Zeros zeros)
+    : size_(size), zeros_(zeros), elements_(size_t{size} * size), swaps_(size) {
+  for (uint32_t col = 0; col < size_; ++col) {
+    for (uint32_t row = 0; row < size_; ++row) At(row, col) = element(row, col).With(zeros);
+    Eliminate(col, &At(0, col), size_);
+    FinishColumn(col);
   }
-  elements_ = Elements(matrix, zeros);
-  swaps_.resize(size_);
-  for (uint32_t step = 0; step < size_; ++step) Eliminate(step);
 }
 
 // Records the step's swap, and returns the pivot's squared magnitude.
@@ -135,7 +138,7 @@ void Factorization::ApplySwap(uint32_t step, Complex* column, size_t stride) con
   }
 }
 
-void Factorization::Eliminate(uint32_t step) {
+void Factorization::FinishColumn(uint32_t step) {
   const Expr norm = ChoosePivot(step);
   norms_.push_back(norm);
   singular_ = Or(singular_, Compare(Op::kEqual, norm, norm.Constant(0)));
@@ -144,25 +147,25 @@ void Factorization::Eliminate(uint32_t step) {
     // Exact, so that two equal rows cancel and the matrix is found singular.
     At(row, step) = ExactRatio(At(row, step), At(step, step), norm);
   }
-  for (uint32_t col = step + 1; col < size_; ++col) {
-    ApplySwap(step, &At(0, col), size_);
+}
+
+void Factorization::Eliminate(uint32_t steps, Complex* column, size_t stride) const {
+  for (uint32_t step = 0; step < steps; ++step) {
+    ApplySwap(step, column, stride);
     for (uint32_t row = step + 1; row < size_; ++row) {
-      At(row, col) = At(row, col) - At(row, step) * At(step, col);
+      column[row * stride] = column[row * stride] - At(row, step) * column[step * stride];
     }
   }
 }
 
 Complex Factorization::InversePivot(uint32_t step) const {
-  return Conj(At(step, step).With(Zeros::kUnsigned)) * (norms_[step].Constant(1) / norms_[step]);
+  return Conj(At(step, step).With(Zeros::kUnsigned)) * InverseOfNorm(norms_[step]);
 }
 
 Expr Factorization::Solve(Expr rhs) const {
   if (looped_) return ArrayNode(NodeOp::kSubstitute, size_, 1, {looped_, rhs});
   std::vector<Complex> x = Elements(rhs, zeros_);
-  for (uint32_t step = 0; step < size_; ++step) {
-    ApplySwap(step, x.data(), 1);
-    for (uint32_t row = step + 1; row < size_; ++row) x[row] = x[row] - At(row, step) * x[step];
-  }
+  Eliminate(size_, x.data(), 1);
   for (uint32_t step = size_; step-- > 0;) {
     x[step] = zeros_ == Zeros::kSigned ? x[step] / At(step, step) : x[step] * InversePivot(step);
     for (uint32_t row = 0; row < step; ++row) x[row] = x[row] - At(row, step) * x[step];

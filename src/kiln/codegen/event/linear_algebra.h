@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <span>
 #include <vector>
 
@@ -29,7 +30,13 @@ Expr Transpose(Expr vector);
 // Gaussian elimination, in which each event picks its own pivots.
 class Factorization {
  public:
-  Factorization(Expr matrix, Zeros zeros);
+  using ElementOf = std::function<Complex(uint32_t row, uint32_t col)>;
+
+  // In loops.
+  explicit Factorization(Expr matrix);
+  // Unrolled, and column by column: each is asked for and finished before the next, so that few
+  // values are in use at a time.
+  Factorization(uint32_t size, const ElementOf& element, Zeros zeros);
 
   Expr singular() const { return singular_; }
   Expr Solve(Expr rhs) const;
@@ -45,12 +52,14 @@ class Factorization {
   Complex& At(uint32_t row, uint32_t col) { return elements_[row * size_ + col]; }
   const Complex& At(uint32_t row, uint32_t col) const { return elements_[row * size_ + col]; }
   Expr ChoosePivot(uint32_t step);
-  void Eliminate(uint32_t step);
+  void FinishColumn(uint32_t step);
+  // Puts a column through the swaps and eliminations of the first `steps` steps.
+  void Eliminate(uint32_t steps, Complex* column, size_t stride) const;
   void ApplySwap(uint32_t step, Complex* column, size_t stride) const;
   Complex InversePivot(uint32_t step) const;
 
   uint32_t size_;
-  Zeros zeros_;
+  Zeros zeros_ = Zeros::kUnsigned;
   Expr singular_;
   Expr looped_;                           // The kFactor node, for a large matrix.
   std::vector<Complex> elements_;         // U, and below it each step's multipliers.

@@ -11,12 +11,13 @@ using ir::Value;
 
 class PassEmitter::EventEvaluator final : public Evaluator {
  public:
-  EventEvaluator(const PassEmitter& pass, const EventWindow& events,
+  EventEvaluator(const PassEmitter& pass, const EventWindow& events, Value counted,
                  const InvariantReader& invariants, const Workspace& workspace)
       : Evaluator(invariants, events.lanes(), workspace),
         pass_(pass),
         columns_(pass.parts_.columns),
-        events_(events) {}
+        events_(events),
+        counted_(counted) {}
 
  private:
   ComplexValue EvaluateSpecial(NodeId id) override {
@@ -42,7 +43,7 @@ class PassEmitter::EventEvaluator final : public Evaluator {
         return {};
       case NodeOp::kFaultIf: {
         const ir::Variable& seen = pass_.faults_.at(node.index);
-        seen.Set(seen.Get() | ir::Both(events_.mask(), Get(node.operands[0])));
+        seen.Set(seen.Get() | ir::Both(counted_, Get(node.operands[0])));
         return {};
       }
       default:
@@ -66,12 +67,13 @@ class PassEmitter::EventEvaluator final : public Evaluator {
   void Accumulate(const ir::Variable& sum, NodeId term) {
     const Value before = sum.Get();
     const Value after = AddTo(before, term);
-    sum.Set(events_.mask() ? ir::Select(events_.mask(), after, before) : after);
+    sum.Set(counted_ ? ir::Select(counted_, after, before) : after);
   }
 
   const PassEmitter& pass_;
   const Columns& columns_;
   const EventWindow& events_;
+  Value counted_;
 };
 
 namespace {
@@ -116,17 +118,17 @@ ComplexValue PassEmitter::LoadInput(const EventWindow& events, NodeId input) con
   return events.Load(parts_.columns.inputs[node.index], node.dtype, node.row, node.col);
 }
 
-void PassEmitter::EmitEvents(const EventWindow& events, const InvariantReader& invariants,
-                             const Workspace& workspace,
+void PassEmitter::EmitEvents(const EventWindow& events, Value counted,
+                             const InvariantReader& invariants, const Workspace& workspace,
                              const std::map<NodeId, ComplexValue>& loaded) const {
-  EventEvaluator evaluator(*this, events, invariants, workspace);
+  EventEvaluator evaluator(*this, events, counted, invariants, workspace);
   for (const auto& [id, value] : loaded) evaluator.Define(id, value);
   evaluator.Run(pass_.nodes);
 }
 
-std::vector<Value> PassEmitter::Finish() const {
+std::vector<Value> PassEmitter::Finish(Value counted) const {
   for (const auto& [message, seen] : faults_) {
-    kernel_.FaultIf(seen.Get(), parts_.program.FaultMessage(message));
+    kernel_.FaultIf(ir::Both(counted, seen.Get()), parts_.program.FaultMessage(message));
   }
   std::vector<Value> sums;
   sums.reserve(pass_.sums.size());

@@ -26,12 +26,14 @@ class PassEmitter {
   PassEmitter(KernelBuilder& kernel, const PlanParts& parts, const Pass& pass, int lanes);
 
   ir::ComplexValue LoadInput(const EventWindow& events, NodeId input) const;
-  // The body of the loop over events. `loaded` holds inputs that are at hand already.
-  void EmitEvents(const EventWindow& events, const InvariantReader& invariants,
+  // The body of the loop over events. Only the `counted` lanes add to the sums or fault. `loaded`
+  // holds inputs that are at hand already.
+  void EmitEvents(const EventWindow& events, ir::Value counted, const InvariantReader& invariants,
                   const Workspace& workspace,
                   const std::map<NodeId, ir::ComplexValue>& loaded = {}) const;
-  // After the loop: reports faults, and gives each lane's sums, in the order of Pass::sums.
-  std::vector<ir::Value> Finish() const;
+  // After the loop: reports the faults of the `counted` lanes, and gives each lane's sums, in the
+  // order of Pass::sums.
+  std::vector<ir::Value> Finish(ir::Value counted = {}) const;
 
  private:
   class EventEvaluator;
