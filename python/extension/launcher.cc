@@ -91,8 +91,10 @@ Operands Borrow(const nb::tuple& arrays, Access access, const char* role,
     try {
       operands.views.push_back(library.Borrow(array, access, loans));
     } catch (const Error& error) {
-      Fail(error.code(), "{} {} {}", role, i < names.size() ? Quote(names[i]) : Format("{}", i),
-           error.what());
+      if (i < names.size()) Fail(error.code(), "{} {} {}", role, Quote(names[i]), error.what());
+      const bool is_extra = access == Access::kRead && !names.empty();
+      Fail(error.code(), "{} {} {}{}", role, i, error.what(),
+           is_extra ? "; numbers go in scalars=[...]" : "");
     }
   }
   return operands;

@@ -69,6 +69,8 @@ os.register_at_fork(after_in_child=_connection.forget)
 
 def ask_each(verb: str, jobs: Sequence[Job], **options: Any) -> list[Reply | errors.Error]:
     """One outcome for each job, in order."""
+    if not isinstance(options.get("server"), str | None):
+        raise errors.InvalidError('server= takes a string: "HOST:PORT" or "unix:PATH"')
     graphs = [
         {"region": job.source.is_region, "examples": job.examples, "bind": job.bind} for job in jobs
     ]

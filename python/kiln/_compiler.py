@@ -2,7 +2,7 @@
 
 import json
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from kiln import _agent, _kiln, _source, errors
@@ -163,6 +163,8 @@ def _job(graph: GraphLike, inputs: Examples, bind: bool = True) -> Job:
     source = _source.read(graph)
     if inputs is None:
         return Job(source)
+    if isinstance(inputs, Mapping):
+        raise errors.InvalidError("inputs= takes a list of examples, in the order of the graph's")
     if hasattr(inputs, "__dlpack__"):
         inputs = [inputs]
     return Job(source, _kiln.describe(tuple(inputs)), bind)
@@ -173,4 +175,6 @@ def _target(target: str | None, jobs: Sequence[Job]) -> str:
     gpu = next((example["gpu"] for example in examples if example["gpu"] is not None), None)
     if target is None:
         target = "host" if gpu is None else "cuda"
+    elif isinstance(target, list | tuple) or hasattr(target, "__dlpack__"):
+        raise errors.InvalidError("the second argument is the target: pass examples as inputs=")
     return _kiln.resolve_target(str(target), gpu or 0)

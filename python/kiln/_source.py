@@ -62,6 +62,8 @@ def _plain(value: Any) -> Any:
         return value if math.isfinite(value) else str(float(value))
     if value is None or isinstance(value, int | str):
         return value
+    if isinstance(value, type) or type(value).__name__.lower().endswith("dtype"):
+        raise InvalidError(f"the graph holds {value!r}: name a dtype by a string, such as 'f32'")
     if hasattr(value, "tolist"):
         return _plain(value.tolist())
     raise InvalidError(f"the graph holds a {type(value).__name__}, which JSON cannot express")

@@ -73,7 +73,7 @@ def test_explain(cluster, remote):
     ("arguments", "cause"),
     [
         ([], "name a command"),
-        (["compil"], "compil"),
+        (["compil"], "unknown command 'compil'"),
         (["compile"], "GRAPH is required"),
         (["serve", "--workers", "many"], "--workers"),
         (["serve", "--listen", "8080"], "HOST:PORT"),

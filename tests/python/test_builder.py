@@ -43,3 +43,25 @@ def test_values_stay_with_their_builder():
         first + second
     with pytest.raises(kiln.InvalidError, match="where"):
         bool(first > 0)
+
+
+@pytest.mark.parametrize(
+    ("mistake", "advice"),
+    [
+        (lambda g, x: g.input("z", "f32", "rows"), "a shape is a list"),
+        (lambda g, x: x + X, "declare an input"),
+        (lambda g, x: g.output("z", x == x), "equal"),
+        (lambda g, x: g.output("z", x.cast(np.float16)) or kiln.compile(g), "such as 'f32'"),
+        (lambda g, x: g.output("z", x.cast(X.dtype)) or kiln.compile(g), "such as 'f32'"),
+        (lambda g, x: kiln.compile(g, [X]), "inputs="),
+        (lambda g, x: kiln.compile(g, inputs={"x": X}), "a list of examples"),
+        (lambda g, x: kiln.compile(g, server=50051), "HOST:PORT"),
+        (lambda g, x: kiln.compile(g)(X, 0.5), "scalars="),
+    ],
+)
+def test_a_usual_mistake_gets_advice(mistake, advice):
+    g = kiln.GraphBuilder()
+    x = g.input("x", "f32", ["rows", 5])
+    g.output("y", -x)
+    with pytest.raises(kiln.InvalidError, match=advice):
+        mistake(g, x)

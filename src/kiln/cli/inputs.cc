@@ -1,5 +1,6 @@
 #include "kiln/cli/inputs.h"
 
+#include <algorithm>
 #include <map>
 
 #include "kiln/base/error.h"
@@ -50,7 +51,12 @@ std::vector<Array> InputFiles::Read(const ProgramSignature& signature) const {
   PathsByName unused = paths;
   for (const auto& input : signature.inputs) unused.erase(input.name);
   if (!unused.empty()) {
-    Invalid("--input names {}, which is not an input of the graph", Quote(unused.begin()->first));
+    const auto missing = std::ranges::find_if(
+        signature.inputs, [&](const auto& input) { return !paths.contains(input.name); });
+    Invalid("--input names {}, which is not an input of the graph; {}",
+            Quote(unused.begin()->first),
+            missing == signature.inputs.end() ? "leave it out"
+                                              : Format("did you mean {}?", Quote(missing->name)));
   }
   std::vector<Array> arrays;
   for (const auto& [name, type] : signature.inputs) {

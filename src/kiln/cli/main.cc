@@ -81,6 +81,9 @@ void ParseAndRun(int argc, char** argv) {
     for (const Flag& flag : flags.all()) AddFlag(*parser, flag);
   }
 
+  if (!command && argc > 1 && argv[1][0] != '-') {
+    Invalid("unknown command {}; `kiln --help` lists them", Quote(argv[1]));
+  }
   try {
     app.parse(argc, argv);
   } catch (const CLI::Success& request) {

@@ -46,7 +46,8 @@ class RunCommand : public Command {
  private:
   std::vector<Number> ParseScalars(size_t wanted) const {
     if (scalars_.size() != wanted) {
-      Invalid("the graph takes {} --scalar, but got {}", wanted, scalars_.size());
+      Invalid("the graph takes {} --scalar, but got {}; give the option once for each, in order",
+              wanted, scalars_.size());
     }
     std::vector<Number> numbers;
     for (const std::string& text : scalars_) {

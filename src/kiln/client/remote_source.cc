@@ -69,8 +69,11 @@ Error ErrorFrom(const Endpoint& endpoint, const grpc::Status& status) {
   Error error = rpc::ToError(status);
   if (error.code() == ErrorCode::kInvalid) return error;
   const bool unreachable = status.error_code() == grpc::StatusCode::UNAVAILABLE;
-  return {error.code(), Format("the server {} {}: {}", Quote(endpoint.address),
-                               unreachable ? "is unavailable" : "failed", error.what())};
+  return {error.code(),
+          Format("the server {} {}: {}{}", Quote(endpoint.address),
+                 unreachable ? "is unavailable" : "failed", error.what(),
+                 unreachable ? "; check that `kiln serve` listens there, with the same TLS settings"
+                             : "")};
 }
 
 void Check(const Endpoint& endpoint, const grpc::Status& status) {

@@ -47,11 +47,15 @@ class DocumentBuilder {
     return true;
   }
 
-  bool parse_error(size_t, const std::string&, const Json::exception& error) {
+  bool parse_error(size_t, const std::string& last_read, const Json::exception& error) {
     // Without the library's prefix, and without the raw text that it last read.
     std::string_view message = error.what();
     message.remove_prefix(message.find("] ") + 2);
-    Invalid("not valid JSON: {}", message.substr(0, std::min<size_t>(message.find("; last"), 200)));
+    // Python writes NaN and Infinity bare, and the parser stops at their first letter.
+    const bool is_special = last_read.ends_with('N') || last_read.ends_with('I');
+    Invalid("not valid JSON: {}{}",
+            message.substr(0, std::min<size_t>(message.find("; last"), 200)),
+            is_special ? R"(; write "nan", "inf" or "-inf" in quotes, and null for None)" : "");
   }
 
  private:
@@ -128,6 +132,7 @@ Json ParseDocument(std::string_view text) {
     Invalid("the text is UTF-16; save it as UTF-8");
   }
   if (text.starts_with("KGRM")) Invalid("this is a region, so its file's name must end in .kgrm");
+  if (text.starts_with("\x93NUMPY")) Invalid("this is a tensor, not a graph: give it with --input");
   // The parser would take a NUL for the end of the text.
   if (const size_t nul = text.find('\0'); nul != text.npos) {
     Invalid("not valid JSON: byte {} is NUL", nul);

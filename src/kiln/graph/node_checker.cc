@@ -149,7 +149,8 @@ DType NodeChecker::DataDType() const {
   }
   const DTypeSet accepted = Describe(node_.op).dtypes;
   if (!accepted.Contains(dtype)) {
-    Invalid("does not take the dtype {}, only: {}", NameOf(dtype), ToString(accepted));
+    Invalid("does not take the dtype {}, only: {}; cast the operand first", NameOf(dtype),
+            ToString(accepted));
   }
   return dtype;
 }

@@ -63,10 +63,11 @@ std::optional<Op> NearestOp(std::string_view name) {
   constexpr size_t kLongest = 40;
   const std::string wanted = SnakeCase(name.substr(0, kLongest));
   std::optional<Op> nearest;
-  size_t least = 2 + wanted.size() / 4;
+  size_t least = 2 * (2 + wanted.size() / 4);
   for (const PrimitiveOpDescriptor& op : AllOps()) {
+    // In halves, so that "sum" is nearer to "sum_all" than to "sub".
     const bool is_stem = op.name.starts_with(wanted + "_");
-    const size_t distance = is_stem ? 1 : EditDistance(wanted, op.name);
+    const size_t distance = is_stem ? 1 : 2 * EditDistance(wanted, op.name);
     if (distance < least) std::tie(least, nearest) = std::pair(distance, op.kind);
   }
   return nearest;
@@ -82,6 +83,9 @@ std::optional<Op> FindOp(std::string_view name) {
 
 Op ParseOp(std::string_view name) {
   if (const auto op = FindOp(name)) return *op;
+  if (name.starts_with("softmax")) {
+    Invalid("unknown op {}; use 'fused' with the kind 'softmax_last_dim'", Quote(name));
+  }
   if (const auto op = NearestOp(name)) {
     Invalid("unknown op {}; did you mean '{}'?", Quote(name), NameOf(*op));
   }

@@ -47,8 +47,8 @@ void CheckInput(const EventKernel& kernel, const Input& input) {
     Invalid("the number of events must be one symbol, or a number that is not negative");
   }
   if (events != kernel.EventCount()) {
-    Invalid("it has {} events, but the first input has {}", events.ToString(kernel.symbols),
-            kernel.EventCount().ToString(kernel.symbols));
+    Invalid("its first extent is {}, but the first input's is {}; all inputs share one",
+            events.ToString(kernel.symbols), kernel.EventCount().ToString(kernel.symbols));
   }
   CheckShapeLimits(input.type.shape);
   if (!input.strides.empty() && input.strides.size() != input.type.shape.size()) {

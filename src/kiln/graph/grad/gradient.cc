@@ -41,8 +41,11 @@ Interface PlanInterface(const Graph& graph, std::span<const std::string> wrt) {
   if (wrt.empty()) Invalid("name at least one input to differentiate by");
   for (const std::string& name : wrt) {
     const auto input = inputs.find(name);
-    if (input == inputs.end())
-      Invalid("cannot differentiate by {}: no input has that name", Quote(name));
+    if (input == inputs.end()) {
+      Invalid(
+          "cannot differentiate by {}: no input has that name; give one from the graph's 'inputs'",
+          Quote(name));
+    }
     const DType dtype = graph.TypeOf(input->second).dtype;
     if (!IsFloat(dtype)) {
       Invalid("cannot differentiate by {}: it is {}, {}, and only a real float has a gradient",

@@ -66,7 +66,8 @@ void LoadBuiltinsBeside(const fs::path& library, std::pair<int, int> version) {
 }
 
 Library Load() {
-  std::string cause = "was not found";
+  const auto chosen = Environment("KILN_NVRTC");
+  std::string cause = chosen ? Format("is not at {}", Quote(*chosen)) : "was not found";
   for (const std::string& candidate : Candidates()) {
     void* handle = dlopen(candidate.c_str(), RTLD_LAZY | RTLD_LOCAL);
     if (handle == nullptr) continue;
