@@ -1,3 +1,5 @@
+#include <openssl/crypto.h>
+
 #include <CLI/CLI.hpp>
 #include <algorithm>
 #include <cerrno>
@@ -119,6 +121,8 @@ void DeferWarning(const std::string& message) {
 
 int main(int argc, char** argv) {
   using namespace kiln;
+  // gRPC's threads outlive main, and OpenSSL's cleanup would free what they still use.
+  OPENSSL_init_crypto(OPENSSL_INIT_NO_ATEXIT, nullptr);
   try {
     cli::ParseAndRun(argc, argv);
     if (!std::cout.flush() || std::fflush(stdout) != 0) {
