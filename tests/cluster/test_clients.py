@@ -55,23 +55,48 @@ def test_a_full_queue_is_waited_out(cluster):
     assert batch.communicate(timeout=30)[0].count("\n") == len(graphs)
 
 
-def test_one_name_reaches_all_its_replicas(cluster):
-    """`localhost` stands for two addresses, each with its own server."""
+def behind_one_name(cluster, second_program=KILN):
+    """`localhost` stands for two addresses. Returns a server on each, and the flags for both."""
     try:
         socket.create_server(("::1", 0), family=socket.AF_INET6).close()
     except OSError:
         pytest.skip("there is no IPv6 loopback")
     port = free_port()
-    replicas = [cluster.serve("--insecure", listen=f"{ip}:{port}") for ip in ("127.0.0.1", "[::1]")]
-    flags = ["--server", f"localhost:{port}", "--insecure"]
+    replicas = [
+        cluster.serve("--insecure", listen=f"127.0.0.1:{port}"),
+        cluster.serve("--insecure", listen=f"[::1]:{port}", program=[second_program]),
+    ]
+    return replicas, ["--server", f"localhost:{port}", "--insecure"]
+
+
+def test_clients_spread_over_a_names_replicas_and_each_keeps_to_one(cluster):
+    replicas, flags = behind_one_name(cluster)
+    recorded = cluster.folder / "recorded"
+    for target in ("host:x86-64", "host:x86-64-v3", "host:x86-64-v4"):
+        cluster.kiln("compile", cluster.graph(2), "--target", target, "--record", recorded)
 
     def all_were_asked():
-        cluster.launch(None, 2, *flags).check()
-        return all(replica.metric("kiln_requests_total") for replica in replicas)
+        cluster.kiln("compile", recorded, *flags)  # A call for each target.
+        counts = [replica.metric("kiln_requests_total") for replica in replicas]
+        assert [count % 3 for count in counts] == [0, 0]
+        return all(counts)
 
     wait_for(all_were_asked)
     replicas[0].process.kill()
-    cluster.launch(None, 3, *flags).check()
+    for _ in range(4):
+        cluster.launch(None, 3, *flags).check()
+
+
+def test_a_pinned_client_finds_its_build_among_a_names_replicas(cluster):
+    program, build = other_build(cluster, cluster.serve().fingerprint)
+    (unsuitable, _), flags = behind_one_name(cluster, program)
+
+    def was_turned_away_first():
+        cluster.launch(None, 2, *flags, "--fingerprint", build).check()
+        return unsuitable.metric('kiln_request_errors_total{cause="incompatible"}')
+
+    wait_for(was_turned_away_first)
+    assert unsuitable.metric("kiln_requests_total") == 0
 
 
 def test_a_drain_finishes_what_it_has_and_reports_not_ready(cluster):

@@ -28,9 +28,13 @@ constexpr int kMaxResponseBytes = 1 << 30;
 constexpr size_t kMaxBatchGraphs = 4096;
 constexpr size_t kFramingBytes = 8;  // Around each request of a batch.
 
-grpc::ChannelArguments ChannelArguments() {
+// How a channel uses the replicas behind a DNS name.
+constexpr std::string_view kOneAtRandom = R"({"pick_first": {"shuffleAddressList": true}})";
+constexpr std::string_view kAllInTurn = R"({"round_robin": {}})";
+
+grpc::ChannelArguments ChannelArguments(std::string_view balancing) {
   grpc::ChannelArguments arguments;
-  arguments.SetLoadBalancingPolicyName("round_robin");
+  arguments.SetServiceConfigJSON(Format(R"({{"loadBalancingConfig": [{}]}})", balancing));
   arguments.SetMaxReceiveMessageSize(kMaxResponseBytes);
   arguments.SetInt(GRPC_ARG_KEEPALIVE_TIME_MS, rpc::kKeepaliveMs);
   arguments.SetInt(GRPC_ARG_KEEPALIVE_TIMEOUT_MS, rpc::kKeepaliveMs);
@@ -48,17 +52,19 @@ grpc::ChannelArguments ChannelArguments() {
   return arguments;
 }
 
-// One address. A DNS name may stand for many replicas, which its channel takes in turn.
+// One address. It connects when it is first used.
 struct Endpoint {
-  Endpoint(const std::string& address, const SecurityOptions& security)
+  Endpoint(const std::string& address, std::shared_ptr<grpc::ChannelCredentials> secured_by,
+           std::string_view balancing)
       : address(address),
+        credentials(std::move(secured_by)),
         socket_path(rpc::SocketPath(address)),
-        channel(grpc::CreateCustomChannel(socket_path ? address : "dns:///" + address,
-                                          rpc::ClientCredentials(address, security),
-                                          ChannelArguments())),
+        channel(grpc::CreateCustomChannel(socket_path ? address : "dns:///" + address, credentials,
+                                          ChannelArguments(balancing))),
         stub(v1::Compiler::NewStub(channel)) {}
 
   std::string address;
+  std::shared_ptr<grpc::ChannelCredentials> credentials;
   std::optional<std::string> socket_path;
   std::shared_ptr<grpc::Channel> channel;
   std::unique_ptr<v1::Compiler::Stub> stub;
@@ -109,7 +115,8 @@ class RemoteSource : public Source {
   explicit RemoteSource(const ClientOptions& options) : options_(options) {
     std::istringstream addresses(options.server);
     for (std::string address; std::getline(addresses, address, ',');) {
-      endpoints_.emplace_back(address, options.security);
+      endpoints_.emplace_back(address, rpc::ClientCredentials(address, options.security),
+                              kAllInTurn);
     }
     if (!options.security.token_file.empty()) {
       token_.emplace("--token-file", options.security.token_file);
@@ -117,6 +124,8 @@ class RemoteSource : public Source {
     std::random_device random;
     name_ = Format("{:x}{:x}", random(), random());
     turn_ = random();
+    const Endpoint& chosen = endpoints_[turn_ % endpoints_.size()];
+    home_.emplace(chosen.address, chosen.credentials, kOneAtRandom);
   }
 
   Compiled Compile(const Program& program, const Target& target,
@@ -138,11 +147,11 @@ class RemoteSource : public Source {
                     const Client::OnResult& on_result) override {
     Batch batch{programs, target, options, on_result, {indexes.rbegin(), indexes.rend()}};
     Retry retry(options_);
-    for (size_t turn = turn_++; !batch.pending.empty(); ++turn) {
+    for (size_t turn = FirstTurn(); !batch.pending.empty(); ++turn) {
       const size_t before = batch.pending.size();
       const std::optional<Error> error = TryBatch(batch, EndpointAt(turn), retry);
       if (batch.pending.size() < before) retry = Retry(options_);
-      if (!error || retry.WaitAfter(*error)) continue;
+      if (!error || WaitToRetry(retry, *error)) continue;
       for (const size_t index : std::exchange(batch.pending, {})) on_result(index, *error);
     }
   }
@@ -189,7 +198,19 @@ class RemoteSource : public Source {
     std::vector<size_t> pending;  // Not yet reported. The next to send is last.
   };
 
-  Endpoint& EndpointAt(size_t turn) { return endpoints_[turn % endpoints_.size()]; }
+  // A client keeps to one replica until that fails it. If each took all in turn, every replica
+  // would need a handshake and a connection for every rank, however many replicas there were.
+  Endpoint& EndpointAt(size_t turn) {
+    return roaming_ ? endpoints_[turn % endpoints_.size()] : *home_;
+  }
+
+  // The turn after the home's is another address's.
+  size_t FirstTurn() { return roaming_ ? turn_++ : turn_.load(); }
+
+  bool WaitToRetry(Retry& retry, const Error& error) {
+    if (IsTransient(error)) roaming_ = true;
+    return retry.WaitAfter(error);
+  }
 
   // Returns the request's size.
   size_t Fill(const Program& program, const Target& target, const CompileOptions& options,
@@ -222,13 +243,14 @@ class RemoteSource : public Source {
   template <typename Attempt>
   std::invoke_result_t<Attempt, Endpoint&, grpc::ClientContext&> WithRetries(Attempt attempt) {
     Retry retry(options_);
-    for (size_t turn = turn_++;; ++turn) {
+    for (size_t turn = FirstTurn();; ++turn) {
       try {
         grpc::ClientContext context;
-        Prepare(context, EndpointAt(turn), retry);
-        return attempt(EndpointAt(turn), context);
+        Endpoint& endpoint = EndpointAt(turn);
+        Prepare(context, endpoint, retry);
+        return attempt(endpoint, context);
       } catch (const Error& error) {
-        if (!retry.WaitAfter(error)) throw;
+        if (!WaitToRetry(retry, error)) throw;
       }
     }
   }
@@ -303,6 +325,8 @@ class RemoteSource : public Source {
 
   const ClientOptions options_;
   std::vector<Endpoint> endpoints_;
+  std::optional<Endpoint> home_;
+  std::atomic<bool> roaming_ = false;
   std::optional<SecretFile> token_;
   std::string name_;
   std::atomic<size_t> turn_;
