@@ -29,6 +29,7 @@ def start(cluster: Cluster, options: argparse.Namespace) -> None:
     )
     authority, token = Authority(cluster.folder / "pki"), cluster.secret_file()
     env = {"KILN_TLS_CA": str(authority.ca), "KILN_TOKEN_FILE": str(token)}
+    env["KILN_CONNECT_TIMEOUT"] = options.connect_timeout
     for mode in options.modes:
         flags = [*Valkey(cluster).start().flags, *authority.identity, "--token-file", token]
         replicas = [cluster.serve(*flags, listen="127.0.0.1:0") for _ in range(3)]
@@ -80,6 +81,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", choices=benchmarks)
     parser.add_argument("--ranks", type=int, default=1024)
+    parser.add_argument("--connect-timeout", default="", help="the ranks', in seconds")
     modes = ["batched", "one-by-one"]
     parser.add_argument("--modes", nargs="+", choices=modes, default=modes)
     parser.add_argument("--compiles", type=int, default=10_000)
