@@ -23,6 +23,7 @@ import re
 import shutil
 import statistics
 import subprocess
+import sys
 import tempfile
 import time
 from collections.abc import Iterator
@@ -35,8 +36,6 @@ os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
 
 import torch
 import training_models as models
-
-import kiln
 
 type Figures = dict[str, Any]
 
@@ -83,13 +82,15 @@ class Worker:
         self._batch = models.batch_for(self._trainer.model, device, *SIZES[device])
 
     def first_step(self) -> Figures:
+        seconds = self._time(1)
         import kiln.torch
 
-        seconds = self._time(1)
         graphs = kiln.torch.report()
         return {"first_s": seconds, "kiln_s": sum(graph.seconds for graph in graphs)}
 
     def turn(self) -> float:
+        if self._device == "cpu":
+            time.sleep(0.3)  # The last trainer's OpenMP threads spin for 0.2 s.
         return self._time(STEPS_IN_A_TURN[self._device])
 
     def loss(self) -> float:
@@ -168,7 +169,14 @@ def serve(pipe: Connection, name: str, backend: str, device: str, start: str, wo
 @contextlib.contextmanager
 def shared_caches(work: Path) -> Iterator[None]:
     commands = [
-        [kiln.PROGRAM, "serve", "--listen", f"unix:{work}/kiln.socket", "--cache-dir", "server"],
+        [
+            sys.executable,
+            "-m",
+            "kiln",
+            "serve",
+            f"--listen=unix:{work}/kiln.socket",
+            "--cache-dir=server",
+        ],
         ["valkey-server", "--port", "0", "--unixsocket", f"{work}/redis.socket", "--save", "900 1"],
     ]
     with contextlib.ExitStack() as stack:
@@ -273,7 +281,8 @@ def main() -> None:
     add("--json", type=Path, help="receives every figure, with the time in each op")
     add("--check", action="store_true", help="compare twenty steps with eager instead")
     options = parser.parse_args()
-    # No trainer's clock includes importing PyTorch and the models.
+    # Forking spares each trainer the import of PyTorch and the models. kiln is imported only
+    # afterwards, since its kernels keep to one thread in the child of a process that had loaded it.
     multiprocessing.set_start_method("fork")
 
     if options.check:
