@@ -1,6 +1,6 @@
 """Trains four models through kiln and through Inductor, and compares them.
 
-./dev run -e bench python bench/training.py [--device cuda] [--check]
+./dev -e bench python bench/training.py [--device cuda] [--check]
 
 Each trainer is a process of its own, which starts in one of these ways:
   cold     every cache is empty

@@ -222,6 +222,18 @@ def test_new_sizes_compile_nothing(device):
     assert len(kiln.torch.report()) == 2
 
 
+def test_sizes_that_only_a_guard_makes_equal(device):
+    def function(logits, labels):
+        loss = F.cross_entropy(logits.view(-1, 5) * 2, labels.view(-1))
+        return loss, (labels + 1).view(-1, 2).sum(1)
+
+    dynamic = compiled(function, dynamic=True)
+    for shape, other in [((2, 6), (3, 4)), ((4, 9), (12, 3))]:
+        logits = torch.randn(*shape, 5, device=device, requires_grad=True)
+        check(function, logits, torch.randint(5, other, device=device), using=dynamic)
+    assert len(kiln.torch.report()) == 2
+
+
 def test_what_kiln_lacks_runs_in_aten(device):
     def function(x):
         spectrum = torch.fft.rfft(x * 2) * 3

@@ -1,6 +1,7 @@
 """Spells a region as a kiln graph."""
 
 import json
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import sympy
@@ -11,7 +12,7 @@ from kiln import _source
 from kiln.builder import GraphBuilder, Value
 from kiln.torch._placement import Placement, fake
 from kiln.torch._regions import Region
-from kiln.torch._sizes import example, expression, memory_order, row_major_strides
+from kiln.torch._sizes import Size, example, expression, memory_order, row_major_strides, symbols_of
 from kiln.torch._table import DTYPES, Tensor
 
 _SIZES_PER_CARRIER = 7
@@ -65,7 +66,15 @@ class Export:
         if op == "runtime_scalar":
             return self._scalar(expression(attributes["slot"]), value.dtype)
         spelled = {name: self._spell(attribute) for name, attribute in attributes.items()}
+        if op == "guarded_reshape" or (op == "reshape" and self._is_guarded(attributes["shape"])):
+            # kiln matches extents as polynomials, but checks a slice's length only at launch.
+            flat = self._copy(operands[0]).reshape([-1])
+            return flat.slice(0, 0, {"mul": [1, *spelled["shape"]]}).reshape(spelled["shape"])
         return self._g.op(op, *map(self._copy, operands), **spelled)
+
+    def _is_guarded(self, shape: Sequence[Size]) -> bool:
+        sides = (side for equality in self._placement.equalities for side in equality)
+        return any(side.free_symbols & symbols_of(shape) for side in sides)
 
     def _operand(self, tensor: Any) -> Value:
         node, placement = tensor.node, self._placement
@@ -96,11 +105,9 @@ class Export:
     def _spell(self, attribute: Any) -> Any:
         if isinstance(attribute, list | tuple):
             return [self._spell(item) for item in attribute]
-        return (
-            self._extent(expression(attribute))
-            if isinstance(attribute, torch.SymInt)
-            else attribute
-        )
+        if isinstance(attribute, torch.SymInt):
+            return self._extent(expression(attribute).subs(self._placement.equalities))
+        return attribute
 
     def _extent(self, size: sympy.Expr) -> Any:
         """What is not a polynomial, such as a rounded quotient, becomes a symbol of its own."""

@@ -1,5 +1,6 @@
 """Translations of views, and of ops that move elements to fixed places."""
 
+import math
 from collections.abc import Sequence
 from functools import partial
 from typing import Any
@@ -8,14 +9,15 @@ import torch
 
 from kiln.builder import Value
 from kiln.torch._sizes import Size, same, surely
-from kiln.torch._table import TABLE, Call, Operand, Tensor, axis_of, require, reshaped, translates
+from kiln.torch._table import TABLE, Call, Operand, Tensor, axis_of, require, translates
 
 aten, prims = torch.ops.aten, torch.ops.prims
 
 
 @translates(aten.view.default, aten.squeeze, aten.unsqueeze, aten.alias, view=True)
 def _reshape(c: Call, x: Tensor, *_: Any) -> Value:
-    return reshaped(x, x.shape, c.shape)
+    is_evident = same(math.prod(x.shape), math.prod(c.shape))
+    return x.op("reshape" if is_evident else "guarded_reshape", shape=c.shape)
 
 
 @translates(aten.permute, view=True)

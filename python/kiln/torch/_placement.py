@@ -12,7 +12,15 @@ from torch import fx
 from kiln.builder import Value
 from kiln.torch import _elementwise, _indexing, _layout, _reductions  # noqa: F401 (they fill TABLE)
 from kiln.torch._products import LEFT_TO_VENDOR
-from kiln.torch._sizes import SYMBOLIC, expression, geometry, memory_order, same, symbols_of
+from kiln.torch._sizes import (
+    SYMBOLIC,
+    expression,
+    geometry,
+    guarded_equalities,
+    memory_order,
+    same,
+    symbols_of,
+)
 from kiln.torch._table import (
     DTYPES,
     TABLE,
@@ -60,6 +68,7 @@ class Placement:
 
         for node in graph.find_nodes(op="placeholder"):
             self._bind_symbols(node)
+        self.equalities = guarded_equalities(self.symbols)
         for node in self.nodes:
             if node.op != "placeholder" and not self.is_size(node):
                 try:

@@ -1,7 +1,7 @@
 """Questions about sizes that may be symbolic. None of them adds a guard, so none recompiles."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
 import sympy
@@ -36,6 +36,14 @@ def example(size: Size) -> int:
 def symbols_of(numbers: Iterable[Any]) -> set[sympy.Symbol]:
     symbolic = (number for number in numbers if isinstance(number, SYMBOLIC))
     return {symbol for number in symbolic for symbol in expression(number).free_symbols}
+
+
+def guarded_equalities(known: Collection[sympy.Symbol]) -> list[tuple[sympy.Expr, sympy.Expr]]:
+    """Sizes that Dynamo's guards keep equal, such as two batches' tokens. The simpler is second."""
+    shapes = torch._guards.TracingContext.get().fake_mode.shape_env
+    guards = (shapes.replace(guard.expr) for guard in shapes.guards) if known else ()
+    pairs = (x.args for x in guards if isinstance(x, sympy.Eq) and x.free_symbols <= set(known))
+    return [tuple(sympy.ordered(pair))[::-1] for pair in pairs]
 
 
 def geometry(tensor: torch.Tensor) -> tuple[Size, ...]:

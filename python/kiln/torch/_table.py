@@ -1,6 +1,5 @@
 """The table from ATen's ops to kiln's, and what its entries are written with."""
 
-import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -8,7 +7,7 @@ import torch
 from torch import fx
 
 from kiln.builder import GraphBuilder, Value
-from kiln.torch._sizes import SYMBOLIC, Size, same
+from kiln.torch._sizes import SYMBOLIC
 
 # Complex and fp8 tensors stay in ATen: PyTorch's special values and overflows differ from kiln's.
 DTYPES = {
@@ -109,11 +108,6 @@ class Call:
 
 def retyped(value: Value, dtype: torch.dtype) -> Value:
     return value if value.dtype == DTYPES[dtype] else value.cast(DTYPES[dtype])
-
-
-def reshaped(value: Value, old: Sequence[Size], new: Sequence[Any]) -> Value:
-    require(same(math.prod(old), math.prod(new)), "sizes that are equal only by a guard")
-    return value.reshape(new)
 
 
 def axis_of(x: Tensor, dim: int) -> int:
