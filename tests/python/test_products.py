@@ -1,5 +1,7 @@
 """Matrix products and attention, on both sides of each size at which their algorithm changes."""
 
+import ctypes
+import mmap
 import subprocess
 import sys
 
@@ -299,6 +301,30 @@ def test_four_bit_weights(run_at_each_level, m, group, symbolic):
     w = (wide(np.stack([q & 15, q >> 4], 2)).reshape(n, -1, group) - 8) * wide(scales)
     axes = [("m", k), q.shape, scales.shape] if symbolic else None
     assert_exact(run(build, x, q, scales, axes=axes), wide(x) @ w.reshape(n, k).T)
+
+
+def before_a_guard_page(x):
+    end = -(-x.nbytes // mmap.PAGESIZE) * mmap.PAGESIZE
+    memory = np.frombuffer(mmap.mmap(-1, end + mmap.PAGESIZE), np.uint8)
+    guard = ctypes.c_void_p(memory.ctypes.data + end)
+    assert ctypes.CDLL(None).mprotect(guard, ctypes.c_size_t(mmap.PAGESIZE), 0) == 0
+    placed = memory[end - x.nbytes : end].view(x.dtype).reshape(x.shape)
+    placed[...] = x
+    return placed
+
+
+@pytest.mark.parametrize("layout", ["nn", "nt"])
+@pytest.mark.parametrize("shape", [(297, 300, 2), (3, 77, 21), (45, 77, 21)], ids=str)
+def test_nothing_is_read_past_an_operand(shape, layout):
+    (m, k, n), flips = shape, layout == "nt"
+    x, w = whole("f32", m, k), whole("f32", k, n)
+    got = Runner("host")(
+        lambda x, w: (x * 2 + 1) @ flipped(w, flips),
+        before_a_guard_page(x),
+        before_a_guard_page(flipped(w, flips)),
+        axes=[(m, "k"), (n, "k") if flips else ("k", n)],
+    )
+    assert_exact(got, (x * 2 + 1) @ w)
 
 
 def test_bits_do_not_depend_on_the_threads():

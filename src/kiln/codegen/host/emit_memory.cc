@@ -114,13 +114,19 @@ llvm::Value* Emitter::WholeAccess(const ir::Instruction& access, llvm::Value* ad
 }
 
 llvm::Value* Emitter::Opaque(llvm::Value* mask) {
+  const auto hide = [&](llvm::Value* value, const char* constraints) {
+    auto* type = llvm::FunctionType::get(value->getType(), {value->getType()}, false);
+    llvm::CallInst* hidden = builder_.CreateCall(
+        llvm::InlineAsm::get(type, "", constraints, /*hasSideEffects=*/false), {value});
+    hidden->setDoesNotAccessMemory();
+    hidden->setDoesNotThrow();
+    return hidden;
+  };
   llvm::Value* bits = MaskBits(mask);
-  llvm::Type* word = builder_.getInt64Ty();
-  auto* identity = llvm::InlineAsm::get(llvm::FunctionType::get(word, {word}, false), "", "=r,0",
-                                        /*hasSideEffects=*/false);
-  llvm::CallInst* hidden = builder_.CreateCall(identity, {builder_.CreateZExt(bits, word)});
-  hidden->setDoesNotAccessMemory();
-  return builder_.CreateBitCast(builder_.CreateTrunc(hidden, bits->getType()), mask->getType());
+  // Staying in a mask register costs nothing, but LLVM puts no shorter operand there.
+  if (target_.level >= 4 && bits->getType()->getIntegerBitWidth() >= 8) return hide(mask, "=k,0");
+  llvm::Value* word = hide(builder_.CreateZExt(bits, builder_.getInt64Ty()), "=r,0");
+  return builder_.CreateBitCast(builder_.CreateTrunc(word, bits->getType()), mask->getType());
 }
 
 llvm::Value* Emitter::MaskedAccess(const ir::Instruction& access, llvm::Value* address,
@@ -130,6 +136,9 @@ llvm::Value* Emitter::MaskedAccess(const ir::Instruction& access, llvm::Value* a
   if (IsLoad(access)) {
     llvm::Type* type = TypeOf(access.type);
     llvm::Value* zero = llvm::Constant::getNullValue(type);
+    // LLVM 22.1 folds a load into an instruction that has the same mask, and may then unfold it
+    // with none, which reads past the end.
+    if (target_.level >= 4 && !scattered) mask = Opaque(mask);
     return scattered ? builder_.CreateMaskedGather(type, address, alignment, mask, zero)
                      : builder_.CreateMaskedLoad(type, address, alignment, mask, zero);
   }
