@@ -272,6 +272,30 @@ def test_a_region_that_the_compiler_refuses_runs_in_aten(device):
     assert "nonsense" in in_aten()["cos"]
 
 
+def test_saved_tensors_may_come_back_in_another_layout(device):
+    def function(x, weight):
+        return torch.linalg.cross(x.t().exp()[:, 1:], weight.sin().expand(5, 3))
+
+    def hooked(*inputs):
+        with torch.autograd.graph.saved_tensors_hooks(lambda x: x.contiguous(), lambda x: x):
+            return compiled(function)(*inputs)
+
+    inputs = [torch.randn(shape, device=device, requires_grad=True) for shape in [(4, 5), (3,)]]
+    check(function, *inputs, using=hooked, aten={"linalg_cross"})
+
+
+def test_gradients_through_a_size_that_depends_on_data(device):
+    def function(x):
+        return (x[x[:, 0] > 0].sin() * 2).sum(0)
+
+    with torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True):
+        for x in (torch.randn(9, 3, device=device), -torch.ones(9, 3, device=device)):
+            inputs = [x.requires_grad_()]
+            torch.testing.assert_close(
+                outcome(compiled(function), inputs), outcome(function, inputs)
+            )
+
+
 def test_backward_can_run_twice(device):
     x = torch.randn(8, device=device, requires_grad=True)
     loss = compiled(lambda x: x.softmax(0).cumsum(0).sin().sum())(x)

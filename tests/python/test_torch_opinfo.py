@@ -58,6 +58,8 @@ def samples_of(name, dtype, count):
         return []
     has_gradient = dtype == torch.float32 and op.supports_autograd
     samples = list(op.sample_inputs(DEVICE, dtype, requires_grad=has_gradient))
+    if count == 1:  # An empty tensor would only show that ATen takes it.
+        samples = [x for x in samples if 0 not in getattr(x.input, "shape", ())]
     chosen = random.Random(name).sample(samples, min(count, len(samples)))
     return [(name, (sample.input, *sample.args), sample.kwargs) for sample in chosen]
 

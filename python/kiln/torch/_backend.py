@@ -57,7 +57,8 @@ def _compiler(kind: str) -> Any:
         if kind == "inference":
             align_products(module.graph)
         # No saved tensor is overwritten, so PyTorch need not forbid retain_graph=True.
-        torch._guards.TracingContext.get().fw_metadata.bw_donated_idxs = []
+        if donated := torch._guards.TracingContext.get().fw_metadata.bw_donated_idxs:
+            donated.clear()
         unroll_foreach(module.graph)
         program = Program(Planner(kind, module))
         if kind != "forward":

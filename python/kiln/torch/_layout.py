@@ -1,5 +1,6 @@
 """Translations of views, and of ops that move elements to fixed places."""
 
+import itertools
 import math
 from collections.abc import Sequence
 from functools import partial
@@ -105,9 +106,8 @@ def _pad(c: Call, x: Tensor, pad: Sequence[Any], value: Operand = 0) -> Value:
     require(isinstance(value, int | float), "a fill that varies")
     pads: list[list[Any]] = [[0, 0] for _ in x.shape]
     kept: Value = x
-    for axis, sides in zip(
-        range(-1, -x.rank - 1, -1), zip(pad[::2], pad[1::2], strict=True), strict=False
-    ):
+    for from_end, sides in enumerate(itertools.batched(pad, 2), start=1):
+        axis = x.rank - from_end
         pads[axis] = [n if surely(n >= 0) else 0 for n in sides]
         kept = kept.slice(axis, pads[axis][0] - sides[0], c.shape[axis] - sum(pads[axis]))
     fill = c.g.definitions[c.cast(value)][2]["value"]

@@ -10,7 +10,7 @@ aten = torch.ops.aten
 PRODUCTS = (aten.mm.default, aten.bmm.default, aten.addmm.default)
 LEFT_TO_VENDOR = "left to the vendor's library"
 
-# By bench/training.py.
+# bench/training.py compares both ways, as kiln-vendor and kiln-products.
 FASTER_IN_KILN = {("cpu", torch.float32)}
 
 

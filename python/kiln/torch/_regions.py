@@ -96,11 +96,8 @@ class _Scheduler:
             self._ready.add(node)
             readers = self._readers[node]
             is_small = self._bytes[node] <= _SMALL_BYTES and any(map(self._is_boundary, readers))
-            if (
-                is_small
-                or node.target in PRODUCTS
-                or any(reader.op == "output" for reader in readers)
-            ):
+            is_result = any(reader.op == "output" for reader in readers)
+            if is_small or is_result or node.target in PRODUCTS:
                 self._loose_ends.append(node)
 
     def _cone(self, nodes: Iterable[fx.Node], taken: set[fx.Node]) -> set[fx.Node]:

@@ -11,11 +11,14 @@ from kiln import _kiln
 
 
 def _restride(tensor: torch.Tensor, strides: Sequence[int]) -> torch.Tensor:
-    """For the rare op whose result is not laid out as its meta function says."""
+    """For a tensor that is not laid out as traced, such as one that a hook has saved elsewhere."""
     axes = zip(tensor.shape, tensor.stride(), strides, strict=True)
     if all(size == 1 or given == wanted for size, given, wanted in axes):
         return tensor
-    return tensor.new_empty_strided(tensor.shape, strides).copy_(tensor)
+    copy = tensor.new_empty_strided(tensor.shape, strides)
+    distinct = tuple(slice(None if stride else 1) for stride in strides)
+    copy[distinct] = tensor[distinct]
+    return copy
 
 
 def draw_mask(

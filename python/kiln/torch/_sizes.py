@@ -11,6 +11,7 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 type Size = int | torch.SymInt
 
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
+_GUESSED_SIZE = 64
 
 
 def surely(condition: Any) -> bool:
@@ -30,7 +31,11 @@ def expression(number: Any) -> sympy.Expr:
 
 def example(size: Size) -> int:
     """The value in the call that was traced, or a guess for a size that depends on data."""
-    return size if isinstance(size, int) else int(size.node.hint or 0)
+    if isinstance(size, int):
+        return size
+    if size.node.hint is not None:
+        return int(size.node.hint)
+    return int(expression(size).subs(dict.fromkeys(symbols_of([size]), _GUESSED_SIZE)))
 
 
 def symbols_of(numbers: Iterable[Any]) -> set[sympy.Symbol]:
