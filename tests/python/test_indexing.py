@@ -175,6 +175,17 @@ def test_scatter_of_sizes_known_only_at_launch(run, extent, count):
     np.testing.assert_array_equal(y, scattered(base, index, source, 1, "add"))
 
 
+def test_a_histogram_larger_than_the_cache(run):
+    bins = 2_700_001
+    index = indices(bins + 5, bins)
+    (y,) = run(
+        lambda index: [index.builder.const(0, "i64", [bins]).index_add(index, index, 0, "skip")],
+        index,
+    )
+    counts = np.bincount(index + 1, minlength=bins + 2)[1:-1]
+    np.testing.assert_array_equal(y, counts * np.arange(bins))
+
+
 def add_at(base, index, source):
     return [base.index_add(index, source, 0)]
 

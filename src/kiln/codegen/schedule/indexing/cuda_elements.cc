@@ -197,7 +197,7 @@ class InWindows {
 };
 
 // Every element of the result has a cell in global memory, and each round is a launch. Where the
-// updates are sparse, only their cells are cleared and read, and a bitmap tells which those are.
+// updates are sparse, only their destinations have cells, and a bitmap tells which those are.
 class InGlobalMemory {
  public:
   InGlobalMemory(const Scatter& scatter, const Extent& wanted)
@@ -207,14 +207,17 @@ class InGlobalMemory {
         cells_(scatter, scatter.length, /*in_shared_memory=*/false),
         elements_(scatter.lines() * scatter.extent),
         is_sparse_(plan_.LessEqual(scatter.length * 16, scatter.extent) *
-                   plan_.LessEqual(kUncontendedCells, elements_)),
+                   plan_.LessEqual(kUncontendedCells, elements_) *
+                   plan_.LessEqual(scatter.lines() * scatter.length, INT32_MAX)),
+        cell_count_(
+            plan_.Min(elements_, scatter.lines() * scatter.length + elements_ * (1 - is_sparse_))),
+        bitmap_words_(plan_.CeilDiv(elements_, 32 * kRound) * kRound * is_sparse_),
         copies_(scatter.kind == ScatterKind::kAdd
                     ? plan_.Min(plan_.CeilDiv(kUncontendedCells, elements_), kMostCopies)
                     : 1),
-        stride_(elements_ * cells_.words()),
+        stride_(cell_count_ * cells_.words()),
         words_(plan_.AddTemporary(cells_.word_type(), stride_ * copies_ * wanted)),
-        survey_(plan_.AddTemporary(
-            kI32, (kBounds + plan_.CeilDiv(elements_, 32) * is_sparse_) * wanted)) {}
+        survey_(plan_.AddTemporary(kI32, (kBitmapAt + bitmap_words_ * 2) * wanted)) {}
 
   void AddLaunches() const {
     const Extent batches = BatchesOf(scatter_.length);
@@ -227,16 +230,25 @@ class InGlobalMemory {
     } else {
       plan_.AddZero(words_);
     }
+    Launch("number the cells in use", plan_.FloorDiv(bitmap_words_, kRound),
+           [&](KernelBuilder& b) { NumberCells(b); });
     if (scatter_.SumsFloats()) {
       // Few blocks, since they usually find nothing to do.
       const Extent blocks = plan_.Min(batches, resident);
       Launch("find each sum's largest term", blocks, [&](KernelBuilder& b) {
-        b.If(Eq(CommonPeak(b), 0),
-             [&] { ForBatches(b, blocks, [&](Value batch) { Apply(b, batch, 0); }); });
+        b.If(Eq(CommonPeak(b), 0), [&] {
+          ForBatches(b, blocks,
+                     [&](Value batch) { Apply(b, batch, 0, Zero(b, kI64), scatter_.extent); });
+        });
       });
     }
-    Launch("scatter by atomics", batches,
-           [&](KernelBuilder& b) { Apply(b, b.Block(), cells_.rounds() - 1); });
+    const Extent passes = Passes();
+    const Extent window = plan_.CeilDiv(scatter_.extent, passes);
+    Launch("scatter by atomics", batches * passes, [&](KernelBuilder& b) {
+      const Value pass = passes == 1 ? Zero(b, kI32) : b.Block() / b.Int(batches, kI32);
+      Apply(b, b.Block() - pass * b.Int(batches, kI32), cells_.rounds() - 1,
+            Wide(pass) * b.Int(window), window);
+    });
     Launch("finish a scatter", BatchesOf(scatter_.extent), [&](KernelBuilder& b) { Finish(b); });
   }
 
@@ -245,7 +257,11 @@ class InGlobalMemory {
   static constexpr int64_t kMostCopies = 64;
   static constexpr int64_t kUncontendedCells = 1 << 15;
   static constexpr int64_t kCachedCells = 1 << 20;
-  static constexpr int kBounds = 2;  // The survey's words that come before its bitmap.
+  // The survey has the exponents' bounds, a count of cells, the bitmap, and then for each word of
+  // the bitmap the number of its first cell.
+  static constexpr int kBounds = 2;
+  static constexpr int kCountAt = 2;
+  static constexpr int kBitmapAt = 4;
 
   void Launch(const char* name, const Extent& blocks,
               const std::function<void(KernelBuilder&)>& body) const {
@@ -260,6 +276,17 @@ class InGlobalMemory {
   }
   Extent Slabs() const {
     return scatter_.inner == 1 ? 1 : plan_.CeilDiv(scatter_.inner, SlabWidth());
+  }
+  // Where even a slab's cells outgrow the cache, each pass over the updates serves a window of
+  // them.
+  Extent Passes() const {
+    constexpr int64_t kCachedBytes = 20 << 20;
+    constexpr int64_t kMostPasses = 8;
+    const Extent needed =
+        plan_.CeilDiv(scatter_.extent * SlabWidth() * SizeOf(cells_.word_type()), kCachedBytes);
+    const Extent pays =
+        plan_.LessEqual(needed, kMostPasses) * plan_.LessEqual(scatter_.extent, scatter_.length);
+    return plan_.Max(needed * pays, 1);
   }
   Extent SlotsOf(const Extent& count) const {
     return scatter_.outer * Slabs() * count * SlabWidth();
@@ -293,11 +320,21 @@ class InGlobalMemory {
     return row * Wide(inner) + Wide(of.line % inner);
   }
 
-  // Dense cells lie in a plane for each word, since most updates touch only one.
-  Cell CellOf(KernelBuilder& b, Value number, Value common_peak = {}) const {
-    const Value is_sparse = Ne(b.Int(is_sparse_), 0);
-    return {b.Bind(words_), number * Select(is_sparse, b.Int(cells_.words()), 1),
-            Select(is_sparse, 1, b.Int(elements_)), common_peak};
+  static Value BitOf(Value number) { return 1 << Convert(number & 31, kI32); }
+  static Value WordAt(Value number) { return kBitmapAt + (number >> 5); }
+  Value IsSparse(KernelBuilder& b) const { return Ne(b.Int(is_sparse_), 0); }
+  Value IfSparse(KernelBuilder& b, Value at) const {
+    return b.Load(b.Bind(survey_), at, 1, {.mask = IsSparse(b)});
+  }
+
+  // The cells lie in a plane for each word, since most updates touch only one.
+  Cell CellOf(KernelBuilder& b, Value number, Value common_peak) const {
+    if (is_sparse_ != 0) {
+      const Value earlier = IfSparse(b, WordAt(number)) & (BitOf(number) - 1);
+      const Value first = IfSparse(b, WordAt(number) + b.Int(bitmap_words_));
+      number = Select(IsSparse(b), Wide(first + Unary(ir::Opcode::kPopcount, earlier)), number);
+    }
+    return {b.Bind(words_), number, b.Int(cell_count_), common_peak};
   }
 
   Value CommonPeak(KernelBuilder& b) const {
@@ -314,19 +351,14 @@ class InGlobalMemory {
   // Clears the cells, and fills in the survey.
   void Prepare(KernelBuilder& b, const Extent& blocks) const {
     const MemoryId survey = b.Bind(survey_);
-    const Value is_sparse = Ne(b.Int(is_sparse_), 0);
-    const Value zero = Zero(b, cells_.word_type());
-    b.If(~is_sparse, [&] {
-      b.For(Wide(b.Block() * kThreads + b.Thread()), b.Int(stride_ * copies_),
-            b.Int(blocks * kThreads), [&](Value at) { b.Store(b.Bind(words_), at, zero); });
-    });
+    const Value is_sparse = IsSparse(b);
+    b.For(Wide(b.Block() * kThreads + b.Thread()), b.Int(stride_ * copies_),
+          b.Int(blocks * kThreads),
+          [&](Value at) { b.Store(b.Bind(words_), at, Zero(b, cells_.word_type())); });
     const auto claim = [&](const Element& element, Value destination, Value) {
       const Value number = NumberOf(b, element, destination);
       b.Assembly("red.global.or.b32 [%0], %1;", {},
-                 std::array{b.Address(survey, kBounds + (number >> 5)), BitOf(number)});
-      const Cell cell = CellOf(b, number);
-      b.For(0, b.Int(cells_.words()), 1,
-            [&](Value word) { b.Store(cell.memory, cell.at + word, zero); });
+                 std::array{b.Address(survey, WordAt(number)), BitOf(number)});
     };
     const TermId update = scatter_.At(scatter_.update, scatter_.OnLine(scatter_.length));
     const std::array bounds{b.Var(Zero(b, kI32)), b.Var(Zero(b, kI32))};
@@ -352,23 +384,33 @@ class InGlobalMemory {
     }
   }
 
-  static Value BitOf(Value number) { return 1 << Convert(number & 31, kI32); }
+  // Where a block's cells go depends on timing, but nothing else does.
+  void NumberCells(KernelBuilder& b) const {
+    const MemoryId survey = b.Bind(survey_);
+    const MemoryId first = b.Shared(kI32, 1);
+    const Value at = kBitmapAt + Wide(b.Block()) * kRound + Wide(b.Thread() * kBatch);
+    const ir::Access aligned{.alignment = kBatch * SizeOf(kI32)};
+    const Prefixes counts =
+        SumEarlier(Unary(ir::Opcode::kPopcount, b.Load(survey, at, kBatch, aligned)), kThreads);
+    b.If(Eq(b.Thread(), 0),
+         [&] { b.Store(first, 0, b.AtomicAdd(survey, kCountAt, counts.total[0])); });
+    b.Barrier();
+    b.Store(survey, at + b.Int(bitmap_words_), b.Load(first, 0) + counts.each[0], aligned);
+  }
 
-  void Apply(KernelBuilder& b, Value batch, int round) const {
+  void Apply(KernelBuilder& b, Value batch, int round, Value first, const Extent& count) const {
     const Value shift = Wide(b.Block() % b.Int(copies_, kI32)) * b.Int(stride_);
     Traffic(b, round == 0 ? Value() : CommonPeak(b))
-        .Apply(BatchAt(b, batch, scatter_.length), round, Zero(b, kI64), b.Int(scatter_.extent),
-               shift);
+        .Apply(BatchAt(b, batch, scatter_.length), round, first,
+               Min(b.Int(count), b.Int(scatter_.extent) - first), shift);
   }
 
   void Finish(KernelBuilder& b) const {
     const std::vector<Element> elements = BatchAt(b, b.Block(), scatter_.extent);
-    const Value is_sparse = Ne(b.Int(is_sparse_), 0);
     std::vector<Value> in_use;
     for (const Element& element : is_sparse_ == 0 ? std::span<const Element>() : elements) {
       const Value number = NumberOf(b, element, element.position);
-      const Value word = b.Load(b.Bind(survey_), kBounds + (number >> 5), 1, {.mask = is_sparse});
-      in_use.push_back(~is_sparse | Ne(word & BitOf(number), 0));
+      in_use.push_back(~IsSparse(b) | Ne(IfSparse(b, WordAt(number)) & BitOf(number), 0));
     }
     Traffic(b, CommonPeak(b)).Write(elements, copies_, stride_, in_use);
   }
@@ -379,6 +421,8 @@ class InGlobalMemory {
   AtomicCells cells_;
   Extent elements_;
   Extent is_sparse_;
+  Extent cell_count_;
+  Extent bitmap_words_;
   Extent copies_;
   Extent stride_;  // Between copies.
   BufferId words_;

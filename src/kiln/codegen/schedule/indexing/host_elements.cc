@@ -145,7 +145,7 @@ class HostElements {
       return Select(is_listed, Wide(b.Load(b.Bind(buffer), at, 1, {.mask = is_listed})), otherwise);
     };
     const Value list = lists_->ListOf(outer);
-    const Value start = list * b.Int(plan_.CeilDiv(scatter_.extent, window_) + 1) + window;
+    const Value start = lists_->StartAt(b, outer, window);
     const Value begin = listed_or(lists_->starts, start, first);
     b.For(begin, listed_or(lists_->starts, start + 1, last), 1,
           [&](Value entry) { body(listed_or(lists_->order, list * length + entry, entry)); });

@@ -56,8 +56,13 @@ void InvertInOneTask(KernelBuilder& b, const Scatter& scatter, const Inversion& 
   });
 }
 
+Value KeyOf(Value slice, Value spread) {
+  const Value turn = Convert(Convert(slice, kU32) / Convert(spread, kU32), kI32);
+  return (slice - turn * spread) * kDigits + turn;
+}
+
 // Two short launches for a list of moderate length. The first orders each tile of the list by the
-// destinations' high bits. In the second, a block owns kDigits destinations, and ranks the few
+// high bits of the keys. In the second, a block owns a range of kDigits keys, and ranks the few
 // updates that each tile has for them.
 class TileInversion {
  public:
@@ -78,6 +83,8 @@ class TileInversion {
            plan_.LessEqual(scatter_.extent, INT32_MAX >> kTileBits);
   }
 
+  const Extent& ranges() const { return ranges_; }
+
   void AddLaunches(const Extent& lists) {
     entries_ = plan_.AddTemporary(kI32, lists * tiles_ * kTile);
     firsts_ = plan_.AddTemporary(kI32, lists * tiles_ * kDigits);
@@ -90,7 +97,7 @@ class TileInversion {
  private:
   static constexpr int kWarps = kTile / kWarpSize;
 
-  // An entry holds a destination above the update's place in its tile.
+  // An entry holds a key above the update's place in its tile.
   void OrderTile(KernelBuilder& b) const {
     const DigitCounts counts(b, kTile);
     const Value length = b.Int(scatter_.length, kI32);
@@ -98,19 +105,22 @@ class TileInversion {
     const Value destination = Destinations(b, scatter_, inverse_, b.Block() / b.Int(tiles_, kI32),
                                            std::array{Min(update, length - 1)})[0];
     counts.Clear();
-    const Value digit = Select(update < length, destination >> b.Int(shift_, kI32), kDigits - 1);
+    const Value key = KeyOf(destination, b.Int(ranges_, kI32));
+    const Value digit = Select(update < length, key >> b.Int(shift_, kI32), kDigits - 1);
     const Value rank = counts.Take(digit);
     const Value first = counts.Accumulate();
     b.Store(b.Bind(firsts_), b.Block() * kDigits + b.Thread(), first,
             {.mask = b.Thread() < kDigits});
     b.Store(b.Bind(entries_), b.Block() * kTile + counts.Get(digit) + rank,
-            destination << kTileBits | b.Thread());
+            key << kTileBits | b.Thread());
   }
 
   void RankRange(KernelBuilder& b) const {
     const DigitCounts counts(b, kTile);
     const Value list = b.Block() / b.Int(ranges_, kI32);
-    const Value lowest = b.Block() % b.Int(ranges_, kI32) * kDigits;
+    const Value ranges = b.Int(ranges_, kI32);
+    const Value range = b.Block() % ranges;
+    const Value lowest = range * kDigits;
     const Value tiles = b.Int(tiles_, kI32);
     const Value share = b.Int(plan_.CeilDiv(tiles_, kWarps), kI32);
     const Variable below = b.Var(Zero(b, kI32));  // Updates that go before the range.
@@ -139,15 +149,16 @@ class TileInversion {
       b.If(is_ours(digit), [&] { counts.Increment(digit); });
     });
     const Value before = SumEarlier(below.Get(), kTile).total[0];
-    const Value slice = lowest + b.Thread();
-    b.Store(b.Bind(inverse_.starts), Wide(list) * b.Int(scatter_.extent + 1) + Wide(slice),
-            before + counts.Accumulate(),
-            {.mask = (b.Thread() < kDigits) & (slice <= b.Int(scatter_.extent, kI32))});
+    const Value start = before + counts.Accumulate();
+    const Value is_end = Eq(range + 1, ranges) & Eq(b.Thread(), kDigits);
+    b.Store(b.Bind(inverse_.starts), Wide(list) * b.Int(inverse_.keys) + Wide(lowest + b.Thread()),
+            Select(is_end, b.Int(scatter_.length, kI32), start),
+            {.mask = (b.Thread() < kDigits) | is_end});
     for_entries([&](Value digit, Value update) {
       const Value rank = before + counts.Take(digit & (kDigits - 1), is_ours(digit));
       const Value at = Wide(list) * b.Int(scatter_.length) + Wide(rank);
       b.Store(b.Bind(inverse_.order), at, update, {.mask = is_ours(digit)});
-      b.Store(b.Bind(inverse_.sorted), at, lowest + digit, {.mask = is_ours(digit)});
+      b.Store(b.Bind(inverse_.sorted), at, digit * ranges + range, {.mask = is_ours(digit)});
     });
   }
 
@@ -155,8 +166,8 @@ class TileInversion {
   const Inversion& inverse_;
   PlanBuilder& plan_;
   Extent tiles_;   // In a list.
-  Extent ranges_;  // Of kDigits destinations.
-  Extent shift_;   // Leaves a destination's high bits, which are a digit.
+  Extent ranges_;  // Of kDigits keys.
+  Extent shift_;   // Leaves a key's high bits, which are a digit.
   BufferId entries_ = 0;
   BufferId firsts_ = 0;  // For each tile and digit, where its entries begin.
 };
@@ -178,7 +189,7 @@ void FindStarts(KernelBuilder& b, const Scatter& scatter, const Inversion& inver
       low.Set(Select(is_before, middle + 1, low.Get()));
       high.Set(Select(is_before, high.Get(), middle));
     });
-    b.Store(b.Bind(inverse.starts), entry, low.Get());
+    b.Store(b.Bind(inverse.starts), list * b.Int(inverse.keys) + Wide(slice), low.Get());
   });
 }
 
@@ -203,13 +214,19 @@ void InvertBySorting(const Scatter& scatter, const Inversion& inverse, const Ext
                        [&](KernelBuilder& b) { FindStarts(b, scatter, inverse); });
 }
 
-void InvertOnCuda(const Scatter& scatter, const Inversion& inverse, const Extent& lists) {
+void InvertOnCuda(const Scatter& scatter, Inversion& inverse, const Extent& lists) {
   TileInversion tiles(scatter, inverse);
+  inverse.spread = scatter.plan.Max(tiles.ranges() * tiles.Suits(), 1);
   tiles.AddLaunches(lists * tiles.Suits());
   InvertBySorting(scatter, inverse, lists * (1 - tiles.Suits()));
 }
 
 }  // namespace
+
+Value Inversion::StartAt(KernelBuilder& b, Value outer, Value slice) const {
+  const Value key = spread == 1 ? slice : KeyOf(Convert(slice, kI32), b.Int(spread, kI32));
+  return ListOf(outer) * b.Int(keys) + Wide(key);
+}
 
 Inversion Invert(const Scatter& scatter, const Extent& wanted) {
   PlanBuilder& plan = scatter.plan;
@@ -217,11 +234,13 @@ Inversion Invert(const Scatter& scatter, const Extent& wanted) {
   const Extent lists = scatter.VariesAlongOuter(scatter.destination) ? scatter.outer : 1;
   const Extent inverted = lists * wanted;
   const AxisView::Place place{terms.Axis(kRowSlot, lists), terms.Axis(kColumnSlot, scatter.length)};
-  const Inversion inverse{.lists = lists,
-                          .destination = scatter.At(scatter.destination, place),
-                          .order = plan.AddTemporary(kI32, inverted * scatter.length),
-                          .starts = plan.AddTemporary(kI32, inverted * (scatter.extent + 1)),
-                          .sorted = plan.AddTemporary(kI32, inverted * scatter.length)};
+  const Extent keys = scatter.extent + 1 + (plan.target().is_cuda() ? kDigits : 0);
+  Inversion inverse{.lists = lists,
+                    .destination = scatter.At(scatter.destination, place),
+                    .order = plan.AddTemporary(kI32, inverted * scatter.length),
+                    .starts = plan.AddTemporary(kI32, inverted * keys),
+                    .sorted = plan.AddTemporary(kI32, inverted * scatter.length),
+                    .keys = keys};
   if (plan.target().is_cuda()) {
     InvertOnCuda(scatter, inverse, inverted);
   } else {

@@ -186,7 +186,7 @@ struct Entries {
   Entries(KernelBuilder& b, const Scatter& scatter, const Inversion& inverse, Value outer,
           Value slice)
       : order(b.Bind(inverse.order)), list_start(inverse.ListOf(outer) * b.Int(scatter.length)) {
-    const Value at = inverse.ListOf(outer) * b.Int(scatter.extent + 1) + Wide(slice);
+    const Value at = inverse.StartAt(b, outer, slice);
     first = b.Load(b.Bind(inverse.starts), at);
     last = b.Load(b.Bind(inverse.starts), at + 1);
   }
