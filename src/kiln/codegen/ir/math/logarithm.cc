@@ -141,6 +141,7 @@ Value Pow(Value x, Value y) {
 }
 
 Value Lgamma(Value x) {
+  constexpr int kLowestShifted = -4;
   constexpr int kStirlingFrom = 8;
   // Gamma(x + 1) = x Gamma(x) leads from x, up or down, to [2, 3).
   const Value whole = Unary(Opcode::kFloor, x);
@@ -149,7 +150,7 @@ Value Lgamma(Value x) {
   const Value first = Select(is_below, x, x - 1.0);
   const Value steps = Abs(whole - 2.0);
   Value product = Select(steps > 0.0, first, 1.0);
-  for (int step = 1; step < kStirlingFrom + 2; ++step) {
+  for (int step = 1; step < 2 - kLowestShifted; ++step) {
     product = Select(steps > step, product * MulAdd(direction, step, first), product);
   }
   const Value is_large = x >= kStirlingFrom;
@@ -162,7 +163,7 @@ Value Lgamma(Value x) {
   const Value tail =
       MulAdd(Polynomial(r * r, kStirlingF32, kStirlingF64), r, kHalfLogOfTwoPi - 0.5);
   const Value usual = Select(is_large, MulAdd(x - 0.5, log - 1.0, tail), shifted);
-  return Unless(x < -kStirlingFrom, usual, [&] {
+  return Unless(x < kLowestShifted, usual, [&] {
     if (!OnCuda(x)) return Intrinsic(x.dtype() == kF32 ? "lgammaf_r" : "lgamma_r", {x});
     // CUDA states no bound for its f32 function among the zeros on the negative axis.
     return Convert(ColdLibrary("lgamma", {Convert(x, kF64)}), x.dtype());
