@@ -108,14 +108,25 @@ std::string Extent::ToString(std::span<const std::string> names) const {
 }
 
 Extent operator+(const Extent& a, const Extent& b) {
-  if (a.IsConstant() && b.IsConstant()) return Add(a.constant_, b.constant_);
+  if ((a.IsConstant() || b.IsConstant()) && a.terms_.size() + b.terms_.size() < kMaxTerms) {
+    Extent sum = a.IsConstant() ? b : a;
+    sum.constant_ = Add(a.constant_, b.constant_);
+    return sum;
+  }
   std::vector<Extent::Term> terms = a.AllTerms();
   std::ranges::move(b.AllTerms(), std::back_inserter(terms));
   return Extent::Collect(std::move(terms));
 }
 
 Extent operator*(const Extent& a, const Extent& b) {
-  if (a.IsConstant() && b.IsConstant()) return Multiply(a.constant_, b.constant_);
+  if (a.IsConstant() || b.IsConstant()) {
+    const int64_t factor = (a.IsConstant() ? a : b).constant_;
+    if (factor == 0) return 0;
+    Extent product = a.IsConstant() ? b : a;
+    product.constant_ = Multiply(product.constant_, factor);
+    for (Extent::Term& term : product.terms_) term.coefficient = Multiply(term.coefficient, factor);
+    return product;
+  }
   std::vector<Extent::Term> terms;
   const std::vector<Extent::Term> right_terms = b.AllTerms();
   for (const Extent::Term& left : a.AllTerms()) {
@@ -130,6 +141,13 @@ Extent operator*(const Extent& a, const Extent& b) {
 
 std::optional<Extent> DivideExactly(const Extent& dividend, const Extent& divisor) {
   if (divisor == 0) return std::nullopt;
+  if (divisor.IsConstant()) {
+    if (dividend.KnownFactor() % divisor.constant_ != 0) return std::nullopt;
+    Extent quotient = dividend;
+    quotient.constant_ /= divisor.constant_;
+    for (Extent::Term& term : quotient.terms_) term.coefficient /= divisor.constant_;
+    return quotient;
+  }
   const Extent::Term lead = divisor.AllTerms().front();
   Extent quotient;
   Extent rest = dividend;
