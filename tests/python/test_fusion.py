@@ -73,6 +73,31 @@ def test_a_row_op_and_its_neighbours_are_one_kernel(formula, target):
     assert kernel_count(g, target) == 1
 
 
+@pytest.mark.parametrize("widths", [[1] * 3, [70, 3, 50], [1] * 6, [5] * 20 + [2, 5], [300] * 5])
+def test_concat_of_few_and_many_pieces(backend, widths):
+    pieces = [np.arange(700 * n, dtype="f4").reshape(700, n) + i for i, n in enumerate(widths)]
+    g = kiln.GraphBuilder()
+    inputs = [g.input(f"x{i}", "f32", x.shape) for i, x in enumerate(pieces)]
+    g.output("y", g.concat([x * 2 for x in inputs], 1))
+    g.output("maxima", g.concat(inputs, 1).max(1))
+    y, maxima = map(backend.get, kiln.compile(g, backend.target)(*map(backend.put, pieces)))
+    np.testing.assert_array_equal(y, np.hstack(pieces) * 2)
+    np.testing.assert_array_equal(maxima, np.hstack(pieces).max(1))
+
+
+@pytest.mark.parametrize("mode", ["constant", "reflect", "edge"])
+def test_pads_and_folds_of_ragged_images(backend, mode):
+    x = np.random.default_rng(0).integers(-99, 99, (5, 7, 13, 37), np.int16)
+    pads = [[0, 0], [0, 0], [2, 1], [1, 3]]
+    g = kiln.GraphBuilder()
+    images = g.input("x", "i16", x.shape)
+    g.output("y", images.op("pad", pads=pads, mode=mode.replace("edge", "replicate")))
+    g.output("sums", images.sum([0, 2, 3]))
+    y, sums = map(backend.get, kiln.compile(g, backend.target)(backend.put(x)))
+    np.testing.assert_array_equal(y, np.pad(x, pads, mode))
+    np.testing.assert_array_equal(sums, x.sum((0, 2, 3), np.int16))
+
+
 def repeated(step, times, x):
     for _ in range(times):
         x = step(x)

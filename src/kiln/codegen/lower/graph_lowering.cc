@@ -14,8 +14,8 @@ namespace {
 constexpr int kLargestInlinedCost = 400;
 constexpr int kLargestRecomputedCost = 40;
 constexpr size_t kMostRecomputedLoads = 6;
-// A use this many nodes later is in another kernel, which would repeat every load.
-constexpr ValueId kDistantUse = 256;
+// A use this many nodes later is likely in another kernel, which would repeat every load.
+constexpr ValueId kDistantUse = 64;
 
 bool IsProduct(const Graph& graph, ValueId value) {
   if (graph.IsInput(value)) return false;
@@ -87,7 +87,7 @@ bool GraphLowering::IsWorthStoring(ValueId value, bool eagerly_inline) const {
   const AxisSet axes = lowering.AxesOf(parts);
   const size_t loads = std::ranges::count(terms.Find(parts, TermKind::kLoad), axes,
                                           [&](TermId load) { return terms.AxesOf(load); });
-  const size_t most_loads = facts.last_use[value] > value + kDistantUse ? 2 : kMostRecomputedLoads;
+  const size_t most_loads = facts.last_use[value] > value + kDistantUse ? 1 : kMostRecomputedLoads;
   return loads > most_loads || terms.Cost(parts, axes) > kLargestRecomputedCost;
 }
 

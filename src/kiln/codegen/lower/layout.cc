@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "kiln/base/error.h"
+#include "kiln/codegen/fusion/layout_rules.h"
 #include "kiln/codegen/lower/lowering.h"
 
 namespace kiln {
@@ -35,6 +36,18 @@ Tensor SelectPieces(Lowering& lowering, Operands pieces, const Shape& shape, int
   return result;
 }
 
+// Pieces with short rows are copied together, so that each cache line is filled at once.
+bool Joins(const Lowering& lowering, const Stage& copies, const Tensor& piece, int axis) {
+  constexpr size_t kMostPieces = 16;
+  constexpr int kLargestCost = 200;
+  const Terms& terms = lowering.terms;
+  const Extent row_bytes =
+      ElementCount(std::span(piece.shape).subspan(axis)) * SizeOf(terms[copies.values[0]].dtype);
+  return copies.shape == piece.shape && copies.values.size() < kMostPieces &&
+         IsBelow(row_bytes, lowering.plan.target().is_cuda() ? 128 : 1024) &&
+         terms.Cost(copies.values) + terms.Cost(piece.parts) <= kLargestCost;
+}
+
 Tensor CopyPieces(Lowering& lowering, Operands pieces, const TensorType& type, int axis) {
   Terms& terms = lowering.terms;
   AxisSet axes = 0;
@@ -47,16 +60,20 @@ Tensor CopyPieces(Lowering& lowering, Operands pieces, const TensorType& type, i
   Tensor result{type.shape};
   for (size_t part = 0; part < pieces[0].parts.size(); ++part) {
     const Store whole = lowering.Allocate(dtype, type.shape, axes);
+    std::vector<Stage> copies;
     Extent start;
     for (const Tensor& piece : pieces) {
+      if (copies.empty() || !Joins(lowering, copies.back(), piece, axis)) {
+        copies.push_back({.shape = piece.shape});
+      }
       Point point = terms.Axes(piece.shape);
       point[axis] = point[axis] + start;
-      lowering.Emit(
-          {.shape = piece.shape,
-           .values = {terms.Cast(piece.parts[part], dtype)},
-           .stores = {{whole.buffer, Rewriter(terms, Substitution::Of(point))(whole.offset)}}});
+      copies.back().values.push_back(terms.Cast(piece.parts[part], dtype));
+      copies.back().stores.push_back(
+          {whole.buffer, Rewriter(terms, Substitution::Of(point))(whole.offset)});
       start += piece.shape[axis];
     }
+    for (Stage& stage : copies) lowering.Emit(std::move(stage));
     result.parts.push_back(lowering.LoadFrom(whole));
   }
   return result;
