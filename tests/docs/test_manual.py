@@ -52,7 +52,8 @@ def run():
 
 
 def skip_without_its_frameworks(code):
-    for name in re.findall(r"^(?:import|from) (torch|jax|transformers)\b", code, re.MULTILINE):
+    optional = r"^(?:import|from) (torch|jax|transformers|matplotlib)\b"
+    for name in re.findall(optional, code, re.MULTILINE):
         pytest.importorskip(name)
 
 
