@@ -8,6 +8,7 @@ import functools
 import json
 import os
 import re
+import shutil
 import signal
 import subprocess
 import sys
@@ -103,13 +104,14 @@ def test_the_commands_options_and_tasks_exist(page):
             assert f"kiln {call[1]} " in text, line
             assert set(re.findall(r" (--[\w-]+)", call[2])) <= set(re.findall(r"--[\w-]+", text))
         if call := re.match(r"\./dev ([a-z][\w-]*)", line):
-            assert call[1] in tasks() or Path(sys.prefix, "bin", call[1]).exists(), line
+            assert call[1] in tasks_and_tools() or shutil.which(call[1]), line
 
 
 @functools.cache
-def tasks():
+def tasks_and_tools():
     pixi = tomllib.loads((ROOT / "pixi.toml").read_text())
-    return {task for table in (pixi, *pixi["feature"].values()) for task in table.get("tasks", {})}
+    tables = (pixi, *pixi["feature"].values())
+    return {*pixi["dependencies"], *(task for table in tables for task in table.get("tasks", {}))}
 
 
 @pages_with()
