@@ -98,9 +98,10 @@ class PackedProduct {
         std::clamp(parts_.length.AsConstant().value_or(deepest), int64_t{1}, deepest);
     depth_ = plan_.CeilDiv(depth, packer_.step()) * packer_.step();
     const double columns = Nominal(product_.batch * product_.n) / kEnoughColumnBlocks;
-    const double width = std::min({std::max(columns, 64.0), static_cast<double>(elements / depth),
-                                   static_cast<double>(kWidestBlock)});
-    block_panels_ = EvenTileRows(panels_, std::max(static_cast<int>(width) / tile_.columns(), 1));
+    const int64_t widest = std::min(elements / depth, kWidestBlock);
+    const auto width =
+        static_cast<int>(std::min(std::max(columns, 64.0), static_cast<double>(widest)));
+    block_panels_ = EvenTileRows(panels_, std::max(width / tile_.columns(), 1));
     column_blocks_ = plan_.CeilDiv(panels_, block_panels_);
   }
 

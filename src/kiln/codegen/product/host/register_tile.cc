@@ -75,8 +75,10 @@ void RegisterTile::Add(const std::function<Value(int)>& left, std::span<const Va
 
 void RegisterTile::Flush(ir::MemoryId memory, Value corner, int64_t pitch, Value is_first) const {
   const auto for_each = [&](const std::function<void(Value offset, ir::Variable sum)>& visit) {
-    for (int i = 0; i < std::ssize(sums_); ++i) {
-      visit(corner + (i / shape_.vectors * pitch + i % shape_.vectors * shape_.lanes), sums_[i]);
+    for (int i = 0; i < shape_.rows; ++i) {
+      for (int j = 0; j < shape_.vectors; ++j) {
+        visit(corner + (i * pitch + j * shape_.lanes), sums_[i * shape_.vectors + j]);
+      }
     }
   };
   b_.If(~is_first, [&] {
