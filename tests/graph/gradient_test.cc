@@ -76,6 +76,7 @@ TEST_CASE("the gradients of norms and softmax wait for few folds") {
   const auto rms_norm = [](ops::Value x) { return x * Rsqrt(Mean(Sqr(x), -1, kKeepDim) + 1e-6); };
   // The last fold of each is over the columns, for the weights.
   CHECK(folds(rms_norm) == 2);
+  CHECK(folds([](ops::Value x) { return Softmax(x); }) == 2);
   CHECK(folds([&](ops::Value x) { return rms_norm(x - Mean(x, -1, kKeepDim)); }) == 3);
   CHECK(folds([](ops::Value x) {
           const auto e = Exp(x - Max(x, -1, kKeepDim));

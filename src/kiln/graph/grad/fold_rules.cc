@@ -133,8 +133,12 @@ Adjoint MatMulAdjoint(const Site& site, size_t operand) {
 Adjoint FusedAdjoint(const Site& site, size_t operand) {
   const Value g = site.Expanded();
   const Value first = Widen(site.operand(0));
-  if (site.attributes().fused == FusedKind::kSoftmaxLastDim)
-    return SoftmaxBackward(Softmax(first), g);
+  if (site.attributes().fused == FusedKind::kSoftmaxLastDim) {
+    // Normalizing comes last, so that both sums take one pass.
+    const Value weights = Exp(first - Max(first, -1, kKeepDim));
+    const Value scale = Recip(Sum(weights, -1, kKeepDim));
+    return weights * ((g - Sum(weights * g, -1, kKeepDim) * scale) * scale);
+  }
   if (operand == 1) return SoftmaxBackward(first, g);
   const Value second = Widen(site.operand(1));
   return g * (second - Sum(second * first, -1, kKeepDim)) - second * Sum(g * first, -1, kKeepDim);
