@@ -52,13 +52,17 @@ TEST_CASE("types are inferred, as polynomials in the symbols") {
   CHECK(TypeText("'op': 'reduce', 'inputs': ['a'], 'kind': 'mul', 'axes': []") == "f32[2, 3]");
 }
 
+TEST_CASE("a bare infinity, as Python writes it, gets advice") {
+  CHECK_THAT(Refusal([] { ParseNode("'op': 'add_scalar', 'inputs': ['a'], 'value': -Infinity"); }),
+             ContainsSubstring("in quotes"));
+}
+
 TEST_CASE("a bad node's message names the node, the field and the cause") {
   const std::pair<std::string_view, const char*> cases[] = {
       {"'op': 'matmul', 'inputs': ['a', 'a']", "did you mean 'mat_mul'?"},
       {"'op': 'SumDim', 'inputs': ['a']", "did you mean 'sum_dim'?"},
       {"'op': 'sum', 'inputs': ['a']", "did you mean 'sum_"},
       {"'op': 'softmax', 'inputs': ['a']", "use 'fused' with the kind"},
-      {"'op': 'add_scalar', 'inputs': ['a'], 'value': -Infinity", "in quotes"},
       {"'op': 'sum_dim', 'inputs': ['a']", "'axis' is missing"},
       {"'op': 'sum_dim', 'inputs': ['a'], 'axis': 2", "axis 2 is out of range for 'a'"},
       {"'op': 'sum_dim', 'inputs': ['a'], 'axis': 1.0", "axis: expected an integer"},
