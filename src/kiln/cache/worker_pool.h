@@ -57,7 +57,4 @@ class WorkerPool {
   std::deque<Seat*> idle_;  // The warmest is at the back.
 };
 
-// The CPUs that this process may use, by its affinity and its cgroup's quota.
-int UsableCpus();
-
 }  // namespace kiln

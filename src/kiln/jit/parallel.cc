@@ -1,23 +1,18 @@
 #include "kiln/jit/parallel.h"
 
-#include <sched.h>
-
 #include <algorithm>
 #include <atomic>
 #include <exception>
 #include <thread>
 #include <vector>
 
+#include "kiln/base/cpus.h"
+
 namespace kiln {
 namespace {
 
 // A server runs a worker for each CPU as well, and each thread holds a toolchain's memory.
 constexpr size_t kMaxThreads = 8;
-
-size_t UsableCpus() {
-  cpu_set_t cpus;
-  return sched_getaffinity(0, sizeof(cpus), &cpus) == 0 ? CPU_COUNT(&cpus) : kMaxThreads;
-}
 
 }  // namespace
 
@@ -35,7 +30,8 @@ void RunSideBySide(size_t count, const std::function<void(size_t)>& job) {
     }
   };
   {
-    const size_t threads = std::min({count, UsableCpus(), kMaxThreads});
+    static const size_t cpus = UsableCpus();
+    const size_t threads = std::min({count, cpus, kMaxThreads});
     std::vector<std::jthread> helpers;
     for (size_t i = 1; i < threads; ++i) helpers.emplace_back(work);
     work();

@@ -1,5 +1,6 @@
 #include "kiln/server/front_desk.h"
 
+#include "kiln/base/cpus.h"
 #include "kiln/cache/worker_protocol.h"
 #include "kiln/proto/convert.h"
 #include "kiln/rpc/wire.h"

@@ -25,10 +25,6 @@ uint64_t ConstantBits(DType dtype, const Number& number);
 
 // Values that depend on nothing, and so belong to no region.
 constexpr bool IsLeaf(Opcode opcode) { return opcode <= Opcode::kBlock; }
-// Lane i of the result depends only on lane i of the operands.
-constexpr bool IsLaneWise(Opcode opcode) {
-  return opcode >= Opcode::kAdd && opcode <= Opcode::kCall && opcode != Opcode::kBitcast;
-}
 constexpr bool IsPure(Opcode opcode) { return opcode <= Opcode::kAnyLane; }
 
 constexpr uint64_t AllOnes(DType dtype) {
