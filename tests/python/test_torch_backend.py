@@ -133,6 +133,7 @@ def test_inputs_are_updated_in_place(device):
         x.copy_(y.t())
         y.copy_(old.t() + y.flip(0))
         z[1:3].mul_(2)
+        z[0].zero_()
         return old, x + 1
 
     x, y, z = torch.randn(3, 4, 4, device=device).unbind()

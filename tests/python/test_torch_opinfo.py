@@ -40,7 +40,7 @@ FAMILIES = {
         select slice split split_with_sizes chunk unbind slice_scatter select_scatter cat stack
         constant_pad_nd flip roll repeat triu tril nn.pixel_shuffle nn.pixel_unshuffle""",
     "indexing": """nn.embedding index_select gather index_add scatter scatter_add __getitem__
-        index_put""",
+        index_put nn.interpolate.nearest""",
     "product": "mm bmm addmm matmul nn.linear",
     "activation": """nn.relu nn.gelu nn.silu nn.elu nn.celu nn.glu nn.hardshrink nn.hardsigmoid
         nn.hardswish nn.hardtanh nn.leaky_relu nn.logsigmoid nn.mish nn.prelu nn.softplus

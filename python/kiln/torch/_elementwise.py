@@ -188,15 +188,10 @@ translates(aten.zeros, aten.zeros_like, aten.new_zeros, aten.zero)(
 translates(aten.ones, aten.ones_like, aten.new_ones)(lambda c, *_, **__: _filled(c, 1))
 
 
-@translates(prims.iota)
-def _iota(c: Call, *_: Any, start: Operand, step: Operand, **__: Any) -> Value:
+@translates(aten.arange)
+def _arange(c: Call, *bounds: Operand, **_: Any) -> Value:
+    start, step = bounds[0] if len(bounds) > 1 else 0, bounds[2] if len(bounds) > 2 else 1
     is_whole = all(isinstance(number, int | torch.SymInt) for number in (start, step))
     dtype = torch.float64 if c.dtype.is_floating_point and not is_whole else torch.int64
     first = c.cast(start, dtype)
     return c.g.iota(c.shape[0], first.dtype) * c.cast(step, dtype) + first
-
-
-@translates(aten.arange)
-def _arange(c: Call, *bounds: Operand, **_: Any) -> Value:
-    start, step = bounds[0] if len(bounds) > 1 else 0, bounds[2] if len(bounds) > 2 else 1
-    return _iota(c, start=start, step=step)

@@ -12,7 +12,7 @@ from kiln.builder import Value
 from kiln.torch._sizes import Size, same, surely
 from kiln.torch._table import TABLE, Call, Operand, Tensor, axis_of, require, translates
 
-aten, prims = torch.ops.aten, torch.ops.prims
+aten = torch.ops.aten
 
 
 @translates(aten.view.default, aten.squeeze, aten.unsqueeze, aten.alias, view=True)
@@ -37,12 +37,6 @@ def _transpose(c: Call, x: Tensor, dim0: int = 0, dim1: int = -1) -> Value:
 @translates(aten.expand, view=True)
 def _expand(c: Call, x: Tensor, *_: Any, **__: Any) -> Value:
     return x.broadcast_to(c.shape)
-
-
-@translates(prims.broadcast_in_dim, view=True)
-def _broadcast_in_dim(c: Call, x: Tensor, _: Any, dims: Sequence[int]) -> Value:
-    sizes = dict(zip(dims, x.shape, strict=True))
-    return x.reshape([sizes.get(axis, 1) for axis in range(len(c.shape))]).broadcast_to(c.shape)
 
 
 def _from_front(position: Size | None, extent: Size) -> Any:
@@ -114,7 +108,7 @@ def _pad(c: Call, x: Tensor, pad: Sequence[Any], value: Operand = 0) -> Value:
     return kept.op("pad", pads=pads, value=fill)
 
 
-@translates(aten.flip, prims.rev)
+@translates(aten.flip)
 def _flip(c: Call, x: Tensor, dims: Sequence[int]) -> Value:
     flipped: Value = x
     for dim in dims:
