@@ -94,8 +94,9 @@ void MultiplyScalars(const Sums& sums, std::span<const Value> left, const Tile& 
   for (int depth = 0; depth < right.depth; depth += count) {
     std::vector<Value> pairs;
     for (int k = depth; k < depth + count; ++k) {
+      const int holder = k % kFragmentColumns / 2;
       pairs.push_back(WarpShuffle(Pick(left[k / kFragmentColumns], {k % 2, 2 + k % 2}),
-                                  (LaneOfWarp(b) & ~3) + k % kFragmentColumns / 2));
+                                  (LaneOfWarp(b) & ~3) + holder));
     }
     AddChunk(sums, {pairs}, {right, Int32(b, 0)}, Int32(b, 0), depth);
   }
@@ -152,7 +153,8 @@ Value LoadMatrices(const Slice& slice, int outer_plus, int depth_plus, bool is_l
   const Value fast = (lane >> 3) & 1;
   const Value slow = lane >> 4;
   const Value outer = slice.first + (is_left ? fast : slow) * 8;
-  const Value depth = (is_left ? slow : fast) * (kChunkBytes / SizeOf(tile.dtype));
+  const int chunk_depth = kChunkBytes / SizeOf(tile.dtype);
+  const Value depth = (is_left ? slow : fast) * chunk_depth;
   const Value offset = tile.is_transposed
                            ? tile.Offset(depth + (lane & 7), outer, depth_plus, outer_plus)
                            : tile.Offset(outer + (lane & 7), depth, outer_plus, depth_plus);

@@ -79,6 +79,7 @@ void ResultWriter::WriteSlab(KernelBuilder& b, const Corner& corner,
                              const std::function<Value(Value, Value)>& read) const {
   const std::vector<TermId> roots = RootsOf(maps_);
   const int across = slab_columns_ / lanes_;
+  const int down = 32 / across;
   const Value row = LaneOfWarp(b) / across;
   const Value chunk = LaneOfWarp(b) % across;
   Scope columns(b, terms_, lanes_);
@@ -87,7 +88,7 @@ void ResultWriter::WriteSlab(KernelBuilder& b, const Corner& corner,
   columns.BindChunk(corner.column / lanes_ + chunk, 0, result_.columns.extent);
   columns.Preload(roots);
   std::deque<Scope> visits;
-  for (int plus = 0; plus < kStripRows; plus += 32 / across) {
+  for (int plus = 0; plus < kStripRows; plus += down) {
     Scope& visit = visits.emplace_back(columns.Nested());
     visit.Bind(result_.rows.slot, corner.row + row, plus);
     visit.Restrict(corner.row + row + plus < b.Int(result_.rows.extent, kI32));
@@ -97,7 +98,7 @@ void ResultWriter::WriteSlab(KernelBuilder& b, const Corner& corner,
   MeetWarp(b);
   for (int i = 0; i < std::ssize(visits); ++i) {
     visits[i].DefineResult(result_.epilogue.result,
-                           Convert(read(row + i * (32 / across), chunk * lanes_), result_.dtype));
+                           Convert(read(row + i * down, chunk * lanes_), result_.dtype));
   }
   MeetWarp(b);
   for (Scope& visit : visits) visit.Write(EvaluateMaps(visit, maps_));

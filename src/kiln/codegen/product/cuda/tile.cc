@@ -23,7 +23,8 @@ Value Tile::Offset(Value row, Value column, int row_plus, int column_plus) const
   const Value within = (byte & (kPanelBytes - 1)) ^ ((row & 7) * kChunkBytes);
   const int flip = (byte_plus % kPanelBytes) ^ (row_plus % 8 * kChunkBytes);
   const Value own = (byte >> 7) * panel_bytes() + row * kPanelBytes + (within ^ flip);
-  return start + own + (byte_plus / kPanelBytes * panel_bytes() + row_plus * kPanelBytes);
+  const int distance = byte_plus / kPanelBytes * panel_bytes() + row_plus * kPanelBytes;
+  return start + own + distance;
 }
 
 }  // namespace kiln::cuda
