@@ -1,6 +1,8 @@
 """Runs cases through kiln, in a process that may crash, and compares the results."""
 
+import ctypes
 import faulthandler
+import mmap
 import multiprocessing
 from concurrent.futures import BrokenExecutor, ProcessPoolExecutor
 from typing import NamedTuple
@@ -69,11 +71,25 @@ def _compare(expected: Bounds, got: np.ndarray) -> str | None:
     )
 
 
-def _laid_out(x: np.ndarray, layout: str | None) -> np.ndarray:
+def _fenced(x: np.ndarray, at_end: bool) -> np.ndarray:
+    """A copy with an unreadable page just after it, or just before."""
+    page = mmap.PAGESIZE
+    end = page + -(-x.nbytes // page) * page
+    memory = np.frombuffer(mmap.mmap(-1, end + page), np.uint8)
+    for fence in (0, end):
+        address = ctypes.c_void_p(memory.ctypes.data + fence)
+        assert ctypes.CDLL(None).mprotect(address, ctypes.c_size_t(page), 0) == 0
+    start = end - x.nbytes if at_end else page
+    copy = memory[start : start + x.nbytes].view(x.dtype).reshape(x.shape)
+    copy[...] = x
+    return copy
+
+
+def _laid_out(x: np.ndarray, layout: str | None, fence_at_end: bool) -> np.ndarray:
     if layout is None or x.ndim == 0 or x.size == 0:
-        return x
+        return _fenced(x, fence_at_end)
     if layout == "transposed":
-        return x.T.copy().T
+        return _fenced(x.T, fence_at_end).T
     if layout == "broadcast":
         for axis in range(x.ndim):
             stretched = np.broadcast_to(np.take(x, [0], axis), x.shape)
@@ -105,8 +121,10 @@ def _run(case: Case, types: dict, target: str) -> list[np.ndarray] | Failure:
 
     faulthandler.dump_traceback_later(SECONDS_FOR_A_CASE, exit=True)
     on_gpu = target.startswith("cuda")
+    fence_at_end = len(case.graph["nodes"]) % 4 != 0
     inputs = {
-        name: _laid_out(x.stored(), case.layouts.get(name)) for name, x in case.inputs.items()
+        name: _laid_out(x.stored(), case.layouts.get(name), fence_at_end)
+        for name, x in case.inputs.items()
     }
     guarded = {name: _guarded(*output) for name, output in types.items()}
     outputs = {name: array for name, (array, _) in guarded.items()}
