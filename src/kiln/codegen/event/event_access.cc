@@ -83,13 +83,15 @@ ir::Access EventWindow::DenseAccess(DType dtype) const {
 // sweep it from start to end.
 void EventWindow::Prefetch(const Column& column, Value offset_in_event) const {
   if (!column.strides[0].IsConstant()) return;
+  const int parts = PartsOf(column.dtype);
   const int part_bytes = SizeOf(ComponentType(column.dtype));
-  const int64_t window =
-      std::max<int64_t>(1, column.strides[0].constant()) * PartsOf(column.dtype) * lanes_;
+  // These count parts.
+  const int64_t stride = std::max<int64_t>(1, column.strides[0].constant()) * parts;
+  const int64_t window = stride * lanes_;
   const int64_t distance = std::max<int64_t>(1, kPrefetchBytes / part_bytes / window) * window;
-  const Value start = first_ * (window / lanes_) + offset_in_event * lanes_;
-  for (int byte = 0; byte < SizeOf(column.dtype) * lanes_; byte += kLineBytes) {
-    kernel_.Prefetch(kernel_.Bind(column.buffer), start + (distance + byte / part_bytes));
+  const Value start = first_ * stride + offset_in_event * lanes_;
+  for (int part = 0; part < parts * lanes_; part += kLineBytes / part_bytes) {
+    kernel_.Prefetch(kernel_.Bind(column.buffer), start + (distance + part));
   }
 }
 
