@@ -7,6 +7,7 @@
 
 #include "kiln/base/format.h"
 #include "kiln/codegen/fusion/layout_rules.h"
+#include "kiln/codegen/ir/math/functions.h"
 #include "kiln/codegen/product/host/operands.h"
 #include "kiln/codegen/product/host/result_writer.h"
 #include "kiln/codegen/schedule/host/schedules.h"
@@ -46,6 +47,7 @@ class HostAttention {
         prefetch_value_(launcher, attention.values),
         score_(WithLanes(launcher, attention.score, queries_, lanes_)),
         mask_(terms_, attention),
+        unmasked_(WithLanes(launcher, mask_.unmasked(), queries_, lanes_)),
         query_packer_(launcher, attention.scores.a, queries_, depth_, key_tile_),
         padded_depth_(plan_.CeilDiv(depth_.extent, query_packer_.step()) * query_packer_.step()),
         padded_width_(plan_.CeilDiv(width_.extent + value_tile_.rows - 1, lanes_) * lanes_),
@@ -165,6 +167,25 @@ class HostAttention {
     });
   }
 
+  Value Score(Scope& at, TermId score, Value place) {
+    at.DefineResult(attention_.scores.epilogue.result, b_.Load(scores_, place, lanes_));
+    for (const TurnedLoad& load : turned_) at.Define(load.use, b_.Load(load.memory, place, lanes_));
+    // Under a soft cap most scores are small, and a polynomial will do.
+    for (const TermId id : terms_.Find({&score, 1}, TermKind::kApply)) {
+      const Term& term = terms_[id];
+      if (term.op != Op::kTanh || term.dtype != kF32 ||
+          terms_.Find({&id, 1}, TermKind::kResult).empty()) {
+        continue;
+      }
+      const Value x = at(term.operands[0]);
+      const ir::Variable tanh = b_.Var(ir::TanhNearZero(x));
+      b_.If(AnyLane(ir::Unary(ir::Opcode::kAbs, x) >= ir::kTanhNearZero),
+            [&] { tanh.Set(ir::Elementwise(Op::kTanh, x)); });
+      at.Define(id, tanh.Get());
+    }
+    return Splat(at(score), lanes_);
+  }
+
   // Makes weights of one vector of queries' products, and updates their running softmax.
   void Exponentiate(const Scope& scope, Value tile, Value vector, Span block) {
     Scope chunk =
@@ -174,18 +195,20 @@ class HostAttention {
     const auto place = [&](Value key) { return (key - block.begin) * columns_ + column; };
     const Value before = b_.Load(highest_, column, lanes_);
     const ir::Variable running = b_.Var(before);
-    b_.For(block.begin, block.end, 1, [&](Value key) {
-      Scope at = chunk.Nested();
-      at.Bind(kNSlot, key);
-      at.DefineResult(attention_.scores.epilogue.result, b_.Load(scores_, place(key), lanes_));
-      for (const TurnedLoad& load : turned_) {
-        at.Define(load.use, b_.Load(load.memory, place(key), lanes_));
-      }
-      const Value score = Splat(at(score_), lanes_);
-      b_.Store(scores_, place(key), score);
-      // This passes over a NaN, which reaches the total anyway.
-      running.Set(Max(score, running.Get()));
-    });
+    const auto store_scores = [&](TermId term) {
+      b_.For(block.begin, block.end, 1, [&](Value key) {
+        Scope at = chunk.Nested();
+        at.Bind(kNSlot, key);
+        const Value score = Score(at, term, place(key));
+        b_.Store(scores_, place(key), score);
+        // This passes over a NaN, which reaches the total anyway.
+        running.Set(Max(score, running.Get()));
+      });
+    };
+    const Value first = (tile * key_tile_.vectors + vector) * lanes_;
+    b_.If(
+        unmasked_ == score_ ? Value() : mask_.IsWhole(chunk, {first, first + lanes_}, block),
+        [&] { store_scores(unmasked_); }, [&] { store_scores(score_); });
     const Value highest = running.Get();
     const ir::Variable total = b_.Var(Filled(0));
     b_.For(block.begin, block.end, 1, [&](Value key) {
@@ -264,6 +287,7 @@ class HostAttention {
   const Prefetcher prefetch_value_;
   const TermId score_;
   const ScoreMask mask_;
+  const TermId unmasked_;
   const Packer query_packer_;
   const Extent padded_depth_;
   const Extent padded_width_;

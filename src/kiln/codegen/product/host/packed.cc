@@ -20,6 +20,7 @@ constexpr int64_t kLongestChain = 256;
 // The rows of a that all blocks of columns pass over before any other, and so find in the cache.
 constexpr int64_t kBandRows = 1024;
 constexpr int64_t kShortestBlockRows = 48;
+constexpr int64_t kPageBytes = 4096;
 constexpr int64_t kWidestBlock = 512;
 constexpr int64_t kEnoughTasks = 128;
 // With more, reading b takes too little of the time to be worth hiding.
@@ -43,7 +44,8 @@ class PackedProduct {
         tile_(ChooseTile(plan_.target(), product.dtype, product.m, product.n)),
         a_(ReadableLeftOperand(launcher, product, runs)),
         packer_(launcher, product.b, {kNSlot, product.n}, {kKSlot, product.k}, tile_),
-        prefetch_(launcher, product.b),
+        prefetch_a_(launcher, a_),
+        prefetch_b_(launcher, product.b),
         strips_(plan_.CeilDiv(product.m, tile_.rows)),
         panels_(plan_.CeilDiv(product.n, tile_.columns())),
         bands_(plan_.CeilDiv(product.m, kBandRows)),
@@ -84,6 +86,9 @@ class PackedProduct {
 
  private:
   int64_t Width() const { return block_panels_ * tile_.columns(); }
+
+  // Whether a step of a tile is long enough to hide the arithmetic of a prefetch.
+  bool HasIdlePorts() const { return plan_.target().level >= 4; }
 
   // Wide blocks read a less often. Narrow ones give each thread more rows for what it packs.
   void ChooseBlocks() {
@@ -130,8 +135,9 @@ class PackedProduct {
   // be packed in its place, one line a step. That hides the time of reading b from memory.
   std::function<void(Value k)> Lookahead(const Place& here, const Place& next, Span block,
                                          Value strips_left, Value panel) {
-    const bool has_idle_ports = plan_.target().level >= 4 && !product_.m.IsConstant();
-    if (!IsBelow(product_.m, kMostRowsToPrefetch) && !has_idle_ports) return [](Value) {};
+    const bool is_worth_it =
+        product_.m.IsConstant() ? IsBelow(product_.m, kMostRowsToPrefetch) : HasIdlePorts();
+    if (!is_worth_it) return [](Value) {};
     const int line = kLineBytes / SizeOf(product_.dtype);
     const Value moves_on = Eq(block.end, here.depth.end);
     const Value batch = Select(moves_on, next.batch, here.batch);
@@ -147,7 +153,7 @@ class PackedProduct {
       scope.Bind(kBatchSlot, batch);
       scope.Bind(kNSlot, column + (step & (line - 1)));
       scope.Bind(kKSlot, first_k + step);
-      prefetch_(scope);
+      prefetch_b_(scope);
     };
   }
 
@@ -170,6 +176,10 @@ class PackedProduct {
         const Value row = strip * tile_.rows;
         const Value sums = (strip - strips.begin) * b_.Int(strip_pitch_);
         b_.For(b_.Int(0), panels.end - panels.begin, 1, [&](Value panel) {
+          b_.If(Eq(block.end, depth.end), [&] {
+            writer.Prefetch(scope, row, tile_.rows, (panels.begin + panel) * tile_.vectors,
+                            tile_.vectors);
+          });
           const auto lookahead = Lookahead(here, next, block, strips.end - 1 - strip, panel);
           ForBlocks(b_, block, kLongestChain, [&](Span chain) {
             const Value origin = (panel * b_.Int(depth_) - block.begin) * tile_.columns();
@@ -198,6 +208,12 @@ class PackedProduct {
       Scope step = batch.Nested();
       step.Bind(kKSlot, k);
       lookahead(k);
+      // Long rows stream by themselves, and the next strip's could evict this one's.
+      if (HasIdlePorts() && IsBelow(product_.k * SizeOf(product_.dtype), kPageBytes)) {
+        Scope next_strip = step.Nested();
+        next_strip.Bind(kMSlot, row + (k & (kMostTileRows - 1)), tile_.rows);
+        prefetch_a_(next_strip);
+      }
       std::vector<Value> right;
       for (int j = 0; j < tile_.vectors; ++j) {
         right.push_back(
@@ -216,7 +232,8 @@ class PackedProduct {
   const TileShape tile_;
   const TermId a_;
   const Packer packer_;
-  const Prefetcher prefetch_;
+  const Prefetcher prefetch_a_;
+  const Prefetcher prefetch_b_;
   const Extent strips_;
   const Extent panels_;
   const Extent bands_;

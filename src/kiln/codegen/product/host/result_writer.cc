@@ -1,6 +1,9 @@
 #include "kiln/codegen/product/host/result_writer.h"
 
+#include <algorithm>
+
 #include "kiln/base/format.h"
+#include "kiln/codegen/fusion/layout_rules.h"
 #include "kiln/codegen/schedule/accesses.h"
 #include "kiln/codegen/schedule/host/schedules.h"
 #include "kiln/codegen/schedule/sweep_state.h"
@@ -12,6 +15,7 @@ using ir::Value;
 
 constexpr int64_t kEnoughTasks = 32;
 constexpr int64_t kPartStep = 128;
+constexpr int64_t kCachedElements = 1 << 16;
 
 }  // namespace
 
@@ -57,6 +61,19 @@ ResultWriter::ResultWriter(Launcher& launcher, const Epilogue& epilogue, const E
   const Index column = Chunked(terms_, plan_, columns_, lanes);
   Rewriter to_lanes(terms_, {.axes = {{columns.slot, column}}});
   for (Stage& map : epilogue_.maps) map.Rewrite(to_lanes);
+  for (const Stage& map : epilogue_.maps) {
+    std::vector<Store> accesses = map.stores;
+    for (const TermId load : terms_.Find(map.values, TermKind::kLoad)) {
+      accesses.push_back({static_cast<BufferId>(terms_[load].id), terms_[load].index});
+    }
+    std::ranges::copy_if(accesses, std::back_inserter(far_accesses_), [&](const Store& access) {
+      // An index that is itself loaded would have to be in range.
+      const TermId offset = terms_.ValueOf(access.offset);
+      return access.needed && (terms_.AxesOf(offset) & AxisBit(kMSlot)) != 0 &&
+             !IsBelow(plan_.ElementsOf(access.buffer), kCachedElements) &&
+             terms_.Find({&offset, 1}, TermKind::kClamp).empty();
+    });
+  }
   if (parts == 1) return;
   const Shape shape = {parts, batch, rows, columns_};
   const Index offset = Dot({terms_.Axis(kPartSlot, parts), terms_.Axis(kBatchSlot, batch),
@@ -94,6 +111,19 @@ void ResultWriter::WriteThrough(std::span<const Stage> maps, const Scope& scope,
                            Convert(sums(row, chunk), plan_.ElementType(epilogue_.result)));
       element.Write(EvaluateMaps(element, maps));
     });
+  });
+}
+
+void ResultWriter::Prefetch(const Scope& scope, Value row, int rows, Value chunk,
+                            int chunks) const {
+  if (far_accesses_.empty()) return;
+  scope.builder().For(row, row + rows, 1, [&](Value at) {
+    for (int j = 0; j < chunks; ++j) {
+      Scope vector = scope.Nested();
+      vector.Bind(kMSlot, at);
+      vector.BindChunk(chunk, j);
+      for (const Store& access : far_accesses_) vector.Prefetch(access.buffer, access.offset, 0);
+    }
   });
 }
 

@@ -36,6 +36,8 @@ class ResultWriter {
   // sums are only set aside.
   void Write(const Scope& scope, Span rows, Span chunks, const Sums& sums,
              ir::Value part = {}) const;
+  // Asks for the lines that writing a tile will touch, so that they arrive while it is summed.
+  void Prefetch(const Scope& scope, ir::Value row, int rows, ir::Value chunk, int chunks) const;
   // Adds the kernel, and then the one that adds up the parts. `depth` is the multiplications for
   // each result.
   void Launch(KernelBuilder& kernel, const std::string& schedule, const Extent& tasks,
@@ -56,6 +58,7 @@ class ResultWriter {
   int lanes_;
   Extent parts_;
   Stage set_aside_;
+  std::vector<Store> far_accesses_;  // The epilogue's, to buffers too large to be in the cache.
 };
 
 }  // namespace kiln
