@@ -169,12 +169,9 @@ TEST_CASE("rem, nextafter and the helpers of folds follow their definitions") {
   const DType dtype = GENERATE(kF32, kF64);
   const auto inputs = SampleReals(dtype, 2, 4 * kBatch);
   const auto got = Map(target, NativeLanes(target), inputs, [](const Values& x) {
-    return Values{ir::Elementwise(Op::kRem, x),
-                  ir::Elementwise(Op::kNextafter, x),
+    return Values{ir::Elementwise(Op::kRem, x), ir::Elementwise(Op::kNextafter, x),
                   ir::FoldCombine(FoldKind::kMax, x[0], x[1]),
-                  ir::ExpOfNonPositive(-ir::Elementwise(Op::kAbs, x[0])),
-                  ir::LogAddExp(x[0], x[1]),
-                  ir::PowI(x[0], -5)};
+                  ir::ExpOfNonPositive(-ir::Elementwise(Op::kAbs, x[0])), ir::PowI(x[0], -5)};
   });
   Worst worst;
   for (int64_t i = 0; i < 4 * kBatch; ++i) {
@@ -190,10 +187,8 @@ TEST_CASE("rem, nextafter and the helpers of folds follow their definitions") {
     const Real exp = std::exp(-std::abs(a));
     worst.Note(ErrorOf(dtype, NumberAt(got[3], i), exp, exp) / (4 + std::fmin(std::abs(a), 1e3)),
                i);
-    const Real sum = max + std::log1p(a == b ? 1 : std::exp(-std::abs(a - b)));
-    worst.Note(ErrorOf(dtype, NumberAt(got[4], i), sum, 1 + std::abs(max)) / 8, i);
     const Real power = std::pow(a, -5.0L);
-    worst.Note(ErrorOf(dtype, NumberAt(got[5], i), power, std::abs(power)) / 13, i);
+    worst.Note(ErrorOf(dtype, NumberAt(got[4], i), power, std::abs(power)) / 13, i);
   }
   CAPTURE(target.ToString(), NameOf(dtype), worst.Describe(inputs, got));
   CHECK(worst.error <= 1);

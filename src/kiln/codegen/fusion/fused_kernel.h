@@ -35,7 +35,8 @@ struct Layout {
 struct FusedKernel {
   Shape row_shape;  // The axes that were flattened into rows.
   Layout layout;
-  Extent row_parts = 1;  // Into how many runs the rows are cut for the stages that fold them.
+  bool shares_parts = false;  // Another kernel relies on where each part begins.
+  Extent row_parts = 1;       // Into how many runs the rows are cut for the stages that fold them.
   std::optional<Stage> custom;  // In its own axes. A kernel with one has no sweeps.
   std::vector<Sweep> sweeps;
   std::vector<Stage> row_stages;  // Maps with one value a row. They run last.

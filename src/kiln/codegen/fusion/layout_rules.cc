@@ -18,7 +18,7 @@ std::optional<Extent> SplitAlongColumns(const Target& target, const Stage& stage
   const bool has_clusters = target.sm_limits().has_clusters && !stage.IsOrdered();
   const int64_t longest_whole = has_clusters && !IsBelow(rows, 4) ? 131072 : 16384;
   if (!IsBelow(rows, 128) || IsBelow(columns, longest_whole + 1)) return std::nullopt;
-  if (stage.IsOrdered()) return 4096;
+  if (stage.IsOrdered()) return 8192;
   if (!columns.IsConstant()) return 16384;
   const auto share = static_cast<uint64_t>(columns.constant() / 1024 * rows.constant());
   return std::clamp<int64_t>(std::bit_floor(share), 4096, 32768);
@@ -31,7 +31,7 @@ std::optional<Extent> SplitAcrossRows(PlanBuilder& plan, const Stage& stage) {
   const bool is_cuda = plan.target().is_cuda();
   // As many rows as fill the machine with no splitting. A split scan reads its input twice.
   int64_t enough_rows = is_cuda ? 1 << 17 : 1 << 15;
-  if (stage.IsOrdered()) enough_rows = is_cuda ? 8192 : 64;
+  if (stage.IsOrdered()) enough_rows = is_cuda ? 4096 : 64;
   const bool may_be_few = rows.IsConstant() ? rows.constant() * 2 <= enough_rows
                                             : !stage.IsOrdered() && !IsBelow(columns, 4096);
   if (!may_be_few || IsBelow(columns, is_cuda ? 512 : 128) || IsBelow(rows * columns, 65536)) {
@@ -71,17 +71,28 @@ Layout ChooseLayout(const Terms& terms, PlanBuilder& plan, const Stage& stage, b
   const AxisSet both = AxisBit(kRowSlot) | AxisBit(kColumnSlot);
   const int along = ScatteredBytes(terms, plan, stage, both, kColumnSlot);
   const int across = ScatteredBytes(terms, plan, stage, both, kRowSlot);
-  const bool is_short = IsBelow(stage.shape[kColumnSlot], 8) && stage.shape[kRowSlot] != 1;
+  const bool is_short = IsBelow(stage.shape[kColumnSlot], 9) && stage.shape[kRowSlot] != 1;
 
   Layout layout{.across_rows = across < along || (across == along && is_short)};
   if (!may_split) return layout;
   const std::optional<Extent> length =
       layout.across_rows ? SplitAcrossRows(plan, stage) : SplitAlongColumns(plan.target(), stage);
   if (!length) return layout;
-  layout.parts = plan.Max(plan.CeilDiv(stage.shape[kColumnSlot], *length), 1);
+  const Extent& columns = stage.shape[kColumnSlot];
+  layout.parts =
+      plan.Max(layout.across_rows ? plan.CeilDiv(columns, *length)
+                                  : PartsAlong(plan, stage.shape[kRowSlot], columns, *length),
+               1);
   layout.is_split = layout.parts != 1;
   if (layout.is_split) layout.part_length = *length;
   return layout;
+}
+
+Extent PartsAlong(PlanBuilder& plan, const Extent& rows, const Extent& columns,
+                  const Extent& part_length) {
+  constexpr int kMostLanes = 64;
+  const bool may_shift = rows != 1 && columns.KnownFactor() % kMostLanes != 0;
+  return plan.CeilDiv(columns + (may_shift ? kMostLanes - 1 : 0), part_length);
 }
 
 bool CanFoldBothWays(const Target& target, const Extent& columns) {

@@ -10,6 +10,10 @@ namespace kiln {
 // For a fold or scan of shape {rows, columns}.
 Layout ChooseLayout(const Terms& terms, PlanBuilder& plan, const Stage& stage, bool may_split);
 
+// How many parts cover the columns. Rows that start out of line get room to be shifted.
+Extent PartsAlong(PlanBuilder& plan, const Extent& rows, const Extent& columns,
+                  const Extent& part_length);
+
 // Whether one kernel can fold along both the rows and the columns of this width.
 bool CanFoldBothWays(const Target& target, const Extent& columns);
 Extent RowParts(PlanBuilder& plan, const Extent& rows, const Extent& columns);

@@ -21,11 +21,10 @@ Value PowI(Value x, int64_t exponent);
 // Roughly how many instructions Elementwise() emits, for fusion to weigh recomputing.
 int ElementwiseCost(Op op);
 
-// exp(x) for x <= 0 or NaN. It may be cheaper than `exp`, and err by (4 + |x|) eps: enough for
-// softmax and log-cumsum-exp, whose bounds grow with x, but not for the `exp` op.
+// exp(x) for x <= 0 or NaN, though x may stray as far as 80. It may be cheaper than `exp`, and err
+// by (4 + |x|) eps: enough for softmax and log-cumsum-exp, whose bounds grow with x, but not for
+// `exp`.
 Value ExpOfNonPositive(Value x);
-// log(exp(a) + exp(b)) without overflow. Its identity is -inf.
-Value LogAddExp(Value a, Value b);
 
 Value FoldIdentity(Builder& builder, FoldKind kind, Type type);
 // Min and max propagate NaN, and give either zero of two. Pass the accumulator as `a`.

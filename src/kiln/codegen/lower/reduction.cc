@@ -1,5 +1,7 @@
 // Folds, prefix scans, and the ops that are spelled with them.
 
+#include <bit>
+#include <ranges>
 #include <utility>
 
 #include "kiln/base/error.h"
@@ -24,40 +26,80 @@ Tensor Collapse(Lowering& lowering, TermId term, Shape shape, AxisSet folded, co
 
 Monoid MonoidOf(ScanKind kind) {
   constexpr std::array kByKind = {Monoid::kAdd, Monoid::kMul, Monoid::kMax, Monoid::kMin,
-                                  Monoid::kLogAddExp};
+                                  Monoid::kScaledSum};
   return kByKind[static_cast<size_t>(kind)];
 }
 
+TermId One(Terms& terms, TermId like) { return terms.Constant(terms[like].dtype, 1.0); }
+
 Tensor PrefixScan(Lowering& lowering, const Tensor& x, const Attributes& attributes) {
-  const DType dtype = lowering.terms[x.term()].dtype;
+  Terms& terms = lowering.terms;
+  Stage scan{.kind = Stage::Kind::kScan,
+             .shape = x.shape,
+             .folded = AxisBit(attributes.axis),
+             .values = x.parts,
+             .monoid = MonoidOf(attributes.scan),
+             .reverse = attributes.reverse,
+             .exclusive = attributes.exclusive};
+  const bool is_scaled = scan.monoid == Monoid::kScaledSum;
+  if (is_scaled) scan.values.push_back(One(terms, x.term()));
   const AxisSet axes = lowering.AxesOf(x.parts);
   Shape lines = x.shape;
   lines[attributes.axis] = 1;
-  const Store prefixes = lowering.Allocate(dtype, x.shape, axes);
-  lowering.Emit({.kind = Stage::Kind::kScan,
-                 .shape = x.shape,
-                 .folded = AxisBit(attributes.axis),
-                 .values = x.parts,
-                 .stores = {prefixes},
-                 .totals = {lowering.Allocate(dtype, lines, axes)},
-                 .monoid = MonoidOf(attributes.scan),
-                 .reverse = attributes.reverse,
-                 .exclusive = attributes.exclusive});
-  return {x.shape, {lowering.LoadFrom(prefixes)}};
+  std::vector<TermId> prefix;
+  for (const TermId value : scan.values) {
+    scan.stores.push_back(lowering.Allocate(terms[value].dtype, x.shape, axes));
+    scan.totals.push_back(lowering.Allocate(terms[value].dtype, lines, axes));
+    prefix.push_back(lowering.LoadFrom(scan.stores.back()));
+  }
+  lowering.Emit(std::move(scan));
+  if (!is_scaled) return {x.shape, prefix};
+  // As a stage of its own, this joins the scan, so that no later kernel needs both parts.
+  return lowering.Materialize(
+      {x.shape, {terms.Apply(Op::kAdd, {prefix[0], terms.Apply(Op::kLog, {prefix[1]})})}});
+}
+
+Extent CountAlong(const Shape& shape, AxisSet axes) {
+  Extent count = 1;
+  for (size_t slot = 0; slot < shape.size(); ++slot) {
+    if ((axes & AxisBit(slot)) != 0) count *= shape[slot];
+  }
+  return count;
+}
+
+// Whether a second fold over these axes would cost another trip to memory, or round of a cluster.
+bool IsLongFold(const Lowering& lowering, const Shape& shape, AxisSet axes) {
+  const bool is_cuda = lowering.plan.target().is_cuda();
+  const bool is_innermost = std::bit_width(axes) == std::ssize(shape);
+  const int64_t longest_short = is_innermost ? (is_cuda ? 16384 : 65535) : 512;
+  const std::optional<int64_t> count = CountAlong(shape, axes).AsConstant();
+  return count ? *count > longest_short : is_cuda || !is_innermost;
 }
 
 struct Exponentials {
-  TermId centred;  // x - max(x).
-  TermId each;
-  TermId sum;
+  TermId centred = 0;  // x - max(x).
+  TermId each = 0;
+  TermId sum = 0;
 };
 
 Exponentials Exponentiate(Lowering& lowering, const Tensor& x, AxisSet axes) {
   Terms& terms = lowering.terms;
-  const TermId highest = FoldOne(lowering, x.shape, axes, Monoid::kMax, x.term());
-  const TermId centred = terms.Apply(Op::kSub, {x.term(), highest});
-  const TermId each = terms.Make({TermKind::kSoftExp, terms[centred].dtype, {}, 0, {centred}});
-  return {centred, each, FoldOne(lowering, x.shape, axes, Monoid::kAdd, each)};
+  const auto around = [&](TermId highest) -> Exponentials {
+    const TermId centred = terms.Apply(Op::kSub, {x.term(), highest});
+    return {centred, terms.Make({TermKind::kSoftExp, terms[centred].dtype, {}, 0, {centred}})};
+  };
+  // The host would rather read a row once more than take each exponential twice.
+  if (!lowering.plan.target().is_cuda() || !IsLongFold(lowering, x.shape, axes)) {
+    Exponentials result = around(FoldOne(lowering, x.shape, axes, Monoid::kMax, x.term()));
+    result.sum = FoldOne(lowering, x.shape, axes, Monoid::kAdd, result.each);
+    return result;
+  }
+  const std::vector<TermId> scaled =
+      lowering.Fold(x.shape, axes, Monoid::kScaledSum, {x.term(), One(terms, x.term())});
+  Exponentials result = around(scaled[0]);
+  // An infinite maximum must make the whole row NaN.
+  result.sum = terms.Apply(Op::kAdd, {scaled[1], terms.Apply(Op::kSub, {scaled[0], scaled[0]})});
+  return result;
 }
 
 Tensor LogSoftmax(Lowering& lowering, const Tensor& x) {
@@ -73,18 +115,52 @@ Tensor SoftmaxBackward(Lowering& lowering, const Tensor& y, const Tensor& g) {
   return {y.shape, {terms.Apply(Op::kMul, {y.term(), terms.Apply(Op::kSub, {g.term(), dot})})}};
 }
 
+// The x for which `square` is (x - mean(x))^2, where the mean is a recent fold over the same axes.
+std::optional<TermId> MatchVariance(Lowering& lowering, const Tensor& square, AxisSet axes) {
+  constexpr int kMostStagesBack = 8;
+  Terms& terms = lowering.terms;
+  const Term& term = terms[square.term()];
+  const bool is_square = term.kind == TermKind::kPowI
+                             ? term.id == 2
+                             : term.op == Op::kMul && term.operands.size() == 2 &&
+                                   term.operands[0] == term.operands[1];
+  if (!is_square || !IsFloat(term.dtype)) return std::nullopt;
+  const Term& centred = terms[term.operands[0]];
+  if (centred.kind != TermKind::kApply || centred.op != Op::kSub) return std::nullopt;
+  const TermId x = centred.operands[0];
+  const TermId count = lowering.Count(CountAlong(square.shape, axes), term.dtype);
+  for (const Stage& sum :
+       lowering.sections.back().stages | std::views::reverse | std::views::take(kMostStagesBack)) {
+    if (sum.kind == Stage::Kind::kFold && sum.monoid == Monoid::kAdd && sum.values[0] == x &&
+        sum.shape == square.shape && sum.folded == axes &&
+        centred.operands[1] == terms.Apply(Op::kDiv, {lowering.LoadFrom(sum.totals[0]), count})) {
+      return x;
+    }
+  }
+  return std::nullopt;
+}
+
+TermId Sum(Lowering& lowering, const Tensor& x, AxisSet axes) {
+  Terms& terms = lowering.terms;
+  const std::optional<TermId> sample = MatchVariance(lowering, x, axes);
+  if (!sample || !IsLongFold(lowering, x.shape, axes)) {
+    return FoldOne(lowering, x.shape, axes, Monoid::kAdd, x.term());
+  }
+  // This needs no mean, so it shares the mean's pass. Adding -0 is free.
+  const TermId no_spread = terms.Constant(terms[*sample].dtype, -0.0);
+  return lowering.Fold(x.shape, axes, Monoid::kMoments,
+                       {One(terms, *sample), *sample, no_spread})[2];
+}
+
 Tensor Reduce(Lowering& lowering, const Tensor& x, const Node& node) {
   AxisSet axes = 0;
-  Shape counted;
-  for (const int axis : node.attributes.axes) {
-    axes |= AxisBit(axis);
-    counted.push_back(x.shape[axis]);
-  }
+  for (const int axis : node.attributes.axes) axes |= AxisBit(axis);
   const bool is_mean = node.op != Op::kReduce;
   const Monoid monoid = is_mean ? Monoid::kAdd : static_cast<Monoid>(node.attributes.fold);
-  TermId total = FoldOne(lowering, x.shape, axes, monoid, x.term());
+  TermId total = monoid == Monoid::kAdd ? Sum(lowering, x, axes)
+                                        : FoldOne(lowering, x.shape, axes, monoid, x.term());
   if (is_mean) {
-    const TermId count = lowering.Count(ElementCount(counted), PartType(node.type.dtype));
+    const TermId count = lowering.Count(CountAlong(x.shape, axes), PartType(node.type.dtype));
     total = lowering.terms.Apply(Op::kDiv, {total, count});
   }
   return Collapse(lowering, total, x.shape, axes, node.type.shape);

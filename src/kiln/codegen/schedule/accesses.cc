@@ -2,10 +2,12 @@
 
 #include <algorithm>
 #include <cmath>
+#include <map>
 #include <set>
 
+#include "kiln/codegen/fusion/layout_rules.h"
 #include "kiln/codegen/schedule/masked_loads.h"
-#include "kiln/codegen/schedule/scope.h"
+#include "kiln/codegen/schedule/sweep_state.h"
 
 namespace kiln {
 namespace {
@@ -87,9 +89,34 @@ Index Chunked(Terms& terms, PlanBuilder& plan, const Extent& extent, int lanes) 
   return terms.Axis(kChunkSlot, plan.CeilDiv(extent, lanes)) * lanes + terms.Axis(kLaneSlot, lanes);
 }
 
-void VectorizeColumns(Terms& terms, PlanBuilder& plan, FusedKernel& kernel, int lanes) {
+bool AreSweepsAlike(const FusedKernel& kernel) {
+  return std::ranges::all_of(kernel.sweeps, [&](const Sweep& sweep) {
+    return sweep.length == kernel.sweeps[0].length && sweep.reverse == kernel.sweeps[0].reverse;
+  });
+}
+
+std::optional<Index> ShiftToAlign(Terms& terms, const FusedKernel& kernel, const Index& offset,
+                                  int lanes, bool is_split) {
+  const Extent& length = kernel.sweeps[0].length;
+  // See PartsAlong.
+  const bool has_room = !is_split || (kernel.rows() != 1 && length.KnownFactor() % lanes != 0);
+  const bool folds_rows =
+      std::ranges::any_of(kernel.Stages(), [](const Stage* stage) { return FoldsRows(*stage); });
+  if (!has_room || kernel.shares_parts || folds_rows || !AreSweepsAlike(kernel))
+    return std::nullopt;
+  const Index start = offset - terms.Axis(kColumnSlot, length);
+  const bool is_picked = std::ranges::any_of(start.addends, [&](const Index::Addend& addend) {
+    return !terms.Find({&addend.atom, 1}, TermKind::kClamp).empty();
+  });
+  if (is_picked || (terms.AxesOf(start) & AxisBit(kColumnSlot)) != 0) return std::nullopt;
+  return terms.Mod(start, lanes);
+}
+
+void VectorizeColumns(Terms& terms, PlanBuilder& plan, FusedKernel& kernel, int lanes,
+                      const Index& shift) {
   for (Sweep& sweep : kernel.sweeps) {
-    Rewriter rewrite(terms, {.axes = {{kColumnSlot, Chunked(terms, plan, sweep.length, lanes)}}});
+    const Extent window = shift == 0 ? sweep.length : sweep.length + (lanes - 1);
+    Rewriter rewrite(terms, {.axes = {{kColumnSlot, Chunked(terms, plan, window, lanes) - shift}}});
     for (Stage& stage : sweep.stages) stage.Rewrite(rewrite);
   }
   SkipMaskedLoads(terms, kernel, lanes);
@@ -97,9 +124,26 @@ void VectorizeColumns(Terms& terms, PlanBuilder& plan, FusedKernel& kernel, int 
 
 void VectorizeRows(Terms& terms, PlanBuilder& plan, FusedKernel& kernel, const Extent& run,
                    int lanes) {
-  const Index row = terms.Axis(kRowSlot, *DivideExactly(kernel.rows(), run)) * run +
-                    Chunked(terms, plan, run, lanes);
+  // In two steps, since only a position that stays within its run lets divisions by the run cancel.
+  const Index row =
+      terms.Axis(kRowSlot, *DivideExactly(kernel.rows(), run)) * run + terms.Axis(kChunkSlot, run);
   Substitute(terms, kernel, {.axes = {{kRowSlot, row}}});
+  Substitute(terms, kernel, {.axes = {{kChunkSlot, Chunked(terms, plan, run, lanes)}}});
+}
+
+std::vector<TermId> RepeatedLoads(const Terms& terms, const PlanBuilder& plan,
+                                  const FusedKernel& kernel) {
+  std::set<BufferId> main;
+  for (const Access& access : MainAccesses(terms, plan, kernel)) main.insert(access.buffer);
+  std::map<TermId, int> sweeps;
+  std::vector<TermId> loads;
+  for (const Sweep& sweep : kernel.sweeps) {
+    for (const TermId load : terms.Find(RootsOf(sweep.stages), TermKind::kLoad)) {
+      const bool varies = (terms.AxesOf(load) & (AxisBit(kColumnSlot) | AxisBit(kLaneSlot))) != 0;
+      if (varies && main.contains(terms[load].id) && ++sweeps[load] == 2) loads.push_back(load);
+    }
+  }
+  return loads;
 }
 
 FusedKernel AsRowsOf(Terms& terms, const FusedKernel& maps, const Extent& length) {
@@ -112,7 +156,7 @@ FusedKernel AsRowsOf(Terms& terms, const FusedKernel& maps, const Extent& length
 }
 
 void SplitInto(PlanBuilder& plan, FusedKernel& kernel, int64_t part_length) {
-  const Extent parts = plan.CeilDiv(kernel.sweeps[0].length, part_length);
+  const Extent parts = PartsAlong(plan, kernel.rows(), kernel.sweeps[0].length, part_length);
   if (parts != 1) kernel.layout = {.is_split = true, .parts = parts, .part_length = part_length};
 }
 

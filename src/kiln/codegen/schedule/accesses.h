@@ -31,11 +31,22 @@ Extent RunAlong(const Terms& terms, const FusedKernel& kernel, int slot, const E
 void Substitute(Terms& terms, FusedKernel& kernel, const Substitution& substitution);
 // chunk * lanes + lane, for an axis of that extent.
 Index Chunked(Terms& terms, PlanBuilder& plan, const Extent& extent, int lanes);
-// Puts the lanes along each sweep's columns.
-void VectorizeColumns(Terms& terms, PlanBuilder& plan, FusedKernel& kernel, int lanes);
+// Whether all sweeps have one length and one direction.
+bool AreSweepsAlike(const FusedKernel& kernel);
+// How far past a multiple of `lanes` each row of a contiguous access starts, if that is known and
+// the kernel's sweeps can be shifted by it. `is_split` may foresee a split.
+std::optional<Index> ShiftToAlign(Terms& terms, const FusedKernel& kernel, const Index& offset,
+                                  int lanes, bool is_split);
+// Puts the lanes along each sweep's columns. The first `shift` lanes come before column 0.
+void VectorizeColumns(Terms& terms, PlanBuilder& plan, FusedKernel& kernel, int lanes,
+                      const Index& shift = 0);
 // Puts them across runs of `run` rows. The row slot then counts the runs.
 void VectorizeRows(Terms& terms, PlanBuilder& plan, FusedKernel& kernel, const Extent& run,
                    int lanes);
+
+// The main loads that more than one sweep makes, and that vary along the columns or the lanes.
+std::vector<TermId> RepeatedLoads(const Terms& terms, const PlanBuilder& plan,
+                                  const FusedKernel& kernel);
 
 // A kernel of maps, as rows of `length` with one sweep along them.
 FusedKernel AsRowsOf(Terms& terms, const FusedKernel& maps, const Extent& length);

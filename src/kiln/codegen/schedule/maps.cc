@@ -21,24 +21,37 @@ size_t Conditions(const Terms& terms, std::span<const Stage> stages) {
   return terms.Find(RootsOf(stages), TermKind::kHolds).size();
 }
 
+// Cuts the last axis into equal pieces, and does the same place in each of them at once.
+FusedKernel Merge(Terms& terms, const FusedKernel& maps, int64_t pieces) {
+  FusedKernel merged{.row_shape = maps.row_shape};
+  const Extent length = merged.row_shape.back() = *DivideExactly(maps.row_shape.back(), pieces);
+  for (int64_t piece = 0; piece < pieces; ++piece) {
+    // With the axes apart, the simplifier sees each one's range.
+    Point point = terms.Axes(merged.row_shape);
+    point.back() = point.back() + length * piece;
+    std::ranges::move(At(terms, maps, point), std::back_inserter(merged.row_stages));
+  }
+  Substitute(terms, merged,
+             Substitution::Of(terms.Digits(terms.Axis(kRowSlot, merged.rows()), merged.row_shape)));
+  return merged;
+}
+
 }  // namespace
 
 FusedKernel MergeHalves(Terms& terms, const FusedKernel& maps) {
   if (maps.row_shape.empty() || Conditions(terms, maps.row_stages) == 0) return maps;
-  const std::optional<Extent> half = DivideExactly(maps.row_shape.back(), 2);
-  if (!half) return maps;
-  FusedKernel merged{.row_shape = maps.row_shape};
-  merged.row_shape.back() = *half;
-  for (const Extent& start : {Extent(0), *half}) {
-    // With the axes apart, the simplifier sees each one's range.
-    Point point = terms.Axes(merged.row_shape);
-    point.back() = point.back() + start;
-    std::ranges::move(At(terms, maps, point), std::back_inserter(merged.row_stages));
-  }
-  if (Conditions(terms, merged.row_stages) != 0) return maps;
-  Substitute(terms, merged,
-             Substitution::Of(terms.Digits(terms.Axis(kRowSlot, merged.rows()), merged.row_shape)));
-  return merged;
+  if (!DivideExactly(maps.row_shape.back(), 2)) return maps;
+  const FusedKernel merged = Merge(terms, maps, 2);
+  return Conditions(terms, merged.row_stages) == 0 ? merged : maps;
+}
+
+FusedKernel UnrollLastAxis(Terms& terms, const FusedKernel& maps) {
+  if (maps.row_shape.size() < 2) return maps;
+  const Extent& length = maps.row_shape.back();
+  const bool wraps = length != 1 && RunAlong(terms, maps, kRowSlot, maps.rows()) == length;
+  const bool is_worthwhile =
+      wraps && !IsBelow(maps.rows(), 1024) && CanUnroll(terms, length, maps.row_stages);
+  return is_worthwhile ? Merge(terms, maps, length.constant()) : maps;
 }
 
 std::optional<Transposition> FindTransposition(Terms& terms, const PlanBuilder& plan,

@@ -13,6 +13,10 @@ namespace kiln {
 // of halves, does both halves at once: the choice disappears and they share their loads.
 FusedKernel MergeHalves(Terms& terms, const FusedKernel& maps);
 
+// Writes out each element of a very short last axis, so that lanes can lie along the axis before
+// it.
+FusedKernel UnrollLastAxis(Terms& terms, const FusedKernel& maps);
+
 // A kernel that reads along one axis and writes along another, over
 // {kRowSlot: the other axes, kReadSlot, kWriteSlot}.
 struct Transposition {

@@ -22,6 +22,43 @@ Tuple CombineArgExtreme(Monoid monoid, const Tuple& a, const Tuple& b) {
   return Select(a_wins | (ties & (a[1] < b[1])), a, b);
 }
 
+// exp of a difference that is not positive. Equal infinities give 1, as Min drops their NaN.
+Value RatioOfExps(Value difference) { return ir::ExpOfNonPositive(Min(difference, 0.0)); }
+
+Tuple CombineScaledSums(const Tuple& a, const Tuple& b) {
+  const Value ratio = RatioOfExps(-Unary(ir::Opcode::kAbs, a[0] - b[0]));
+  const Value a_leads = a[0] > b[0];
+  return {FoldCombine(FoldKind::kMax, a[0], b[0]),
+          MulAdd(ir::Select(a_leads, b[1], a[1]), ratio, ir::Select(a_leads, a[1], b[1]))};
+}
+
+Value FoldEach(Monoid monoid, std::span<const Tuple> parts,
+               const std::function<Value(const Tuple&)>& term) {
+  std::vector<Tuple> terms;
+  for (const Tuple& part : parts) terms.push_back({term(part)});
+  return CombineAll(monoid, std::move(terms))[0];
+}
+
+Tuple CombineScaledSums(std::span<const Tuple> parts) {
+  const Value highest = FoldEach(Monoid::kMax, parts, [](const Tuple& part) { return part[0]; });
+  return {highest, FoldEach(Monoid::kAdd, parts, [&](const Tuple& part) {
+            return part[1] * RatioOfExps(part[0] - highest);
+          })};
+}
+
+// Chan's update. Distances from the first mean keep the variance of equal values exactly 0.
+Tuple CombineMoments(std::span<const Tuple> parts) {
+  const Value count = FoldEach(Monoid::kAdd, parts, [](const Tuple& part) { return part[0]; });
+  const Value pivot = parts[0][1];
+  const Value drift = FoldEach(Monoid::kAdd, parts.subspan(1),
+                               [&](const Tuple& part) { return part[0] * (part[1] - pivot); });
+  const Value mean = MulAdd(drift, 1.0 / Max(count, 1.0), pivot);
+  return {count, mean, FoldEach(Monoid::kAdd, parts, [&](const Tuple& part) {
+            const Value distance = part[1] - mean;
+            return MulAdd(part[0] * distance, distance, part[2]);
+          })};
+}
+
 // Each lane takes the value `distance` lanes before it in scan order, or the identity.
 Tuple ShiftLanes(const Stage& stage, const Tuple& values, int distance) {
   const int count = values[0].lanes();
@@ -30,7 +67,11 @@ Tuple ShiftLanes(const Stage& stage, const Tuple& values, int distance) {
     const int source = stage.reverse ? lane + distance : lane - distance;
     lanes[lane] = source >= 0 && source < count ? source : count + (source + count) % count;
   }
-  const Tuple identity = Identity(stage.monoid, values);
+  Tuple identity = Identity(stage.monoid, values);
+  // LLVM shifts in zero bits with a slow expansion, and -0 with one fast shuffle.
+  if (stage.monoid == Monoid::kAdd && IsFloat(values[0].dtype())) {
+    identity[0] = values[0].builder().Constant(values[0].type(), -0.0);
+  }
   Tuple shifted;
   for (size_t i = 0; i < values.size(); ++i) {
     shifted.push_back(Shuffle(std::array{values[i], identity[i]}, lanes));
@@ -75,8 +116,10 @@ Tuple Identity(Monoid monoid, const Tuple& like) {
     return FoldIdentity(like[i].builder(), kind, like[i].type());
   };
   switch (monoid) {
-    case Monoid::kLogAddExp:
-      return {of(FoldKind::kMax, 0)};
+    case Monoid::kScaledSum:
+      return {of(FoldKind::kMax, 0), of(FoldKind::kAdd, 1)};
+    case Monoid::kMoments:
+      return {of(FoldKind::kAdd, 0), of(FoldKind::kAdd, 1), of(FoldKind::kAdd, 2)};
     case Monoid::kArgMin:
       return {of(FoldKind::kMin, 0), of(FoldKind::kMin, 1)};
     case Monoid::kArgMax:
@@ -90,8 +133,10 @@ Tuple Identity(Monoid monoid, const Tuple& like) {
 
 Tuple Combine(Monoid monoid, const Tuple& earlier, const Tuple& later) {
   switch (monoid) {
-    case Monoid::kLogAddExp:
-      return {ir::LogAddExp(earlier[0], later[0])};
+    case Monoid::kScaledSum:
+      return CombineScaledSums(earlier, later);
+    case Monoid::kMoments:
+      return CombineMoments(std::array{earlier, later});
     case Monoid::kArgMin:
     case Monoid::kArgMax:
       return CombineArgExtreme(monoid, earlier, later);
@@ -104,7 +149,25 @@ Tuple Combine(Monoid monoid, const Tuple& earlier, const Tuple& later) {
   }
 }
 
+Tuple CombineAll(Monoid monoid, std::vector<Tuple> parts) {
+  if (parts.size() > 2 && monoid == Monoid::kScaledSum) return CombineScaledSums(parts);
+  if (parts.size() > 2 && monoid == Monoid::kMoments) return CombineMoments(parts);
+  for (size_t step = 1; step < parts.size(); step *= 2) {
+    for (size_t i = 0; i + step < parts.size(); i += 2 * step) {
+      parts[i] = Combine(monoid, parts[i], parts[i + step]);
+    }
+  }
+  return parts[0];
+}
+
 Tuple FoldLanes(Monoid monoid, Tuple values) {
+  if (values[0].builder().target().is_cuda() && CombinesInBulk(monoid)) {
+    std::vector<Tuple> lanes(values[0].lanes());
+    for (int lane = 0; lane < std::ssize(lanes); ++lane) {
+      lanes[lane] = Map(values, [&](Value value) { return Lane(value, lane); });
+    }
+    return CombineAll(monoid, std::move(lanes));
+  }
   for (int half = values[0].lanes() / 2; half > 0; half /= 2) {
     values = Combine(monoid, Map(values, [&](Value value) { return Lanes(value, 0, half); }),
                      Map(values, [&](Value value) { return Lanes(value, half, half); }));

@@ -20,6 +20,13 @@ Tuple Select(ir::Value condition, const Tuple& then, const Tuple& otherwise);
 Tuple Identity(Monoid monoid, const Tuple& like);
 Tuple Combine(Monoid monoid, const Tuple& earlier, const Tuple& later);
 
+// In order. There is at least one.
+Tuple CombineAll(Monoid monoid, std::vector<Tuple> parts);
+// Whether many tuples at once cost far less than two at a time.
+inline bool CombinesInBulk(Monoid monoid) {
+  return monoid == Monoid::kScaledSum || monoid == Monoid::kMoments;
+}
+
 Tuple FoldLanes(Monoid monoid, Tuple values);
 
 struct Prefixes {

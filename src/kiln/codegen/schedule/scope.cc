@@ -41,12 +41,18 @@ void Scope::BindChunk(Value chunk, int64_t plus, const std::optional<Extent>& le
   Bind(kChunkSlot, chunk, plus);
   bound_ |= AxisBit(kLaneSlot);
   if (!length) return;
-  const DType dtype = CounterType(*length);
-  const Value left = builder_->Int(*length, dtype) - (Convert(chunk, dtype) + plus) * lanes_;
-  if (builder_->target().is_cuda()) Restrict(left > 0);
-  if (length->KnownFactor() % lanes_ != 0) {
-    lane_mask_ = builder_->LaneIndex({kI32, lanes_}) < Convert(Min(left, lanes_), kI32);
-  }
+  KeepWithin({}, builder_->Int(*length, CounterType(*length)), length->KnownFactor() % lanes_ == 0);
+}
+
+void Scope::KeepWithin(Value begin, Value end, bool is_whole_chunks) {
+  const auto [chunk, plus] = positions_.at(kChunkSlot);
+  const auto lanes_before = [&](Value position) {
+    return position - (Convert(chunk, position.dtype()) + plus) * lanes_;
+  };
+  const Value lane = builder_->LaneIndex({kI32, lanes_});
+  if (end && builder_->target().is_cuda()) Restrict(lanes_before(end) > 0);
+  if (end && !is_whole_chunks) lane_mask_ = lane < Convert(Min(lanes_before(end), lanes_), kI32);
+  if (begin) lane_mask_ = Both(lane_mask_, lane >= Convert(Max(lanes_before(begin), 0), kI32));
 }
 
 void Scope::Restrict(Value condition) { active_ = Both(active_, condition); }

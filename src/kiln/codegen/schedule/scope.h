@@ -38,6 +38,8 @@ class Scope {
   void Bind(int slot, ir::Value position, int64_t plus = 0);
   // Also makes the lanes usable. With a `length`, positions from there on touch no memory.
   void BindChunk(ir::Value chunk, int64_t plus = 0, const std::optional<Extent>& length = {});
+  // Only positions in [begin, end) of the chunked axis touch memory. Either may be absent.
+  void KeepWithin(ir::Value begin, ir::Value end, bool is_whole_chunks = false);
   void Restrict(ir::Value condition);  // A scalar, or absent.
   ir::Value Mask() const;              // Absent if every lane is in use.
   void Define(TermId term, ir::Value value) { values_[term] = value; }

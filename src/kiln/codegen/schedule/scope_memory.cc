@@ -49,7 +49,8 @@ std::optional<LaneWalk> WalkOfLanes(const Terms& terms, const Index& offset) {
 // address.
 Value Scope::Offset(const Index& index) {
   const DType dtype = TypeOf(index);
-  if ((terms_->AxesOf(index) & AxisBit(kLaneSlot)) != 0 || dtype == kI64) return Sum(index, dtype);
+  if ((terms_->AxesOf(index) & AxisBit(kLaneSlot)) != 0) return Splat(Sum(index, dtype), lanes_);
+  if (dtype == kI64) return Sum(index, dtype);
   Index varying = index;
   varying.constant = 0;
   Extent constant = index.constant;

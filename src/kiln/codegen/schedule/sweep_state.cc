@@ -38,6 +38,8 @@ Tuple Accumulator::Get() const {
   return set_aside_.empty() ? Read(current_) : Combine(monoid_, Read(set_aside_), Read(current_));
 }
 
+Tuple Accumulator::Subtotal() const { return Read(current_); }
+
 void Accumulator::Set(const Tuple& values) const {
   for (size_t i = 0; i < values.size(); ++i) current_[i].Set(values[i]);
 }
@@ -88,11 +90,12 @@ std::vector<TermId> RootsOf(std::span<const Stage> stages) {
 
 SweepState::SweepState(Scope& row, const Sweep& sweep, const Extent& steps, Hooks hooks)
     : sweep_(&sweep), hooks_(std::move(hooks)), lanes_(row.lanes()) {
-  const bool has_scalar_carry = hooks_.scan && row.builder().target().is_cuda();
+  // A GPU thread's lanes are separate registers, so one running value does as well as many.
+  const int lanes = hooks_.scan && row.builder().target().is_cuda() ? 1 : lanes_;
   for (const Stage& stage : sweep.stages) {
     std::optional<Accumulator>& state = states_.emplace_back();
     if (stage.folded != AxisBit(kColumnSlot)) continue;
-    const int lanes = stage.IsOrdered() && has_scalar_carry ? 1 : lanes_;
+
     const Tuple initial = stage.initial.empty() ? IdentityOf(row, stage, lanes)
                                                 : Map(Evaluate(row, stage.initial),
                                                       [&](Value x) { return Splat(x, lanes); });
@@ -105,22 +108,51 @@ SweepState::SweepState(Scope& row, const Sweep& sweep, const Extent& steps, Hook
   }
 }
 
-Tuple SweepState::Advance(const Stage& stage, const Accumulator& state, const Tuple& values,
-                          Value valid) const {
+Tuple SweepState::Masked(const Stage& stage, const Tuple& values, Value valid) const {
   const Tuple wide = Map(values, [&](Value value) { return Splat(value, lanes_); });
-  const Tuple masked = Select(valid, wide, Identity(stage.monoid, wide));
+  return Select(valid, wide, Identity(stage.monoid, wide));
+}
+
+Tuple SweepState::Advance(size_t number, const Tuple& values) {
+  const Stage& stage = sweep_->stages[number];
+  const Accumulator& state = *states_[number];
   if (stage.kind == Stage::Kind::kFold) {
-    state.Add(masked);
+    if (state.Subtotal()[0].lanes() < lanes_) {
+      state.Add(FoldLanes(stage.monoid, values));
+    } else if (CombinesInBulk(stage.monoid)) {
+      waiting_[number].push_back(values);
+    } else {
+      state.Add(values);
+    }
     return {};
   }
+  if (hooks_.scan) return hooks_.scan(stage, state, values);
   const Tuple before = state.Get();
-  if (!hooks_.scan) {
-    state.Add(masked);
-    return stage.exclusive ? before : state.Get();
+  state.Add(values);
+  return stage.exclusive ? before : state.Get();
+}
+
+void SweepState::StartFromShare(std::deque<Scope>& steps, std::span<const Value> valid,
+                                const std::function<Prefixes(Monoid, const Tuple&)>& share) {
+  for (size_t i = 0; i < states_.size(); ++i) {
+    const Stage& stage = sweep_->stages[i];
+    if (!stage.IsOrdered()) continue;
+    std::vector<Tuple> own;
+    for (size_t step = 0; step < steps.size(); ++step) {
+      own.push_back(Masked(stage, Evaluate(steps[step], stage.values), valid[step]));
+    }
+    const auto [before, all] = share(stage.monoid, CombineAll(stage.monoid, std::move(own)));
+    after_round_[i] = Combine(stage.monoid, states_[i]->Subtotal(), all);
+    states_[i]->Add(before);
   }
-  const Prefixes prefixes = hooks_.scan(stage, masked);
-  state.Add(prefixes.total);
-  return Combine(stage.monoid, before, prefixes.each);
+}
+
+void SweepState::Settle() {
+  for (auto& [number, parts] : std::exchange(waiting_, {})) {
+    parts.insert(parts.begin(), states_[number]->Subtotal());
+    states_[number]->Set(CombineAll(sweep_->stages[number].monoid, std::move(parts)));
+  }
+  for (const auto& [number, state] : std::exchange(after_round_, {})) states_[number]->Set(state);
 }
 
 std::vector<PendingStore> SweepState::Step(Scope& scope, std::span<const Stage> stages,
@@ -138,7 +170,7 @@ std::vector<PendingStore> SweepState::Step(Scope& scope, std::span<const Stage> 
     } else if (FoldsRows(stage)) {
       hooks_.fold_rows(scope, i, Evaluate(scope, stage.values));
     } else {
-      results = Advance(stage, *states_[i], Evaluate(scope, stage.values), valid);
+      results = Advance(i, Masked(stage, Evaluate(scope, stage.values), valid));
       DefineResults(scope, stage.stores, results);
     }
     AddStores(stage.stores, results, stores);
@@ -146,7 +178,8 @@ std::vector<PendingStore> SweepState::Step(Scope& scope, std::span<const Stage> 
   return stores;
 }
 
-void SweepState::FlushNowAndThen(Value count, int steps) const {
+void SweepState::EndRound(Value count, int steps) {
+  Settle();
   if (!is_blocked_) return;
   const int period = std::bit_floor(static_cast<unsigned>(std::max(kStepsPerFlush / steps, 1)));
   count.builder().If(Eq(count & (period - 1), period - 1), [&] {
@@ -164,7 +197,8 @@ std::vector<ir::Variable> SweepState::Variables() const {
   return variables;
 }
 
-std::vector<SweepState::Total> SweepState::Totals() const {
+std::vector<SweepState::Total> SweepState::Totals() {
+  Settle();
   std::vector<Total> totals;
   for (size_t i = 0; i < states_.size(); ++i) {
     if (!states_[i]) continue;
@@ -179,12 +213,11 @@ std::vector<SweepState::Total> SweepState::Totals() const {
   return totals;
 }
 
-bool CanUnroll(const Terms& terms, const Sweep& sweep) {
-  constexpr int64_t kMostColumns = 8;
-  constexpr int64_t kLargestCost = 400;
-  return IsBelow(sweep.length, kMostColumns + 1) &&
-         sweep.length.constant() * terms.Cost(RootsOf(sweep.stages), AxisBit(kColumnSlot)) <=
-             kLargestCost;
+bool CanUnroll(const Terms& terms, const Extent& copies, std::span<const Stage> stages) {
+  constexpr int64_t kMostCopies = 8;
+  constexpr int64_t kLargestCost = 600;
+  return IsBelow(copies, kMostCopies + 1) &&
+         copies.constant() * terms.Cost(RootsOf(stages)) <= kLargestCost;
 }
 
 std::vector<PendingStore> StepThroughAll(Terms& terms, Scope& rows, const Sweep& sweep,

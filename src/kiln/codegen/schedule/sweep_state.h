@@ -1,6 +1,8 @@
 #pragma once
 
+#include <deque>
 #include <functional>
+#include <map>
 #include <vector>
 
 #include "kiln/codegen/schedule/monoid.h"
@@ -15,6 +17,7 @@ class Accumulator {
   Accumulator(Monoid monoid, const Tuple& initial, bool blocked);
 
   Tuple Get() const;
+  Tuple Subtotal() const;  // Since the last Flush(). It is what Set() replaces.
   void Set(const Tuple& values) const;
   void Add(const Tuple& values) const;
   void Flush() const;
@@ -39,8 +42,8 @@ class SweepState {
   static constexpr int kStepsPerFlush = 64;
 
   struct Hooks {
-    // Set when one step covers several columns: gives their prefixes.
-    std::function<Prefixes(const Stage&, const Tuple&)> scan;
+    // Set when one step covers several columns: adds them to the state, and gives their prefixes.
+    std::function<Tuple(const Stage&, const Accumulator&, const Tuple&)> scan;
     // Takes the values of the stage, by its number in the sweep, that folds the rows.
     std::function<void(Scope&, size_t, const Tuple&)> fold_rows;
   };
@@ -51,8 +54,13 @@ class SweepState {
   // `stages` are the sweep's own, or a copy of them for one column. `valid` masks the columns that
   // exist. The caller writes the stores.
   std::vector<PendingStore> Step(Scope& scope, std::span<const Stage> stages, ir::Value valid);
-  // Call after every `steps` steps, with how many times it was called before.
-  void FlushNowAndThen(ir::Value count, int steps) const;
+  // For threads that share each scan and hold consecutive columns. `share` takes this thread's
+  // total of the next steps, and gives that of the threads before it and of all. Call EndRound()
+  // after.
+  void StartFromShare(std::deque<Scope>& steps, std::span<const ir::Value> valid,
+                      const std::function<Prefixes(Monoid, const Tuple&)>& share);
+  // Ends the body of a loop that makes `steps` steps each time. `count` numbers its rounds.
+  void EndRound(ir::Value count, int steps);
   std::vector<ir::Variable> Variables() const;
 
   struct Total {
@@ -60,22 +68,26 @@ class SweepState {
     Tuple values;
   };
   // This task's or thread's share of each fold, and the state that ends each scan.
-  std::vector<Total> Totals() const;
+  std::vector<Total> Totals();
 
  private:
-  Tuple Advance(const Stage& stage, const Accumulator& state, const Tuple& values,
-                ir::Value valid) const;
+  Tuple Masked(const Stage& stage, const Tuple& values, ir::Value valid) const;
+  Tuple Advance(size_t number, const Tuple& values);
+  void Settle();
 
   const Sweep* sweep_;
   Hooks hooks_;
   int lanes_;
   bool is_blocked_ = false;
-  std::vector<std::optional<Accumulator>> states_;  // By stage.
+  // These are by stage.
+  std::vector<std::optional<Accumulator>> states_;
+  std::map<size_t, std::vector<Tuple>> waiting_;  // Values that a fold will take in bulk.
+  std::map<size_t, Tuple> after_round_;           // The state of a shared scan.
 };
 
 // With lanes across rows, a few columns are best written out one after another in a single scope:
 // short rows then load and store as whole vectors.
-bool CanUnroll(const Terms& terms, const Sweep& sweep);
+bool CanUnroll(const Terms& terms, const Extent& copies, std::span<const Stage> stages);
 std::vector<PendingStore> StepThroughAll(Terms& terms, Scope& rows, const Sweep& sweep,
                                          SweepState& state);
 

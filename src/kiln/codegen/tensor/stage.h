@@ -20,8 +20,9 @@ enum class Monoid : uint8_t {
   kAnd,
   kOr,
   kXor,
-  kLogAddExp,
-  kArgMin,  // (value, position): the first NaN, or else the first extreme.
+  kScaledSum,  // (m, s), the number s * exp(m). A NaN is in m.
+  kMoments,    // (count, mean, sum of squared distances from the mean).
+  kArgMin,     // (value, position): the first NaN, or else the first extreme.
   kArgMax,
   kAffine,  // (a, b), the map x -> a * x + b. It alone does not commute, so only scans use it.
 };

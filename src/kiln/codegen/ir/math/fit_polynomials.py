@@ -46,8 +46,6 @@ FITS = [
         lambda r: abs(r**2 / expm1(r)), -0.3467, 0.3467, {"f32": 5, "f64": 10}),
     Fit("Log1p", "log1p(f) = f + f^2 P(f)", lambda f: (log1p(f) - f) / f**2,
         lambda f: abs(f**2 / log1p(f)), -0.25, 0.5, {"f32": 7}),
-    Fit("Softplus", "log1p(e) = e + e^2 P(e)", lambda e: (log1p(e) - e) / e**2,
-        lambda e: e**2 / log1p(e), 0, 1, {"f32": 8}),
     Fit("Atanh", "2 atanh(s) = 2 s + s^3 P(s^2)", of_root(lambda s: 2 * (atanh(s) - s) / s**3),
         lambda z: z / 2, 0, 0.04, {"f64": 7}),
     Fit("AtanhTail", "2 atanh(s) = 2 s + 2/3 s^3 + s^5 P(s^2)",

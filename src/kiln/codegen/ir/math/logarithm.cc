@@ -121,13 +121,6 @@ Value Log1p(Value x) {
   return Select(Eq(sum, 1.0), x, Select(IsFinite(log), log + lost / sum, log));
 }
 
-Value LogAddExp(Value a, Value b) {
-  // Equal infinities have no difference.
-  const Value ratio = ExpOfNonPositive(Select(Eq(a, b), 0.0, -Abs(a - b)));
-  if (a.dtype() == kF64) return Max(a, b) + Log1p(ratio);
-  return MulAdd(MulAdd(Polynomial(ratio, kSoftplusF32), ratio, 1.0), ratio, Max(a, b));
-}
-
 Value Pow(Value x, Value y) {
   for (const int exponent : {2, 3}) {
     if (IsConstant(y, exponent)) return PowI(x, exponent);

@@ -1,9 +1,12 @@
+#include <algorithm>
 #include <bit>
 #include <deque>
+#include <map>
 #include <memory>
 #include <utility>
 
 #include "kiln/base/format.h"
+#include "kiln/codegen/fusion/layout_rules.h"
 #include "kiln/codegen/schedule/accesses.h"
 #include "kiln/codegen/schedule/cuda/schedules.h"
 #include "kiln/codegen/schedule/cuda/team.h"
@@ -20,6 +23,7 @@ class ColumnSchedule {
         plan_(launcher.plan),
         kernel_(std::move(kernel)),
         tiling_(tiling),
+        is_ordered_(std::ranges::any_of(kernel_.Stages(), &Stage::IsOrdered)),
         rows_(kernel_.rows()),
         tiles_(plan_.CeilDiv(rows_, tiling.width * tiling.lanes)) {
     VectorizeRows(terms_, plan_, kernel_, rows_, tiling.lanes);
@@ -40,19 +44,27 @@ class ColumnSchedule {
     const Value depth = tiling_.depth == 1
                             ? b.Int(0, kI32)
                             : b.Thread() >> std::countr_zero<unsigned>(tiling_.width);
-    Team team = Team::OfEvery(b, tiling_.width, tiling_.width * tiling_.depth);
+    team_.emplace(Team::OfEvery(b, tiling_.width, tiling_.width * tiling_.depth));
 
     std::vector<PendingStore> stores;
+    std::map<std::pair<Extent, bool>, Round> resident;
     for (const Sweep& sweep : kernel_.sweeps) {
-      const Extent length = kernel_.layout.is_split ? kernel_.layout.part_length : sweep.length;
+      const bool is_whole = !kernel_.layout.is_split;
+      const Extent length = is_whole ? sweep.length : kernel_.layout.part_length;
       SweepState state(rows, sweep, plan_.CeilDiv(length, tiling_.depth), {});
-      if (tiling_.depth == 1 && !kernel_.layout.is_split && CanUnroll(terms_, sweep)) {
+      if (tiling_.depth == 1 && is_whole && CanUnroll(terms_, length, sweep.stages)) {
         rows.Write(StepThroughAll(terms_, rows, sweep, state));
+      } else if (is_whole && length != 0 && IsBelow(length, tiling_.depth * tiling_.batch + 1)) {
+        const auto [entry, is_new] = resident.try_emplace({length, sweep.reverse});
+        if (is_new)
+          entry->second = NewRound(rows, sweep, depth, b.Int(0, kI32), b.Int(0, kI32),
+                                   b.Int(length, kI32), length.constant());
+        RunRound(rows, entry->second, sweep, state);
       } else {
         EmitRounds(rows, sweep, state, part, depth);
       }
       std::vector<SweepState::Total> totals = state.Totals();
-      team.Fold(totals, /*is_in_loop=*/false);
+      team_->Fold(totals, /*is_in_loop=*/false);
       Publish(rows, totals, stores);
     }
     b.If(Eq(depth, 0), [&] {
@@ -62,8 +74,47 @@ class ColumnSchedule {
   }
 
  private:
+  // The columns that a thread loads together.
+  struct Round {
+    std::deque<Scope> columns;
+    std::vector<Value> exists;
+  };
+
+  // Takes steps from `first` on, of the `count` columns at `begin`. The first `sure` of them exist.
+  Round NewRound(const Scope& rows, const Sweep& sweep, Value depth, Value first, Value begin,
+                 Value count, int64_t sure) const {
+    // A scan needs each thread's columns to be consecutive.
+    const int spacing = is_ordered_ ? 1 : tiling_.depth;
+    const int pitch = is_ordered_ ? tiling_.batch : 1;
+    const Value step = first + Convert(depth, first.dtype()) * pitch;
+    const Value column = begin + (sweep.reverse ? count - 1 - step : step);
+    Round round;
+    for (int i = 0; i < tiling_.batch; ++i) {
+      Scope& scope = round.columns.emplace_back(rows.Nested());
+      scope.Bind(kColumnSlot, column, (sweep.reverse ? -i : i) * spacing);
+      const bool is_sure = (tiling_.depth - 1) * pitch + i * spacing < sure;
+      round.exists.push_back(is_sure ? Value() : count - step > i * spacing);
+      scope.Restrict(round.exists.back());
+    }
+    return round;
+  }
+
+  void RunRound(Scope& rows, Round& round, const Sweep& sweep, SweepState& state) {
+    const std::vector<TermId> roots = RootsOf(sweep.stages);
+    rows.Preload(roots);
+    for (Scope& scope : round.columns) scope.Preload(roots);
+    rows.Hoist(roots);
+    if (tiling_.depth > 1) {
+      state.StartFromShare(round.columns, round.exists,
+                           std::bind_front(&Team::ScanMembers, &*team_));
+    }
+    for (int i = 0; i < tiling_.batch; ++i) {
+      round.columns[i].Write(state.Step(round.columns[i], sweep.stages, round.exists[i]));
+    }
+  }
+
   void EmitRounds(const Scope& rows, const Sweep& sweep, SweepState& state, Value part,
-                  Value depth) const {
+                  Value depth) {
     KernelBuilder& b = rows.builder();
     const Layout& layout = kernel_.layout;
     const DType dtype = rows.CounterType(sweep.length);
@@ -74,26 +125,15 @@ class ColumnSchedule {
     const Value begin = Convert(part, dtype) * b.Int(length, dtype);
     Value count = b.Int(length, dtype);
     if (has_ragged_part) count = Min(count, b.Int(sweep.length, dtype) - begin);
-    const std::vector<TermId> roots = RootsOf(sweep.stages);
 
     b.If(count > 0, [&] {
       Scope outer = rows.Nested();
-      outer.Hoist(roots);
-      b.For(b.Int(0, dtype), count, round_length, [&](Value round) {
-        const Value step = round + Convert(depth, dtype);
-        const Value column = begin + (sweep.reverse ? count - 1 - step : step);
-        std::deque<Scope> batch;
-        std::vector<Value> exists;
-        for (int i = 0; i < tiling_.batch; ++i) {
-          Scope& scope = batch.emplace_back(outer.Nested());
-          scope.Bind(kColumnSlot, column, (sweep.reverse ? -i : i) * tiling_.depth);
-          exists.push_back(is_ragged ? count - step > i * tiling_.depth : Value());
-          scope.Restrict(exists.back());
-          scope.Preload(roots);
-        }
-        for (int i = 0; i < tiling_.batch; ++i)
-          batch[i].Write(state.Step(batch[i], sweep.stages, exists[i]));
-        state.FlushNowAndThen(round / round_length, tiling_.batch);
+      outer.Hoist(RootsOf(sweep.stages));
+      b.For(b.Int(0, dtype), count, round_length, [&](Value first) {
+        Round round =
+            NewRound(outer, sweep, depth, first, begin, count, is_ragged ? 0 : round_length);
+        RunRound(outer, round, sweep, state);
+        state.EndRound(first / round_length, tiling_.batch);
       });
     });
   }
@@ -102,8 +142,10 @@ class ColumnSchedule {
   PlanBuilder& plan_;
   FusedKernel kernel_;
   const ColumnTiling tiling_;
+  const bool is_ordered_;
   const Extent rows_;
   const Extent tiles_;
+  std::optional<Team> team_;
 };
 
 }  // namespace

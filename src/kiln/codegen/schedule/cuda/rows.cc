@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <bit>
 #include <deque>
 #include <map>
 #include <memory>
@@ -18,16 +19,19 @@ using Batch = std::deque<Scope>;
 
 class RowSchedule {
  public:
-  RowSchedule(Launcher& launcher, FusedKernel kernel, const RowTiling& tiling)
+  RowSchedule(Launcher& launcher, FusedKernel kernel, const RowTiling& tiling,
+              std::vector<Chain> chains)
       : terms_(launcher.terms),
         plan_(launcher.plan),
         kernel_(std::move(kernel)),
         tiling_(tiling),
+        chains_(std::move(chains)),
         teams_(tiling.block_threads / tiling.team),
         folds_rows_(std::ranges::any_of(kernel_.Stages(),
                                         [](const Stage* stage) { return FoldsRows(*stage); })),
         tasks_(folds_rows_ ? kernel_.row_parts : kernel_.rows() * kernel_.layout.parts) {
-    VectorizeColumns(terms_, plan_, kernel_, tiling.lanes);
+    VectorizeColumns(terms_, plan_, kernel_, tiling.lanes, tiling.shift);
+    if (tiling.stashes) stashed_ = RepeatedLoads(terms_, plan_, kernel_);
   }
 
   Extent Blocks() const { return plan_.CeilDiv(tasks_, teams_) * tiling_.cluster; }
@@ -46,9 +50,11 @@ class RowSchedule {
     if (folds_rows_) return EmitRunOfRows(top, first_task, own);
 
     const Value parts = b.Int(kernel_.layout.parts, dtype);
-    part_ = kernel_.rows() == 1 ? task : task % parts;
+    turn_ = kernel_.rows() == 1 ? task : task % parts;
+    part_ = !chains_.empty() && kernel_.sweeps[0].reverse ? parts - 1 - turn_ : turn_;
+    row_ = kernel_.rows() == 1 ? b.Int(0, dtype) : task / parts;
     top.Bind(kPartSlot, part_);
-    top.Bind(kRowSlot, task / parts);
+    top.Bind(kRowSlot, row_);
     EmitRow(top);
   }
 
@@ -74,13 +80,13 @@ class RowSchedule {
       Scope row = top.Nested();
       row.Bind(kRowSlot, first_row + own);
       if (teams_ > 1) row.Restrict(first_row + own < rows);
-      PrefetchRow(top, first_row + own + stride, rows);
+
       EmitRow(row);
     });
     for (const Sweep& sweep : kernel_.sweeps) {
       Batch batch = NewBatch(top, sweep, {});
       for (const Stage& stage : sweep.stages) {
-        for (int i = 0; FoldsRows(stage) && i < tiling_.batch; ++i) {
+        for (size_t i = 0; FoldsRows(stage) && i < batch.size(); ++i) {
           std::vector<PendingStore> stores;
           Publish(batch[i], std::array{SweepState::Total{&stage, column_totals_[&stage][i].Get()}},
                   stores);
@@ -90,24 +96,28 @@ class RowSchedule {
     }
   }
 
-  // So few threads cannot hide memory's latency, but they can start on their next row early.
-  void PrefetchRow(const Scope& top, Value position, Value rows) const {
-    top.builder().If(position < rows, [&] {
-      Scope row = top.Nested();
-      row.Bind(kRowSlot, position);
-      for (Scope& scope : NewBatch(row, kernel_.sweeps[0], {})) {
-        for (const TermId id : terms_.Find(kernel_.Roots(), TermKind::kLoad)) {
-          if ((terms_.AxesOf(id) & AxisBit(kRowSlot)) != 0 &&
-              terms_.Find({&id, 1}, TermKind::kClamp).empty()) {
-            scope.Prefetch(terms_[id].id, terms_[id].index, 0);
-          }
-        }
+  // A part holds its values while it waits for those before it, so loads must be quick.
+  void PrefetchLaterPart(const Scope& row) const {
+    constexpr int kBytesAhead = 4 << 20;
+    constexpr int kChunksInALine = 8;
+    const int64_t chunks = kernel_.layout.part_length.constant() / tiling_.lanes;
+    const std::vector<TermId> loads = RepeatedLoads(terms_, plan_, kernel_);
+    for (int64_t first = 0; first < chunks; first += tiling_.team * kChunksInALine) {
+      Scope scope = row.Nested();
+      scope.BindChunk(part_ * chunks + Convert(rank_, part_.dtype()) * kChunksInALine, first);
+      for (const TermId load : loads) {
+        if (!terms_.Find({&load, 1}, TermKind::kClamp).empty()) continue;
+        const int ahead = kBytesAhead / static_cast<int>(std::bit_ceil(loads.size()));
+        scope.Prefetch(terms_[load].id, terms_[load].index,
+                       kernel_.sweeps[0].reverse ? -ahead : ahead);
       }
-    });
+    }
   }
 
+  // Of what a team covers in a sweep.
   Extent LengthOf(const Sweep& sweep) const {
-    return kernel_.layout.is_split ? kernel_.layout.part_length : sweep.length;
+    if (kernel_.layout.is_split) return kernel_.layout.part_length;
+    return tiling_.shift == 0 ? sweep.length : sweep.length + (tiling_.lanes - 1);
   }
 
   bool IsResident(const Sweep& sweep) const {
@@ -140,17 +150,27 @@ class RowSchedule {
     Batch batch;
     for (int i = 0; i < count; ++i) {
       const int64_t plus = int64_t{sweep.reverse ? -i : i} * members;
-      const bool is_outermost = i == (sweep.reverse ? 0 : count - 1);
-      const bool may_overrun = padded != length && (round || is_outermost);
+      const int place = sweep.reverse ? count - 1 - i : i;
+      const Extent reach = padded - (count - 1 - place) * step;
+      const bool may_overrun = !((is_split ? length : sweep.length) - reach).IsNonNegative();
       Scope& scope = batch.emplace_back(row.Nested());
       if (is_split && may_overrun) scope.Restrict(in_part + plus < part_chunks);
       const bool needs_bound = is_split ? has_ragged_part : may_overrun;
-      scope.BindChunk(chunk, plus, needs_bound ? std::optional(sweep.length) : std::nullopt);
+      if (!shift_) {
+        scope.BindChunk(chunk, plus, needs_bound ? std::optional(sweep.length) : std::nullopt);
+        continue;
+      }
+      scope.BindChunk(chunk, plus);
+      const Value shift = Convert(shift_, dtype);
+      scope.KeepWithin(place == 0 ? shift : Value(),
+                       needs_bound ? shift + b.Int(sweep.length, dtype) : Value());
     }
     return batch;
   }
 
   void EmitRow(Scope& row) {
+    if (tiling_.shift != 0) shift_ = row(terms_.ValueOf(tiling_.shift));
+    if (!chains_.empty()) PrefetchLaterPart(row);
     // Loads go first, so that all are in flight before the first barrier or store.
     std::map<std::pair<Extent, bool>, Batch> resident;
     for (const Sweep& sweep : kernel_.sweeps) {
@@ -160,6 +180,7 @@ class RowSchedule {
       if (is_new) Preload(row, entry->second, sweep);
     }
     std::vector<PendingStore> stores;
+    std::vector<PendingStore> last_stores;  // Only the last part has the state that ends a scan.
     for (const Sweep& sweep : kernel_.sweeps) {
       const Extent rounds = plan_.CeilDiv(LengthOf(sweep), tiling_.round_length());
       const bool is_in_loop = folds_rows_ || !IsResident(sweep);
@@ -180,18 +201,68 @@ class RowSchedule {
         b.For(b.Int(0, dtype), b.Int(rounds, dtype), 1, [&](Value round) {
           Scope outer = row.Nested();
           Batch batch = NewBatch(outer, sweep, round);
-          run(batch, outer);
-          state.FlushNowAndThen(round, tiling_.batch);
+          RunWithStash(batch, sweep, round, [&] { run(batch, outer); });
+          state.EndRound(round, tiling_.batch);
         });
       }
       std::vector<SweepState::Total> totals = state.Totals();
       team_->Fold(totals, folds_rows_);
-      Publish(row, totals, stores);
+      if (&sweep == kernel_.sweeps.data()) LookBackFrom(row, totals);
+      for (const SweepState::Total& total : totals) {
+        Publish(row, {&total, 1},
+                !chains_.empty() && total.stage->IsOrdered() ? last_stores : stores);
+      }
     }
-    row.builder().If(Eq(rank_, 0), [&] {
+    KernelBuilder& b = row.builder();
+    b.If(Eq(rank_, 0), [&] {
       Scope leader = row.Nested();
       FinishRow(leader, kernel_, std::move(stores));
+      if (last_stores.empty()) return;
+      b.If(Eq(turn_ + 1, b.Int(kernel_.layout.parts, turn_.dtype())),
+           [&] { leader.Write(last_stores); });
     });
+  }
+
+  void LookBackFrom(Scope& row, std::span<SweepState::Total> totals) const {
+    for (size_t i = 0; i < chains_.size(); ++i) {
+      auto& [stage, values] = totals[i];
+      values = chains_[i].look_back.Before(row.builder(), row_, Convert(turn_, kI32), values);
+      if (chains_[i].initial.empty()) continue;
+      values = Combine(stage->monoid, Evaluate(row, chains_[i].initial), values);
+    }
+  }
+
+  // The first sweep to load a value leaves it where the same thread finds it again.
+  void RunWithStash(Batch& batch, const Sweep& sweep, Value round,
+                    const std::function<void()>& run) {
+    ir::Builder& b = round.builder();
+    const auto each_place = [&](TermId load, const auto& visit) {
+      const ir::Access access{.alignment =
+                                  std::min(16, tiling_.lanes * SizeOf(terms_[load].dtype))};
+      const Value first = Convert(round, kI32) * (tiling_.batch * tiling_.team) + b.Thread();
+      for (int i = 0; i < tiling_.batch; ++i) {
+        visit(batch[i], first * tiling_.lanes + i * tiling_.team * tiling_.lanes, access);
+      }
+    };
+    std::vector<TermId> fresh;
+    for (const TermId load : terms_.Find(RootsOf(sweep.stages), TermKind::kLoad)) {
+      if (stash_.contains(load)) {
+        each_place(load, [&](Scope& scope, Value offset, const ir::Access& access) {
+          scope.Define(load, b.Load(stash_.at(load), offset, tiling_.lanes, access));
+        });
+      } else if (std::ranges::count(stashed_, load) > 0) {
+        fresh.push_back(load);
+      }
+    }
+    run();
+    const Extent rounds = plan_.CeilDiv(LengthOf(sweep), tiling_.round_length());
+    for (const TermId load : fresh) {
+      stash_[load] = b.Shared(terms_[load].dtype,
+                              rounds.constant() * tiling_.round_length() / tiling_.cluster);
+      each_place(load, [&](Scope& scope, Value offset, const ir::Access& access) {
+        b.Store(stash_[load], offset, Splat(scope(load), tiling_.lanes), access);
+      });
+    }
   }
 
   static void Preload(Scope& row, Batch& batch, const Sweep& sweep) {
@@ -203,8 +274,11 @@ class RowSchedule {
   }
 
   SweepState::Hooks HooksFor(const Sweep& sweep, bool is_in_loop, const size_t& position) {
-    const auto scan = [this, is_in_loop](const Stage& stage, const Tuple& values) {
-      return team_->Scan(stage, values, is_in_loop);
+    const auto scan = [this, is_in_loop](const Stage& stage, const Accumulator& state,
+                                         const Tuple& values) {
+      const Prefixes prefixes = team_->Scan(stage, values, is_in_loop, state.Get());
+      state.Add(prefixes.total);
+      return prefixes.each;
     };
     const auto fold_rows = [this, &sweep, &position](Scope& scope, size_t number,
                                                      const Tuple& values) {
@@ -221,24 +295,32 @@ class RowSchedule {
   PlanBuilder& plan_;
   FusedKernel kernel_;
   const RowTiling tiling_;
+  const std::vector<Chain> chains_;
   const int teams_;  // In a block.
   const bool folds_rows_;
   const Extent tasks_;
+  std::vector<TermId> stashed_;
 
   std::optional<Team> team_;
   Value rank_;
+  Value row_;
   Value part_;
+  Value turn_;  // The part's place in the order of blocks.
+  Value shift_;
+  std::map<TermId, ir::MemoryId> stash_;
   std::map<const Stage*, std::vector<Accumulator>> column_totals_;  // For each vector of the batch.
 };
 
 }  // namespace
 
-Job CudaRows(Launcher& launcher, FusedKernel kernel, const RowTiling& tiling) {
+Job CudaRows(Launcher& launcher, FusedKernel kernel, const RowTiling& tiling,
+             std::vector<Chain> chains) {
   const std::string name =
       Format("{} sweep(s) along {}rows, {} x {} threads, {} x {} elements each",
              kernel.sweeps.size(), kernel.layout.is_split ? "parts of " : "", tiling.cluster,
              tiling.team, tiling.batch, tiling.lanes);
-  const auto schedule = std::make_shared<RowSchedule>(launcher, std::move(kernel), tiling);
+  const auto schedule =
+      std::make_shared<RowSchedule>(launcher, std::move(kernel), tiling, std::move(chains));
   return {.name = name,
           .tasks = schedule->Blocks(),
           .block = {tiling.block_threads, tiling.blocks_per_multiprocessor, tiling.cluster},

@@ -4,7 +4,7 @@
 #include <bit>
 #include <utility>
 
-#include "kiln/base/format.h"
+#include "kiln/codegen/schedule/cuda/shared_tuples.h"
 
 namespace kiln {
 namespace {
@@ -17,59 +17,6 @@ Tuple FromLane(const Tuple& values, Value lane) {
   return Map(values, [&](Value value) { return WarpShuffle(value, lane); });
 }
 
-// One tuple for each of `slots`, in shared memory.
-class SharedTuples {
- public:
-  SharedTuples(const Tuple& like, int slots) : lanes_(like[0].lanes()) {
-    for (const Value value : like)
-      memories_.push_back(value.builder().Shared(value.dtype(), slots * lanes_));
-  }
-
-  void Put(Value slot, const Tuple& values) const {
-    for (size_t i = 0; i < values.size(); ++i) {
-      slot.builder().Store(memories_[i], slot * lanes_, values[i], AccessTo(slot.builder(), i));
-    }
-  }
-
-  Tuple Get(Value slot) const {
-    Tuple values;
-    for (size_t i = 0; i < memories_.size(); ++i) {
-      values.push_back(
-          slot.builder().Load(memories_[i], slot * lanes_, lanes_, AccessTo(slot.builder(), i)));
-    }
-    return values;
-  }
-
-  // Writes scalars to a slot of another block of the cluster.
-  void PutRemote(Value block, Value slot, const Tuple& values) const {
-    ir::Builder& b = slot.builder();
-    for (size_t i = 0; i < values.size(); ++i) {
-      const int bits = BitsOf(values[i].dtype());
-      const Value word =
-          bits < 32 ? Convert(values[i], kU32) : Bitcast(values[i], bits == 32 ? kU32 : kU64);
-      b.Assembly(Format("{{ .reg .b32 remote; mapa.shared::cluster.u32 remote, %0, %1; "
-                        "st.shared::cluster.b{} [remote], %2; }}",
-                        bits),
-                 {}, std::array{b.Address(memories_[i], slot), block, word});
-    }
-  }
-
- private:
-  ir::Access AccessTo(const ir::Builder& b, size_t i) const {
-    return {.alignment = std::min(16, lanes_ * SizeOf(b.ElementType(memories_[i])))};
-  }
-
-  int lanes_;
-  std::vector<ir::MemoryId> memories_;
-};
-
-// Folds `count` slots that are `stride` apart, in the same order in every thread.
-Tuple FoldSlots(Monoid monoid, const SharedTuples& shared, Value first, int count, int stride) {
-  Tuple total = shared.Get(first);
-  for (int i = 1; i < count; ++i) total = Combine(monoid, total, shared.Get(first + i * stride));
-  return total;
-}
-
 }  // namespace
 
 Tuple FoldInWarp(Monoid monoid, Tuple values, int first, int limit) {
@@ -78,9 +25,10 @@ Tuple FoldInWarp(Monoid monoid, Tuple values, int first, int limit) {
   for (int distance = limit / 2; distance >= first; distance /= 2) {
     values = Combine(monoid, values, FromLane(values, lane ^ distance));
   }
-  // Either of two zeros may win a comparison, so not all lanes need agree on the sign.
+  // Either of two zeros may win a comparison, and moments round by their order.
   const bool may_differ =
-      IsFloat(values[0].dtype()) && (monoid == Monoid::kMin || monoid == Monoid::kMax);
+      CombinesInBulk(monoid) ||
+      (IsFloat(values[0].dtype()) && (monoid == Monoid::kMin || monoid == Monoid::kMax));
   return may_differ ? FromLane(values, lane & ~(limit - first)) : values;
 }
 
@@ -143,7 +91,7 @@ void Team::FoldWarps(std::span<SweepState::Total* const> totals) {
     const Monoid monoid = totals[i]->stage->monoid;
     Tuple& values = totals[i]->values;
     if (stride_ > 1 || count <= kMostReadInTurn) {
-      values = FoldSlots(monoid, shared[i], first, count, stride_);
+      values = shared[i].Fold(monoid, first, count, stride_);
       continue;
     }
     const int width = std::bit_ceil(static_cast<unsigned>(count));
@@ -166,14 +114,32 @@ void Team::FoldBlocks(std::span<SweepState::Total* const> totals) {
   b_.Assembly("barrier.cluster.arrive.release; barrier.cluster.wait.acquire;");
   for (size_t i = 0; i < totals.size(); ++i) {
     totals[i]->values =
-        FoldSlots(totals[i]->stage->monoid, shared[i], b_.Constant(kI32, int64_t{0}), cluster_, 1);
+        shared[i].Fold(totals[i]->stage->monoid, b_.Constant(kI32, int64_t{0}), cluster_);
   }
 }
 
-Prefixes Team::Scan(const Stage& stage, const Tuple& values, bool is_in_loop) {
+Prefixes Team::ScanMembers(Monoid monoid, const Tuple& values) {
+  const SharedTuples shared(values, block_threads_);
+  const Value thread = b_.Thread();
+  b_.Barrier();
+  shared.Put(thread, values);
+  b_.Barrier();
+  const Value first = thread & (stride_ - 1);
+  Prefixes prefixes{Identity(monoid, values), shared.Get(first)};
+  for (int member = 1; member < size_; ++member) {
+    prefixes.each = Select(thread >= member * stride_, prefixes.total, prefixes.each);
+    prefixes.total = Combine(monoid, prefixes.total, shared.Get(first + member * stride_));
+  }
+  return prefixes;
+}
+
+Prefixes Team::Scan(const Stage& stage, const Tuple& values, bool is_in_loop, const Tuple& carry) {
   const Monoid monoid = stage.monoid;
   const Prefixes own = ScanLanes(stage, values);
-  if (size_ == 1) return own;
+  const auto each_after = [&](const Tuple& before) {
+    return Combine(monoid, carry.empty() ? before : Combine(monoid, carry, before), own.each);
+  };
+  if (size_ == 1) return {carry.empty() ? own.each : Combine(monoid, carry, own.each), own.total};
   const int width = std::min(size_, kWarpSize);
   const Value lane = LaneOfWarp(b_);
   const Tuple identity = Identity(monoid, own.total);
@@ -181,7 +147,7 @@ Prefixes Team::Scan(const Stage& stage, const Tuple& values, bool is_in_loop) {
   Tuple before =
       Select((lane & (width - 1)) > 0, FromLane(inclusive, (lane - 1) & (kWarpSize - 1)), identity);
   if (size_ <= kWarpSize) {
-    return {Combine(monoid, before, own.each), FromLane(inclusive, lane | (width - 1))};
+    return {each_after(before), FromLane(inclusive, lane | (width - 1))};
   }
 
   const int warps = size_ / kWarpSize;
@@ -195,8 +161,7 @@ Prefixes Team::Scan(const Stage& stage, const Tuple& values, bool is_in_loop) {
                                     std::bit_ceil(static_cast<unsigned>(warps)));
   before =
       Combine(monoid, Select(rank > 0, FromLane(of_warps, Max(rank - 1, 0)), identity), before);
-  return {Combine(monoid, before, own.each),
-          FromLane(of_warps, b_.Constant(kI32, int64_t{warps - 1}))};
+  return {each_after(before), FromLane(of_warps, b_.Constant(kI32, int64_t{warps - 1}))};
 }
 
 }  // namespace kiln

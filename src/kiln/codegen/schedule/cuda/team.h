@@ -19,8 +19,10 @@ class Team {
 
   // In a loop, a call must wait until the last round's readers are done with shared memory.
   void Fold(std::span<SweepState::Total> totals, bool is_in_loop);
-  // Neighbours only. Members hold the columns in scan order.
-  Prefixes Scan(const Stage& stage, const Tuple& values, bool is_in_loop);
+  // Neighbours only. Members hold the columns in scan order. Each prefix starts from any `carry`.
+  Prefixes Scan(const Stage& stage, const Tuple& values, bool is_in_loop, const Tuple& carry = {});
+  // OfEvery only, with each lane a scan of its own. Gives the total of earlier members, and of all.
+  Prefixes ScanMembers(Monoid monoid, const Tuple& values);
 
  private:
   Team(ir::Builder& builder, int size, int stride, int block_threads, int cluster);

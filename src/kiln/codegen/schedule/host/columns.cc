@@ -16,7 +16,12 @@ using ir::Value;
 // A tile's running values wait in memory between visits, and stay in registers for this many
 // columns.
 constexpr int kColumnsPerVisit = 4;
-constexpr int64_t kWidestTile = 1024;
+constexpr int64_t kWidestTile = 4096;
+// Up to this many columns can each be a stream of their own.
+constexpr int64_t kMostStreams = 128;
+constexpr int kStreamBytesAhead = 256;
+// A tile that is swept again should still be in the second-level cache.
+constexpr int64_t kMostRevisitedElements = 1 << 17;
 constexpr int64_t kNarrowestTile = 64;
 constexpr int64_t kEnoughTasks = 8;
 
@@ -33,6 +38,9 @@ class ColumnSchedule {
     runs_ = *DivideExactly(kernel_.rows(), run_);
     // Wide tiles read long stretches of memory, but there must be enough of them to share out.
     int64_t width = kWidestTile;
+    const double length = Nominal(kernel_.sweeps[0].length);
+    while (kernel_.sweeps.size() > 1 && width > 256 && width * length > kMostRevisitedElements)
+      width /= 2;
     while (width > std::max<int64_t>(kNarrowestTile, lanes) &&
            IsBelow(runs_ * kernel_.layout.parts * plan_.CeilDiv(run_, width), kEnoughTasks)) {
       width /= 2;
@@ -59,9 +67,11 @@ class ColumnSchedule {
       Scope tile = top.Nested();
       tile.Bind(kPartSlot, part_);
       tile.Bind(kRowSlot, line / b.Int(kernel_.layout.parts));
-      const bool is_short = std::ranges::all_of(kernel_.sweeps, [](const Sweep& sweep) {
-        return IsBelow(sweep.length, 2 * kColumnsPerVisit + 1);
-      });
+      const bool is_short = (kernel_.sweeps.size() > 1 ||
+                             IsBelow(kernel_.sweeps[0].length, 2 * kColumnsPerVisit + 1)) &&
+                            std::ranges::all_of(kernel_.sweeps, [](const Sweep& sweep) {
+                              return IsBelow(sweep.length, kMostStreams + 1);
+                            });
       if (is_short || IsBelow(run_, lanes_ + 1)) {
         ForChunks(tile, run_, first_, last_, [&](Scope& rows, Value) { EmitInRegisters(rows); });
       } else {
@@ -88,8 +98,8 @@ class ColumnSchedule {
   }
 
   // Runs steps [from, to) of the sweep, counted in its own direction.
-  void EmitSteps(const Scope& rows, const Sweep& sweep, SweepState& state, Value from,
-                 Value to) const {
+  void EmitSteps(const Scope& rows, const Sweep& sweep, SweepState& state, Value from, Value to,
+                 bool is_visit) const {
     KernelBuilder& b = rows.builder();
     const auto [begin, count] = ColumnsOf(b, sweep);
     const std::vector<TermId> roots = RootsOf(sweep.stages);
@@ -99,15 +109,16 @@ class ColumnSchedule {
       return scope;
     };
     b.For(from, to, 1, [&](Value step) {
-      Scope ahead = at(step + kColumnsPerVisit);
+      // What comes next is the next visit's columns, or else later rows of the same column.
+      Scope ahead = at(is_visit || IsBelow(run_, lanes_ + 1) ? step + kColumnsPerVisit : step);
       for (const TermId id : terms_.Find(roots, TermKind::kLoad)) {
         const bool is_direct = terms_.Find({&id, 1}, TermKind::kClamp).empty();
         if (is_direct && prefetched_.contains(terms_[id].id))
-          ahead.Prefetch(terms_[id].id, terms_[id].index, 0);
+          ahead.Prefetch(terms_[id].id, terms_[id].index, is_visit ? 0 : kStreamBytesAhead);
       }
       Scope scope = at(step);
       streaming_.Write(scope, state.Step(scope, sweep.stages, {}));
-      state.FlushNowAndThen(step, 1);
+      state.EndRound(step, 1);
     });
   }
 
@@ -116,10 +127,10 @@ class ColumnSchedule {
     std::vector<PendingStore> stores;
     for (const Sweep& sweep : kernel_.sweeps) {
       SweepState state = NewState(rows, sweep);
-      if (!kernel_.layout.is_split && CanUnroll(terms_, sweep)) {
+      if (!kernel_.layout.is_split && CanUnroll(terms_, sweep.length, sweep.stages)) {
         streaming_.Write(rows, StepThroughAll(terms_, rows, sweep, state));
       } else {
-        EmitSteps(rows, sweep, state, b.Int(0), ColumnsOf(b, sweep).count);
+        EmitSteps(rows, sweep, state, b.Int(0), ColumnsOf(b, sweep).count, /*is_visit=*/false);
       }
       Publish(rows, state.Totals(), stores);
     }
@@ -146,6 +157,8 @@ class ColumnSchedule {
   void EmitInVisits(const Scope& tile) {
     KernelBuilder& b = tile.builder();
     waiting_.resize(kernel_.sweeps.size());
+    // Short runs follow each other in memory, and are quickest read in that order.
+    const int visit = kernel_.sweeps.size() == 1 && IsBelow(run_, 513) ? 1 : kColumnsPerVisit;
     const auto publish_before = [&](Scope& rows, size_t number, Value chunk) {
       std::vector<PendingStore> stores;
       for (size_t earlier = 0; earlier < number; ++earlier) {
@@ -157,14 +170,14 @@ class ColumnSchedule {
       const Sweep& sweep = kernel_.sweeps[number];
       const Value count = ColumnsOf(b, sweep).count;
       // Even with no columns there is one visit, which leaves the initial state.
-      b.For(b.Int(0), Max(count, 1), kColumnsPerVisit, [&](Value from) {
+      b.For(b.Int(0), Max(count, 1), visit, [&](Value from) {
         ForChunks(tile, run_, first_, last_, [&](Scope& rows, Value chunk) {
           publish_before(rows, number, chunk);
           SweepState state = Resume(rows, number, chunk, Eq(from, 0));
           b.If(count > 0, [&] {
             Scope outer = rows.Nested();
             outer.Hoist(RootsOf(sweep.stages));
-            EmitSteps(outer, sweep, state, from, Min(from + kColumnsPerVisit, count));
+            EmitSteps(outer, sweep, state, from, Min(from + visit, count), /*is_visit=*/true);
           });
           const std::vector<ir::Variable> variables = state.Variables();
           for (size_t i = 0; i < variables.size(); ++i) {

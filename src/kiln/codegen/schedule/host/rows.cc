@@ -20,6 +20,33 @@ constexpr int kPrefetchBytes = 2048;
 constexpr int kCostWorthKeeping = 10;
 constexpr int64_t kLongestKeptRow = 1 << 20;
 
+Tuple ScanAnyVector(const Stage& stage, const Accumulator& state, const Tuple& values) {
+  const Tuple before = state.Get();
+  const Prefixes prefixes = ScanLanes(stage, values);
+  state.Add(prefixes.total);
+  return Combine(stage.monoid, before, prefixes.each);
+}
+
+// While no value is far above the running scale, a scaled sum keeps that scale and is a plain sum.
+Tuple ScanVector(const Stage& stage, const Accumulator& state, const Tuple& values) {
+  constexpr double kLargestRise = 30;
+  if (stage.monoid != Monoid::kScaledSum) return ScanAnyVector(stage, state, values);
+  const Tuple before = state.Get();
+  const Accumulator prefixes(stage.monoid, before, /*blocked=*/false);
+  const Value rise = values[0] - before[0];
+  const auto keep_scale = [&] {
+    Stage sum = stage;
+    sum.monoid = Monoid::kAdd;
+    const auto [each, total] = ScanLanes(sum, {values[1] * ir::ExpOfNonPositive(rise)});
+    prefixes.Set({before[0], before[1] + each[0]});
+    state.Set({before[0], before[1] + total[0]});
+  };
+  rise.builder().If(
+      AnyLane(~(rise <= kLargestRise)), [&] { prefixes.Set(ScanAnyVector(stage, state, values)); },
+      keep_scale);
+  return prefixes.Get();
+}
+
 class RowSchedule {
  public:
   RowSchedule(Launcher& launcher, FusedKernel kernel, int lanes)
@@ -30,7 +57,8 @@ class RowSchedule {
         streaming_(launcher, kernel_),
         folds_rows_(std::ranges::any_of(kernel_.Stages(),
                                         [](const Stage* stage) { return FoldsRows(*stage); })) {
-    VectorizeColumns(terms_, plan_, kernel_, lanes);
+    ChooseShift();
+    VectorizeColumns(terms_, plan_, kernel_, lanes, shift_);
     ChooseKeptValues();
     if (streaming_.IsWorthPrefetching()) ChoosePrefetches();
   }
@@ -42,7 +70,7 @@ class RowSchedule {
   void Emit(KernelBuilder& b, Value first, Value last) {
     for (Kept& kept : kept_) {
       kept.memory =
-          b.ThreadScratch(terms_[kept.term].dtype, kernel_.sweeps[kept.sweep].length + lanes_);
+          b.ThreadScratch(terms_[kept.term].dtype, kernel_.sweeps[kept.sweep].length + 2 * lanes_);
     }
     Scope top(b, terms_, lanes_);
     top.Hoist(kernel_.Roots(), /*with_loads=*/false);
@@ -68,6 +96,38 @@ class RowSchedule {
     ir::MemoryId memory;
   };
 
+  // Only aligned stores can stream, so a row that starts out of line begins with a partial vector.
+  void ChooseShift() {
+    constexpr int64_t kShortestShiftedRow = 128;
+    if (IsBelow(kernel_.sweeps[0].length, kShortestShiftedRow)) return;
+    for (const Access& access : MainAccesses(terms_, plan_, kernel_)) {
+      if (!streaming_.MayStream(access.buffer) ||
+          StrideAlong(terms_, access.offset, kColumnSlot) != 1)
+        continue;
+      const int aligned = std::min(plan_.target().vector_bytes() / access.bytes, lanes_);
+      shift_ = ShiftToAlign(terms_, kernel_, access.offset, aligned, kernel_.layout.is_split)
+                   .value_or(0);
+      return;
+    }
+  }
+
+  // As ForChunks, but the first chunk is ragged too.
+  void ForShiftedChunks(const Scope& outer, const Sweep& sweep, Value shift, Value first,
+                        Value last, const std::function<void(Scope&, Value)>& body) const {
+    KernelBuilder& b = outer.builder();
+    const Value end = shift + b.Int(sweep.length);
+    b.For(first, last, 1, [&](Value step) {
+      const Value chunk = sweep.reverse ? first + last - 1 - step : step;
+      const auto visit = [&](bool is_ragged) {
+        Scope scope = outer.Nested();
+        scope.BindChunk(chunk);
+        if (is_ragged) scope.KeepWithin(shift, end);
+        body(scope, chunk);
+      };
+      b.If((chunk > 0) & (chunk < end / lanes_), [&] { visit(false); }, [&] { visit(true); });
+    });
+  }
+
   void ChooseKeptValues() {
     std::map<TermId, size_t> first_sweep;
     for (size_t number = 0; number < kernel_.sweeps.size(); ++number) {
@@ -87,7 +147,7 @@ class RowSchedule {
     }
   }
 
-  // With several sweeps, the last fetches the next row, so that memory is busy while it computes.
+  // Several sweeps share the fetching of the next row, so that memory is busy while they compute.
   // So does a single sweep over rows that an index picks. Any other looks ahead along its way.
   void ChoosePrefetches() {
     for (const Access& access : MainAccesses(terms_, plan_, kernel_)) {
@@ -121,17 +181,18 @@ class RowSchedule {
               sweep.reverse ? -kPrefetchBytes : kPrefetchBytes);
     if (next_row == nullptr) return;
     Scope next = next_row->Nested();
-    next.BindChunk(chunk);
+    const int64_t share = kernel_.sweeps.size() - FirstToFetch();
+    const Value chunks = scope.builder().Int(plan_.CeilDiv(sweep.length, lanes_));
+    next.BindChunk((chunks * (number - FirstToFetch()) + chunk) / share);
+    std::vector<TermId> roots;
     for (const Sweep& other : kernel_.sweeps) {
-      if (other.length == sweep.length && other.stages.data() == FirstOfLength(sweep.length)) {
-        each_load(RootsOf(other.stages), next_row_, next, 0);
-      }
+      if (other.length == sweep.length)
+        std::ranges::copy(RootsOf(other.stages), std::back_inserter(roots));
     }
+    each_load(roots, next_row_, next, 0);
   }
 
-  const Stage* FirstOfLength(const Extent& length) const {
-    return std::ranges::find(kernel_.sweeps, length, &Sweep::length)->stages.data();
-  }
+  size_t FirstToFetch() const { return AreSweepsAlike(kernel_) ? 0 : kernel_.sweeps.size() - 1; }
 
   void ClearPartials(const Scope& task) const {
     KernelBuilder& b = task.builder();
@@ -166,7 +227,7 @@ class RowSchedule {
     std::vector<PendingStore> stores;
     for (size_t number = 0; number < kernel_.sweeps.size(); ++number) {
       std::optional<Scope> next_row;
-      if (!next_row_.empty() && number + 1 == kernel_.sweeps.size()) {
+      if (!next_row_.empty() && number >= FirstToFetch()) {
         next_row = task.Nested();
         next_row->Bind(kRowSlot, Min(position + 1, b.Int(kernel_.rows()) - 1));
       }
@@ -181,17 +242,19 @@ class RowSchedule {
     const Sweep& sweep = kernel_.sweeps[number];
     const Layout& layout = kernel_.layout;
     const Extent steps = plan_.CeilDiv(layout.is_split ? layout.part_length : sweep.length, lanes_);
-    const Value chunks = b.Int(plan_.CeilDiv(sweep.length, lanes_));
+    const Value shift = shift_ == 0 ? Value() : row(terms_.ValueOf(shift_));
+    const Value chunks = shift ? (shift + b.Int(sweep.length + (lanes_ - 1))) / lanes_
+                               : b.Int(plan_.CeilDiv(sweep.length, lanes_));
     const Value first = layout.is_split ? part * b.Int(steps) : b.Int(0);
     const Value last = layout.is_split ? Min(first + b.Int(steps), chunks) : chunks;
 
     SweepState state(
         row, sweep, steps,
-        {.scan = ScanLanes, .fold_rows = [&](Scope& scope, size_t stage, const Tuple& values) {
+        {.scan = ScanVector, .fold_rows = [&](Scope& scope, size_t stage, const Tuple& values) {
            AddToPartials(scope, sweep.stages[stage], values);
          }});
     // Nothing is hoisted out of a sweep that does not run, where it might not exist.
-    b.If(first < last, [&] {
+    b.If(Both(first < last, shift ? b.Int(sweep.length) > 0 : Value()), [&] {
       Scope outer = row.Nested();
       outer.Hoist(RootsOf(sweep.stages));
       if (next_row != nullptr)
@@ -209,8 +272,9 @@ class RowSchedule {
             b.Store(kept.memory, chunk * lanes_, Splat(scope(kept.term), lanes_));
         }
         streaming_.Write(scope, stores);
-        state.FlushNowAndThen(chunk, 1);
+        state.EndRound(chunk, 1);
       };
+      if (shift) return ForShiftedChunks(outer, sweep, shift, first, last, step);
       ForChunks(outer, sweep.length, first, last, step, sweep.reverse);
     });
     return state.Totals();
@@ -222,6 +286,7 @@ class RowSchedule {
   const int lanes_;
   const Streaming streaming_;
   const bool folds_rows_;
+  Index shift_;  // How many lanes come before a row's first column.
   std::vector<Kept> kept_;
   std::set<BufferId> ahead_;
   std::set<BufferId> next_row_;

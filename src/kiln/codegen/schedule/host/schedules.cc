@@ -8,6 +8,8 @@
 #include "kiln/codegen/fusion/layout_rules.h"
 #include "kiln/codegen/schedule/accesses.h"
 #include "kiln/codegen/schedule/host/segments.h"
+#include "kiln/codegen/schedule/split_scan.h"
+#include "kiln/codegen/schedule/sweep_state.h"
 
 namespace kiln {
 namespace {
@@ -61,8 +63,40 @@ int RowLanes(const Terms& terms, const Target& target, const FusedKernel& kernel
   return AtMost(lanes, longest);
 }
 
-Job MapJob(Launcher& launcher, const FusedKernel& maps) {
+// A few long rows that lie across memory become one, with a copy of each stage for each of them.
+// Their elements then load as whole vectors.
+std::optional<FusedKernel> AsOneRow(Terms& terms, const FusedKernel& kernel) {
+  if (!kernel.layout.is_split || kernel.sweeps.size() != 1 || ScansParts(kernel) ||
+      !kernel.row_stages.empty() || !CanUnroll(terms, kernel.rows(), kernel.sweeps[0].stages)) {
+    return std::nullopt;
+  }
+  FusedKernel merged{.layout = kernel.layout, .sweeps = {{kernel.sweeps[0].length}}};
+  merged.layout.across_rows = false;
+  for (int64_t row = 0; row < kernel.rows().constant(); ++row) {
+    FusedKernel copy = kernel;
+    Substitute(terms, copy, {.axes = {{kRowSlot, row}}});
+    std::ranges::move(copy.sweeps[0].stages, std::back_inserter(merged.sweeps[0].stages));
+  }
+  return merged;
+}
+
+// Rows that are far shorter than a vector, and adjacent, are better off with a lane each.
+bool HasTinyRows(const Terms& terms, const PlanBuilder& plan, const FusedKernel& kernel) {
+  const auto can_unroll = [&](const Sweep& sweep) {
+    return CanUnroll(terms, sweep.length, sweep.stages) &&
+           std::ranges::none_of(sweep.stages, FoldsRows);
+  };
+  const auto is_adjacent = [&](const Access& access) {
+    const std::optional<Extent> stride = StrideAlong(terms, access.offset, kRowSlot);
+    return stride && IsBelow(*stride, 9);
+  };
+  return !IsBelow(kernel.rows(), 1024) && std::ranges::all_of(kernel.sweeps, can_unroll) &&
+         std::ranges::all_of(MainAccesses(terms, plan, kernel), is_adjacent);
+}
+
+Job MapJob(Launcher& launcher, const FusedKernel& original) {
   Terms& terms = launcher.terms;
+  const FusedKernel maps = UnrollLastAxis(terms, original);
   const Target& target = launcher.plan.target();
   FusedKernel kernel = AsRowsOf(terms, maps, maps.rows());
   const int lanes = NativeLanes(terms, target, kernel);
@@ -87,11 +121,17 @@ void ScheduleForHost(Launcher& launcher, const FusedKernel& kernel) {
   const Target& target = launcher.plan.target();
   if (kernel.sweeps.empty()) {
     launcher.Add(MapJob(launcher, kernel), kernel);
-  } else if (kernel.layout.across_rows) {
+  } else if (!kernel.layout.across_rows && HasTinyRows(launcher.terms, launcher.plan, kernel)) {
+    FusedKernel across = kernel;
+    across.layout.across_rows = true;
+    ScheduleForHost(launcher, across);
+  } else if (!kernel.layout.across_rows) {
+    launcher.Add(HostRows(launcher, kernel, RowLanes(launcher.terms, target, kernel)), kernel);
+  } else if (const std::optional<FusedKernel> row = AsOneRow(launcher.terms, kernel)) {
+    launcher.Add(HostRows(launcher, *row, NativeLanes(launcher.terms, target, *row)), kernel);
+  } else {
     const int lanes = AtMost(NativeLanes(launcher.terms, target, kernel), kernel.rows());
     launcher.Add(HostColumns(launcher, kernel, lanes), kernel);
-  } else {
-    launcher.Add(HostRows(launcher, kernel, RowLanes(launcher.terms, target, kernel)), kernel);
   }
 }
 

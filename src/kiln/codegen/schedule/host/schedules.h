@@ -31,6 +31,7 @@ class Streaming {
 
   // False if the data is known to be small enough to be in the cache already.
   bool IsWorthPrefetching() const { return prefetches_; }
+  bool MayStream(BufferId buffer) const { return streamed_.contains(buffer); }
   void Write(Scope& scope, std::span<const PendingStore> stores) const;
   void Finish(KernelBuilder& builder) const;
 
