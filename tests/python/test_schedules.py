@@ -1,0 +1,118 @@
+"""Shapes large enough for the schedules that random graphs seldom reach."""
+
+import numpy as np
+import pytest
+
+import kiln
+
+
+def softmax(x, axis):
+    with np.errstate(invalid="ignore"):
+        weights = np.exp(x - x.max(axis, keepdims=True))
+    return weights / weights.sum(axis, keepdims=True)
+
+
+def variance(x, axis):
+    centred = x - x.mean(axis, True)
+    return (centred * centred).mean(axis, True)
+
+
+def scan(x, kind, axis, **options):
+    return x.prefix_scan(kind=kind, axis=axis, **options)
+
+
+def exclusive_sums(x, axis):
+    return x.cumsum(axis) - x
+
+
+# Functions of a matrix and an axis, as a graph and in NumPy.
+FORMULAS = {
+    "standardize": (
+        lambda x, axis: (x - x.mean(axis, True)) * variance(x, axis).rsqrt(),
+        lambda x, axis: (x - x.mean(axis, keepdims=True)) / x.std(axis, keepdims=True),
+    ),
+    "softmax": (
+        lambda x, axis: x.softmax() if axis else x.transpose().softmax().transpose(),
+        softmax,
+    ),
+    "exclusive sums": (lambda x, axis: scan(x, "cumsum", axis, exclusive=True), exclusive_sums),
+    "reverse maxima": (
+        lambda x, axis: scan(x, "cummax", axis, reverse=True),
+        lambda x, axis: np.flip(np.maximum.accumulate(np.flip(x, axis), axis), axis),
+    ),
+    "sums both ways": (
+        lambda x, axis: scan(x, "cumsum", axis, reverse=True) - x.sum(axis, True),
+        lambda x, axis: -exclusive_sums(x, axis),
+    ),
+    "log_cumsum_exp": (
+        lambda x, axis: scan(x, "log_cumsum_exp", axis),
+        np.logaddexp.accumulate,
+    ),
+}
+
+SHAPES = {
+    "tiny rows": ((40_001, 5), 1),
+    "odd rows": ((11_003, 197), 1),
+    "long odd rows": ((140, 20_011), 1),
+    "split odd rows": ((3, 8192 * 90 - 1), 1),
+    "one row": ((1, 8192 * 33 + 1), 1),
+    "held columns": ((97, 4099), 0),
+    "long columns": ((1501, 640), 0),
+    "skinny columns": ((100_003, 3), 0),
+}
+
+
+def run(backend, formula, x, bound=True):
+    g = kiln.GraphBuilder()
+    dtype = {"float32": "f32", "float64": "f64", "int16": "i16"}[x.dtype.name]
+    g.output("y", formula(g.input("x", dtype, list(x.shape) if bound else ["m", "n"])))
+    (result,) = kiln.compile(g, target=backend.target)(backend.put(x))
+    return backend.get(result)
+
+
+def normal(shape, dtype=np.float32):
+    return np.random.default_rng(0).standard_normal(shape).astype(dtype)
+
+
+@pytest.mark.parametrize("shape", SHAPES)
+@pytest.mark.parametrize("name", FORMULAS)
+def test_matches_numpy(backend, name, shape):
+    (graph, reference), (extents, axis) = FORMULAS[name], SHAPES[shape]
+    x = normal(extents)
+    want = reference(x.astype(np.float64), axis)
+    got = run(backend, lambda x: graph(x, axis), x)
+    assert np.abs(got - want).max() <= 2e-5 * np.abs(want).max()
+
+
+@pytest.mark.parametrize("extents", [(1100, 2048), (1100, 2049), (5, 4104)])
+@pytest.mark.parametrize("name", ["standardize", "softmax", "log_cumsum_exp"])
+def test_each_variant_for_a_symbolic_length(backend, name, extents):
+    graph, reference = FORMULAS[name]
+    x = normal(extents, np.float64)
+    got = run(backend, lambda x: graph(x, 1), x, bound=False)
+    np.testing.assert_allclose(got, reference(x, 1), rtol=1e-10, atol=1e-12)
+
+
+@pytest.mark.parametrize("dtype", [np.int16, np.float64])
+def test_a_scan_of_over_a_thousand_parts_is_exact_on_whole_numbers(backend, dtype):
+    x = np.random.default_rng(0).integers(-9, 9, (1, 8192 * 1057 + 3)).astype(dtype)
+    np.testing.assert_array_equal(run(backend, lambda x: x.cumsum(1), x), x.cumsum(1, dtype))
+
+
+def test_one_pass_variance_survives_a_large_mean(backend):
+    x = normal((2, 300_001)) + 1e4
+    x[1] = 1e4
+    got = run(backend, lambda x: variance(x, 1), x)
+    np.testing.assert_allclose(got[:, 0], x.astype(np.float64).var(1), rtol=1e-3, atol=1e-5)
+
+
+@pytest.mark.parametrize("name", ["softmax", "log_cumsum_exp"])
+def test_long_rows_keep_special_values(backend, name):
+    graph, reference = FORMULAS[name]
+    x = normal((6, 40_003))
+    x[0], x[1, :30_000] = -np.inf, -np.inf
+    x[2, 20_000], x[3, 20_000] = np.inf, np.nan
+    x[4] += np.linspace(-500, 500, x.shape[1], dtype=np.float32)
+    with np.errstate(invalid="ignore"):
+        want = reference(x.astype(np.float64), 1)
+    np.testing.assert_allclose(run(backend, lambda x: graph(x, 1), x), want, rtol=1e-4, atol=1e-4)
