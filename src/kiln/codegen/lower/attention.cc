@@ -40,6 +40,11 @@ bool FlowsOnlyInto(const GraphLowering& lowering, ValueId source, ValueId sink) 
       uses, [&](const auto& use) { return lowering.facts.uses[use.first] == use.second; });
 }
 
+// Its first total is the maximum, and its second the sum.
+bool IsOnlineSoftmax(const Stage& stage) {
+  return stage.kind == Stage::Kind::kFold && stage.monoid == Monoid::kScaledSum;
+}
+
 class AttentionMatcher {
  public:
   AttentionMatcher(GraphLowering& graph, ValueId value, const Stage& product)
@@ -85,7 +90,8 @@ class AttentionMatcher {
     }
     for (const Stage& stage : graph_.lowering.sections.back().stages | std::views::reverse) {
       const std::vector<Store>& writes = stage.totals.empty() ? stage.stores : stage.totals;
-      if (writes.size() != 1 || writes[0].buffer != load.id) continue;
+      const bool is_single = writes.size() == 1 || IsOnlineSoftmax(stage);
+      if (!is_single || writes[0].buffer != load.id) continue;
       Shape kept = stage.shape;
       for (size_t slot = 0; slot < kept.size(); ++slot) {
         if ((stage.folded & AxisBit(slot)) != 0) kept[slot] = 1;
@@ -167,6 +173,11 @@ class AttentionMatcher {
   std::optional<TermId> Checked(const std::optional<Pair>& centred, std::optional<TermId> sum) {
     if (!centred || !sum) return std::nullopt;
     auto [x, highest] = *centred;
+    // A long softmax has one fold for both, and adds highest - highest to its sum.
+    if (const std::optional<Pair> parts = OperandsOf(sum, Op::kAdd);
+        parts && Difference((*parts)[1]) == Pair{highest, highest}) {
+      if (Folded(highest, Monoid::kScaledSum) == x) return x;
+    }
     if (Difference(OperandOf(Folded(*sum, Monoid::kAdd), Op::kExp)) != centred) {
       return std::nullopt;
     }
