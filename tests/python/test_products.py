@@ -1,13 +1,12 @@
 """Matrix products and attention, on both sides of each size at which their algorithm changes."""
 
-import ctypes
-import mmap
 import subprocess
 import sys
 
 import ml_dtypes
 import numpy as np
 import pytest
+from guard_pages import before_a_guard_page
 
 import kiln
 
@@ -301,16 +300,6 @@ def test_four_bit_weights(run_at_each_level, m, group, symbolic):
     w = (wide(np.stack([q & 15, q >> 4], 2)).reshape(n, -1, group) - 8) * wide(scales)
     axes = [("m", k), q.shape, scales.shape] if symbolic else None
     assert_exact(run(build, x, q, scales, axes=axes), wide(x) @ w.reshape(n, k).T)
-
-
-def before_a_guard_page(x):
-    end = -(-x.nbytes // mmap.PAGESIZE) * mmap.PAGESIZE
-    memory = np.frombuffer(mmap.mmap(-1, end + mmap.PAGESIZE), np.uint8)
-    guard = ctypes.c_void_p(memory.ctypes.data + end)
-    assert ctypes.CDLL(None).mprotect(guard, ctypes.c_size_t(mmap.PAGESIZE), 0) == 0
-    placed = memory[end - x.nbytes : end].view(x.dtype).reshape(x.shape)
-    placed[...] = x
-    return placed
 
 
 @pytest.mark.parametrize("layout", ["nn", "nt"])

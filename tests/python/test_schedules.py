@@ -1,7 +1,9 @@
 """Shapes large enough for the schedules that random graphs seldom reach."""
 
+import ml_dtypes
 import numpy as np
 import pytest
+from guard_pages import before_a_guard_page
 
 import kiln
 
@@ -116,3 +118,13 @@ def test_long_rows_keep_special_values(backend, name):
     with np.errstate(invalid="ignore"):
         want = reference(x.astype(np.float64), 1)
     np.testing.assert_allclose(run(backend, lambda x: graph(x, 1), x), want, rtol=1e-4, atol=1e-4)
+
+
+def test_short_rows_of_bytes_read_nothing_past_the_end():
+    g = kiln.GraphBuilder()
+    x, dividend = g.input("x", "f8e4m3fn", [48, 7]), g.input("dividend", "f8e4m3fn", [])
+    g.output("y", (x.abs() + 0.5).log())
+    g.output("best", dividend.op("rem", x).argmax(1))
+    rows = np.tile([1, 1, 1, 4, 1, 1, 1], (48, 1)).astype(ml_dtypes.float8_e4m3fn)
+    _, best = kiln.compile(g)(before_a_guard_page(rows), np.array(3, rows.dtype))
+    assert (best == 3).all()

@@ -123,8 +123,9 @@ llvm::Value* Emitter::Opaque(llvm::Value* mask) {
     return hidden;
   };
   llvm::Value* bits = MaskBits(mask);
-  // Staying in a mask register costs nothing, but LLVM puts no shorter operand there.
-  if (target_.level >= 4 && bits->getType()->getIntegerBitWidth() >= 8) return hide(mask, "=k,0");
+  // Staying in a mask register costs nothing. But LLVM leaves junk above a shorter mask there, and
+  // a masked move of bytes reads 16 bits of it.
+  if (target_.level >= 4 && bits->getType()->getIntegerBitWidth() >= 16) return hide(mask, "=k,0");
   llvm::Value* word = hide(builder_.CreateZExt(bits, builder_.getInt64Ty()), "=r,0");
   return builder_.CreateBitCast(builder_.CreateTrunc(word, bits->getType()), mask->getType());
 }
