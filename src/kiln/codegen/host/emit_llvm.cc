@@ -103,10 +103,11 @@ llvm::Value* Emitter::Emit(const ir::Instruction& instruction) {
     case kStore:
       return Access(instruction);
     case kPrefetch:
-      return builder_.CreateIntrinsic(builder_.getVoidTy(), llvm::Intrinsic::prefetch,
-                                      {Address(instruction), /*write=*/builder_.getInt32(0),
-                                       /*locality=*/builder_.getInt32(3),
-                                       /*data=*/builder_.getInt32(1)});
+      return builder_.CreateIntrinsic(
+          builder_.getVoidTy(), llvm::Intrinsic::prefetch,
+          {Address(instruction), /*write=*/builder_.getInt32(0),
+           /*locality=*/builder_.getInt32(instruction.hint == ir::Hint::kStreaming ? 3 : 2),
+           /*data=*/builder_.getInt32(1)});
     case kAtomicAdd:
       return builder_.CreateAtomicRMW(llvm::AtomicRMWInst::Add, Address(instruction), operand(1),
                                       llvm::Align(SizeOf(type.dtype)),

@@ -276,8 +276,8 @@ void Builder::Store(MemoryId memory, Operand offset, Value value, const Access& 
   Emit(std::move(store));
 }
 
-void Builder::Prefetch(MemoryId memory, Value offset) {
-  Emit({.opcode = kPrefetch, .operands = {offset.id()}, .memory = memory.index});
+void Builder::Prefetch(MemoryId memory, Value offset, Hint hint) {
+  Emit({.opcode = kPrefetch, .operands = {offset.id()}, .memory = memory.index, .hint = hint});
 }
 
 Value Builder::AtomicAdd(MemoryId memory, Operand offset, Value value) {

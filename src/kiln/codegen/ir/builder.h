@@ -103,7 +103,8 @@ class Builder {
   // A vector offset gathers, and then gives the number of lanes itself.
   Value Load(MemoryId memory, Operand offset, int lanes = 1, const Access& access = {});
   void Store(MemoryId memory, Operand offset, Value value, const Access& access = {});
-  void Prefetch(MemoryId memory, Value offset);
+  // Into the second-level cache. On the host, kStreaming asks for the first.
+  void Prefetch(MemoryId memory, Value offset, Hint hint = Hint::kNone);
   Value AtomicAdd(MemoryId memory, Operand offset, Value value);
   Value Address(MemoryId memory, Operand offset);
 

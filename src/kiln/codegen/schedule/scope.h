@@ -56,7 +56,7 @@ class Scope {
   void Write(std::span<const PendingStore> stores,
              const std::function<ir::Value(BufferId)>& streams = nullptr);
   // The lines that an access would touch, `ahead` bytes further on.
-  void Prefetch(BufferId buffer, const Index& offset, int ahead);
+  void Prefetch(BufferId buffer, const Index& offset, int ahead, ir::Hint hint = ir::Hint::kNone);
 
   // The narrowest dtype that is good for counting to `extent` on this target.
   DType CounterType(const Extent& extent) const;

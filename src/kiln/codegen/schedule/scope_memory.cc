@@ -185,14 +185,14 @@ void Scope::Write(std::span<const PendingStore> stores,
   }
 }
 
-void Scope::Prefetch(BufferId buffer, const Index& offset, int ahead) {
+void Scope::Prefetch(BufferId buffer, const Index& offset, int ahead, ir::Hint hint) {
   const std::optional<LaneWalk> walk = WalkOfLanes(*terms_, offset);
   if (!walk || walk->stride == 0 || std::abs(walk->stride) > kLargestShuffledStride) return;
   const int size = SizeOf(builder_->plan().ElementType(buffer));
   const int direction = walk->stride < 0 ? -1 : 1;
   const Value start = Convert(Offset(walk->start), kI64);
   for (int byte = 0; byte < std::abs(walk->stride) * lanes_ * size; byte += kLineBytes) {
-    builder_->Prefetch(builder_->Bind(buffer), start + direction * (ahead + byte) / size);
+    builder_->Prefetch(builder_->Bind(buffer), start + direction * (ahead + byte) / size, hint);
   }
 }
 

@@ -98,7 +98,7 @@ class RowSchedule {
 
   // Only aligned stores can stream, so a row that starts out of line begins with a partial vector.
   void ChooseShift() {
-    constexpr int64_t kShortestShiftedRow = 128;
+    constexpr int64_t kShortestShiftedRow = 512;
     if (IsBelow(kernel_.sweeps[0].length, kShortestShiftedRow)) return;
     for (const Access& access : MainAccesses(terms_, plan_, kernel_)) {
       if (!streaming_.MayStream(access.buffer) ||
@@ -166,7 +166,7 @@ class RowSchedule {
   void Prefetch(Scope& scope, const Scope* next_row, size_t number, Value chunk) const {
     const Sweep& sweep = kernel_.sweeps[number];
     const auto each_load = [&](std::span<const TermId> roots, const std::set<BufferId>& buffers,
-                               Scope& at, int ahead) {
+                               Scope& at, int ahead, ir::Hint hint) {
       for (const TermId id : terms_.Find(roots, TermKind::kLoad)) {
         const Term& load = terms_[id];
         if (!buffers.contains(load.id) || !terms_.Find({&id, 1}, TermKind::kResult).empty())
@@ -174,11 +174,17 @@ class RowSchedule {
         const TermId guard = load.operands[0];
         const bool is_scalar = (terms_.AxesOf(guard) & AxisBit(kLaneSlot)) == 0;
         at.builder().If(is_scalar ? at(guard) : Value(),
-                        [&] { at.Nested().Prefetch(load.id, load.index, ahead); });
+                        [&] { at.Nested().Prefetch(load.id, load.index, ahead, hint); });
       }
     };
+    // One input on its way to an output is best fetched all the way. More would crowd the first
+    // level.
+    const bool is_lone_stream =
+        ahead_.size() == 1 &&
+        std::ranges::any_of(sweep.stages, [](const Stage& stage) { return !stage.stores.empty(); });
     each_load(RootsOf(sweep.stages), ahead_, scope,
-              sweep.reverse ? -kPrefetchBytes : kPrefetchBytes);
+              sweep.reverse ? -kPrefetchBytes : kPrefetchBytes,
+              is_lone_stream ? ir::Hint::kStreaming : ir::Hint::kNone);
     if (next_row == nullptr) return;
     Scope next = next_row->Nested();
     const int64_t share = kernel_.sweeps.size() - FirstToFetch();
@@ -189,7 +195,7 @@ class RowSchedule {
       if (other.length == sweep.length)
         std::ranges::copy(RootsOf(other.stages), std::back_inserter(roots));
     }
-    each_load(roots, next_row_, next, 0);
+    each_load(roots, next_row_, next, 0, ir::Hint::kNone);
   }
 
   size_t FirstToFetch() const { return AreSweepsAlike(kernel_) ? 0 : kernel_.sweeps.size() - 1; }
