@@ -25,7 +25,10 @@ class Loans {
   Loans() {}  // NOLINT(modernize-use-equals-default): the buffer is not to be zeroed.
 
   std::pmr::memory_resource* memory() { return &memory_; }
-  nb::handle Keep(nb::object object) { return objects_.emplace_back(std::move(object)); }
+  nb::handle Keep(nb::object object) {
+    objects_.push_back(std::move(object));
+    return objects_.back();
+  }
 
  private:
   std::array<std::byte, 4096> buffer_;

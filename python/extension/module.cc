@@ -19,8 +19,7 @@ std::string_view ViewOf(const nb::bytes& bytes) { return {bytes.c_str(), bytes.s
 
 void Raise(const Error& error) {
   const std::string_view text = error.what();
-  const nb::object message =
-      Checked(PyUnicode_DecodeUTF8(text.data(), std::ssize(text), "replace"));
+  const nb::object message = Checked(PyUnicode_DecodeUTF8(text.data(), text.size(), "replace"));
   const nb::object raised = nb::module_::import_("kiln.errors")
                                 .attr("from_code")(static_cast<int>(error.code()), message);
   PyErr_SetObject(raised.type().ptr(), raised.ptr());
@@ -101,7 +100,7 @@ nb::object Transfer(nb::handle array, const Library& library, DLDevice device) {
   const DLDevice gpu = device.device_type == kDLCUDA ? device : from.device;
   if (gpu.device_type != kDLCUDA) Invalid("the array is not on a GPU");
   OutputMemo memo;
-  DLTensor to{};
+  DLTensor to{.device = device};
   nb::object copy = library.Allocate({*dtype, ShapeOf(from), device, memo}, to);
   const nb::gil_scoped_release unlocked;
   const cuda::Device& owner = cuda::Device::Get(gpu.device_id);

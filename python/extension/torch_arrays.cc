@@ -153,7 +153,7 @@ class TorchLibrary final : public Library {
   nb::object Guards() const { return torch_.attr("_C").attr("_dynamo").attr("guards"); }
 
   DLTensor ViewOf(nb::handle array) const {
-    DLTensor view{};
+    DLTensor view{.device = {kDLCPU}};
     if (api_.dltensor_from_py_object_no_sync(array.ptr(), &view) != 0) {
       const std::string why = nb::str(nb::python_error().value()).c_str();
       Invalid("is not a plain dense tensor: {}", why.substr(0, why.find('\n')));

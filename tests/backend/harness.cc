@@ -68,9 +68,10 @@ T Sample(const std::vector<T>& special, int operands, int operand, int64_t i, T 
 
 template <typename T, typename Bits>
 std::vector<Array> SampleRealsAs(DType dtype, int operands, int64_t length) {
-  std::mt19937_64 random(1);
+  std::mt19937_64 random(1);  // NOLINT(bugprone-random-generator-seed): tests must repeat.
   const std::vector<T> special = SpecialValues<T>(/*few=*/operands > 2);
   std::vector<Array> arrays;
+  arrays.reserve(operands);
   for (int operand = 0; operand < operands; ++operand) {
     arrays.push_back(MakeArray(dtype, length, [&](int64_t i) {
       return std::bit_cast<Bits>(
@@ -191,7 +192,7 @@ std::vector<Array> SampleIntegers(DType dtype, int operands, int64_t length) {
   const uint64_t width = BitsOf(dtype);
   const uint64_t top = uint64_t{1} << (width - 1);
   const std::vector<uint64_t> special = {0, 1, 2, 7, ~0UL, ~6UL, width - 1, width, top, top - 1};
-  std::mt19937_64 random(1);
+  std::mt19937_64 random(1);  // NOLINT(bugprone-random-generator-seed): tests must repeat.
   std::vector<Array> arrays;
   arrays.reserve(operands);
   for (int operand = 0; operand < operands; ++operand) {

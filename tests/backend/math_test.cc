@@ -139,7 +139,7 @@ TEST_CASE("real functions keep their bounds, with the same bits at any width") {
 
 TEST_CASE("pow keeps its bound when the result is near the end of the range") {
   const Target target = EachTarget();
-  std::mt19937_64 random(1);
+  std::mt19937_64 random(1);  // NOLINT(bugprone-random-generator-seed): tests must repeat.
   std::vector<Array> inputs = SampleReals(kF64, 2, 16 * kBatch);
   for (int64_t i = 0; i < 16 * kBatch; ++i) {
     const double x = std::uniform_real_distribution(0.5, 2.0)(random);

@@ -64,7 +64,7 @@ TEST_CASE("hits pass a full queue, which sheds the greediest client") {
   workers.queue = 3;
   Rig rig(workers, {DiskIn(folder)});
   rig.Get("in memory");
-  auto running = rig.Ask(gate.payload());
+  [[maybe_unused]] auto running = rig.Ask(gate.payload());
   Await([&] { return rig.cache.compiles_in_flight() == 1; });
 
   std::vector<std::future<Outcome>> greedy;
@@ -140,7 +140,7 @@ TEST_CASE("stopping answers what runs, what waits and what waits for another pro
   const Gate held;
   const Gate running;
   Rig other(FakeWorkers(1), {DiskIn(folder)});
-  auto others = other.Ask(held.payload());
+  [[maybe_unused]] auto others = other.Ask(held.payload());
   Await([&] { return other.cache.compiles_in_flight() == 1; });
 
   std::vector<std::future<Outcome>> requests;
@@ -161,7 +161,7 @@ TEST_CASE("a lease passes on when its holder stops") {
   const Gate gate;
   Rig first(FakeWorkers(1), {DiskIn(folder)});
   Rig second(FakeWorkers(1), {DiskIn(folder)});
-  auto abandoned = first.Ask(gate.payload());
+  [[maybe_unused]] auto abandoned = first.Ask(gate.payload());
   Await([&] { return first.cache.compiles_in_flight() == 1; });
   auto waiting = second.Ask(gate.payload());
   // Waiting for the lease holds no worker.

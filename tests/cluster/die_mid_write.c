@@ -1,5 +1,5 @@
 // Preloaded into a server, this kills it halfway through writing a cache entry.
-#define _GNU_SOURCE
+#define _GNU_SOURCE  // NOLINT(bugprone-reserved-identifier)
 #include <signal.h>
 #include <string.h>
 #include <sys/syscall.h>

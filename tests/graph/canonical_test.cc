@@ -225,6 +225,7 @@ Graph Isolate(const Graph& graph, const Node& node, const AttributeSpec& spec) {
   for (const std::string& symbol : graph.symbols) single.symbols().Declare(symbol);
   for (const Input& input : graph.inputs) single.AddInput(input);
   std::vector<ValueId> operands;
+  operands.reserve(node.operands.size());
   for (const ValueId operand : node.operands)
     operands.push_back(single.AddInput({.type = graph.TypeOf(operand)}));
   const ValueId result = single.AddNode(node.op, operands, spec);
@@ -326,7 +327,8 @@ TEST_CASE("symbols are numbered by where they first stand bare") {
 }
 
 TEST_CASE("the hash is the same on every machine") {
-  CHECK(HashOf("{'name': 'y', 'op': 'add', 'inputs': ['x', 'x']}") == "3a8246631bf83fa64633f3d2b618b8b7e4b499dbe11d68d09ad42c03f9794584");
+  CHECK(HashOf("{'name': 'y', 'op': 'add', 'inputs': ['x', 'x']}") ==
+        "3a8246631bf83fa64633f3d2b618b8b7e4b499dbe11d68d09ad42c03f9794584");
 }
 
 }  // namespace

@@ -18,6 +18,7 @@ template <typename Formula>
 std::string HashOfFormula(const std::vector<TensorType>& types, const Formula& formula) {
   GraphBuilder g;
   std::vector<ops::Value> in;
+  in.reserve(types.size());
   for (const auto& [dtype, shape] : types)
     in.push_back(g.Input(Format("x{}", in.size()), dtype, {shape.begin(), shape.end()}));
   g.Output("y", formula(g, in));

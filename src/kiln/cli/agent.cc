@@ -40,6 +40,7 @@ Program ReadProgram(const json& graph, std::string_view source) {
   const std::vector<Example> examples = ReadExamples(graph.at("examples"));
   if (!is_region) return FitToExamples(ParseJson(source), examples, graph.at("bind"));
   std::vector<TensorType> types;
+  types.reserve(examples.size());
   for (const auto& [dtype, shape, strides] : examples) {
     types.push_back({dtype, Shape(shape.begin(), shape.end())});
   }

@@ -54,8 +54,10 @@ class GraphWriter {
 
   std::string Text() const {
     std::vector<std::string> inputs;
+    inputs.reserve(graph_.inputs.size());
     for (const Input& input : graph_.inputs) inputs.push_back(WriteInput(input, graph_.symbols));
     std::vector<std::string> nodes;
+    nodes.reserve(graph_.nodes.size());
     for (const Node& node : graph_.nodes) nodes.push_back(WriteNode(node));
     return Format("{{\n  \"inputs\": {},\n  \"nodes\": {},\n  \"outputs\": {}\n}}\n",
                   WriteLines(inputs), WriteLines(nodes), WriteNames(graph_.outputs));

@@ -56,7 +56,7 @@ class NodeChecker {
   void RequireBroadcast(const Shape& from, const Shape& to, std::string_view what) const;
   void RequireMatchOffAxis(size_t operand, int axis) const;
   Shape Broadcast(std::span<const Extent> a, std::span<const Extent> b) const;
-  const Extent& NonNegative(const Extent& extent, std::string_view field);
+  Extent NonNegative(const Extent& extent, std::string_view field);
   Shape NonNegative(Shape shape);
   // False if `extent` is a negative constant. A symbolic one is left for the launch to check.
   bool Demand(const Extent& extent, const char* reason);

@@ -386,7 +386,7 @@ Shape NodeChecker::Broadcast(std::span<const Extent> a, std::span<const Extent> 
   return shape;
 }
 
-const Extent& NodeChecker::NonNegative(const Extent& extent, std::string_view field) {
+Extent NodeChecker::NonNegative(const Extent& extent, std::string_view field) {
   if (!Demand(extent, kNegativeExtent)) Invalid("{} is negative: {}", field, Show(extent));
   return extent;
 }

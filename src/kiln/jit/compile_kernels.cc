@@ -46,6 +46,7 @@ HostImage CompileForHost(const std::vector<ir::Kernel>& kernels, const Target& t
 // For each kernel, the arguments that some launch may point at the same memory as another.
 std::vector<std::vector<bool>> OverlappingArguments(const ScheduledProgram& program) {
   std::vector<std::vector<bool>> overlapping;
+  overlapping.reserve(program.kernels.size());
   for (const ir::Kernel& kernel : program.kernels) overlapping.emplace_back(kernel.argument_count);
   std::vector<std::vector<uint32_t>> aliased_inputs(program.plan.outputs.size());
   for (const auto [output, input] : program.plan.aliases) aliased_inputs[output].push_back(input);
@@ -71,6 +72,7 @@ std::vector<std::vector<bool>> OverlappingArguments(const ScheduledProgram& prog
 std::vector<cuda::Source> EmitForCuda(const ScheduledProgram& program, const Target& target) {
   const std::vector<std::vector<bool>> overlapping = OverlappingArguments(program);
   std::vector<cuda::Source> sources;
+  sources.reserve(program.kernels.size());
   for (size_t i = 0; i < program.kernels.size(); ++i) {
     sources.push_back(cuda::Emit(program.kernels[i], target, Format("kiln_{}", i), overlapping[i]));
   }

@@ -27,6 +27,7 @@ std::vector<ExplainedKernel> ExplainKernels(const Program& program, const Target
   std::vector<std::string> code(scheduled.kernels.size());
   if (options.code) code = EmitKernels(scheduled, target);
   std::vector<ExplainedKernel> explained;
+  explained.reserve(scheduled.kernels.size());
   for (size_t i = 0; i < scheduled.kernels.size(); ++i) {
     explained.push_back({.summary = std::move(scheduled.summaries[i]),
                          .ir = options.ir ? ir::ToString(scheduled.kernels[i]) : "",

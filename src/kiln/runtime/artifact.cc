@@ -174,7 +174,7 @@ Artifact ParseArtifact(std::string_view bytes) {
   const flat::Contents* contents = flat::GetEnvelope(buffer.data())->contents();
   // The verifier aligns a vector's length, but not its 8-byte elements.
   const auto* formulas = contents->plan()->formulas();
-  if (formulas->size() != 0 && (formulas->Data() - buffer.data()) % alignof(flat::Formula) != 0) {
+  if (!formulas->empty() && (formulas->Data() - buffer.data()) % alignof(flat::Formula) != 0) {
     Invalid("the artifact is damaged: its formulas are misaligned");
   }
   Artifact artifact = Reader::Read(contents);

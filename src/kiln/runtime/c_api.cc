@@ -112,7 +112,7 @@ KilnStatus kiln_load(const void* artifact, size_t size, KilnKernel** kernel) {
 void kiln_free(KilnKernel* kernel) { delete kernel; }
 
 KilnSignature kiln_signature(const KilnKernel* kernel) {
-  if (kernel == nullptr) return {};
+  if (kernel == nullptr) return {};  // NOLINT(bugprone-invalid-enum-default-initialization)
   const kiln::Plan& plan = kernel->plan();
   return {kernel->target().is_cuda() ? kDLCUDA : kDLCPU, plan.inputs.size(), plan.outputs.size(),
           plan.scalar_count};

@@ -115,7 +115,8 @@ void FindOutputTypes(const Kernel& kernel, Workspace& workspace) {
     std::ranges::transform(slots, type.shape, [&](Slot slot) { return workspace.table[slot]; });
     if (const std::span shape(type.shape, slots.size()); !CheckedElementCount(shape)) {
       Invalid("{} would have shape {}, but a tensor has from 0 to 2^48 - 1 elements",
-              Operand{{}, outputs[i], "output", kernel.names().outputs, i}.Name(),
+              Operand{DLTensor{.device = {kDLCPU}}, outputs[i], "output", kernel.names().outputs, i}
+                  .Name(),
               ListToString(shape));
     }
   }

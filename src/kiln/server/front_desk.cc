@@ -54,7 +54,7 @@ FrontDesk::FrontDesk(Pipeline& pipeline, Telemetry& telemetry, size_t memo_bytes
       decoders_(std::max(kMinDecoders, UsableCpus())) {}
 
 void FrontDesk::Compile(std::string_view request, const std::string& client,
-                        std::function<void(Answer)> done) {
+                        const std::function<void(Answer)>& done) {
   const Digest digest = Sha256(request);
   if (std::optional<Memo> memo = memos_.Find(digest)) {
     if (EntryPtr entry = pipeline_.cache().FindInMemory(memo->key)) {
@@ -87,7 +87,7 @@ Cache::Done FrontDesk::Answerer(std::string fingerprint, std::function<void(Answ
 }
 
 void FrontDesk::Explain(std::string_view request, const std::string& client,
-                        std::function<void(Pipeline::Answer)> done) {
+                        const std::function<void(Pipeline::Answer)>& done) {
   const auto work = [=, this] {
     v1::ExplainRequest message;
     rpc::ParseWithinLimits(request, message);
@@ -100,7 +100,8 @@ void FrontDesk::Explain(std::string_view request, const std::string& client,
 void FrontDesk::Decode(size_t bytes, std::function<void()> work,
                        std::function<void(const Error&)> refuse) {
   bytes += kBytesToWait;
-  if ((undecoded_bytes_ += bytes) > kMaxUndecodedBytes) {
+  const size_t waiting = undecoded_bytes_ += bytes;
+  if (waiting > kMaxUndecodedBytes) {
     undecoded_bytes_ -= bytes;
     return refuse(Error(ErrorCode::kBusy, "too many requests wait to be read; try again later"));
   }

@@ -31,9 +31,9 @@ class FrontDesk {
   // Neither blocks. Each calls `done` once, on any thread, perhaps before it returns. The request
   // must live until then.
   void Compile(std::string_view request, const std::string& client,
-               std::function<void(Answer)> done);
+               const std::function<void(Answer)>& done);
   void Explain(std::string_view request, const std::string& client,
-               std::function<void(Pipeline::Answer)> done);
+               const std::function<void(Pipeline::Answer)>& done);
 
  private:
   struct Memo {

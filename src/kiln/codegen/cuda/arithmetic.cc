@@ -245,7 +245,7 @@ class Arithmetic {
       return convert(
           "{.reg .b16 l, h; cvt.rn.f16.f32 h, %1; cvt.rn.f16.f32 l, %2; mov.b32 %0, {l, h};}");
     }
-    const std::string pair =
+    std::string pair =
         convert(Format("{{.reg .b16 t; cvt.rn.satfinite.{}x2.f32 t, %1, %2; cvt.u32.u16 %0, t;}}",
                        type_.dtype == kF8E5M2 ? "e5m2" : "e4m3"));
     if (type_.dtype == kF8E4M3FN) return pair;

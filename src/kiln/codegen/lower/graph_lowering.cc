@@ -105,6 +105,7 @@ Tensor GraphLowering::LowerNode(ValueId value) {
   }
 
   std::vector<Tensor> operands;
+  operands.reserve(node.operands.size());
   for (const ValueId operand : node.operands) operands.push_back(tensors[operand]);
   if (node.op == Op::kAdd || node.op == Op::kSub || node.op == Op::kAddScalar) {
     for (size_t i = 0; i < operands.size(); ++i) {

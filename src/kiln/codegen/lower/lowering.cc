@@ -24,8 +24,8 @@ Shape Restrict(Shape shape, AxisSet kept) {
 AxisSet RaggedInnerAxes(const Shape& shape, AxisSet folded) {
   constexpr int64_t kLanes = 16;
   AxisSet inner = 0;
-  for (size_t slot = shape.size();
-       slot-- > 0 && ((folded & AxisBit(slot)) != 0 || shape[slot] == 1);) {
+  for (size_t slot = shape.size(); slot-- > 0;) {
+    if ((folded & AxisBit(slot)) == 0 && shape[slot] != 1) break;
     inner |= folded & AxisBit(slot);
   }
   const Extent run = ElementCount(Restrict(shape, inner));

@@ -55,6 +55,7 @@ std::vector<TermId> InSlots(Terms& terms, const Stage& stage, const Shape& rows,
   }
   Rewriter rewrite(terms, std::move(substitution));
   std::vector<TermId> values;
+  values.reserve(stage.values.size());
   for (const TermId value : stage.values) values.push_back(rewrite(value));
   return values;
 }

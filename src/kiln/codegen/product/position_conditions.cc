@@ -119,6 +119,7 @@ class Reader {
     }
     if (conditions.size() > kMostCases) return std::nullopt;
     std::vector<Case> cases;
+    cases.reserve(conditions.size());
     for (const auto& [value, condition] : conditions) cases.push_back({condition, value});
     return cases;
   }

@@ -202,6 +202,7 @@ Value Scope::Evaluate(const Term& term) {
   }
 
   std::vector<Value> x;
+  x.reserve(term.operands.size());
   for (const TermId operand : term.operands) x.push_back((*this)(operand));
   switch (term.kind) {
     case TermKind::kClamp: {

@@ -138,6 +138,7 @@ void SweepState::StartFromShare(std::deque<Scope>& steps, std::span<const Value>
     const Stage& stage = sweep_->stages[i];
     if (!stage.IsOrdered()) continue;
     std::vector<Tuple> own;
+    own.reserve(steps.size());
     for (size_t step = 0; step < steps.size(); ++step) {
       own.push_back(Masked(stage, Evaluate(steps[step], stage.values), valid[step]));
     }

@@ -27,9 +27,10 @@ Index operator+(const Index& a, const Index& b) {
   for (Index::Addend& addend : merged) {
     if (sum.addends.empty() || sum.addends.back().atom != addend.atom) {
       sum.addends.push_back(std::move(addend));
-    } else if ((sum.addends.back().weight += addend.weight) == 0) {
-      sum.addends.pop_back();
+      continue;
     }
+    sum.addends.back().weight += addend.weight;
+    if (sum.addends.back().weight == 0) sum.addends.pop_back();
   }
   return sum;
 }

@@ -107,6 +107,7 @@ Graph Rename(Graph canonical, const Graph& original, const Interface& interface)
   GraphAssembler graph = Reassemble(canonical);
   graph.AddDemands(canonical.demands);
   std::vector<ValueId> outputs;
+  outputs.reserve(interface.outputs.size());
   for (const std::string& name : interface.outputs)
     outputs.push_back(graph.Named(canonical.outputs[outputs.size()], name));
   return std::move(graph).Finish(outputs);

@@ -30,7 +30,8 @@ class ByteReader {
   T Read(std::string_view field) {
     static_assert(std::endian::native == std::endian::little);
     T value;
-    std::memcpy(&value, Bytes(sizeof(T), field).data(), sizeof(T));
+    const std::string_view bytes = Bytes(sizeof(T), field);
+    std::memcpy(&value, bytes.data(), bytes.size());
     return value;
   }
 

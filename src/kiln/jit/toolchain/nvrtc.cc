@@ -34,8 +34,10 @@ std::vector<std::string> Candidates() {
           "libnvrtc.so.13"};
 }
 
+// NOLINTBEGIN(bugprone-macro-parentheses): the argument is a name to declare.
 #define KILN_NVRTC_FUNCTION(name) \
   decltype(&::name) name = reinterpret_cast<decltype(&::name)>(dlsym(handle, #name))
+// NOLINTEND(bugprone-macro-parentheses)
 
 struct Library {
   void* handle;

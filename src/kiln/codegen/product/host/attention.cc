@@ -140,6 +140,7 @@ class HostAttention {
 
   std::vector<Value> LoadLine(ir::MemoryId memory, Value line) {
     std::vector<Value> vectors;
+    vectors.reserve(key_tile_.vectors);
     for (int j = 0; j < key_tile_.vectors; ++j) {
       vectors.push_back(b_.Load(memory, line * columns_ + j * lanes_, lanes_));
     }
@@ -254,6 +255,7 @@ class HostAttention {
       const Value scale = 1.0 / Select(b_.Int(keys_.extent) > 0, total, 1.0);
       b_.For(b_.Int(0), b_.Int(width_.extent), lanes_, [&](Value first) {
         std::vector<Value> square;
+        square.reserve(lanes_);
         for (int i = 0; i < lanes_; ++i) {
           square.push_back(b_.Load(sums_, first * columns_ + column + i * columns_, lanes_) *
                            scale);

@@ -127,11 +127,13 @@ class DotProducts {
     // Whatever is computed from the lanes past the end must not reach the sums.
     const auto inside = [&](Value x) { return step.Mask() ? Select(step.Mask(), x, 0) : x; };
     std::vector<Scope> columns;
+    columns.reserve(tile_.vectors);
     for (int j = 0; j < tile_.vectors; ++j) {
       columns.push_back(AtRow(step, {kNSlot, product_.n}, column, j, columns_));
     }
     for (size_t phase = 0; phase < left_.size(); ++phase) {
       std::vector<Value> right;
+      right.reserve(columns.size());
       for (Scope& each : columns) right.push_back(inside(each(right_[phase])));
       const auto left = [&](int i) {
         return inside(AtRow(step, {kMSlot, product_.m}, row, i, tile_.rows)(left_[phase]));

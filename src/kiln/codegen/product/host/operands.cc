@@ -212,6 +212,7 @@ void Packer::TurnSquare(const Scope& chunk, Value first_row,
   }
   b.For(b.Int(0), phases, 1, [&](Value phase) {
     std::vector<Value> square;
+    square.reserve(lanes);
     for (int i = 0; i < lanes; ++i) square.push_back(read(phase, i));
     square = Turn(std::move(square));
     for (int i = 0; i < lanes; ++i) store(phase + i * phases, square[i]);

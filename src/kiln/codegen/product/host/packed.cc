@@ -215,6 +215,7 @@ class PackedProduct {
         prefetch_a_(next_strip);
       }
       std::vector<Value> right;
+      right.reserve(tile_.vectors);
       for (int j = 0; j < tile_.vectors; ++j) {
         right.push_back(
             b_.Load(packed_, origin + k * tile_.columns() + j * tile_.lanes, tile_.lanes));

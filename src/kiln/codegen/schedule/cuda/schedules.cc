@@ -102,6 +102,7 @@ void ScheduleChainedScan(Launcher& launcher, FusedKernel kernel) {
   std::vector<Chain> chains;
   for (const Stage& total : kernel.sweeps[0].stages) {
     std::vector<DType> dtypes;
+    dtypes.reserve(total.values.size());
     for (const TermId value : total.values) dtypes.push_back(launcher.terms[value].dtype);
     const LookBack look_back(launcher.plan, total.monoid, dtypes, kernel.rows(),
                              kernel.layout.parts);

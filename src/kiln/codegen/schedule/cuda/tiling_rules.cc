@@ -13,7 +13,7 @@ namespace {
 
 constexpr int kAccessBytes = 16;
 // NVRTC's time grows with the source, so unrolling stops at about this many instructions.
-constexpr int kLargestUnrolledCost = 2400;
+constexpr double kLargestUnrolledCost = 2400;
 constexpr int kLargestCluster = 8;
 constexpr int kStashBytesForABlock = 40 << 10;  // Of kBlockThreads.
 constexpr int kSharedBytesForFolds = 8 << 10;
@@ -89,7 +89,7 @@ int TilingRules::AlignedLanes() const {
 
 // The lanes along a row, and the shift that lets them be wide although rows start out of line.
 RowTiling TilingRules::Vectors(bool is_split) const {
-  const RowTiling plain{.lanes = AlignedLanes()};
+  RowTiling plain{.lanes = AlignedLanes()};
   if (plain.lanes == widest_lanes_ || IsBelow(longest_, 4 * widest_lanes_)) return plain;
   const std::optional<Index> shift =
       ShiftToAlign(terms_, kernel_, contiguous_.back().offset, widest_lanes_, is_split);
@@ -236,7 +236,8 @@ ColumnTiling TilingRules::ForChains(ColumnTiling tiling) const {
 
 // As many vectors as put that many bytes in flight.
 int TilingRules::Batch(int lanes, int bytes_in_flight) const {
-  return std::min({FloorPow2(bytes_in_flight / (loaded_bytes_ * lanes)), 8, MostBatch(lanes)});
+  return std::min(
+      {FloorPow2(1.0 * bytes_in_flight / (loaded_bytes_ * lanes)), 8, MostBatch(lanes)});
 }
 
 int TilingRules::MostBatch(int lanes) const {

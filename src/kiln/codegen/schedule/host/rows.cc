@@ -215,6 +215,7 @@ class RowSchedule {
 
   static void WritePartials(Scope& scope, const Stage& stage, const Tuple& values) {
     std::vector<PendingStore> stores;
+    stores.reserve(values.size());
     for (size_t i = 0; i < values.size(); ++i) stores.push_back({stage.totals[i], values[i]});
     scope.Write(stores);
   }
