@@ -10,3 +10,10 @@ foreach(target IN ITEMS host cuda)
   set_tests_properties(random_graphs_${target} PROPERTIES
     ENVIRONMENT PYTHONPATH=${PROJECT_BINARY_DIR}/python SKIP_RETURN_CODE 4)
 endforeach()
+
+# These once gave wrong results: a reversed lane mask, and a carry after an early exit.
+add_test(NAME random_graphs_that_failed
+  COMMAND Python::Interpreter -m tests.reference --seeds 3858,11303,13668,14913
+  WORKING_DIRECTORY ${PROJECT_SOURCE_DIR})
+set_tests_properties(random_graphs_that_failed PROPERTIES
+  ENVIRONMENT PYTHONPATH=${PROJECT_BINARY_DIR}/python)

@@ -255,10 +255,16 @@ class Recurrence {
     const Tensor& row = graph_.tensors[row_];
     const Tensor rows = StoreRow(lowering_.Select(is_running, row, Zeros(row.shape)), step);
 
+    // After a stop the body must not fault, but the carry must still be read, to be kept.
+    lowering_.running = Terms::kTrue;
+    const auto while_running = [&](ValueId value) {
+      const Tensor& x = graph_.tensors[value];
+      return lowering_.Reindex(x, x.shape, terms_.Axes(x.shape), is_running);
+    };
     std::vector<std::pair<const State*, Tensor>> updates = {
-        {&carry, lowering_.Select(is_running, graph_.tensors[next_], carry.tensor)}};
+        {&carry, lowering_.Select(is_running, while_running(next_), carry.tensor)}};
     if (stop_) {
-      const TermId goes_on = terms_.Not(terms_.Truth(graph_.tensors[*stop_].term()));
+      const TermId goes_on = terms_.Not(terms_.Truth(while_running(*stop_).term()));
       updates.push_back({&running, {{}, {terms_.Cast(terms_.And(is_running, goes_on), kU8)}}});
     }
     for (auto& [state, value] : updates) value = lowering_.Materialize(value);
@@ -269,7 +275,6 @@ class Recurrence {
                       .overwrites = true});
     }
 
-    lowering_.running = Terms::kTrue;
     lowering_.sections.emplace_back();
     lowering_.ForgetMaterialized();
     return {rows, carry.tensor};
