@@ -1,6 +1,8 @@
 #include <llvm/IR/InlineAsm.h>
 
 #include <algorithm>
+#include <numeric>
+#include <vector>
 
 #include "kiln/codegen/host/emitter.h"
 
@@ -122,10 +124,19 @@ llvm::Value* Emitter::Opaque(llvm::Value* mask) {
     hidden->setDoesNotThrow();
     return hidden;
   };
-  llvm::Value* bits = MaskBits(mask);
   // Staying in a mask register costs nothing. But LLVM leaves junk above a shorter mask there, and
   // a masked move of bytes reads 16 bits of it.
-  if (target_.level >= 4 && bits->getType()->getIntegerBitWidth() >= 16) return hide(mask, "=k,0");
+  if (target_.level >= 4) {
+    const int lanes = llvm::cast<llvm::FixedVectorType>(mask->getType())->getNumElements();
+    std::vector<int> own(lanes);
+    std::iota(own.begin(), own.end(), 0);
+    std::vector<int> padded = own;
+    padded.resize(std::max(lanes, 16), lanes);
+    llvm::Value* zeros = llvm::Constant::getNullValue(mask->getType());
+    return builder_.CreateShuffleVector(
+        hide(builder_.CreateShuffleVector(mask, zeros, padded), "=k,0"), own);
+  }
+  llvm::Value* bits = MaskBits(mask);
   llvm::Value* word = hide(builder_.CreateZExt(bits, builder_.getInt64Ty()), "=r,0");
   return builder_.CreateBitCast(builder_.CreateTrunc(word, bits->getType()), mask->getType());
 }
