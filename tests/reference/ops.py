@@ -142,7 +142,10 @@ def _axes(c, x) -> tuple[int, ...]:
 def _fold(c, x, axes, keepdim):
     kind = fold_kind(c.node)
     initial = _identity(kind, c.dtype)
-    return _COMBINES[kind].reduce(x, axes, x.dtype, keepdims=keepdim, initial=initial)
+    # NumPy adds along an outer axis one term at a time, which errs by more than kiln may.
+    wide = np.longdouble if kind == "add" and x.dtype == np.float64 else x.dtype
+    total = _COMBINES[kind].reduce(x, axes, wide, keepdims=keepdim, initial=initial)
+    return total.astype(x.dtype) if wide is np.longdouble else total
 
 
 @_op("sum_all", "max_all", "min_all", "sum_dim", "max_dim", "reduce")
