@@ -139,13 +139,16 @@ def _axes(c, x) -> tuple[int, ...]:
     return (c["axis"],) if "axis" in c.node else tuple(c.get("axes", range(x.ndim)))
 
 
+def _wide(kind: str, x):
+    """NumPy often adds one term at a time, which in f64 errs by more than kiln may."""
+    return np.longdouble if kind == "add" and x.dtype == np.float64 else x.dtype
+
+
 def _fold(c, x, axes, keepdim):
     kind = fold_kind(c.node)
     initial = _identity(kind, c.dtype)
-    # NumPy adds along an outer axis one term at a time, which errs by more than kiln may.
-    wide = np.longdouble if kind == "add" and x.dtype == np.float64 else x.dtype
-    total = _COMBINES[kind].reduce(x, axes, wide, keepdims=keepdim, initial=initial)
-    return total.astype(x.dtype) if wide is np.longdouble else total
+    total = _COMBINES[kind].reduce(x, axes, _wide(kind, x), keepdims=keepdim, initial=initial)
+    return total.astype(x.dtype) if x.dtype == np.float64 else total
 
 
 @_op("sum_all", "max_all", "min_all", "sum_dim", "max_dim", "reduce")
@@ -178,7 +181,8 @@ def _prefix_scan(c, x):
     if c.get("exclusive"):
         first = np.full((1, *rows.shape[1:]), _identity(kind, c.dtype), x.dtype)
         rows = np.concatenate([first, rows])[:-1]
-    return np.moveaxis(_COMBINES[kind].accumulate(rows, 0, x.dtype)[::step], 0, c["axis"])
+    prefixes = _COMBINES[kind].accumulate(rows, 0, _wide(kind, x)).astype(x.dtype)
+    return np.moveaxis(prefixes[::step], 0, c["axis"])
 
 
 @_op("argsort")
