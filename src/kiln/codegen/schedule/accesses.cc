@@ -89,6 +89,10 @@ Index Chunked(Terms& terms, PlanBuilder& plan, const Extent& extent, int lanes) 
   return terms.Axis(kChunkSlot, plan.CeilDiv(extent, lanes)) * lanes + terms.Axis(kLaneSlot, lanes);
 }
 
+bool HasFoldOfRows(const FusedKernel& kernel) {
+  return std::ranges::any_of(kernel.Stages(), [](const Stage* stage) { return FoldsRows(*stage); });
+}
+
 bool AreSweepsAlike(const FusedKernel& kernel) {
   return std::ranges::all_of(kernel.sweeps, [&](const Sweep& sweep) {
     return sweep.length == kernel.sweeps[0].length && sweep.reverse == kernel.sweeps[0].reverse;
@@ -100,9 +104,7 @@ std::optional<Index> ShiftToAlign(Terms& terms, const FusedKernel& kernel, const
   const Extent& length = kernel.sweeps[0].length;
   // See PartsAlong.
   const bool has_room = !is_split || (kernel.rows() != 1 && length.KnownFactor() % lanes != 0);
-  const bool folds_rows =
-      std::ranges::any_of(kernel.Stages(), [](const Stage* stage) { return FoldsRows(*stage); });
-  if (!has_room || kernel.shares_parts || folds_rows || !AreSweepsAlike(kernel))
+  if (!has_room || kernel.shares_parts || HasFoldOfRows(kernel) || !AreSweepsAlike(kernel))
     return std::nullopt;
   const Index start = offset - terms.Axis(kColumnSlot, length);
   const bool is_picked = std::ranges::any_of(start.addends, [&](const Index::Addend& addend) {

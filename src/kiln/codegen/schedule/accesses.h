@@ -31,6 +31,7 @@ Extent RunAlong(const Terms& terms, const FusedKernel& kernel, int slot, const E
 void Substitute(Terms& terms, FusedKernel& kernel, const Substitution& substitution);
 // chunk * lanes + lane, for an axis of that extent.
 Index Chunked(Terms& terms, PlanBuilder& plan, const Extent& extent, int lanes);
+bool HasFoldOfRows(const FusedKernel& kernel);
 // Whether all sweeps have one length and one direction.
 bool AreSweepsAlike(const FusedKernel& kernel);
 // How far past a multiple of `lanes` each row of a contiguous access starts, if that is known and

@@ -27,8 +27,7 @@ class RowSchedule {
         tiling_(tiling),
         chains_(std::move(chains)),
         teams_(tiling.block_threads / tiling.team),
-        folds_rows_(std::ranges::any_of(kernel_.Stages(),
-                                        [](const Stage* stage) { return FoldsRows(*stage); })),
+        folds_rows_(HasFoldOfRows(kernel_)),
         tasks_(folds_rows_ ? kernel_.row_parts : kernel_.rows() * kernel_.layout.parts) {
     VectorizeColumns(terms_, plan_, kernel_, tiling.lanes, tiling.shift);
     if (tiling.stashes) stashed_ = RepeatedLoads(terms_, plan_, kernel_);

@@ -40,8 +40,7 @@ TilingRules::TilingRules(Launcher& launcher, const FusedKernel& kernel)
       slot_(kernel.layout.across_rows ? kRowSlot : kColumnSlot),
       cost_(std::max(1, terms_.Cost(kernel.Roots(), AxisBit(kColumnSlot)))),
       is_ordered_(std::ranges::any_of(kernel.Stages(), &Stage::IsOrdered)),
-      folds_rows_(std::ranges::any_of(kernel.Stages(),
-                                      [](const Stage* stage) { return FoldsRows(*stage); })) {
+      folds_rows_(HasFoldOfRows(kernel)) {
   for (const Sweep& sweep : kernel.sweeps) {
     if (Nominal(sweep.length) >= Nominal(longest_)) longest_ = sweep.length;
   }

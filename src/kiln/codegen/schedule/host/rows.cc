@@ -55,8 +55,7 @@ class RowSchedule {
         kernel_(std::move(kernel)),
         lanes_(lanes),
         streaming_(launcher, kernel_),
-        folds_rows_(std::ranges::any_of(kernel_.Stages(),
-                                        [](const Stage* stage) { return FoldsRows(*stage); })) {
+        folds_rows_(HasFoldOfRows(kernel_)) {
     ChooseShift();
     VectorizeColumns(terms_, plan_, kernel_, lanes, shift_);
     ChooseKeptValues();
