@@ -1,6 +1,7 @@
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
+#include <sched.h>
 #include <unistd.h>
 
 #include <filesystem>
@@ -145,10 +146,17 @@ bool Send(ChildProcess& child, const std::vector<nb::bytes>& parts) {
   return child.pipe().Send(views);
 }
 
+// A cache hit takes the agent less time than a sleeping core takes to wake.
+void AwaitQuickReply(const Pipe& pipe) {
+  const auto deadline = std::chrono::steady_clock::now() + std::chrono::milliseconds(1);
+  while (!pipe.WaitReadable({}) && std::chrono::steady_clock::now() < deadline) sched_yield();
+}
+
 std::optional<Message> ReceiveInterruptibly(Pipe& pipe) {
   while (true) {
     {
       const nb::gil_scoped_release unlocked;
+      AwaitQuickReply(pipe);
       if (pipe.WaitReadable(std::chrono::milliseconds(100))) return pipe.Receive();
     }
     if (PyErr_CheckSignals() != 0) throw nb::python_error();
