@@ -38,37 +38,61 @@ import torch
 import training_models as models
 
 type Figures = dict[str, Any]
+type Gradients = list[torch.Tensor]
 
 MATRIX_OPS = re.compile(r"mm$|attention|convolution")
 # Tokens in a batch, and in one sequence.
 SIZES = {"cpu": (512, 128), "cuda": (8192, 512)}
 CHECKED_SIZES = {"cpu": (32, 32), "cuda": (1024, 256)}
 PRODUCT_VARIANTS = ("kiln-vendor", "kiln-products")
+# The backend whose products run in ATen, and so can be told from the rest.
+PROFILED = {"cpu": "kiln-vendor", "cuda": "kiln"}
 STEPS_IN_A_TURN = {"cpu": 1, "cuda": 10}
+
+
+def error(ours: torch.Tensor, theirs: torch.Tensor, floor: float = 0) -> float:
+    return float((ours.float() - theirs.float()).norm() / (theirs.float().norm() + floor))
+
+
+def worst_error(ours: Gradients, theirs: Gradients) -> float:
+    # A key's bias has no true gradient, so its noise is judged against a typical one.
+    floor = statistics.median(float(x.norm()) for x in theirs) / 10
+    return max(error(*pair, floor) for pair in zip(ours, theirs, strict=True))
+
+
+def gradients_of(model: Any) -> Gradients:
+    return [x.grad for x in model.parameters()]
+
+
+def check_against_f32(model: Any, batch: models.Batch) -> Figures:
+    """Tells whose rounding parts kiln from eager. Dropout is off, as its masks follow the dtype."""
+    exact = copy.deepcopy(model).eval()
+    exact(**batch).loss.backward()
+    figures = {}
+    for backend in ("kiln", "eager"):
+        trainer = models.Trainer(copy.deepcopy(model).eval(), backend)
+        trainer.differentiate(batch)
+        figures[f"{backend}_from_f32"] = worst_error(*map(gradients_of, (trainer.model, exact)))
+    return figures
 
 
 def check(name: str, device: str) -> Figures:
     """Errors against eager, with dropout on, as fractions of each tensor's norm."""
-
-    def error(ours: torch.Tensor, theirs: torch.Tensor, floor: float = 0) -> float:
-        return float((ours.float() - theirs.float()).norm() / (theirs.float().norm() + floor))
-
     model = models.build(name, device, trained=device == "cpu")
     batches = [models.batch_for(model, device, *CHECKED_SIZES[device]) for _ in range(4)] * 5
+    figures = check_against_f32(model, batches[0]) if device == "cuda" else {}
     runs = []
     for trainer in (models.Trainer(copy.deepcopy(model), "kiln"), models.Trainer(model, "eager")):
         torch.manual_seed(1)
         output = trainer.differentiate(batches[0])
-        gradients = [x.grad for x in trainer.model.parameters()]
+        first_gradients = gradients_of(trainer.model)
         trainer.update()
         losses = [output.loss.item(), *(trainer.step(batch).item() for batch in batches[1:])]
-        runs.append((output.logits.detach(), gradients, losses))
+        runs.append((output.logits.detach(), first_gradients, losses))
     logits, gradients, losses = zip(*runs, strict=True)
-    # A key's bias has no true gradient, so its noise is judged against a typical one.
-    floor = statistics.median(float(x.norm()) for x in gradients[1]) / 10
-    return {
+    return figures | {
         "logits": error(*logits),
-        "worst_gradient": max(error(*pair, floor) for pair in zip(*gradients, strict=True)),
+        "worst_gradient": worst_error(*gradients),
         "worst_loss": max(abs(ours / theirs - 1) for ours, theirs in zip(*losses, strict=True)),
         "first_loss": losses[0][0],
         "last_loss": losses[0][-1],
@@ -86,7 +110,13 @@ class Worker:
         import kiln.torch
 
         graphs = kiln.torch.report()
-        return {"first_s": seconds, "kiln_s": sum(graph.seconds for graph in graphs)}
+        dynamo = torch._dynamo.utils.compilation_time_metrics
+        in_backend = sum(dynamo["OutputGraph.call_user_compiler"])
+        return {
+            "first_s": seconds,
+            "kiln_s": sum(graph.seconds for graph in graphs),
+            "dynamo_s": sum(dynamo["_compile.compile_inner"]) - in_backend,
+        }
 
     def turn(self) -> float:
         if self._device == "cpu":
@@ -196,7 +226,7 @@ def takes_part(backend: str, start: str, is_first: bool) -> bool:
 
 
 def measure(names: list[str], options: argparse.Namespace, work: Path) -> Figures:
-    """Figures by trainer. They start side by side on a GPU, and one by one on the host."""
+    """Figures by trainer. One backend's trainers start side by side, with the others idle."""
     figures: Figures = {f"{x} {backend}": {} for x in names for backend in options.backends}
     for start in options.starts:
         pipes, processes = {}, []
@@ -208,22 +238,22 @@ def measure(names: list[str], options: argparse.Namespace, work: Path) -> Figure
                 processes.append(multiprocessing.Process(target=serve, args=arguments))
                 processes[-1].start()
                 theirs.close()
-        together = [list(pipes)] if options.device == "cuda" else [[x] for x in pipes]
-        for group in together:
+        for backend in options.backends:
+            group = [trainer for trainer in pipes if trainer.split()[1] == backend]
             for trainer in group:
                 pipes[trainer].send("first_step")
             for trainer in group:
                 figures[trainer][start] = pipes[trainer].recv()
                 print(trainer, start, figures[trainer][start], flush=True)
         if start == options.starts[0] and options.turns:
-            time_steps(pipes, figures, options.turns)
+            time_steps(pipes, figures, options.turns, PROFILED[options.device])
         for pipe, process in zip(pipes.values(), processes, strict=True):
             pipe.send(None)
             process.join()
     return figures
 
 
-def time_steps(pipes: dict[str, Connection], figures: Figures, turns: int) -> None:
+def time_steps(pipes: dict[str, Connection], figures: Figures, turns: int, profiled: str) -> None:
     def ask(trainer: str, method: str) -> Any:
         pipes[trainer].send(method)
         return pipes[trainer].recv()
@@ -236,7 +266,7 @@ def time_steps(pipes: dict[str, Connection], figures: Figures, turns: int) -> No
         figures[trainer]["loss"] = ask(trainer, "loss")
         print(trainer, figures[trainer], flush=True)
     for trainer in pipes:
-        if trainer.endswith(" kiln-vendor"):
+        if trainer.split()[1] == profiled:
             figures[trainer] |= ask(trainer, "profile")
 
 
@@ -273,7 +303,7 @@ def main() -> None:
     add = parser.add_argument
     add("--device", choices=SIZES, default="cpu")
     add("--models", nargs="+", choices=models.MODELS, default=list(models.MODELS))
-    add("--backends", nargs="+", default=["kiln", "kiln-redis", "kiln-vendor", "inductor"])
+    add("--backends", nargs="+")
     starts = ["cold", "shared", "warm"]
     add("--starts", nargs="+", choices=starts, default=starts)
     add("--turns", type=int, default=5)
@@ -281,6 +311,8 @@ def main() -> None:
     add("--json", type=Path, help="receives every figure, with the time in each op")
     add("--check", action="store_true", help="compare twenty steps with eager instead")
     options = parser.parse_args()
+    usual = dict.fromkeys(["kiln", "kiln-redis", PROFILED[options.device], "inductor"])
+    options.backends = options.backends or list(usual)
     # Forking spares each trainer the import of PyTorch and the models. kiln is imported only
     # afterwards, since its kernels keep to one thread in the child of a process that had loaded it.
     multiprocessing.set_start_method("fork")

@@ -75,7 +75,9 @@ bool TilingRules::IsAligned(int lanes, const Index& shift) const {
     const std::optional<LaneWalk> walk = WalkOfLanes(terms_, vectorize(access.offset));
     const bool is_aligned =
         walk && (walk->start + (walk->stride < 0 ? 1 : 0)).KnownFactor() % lanes == 0;
-    balance += is_aligned ? access.bytes : -access.bytes;
+    // The first-level cache hides part of the cost of a load in pieces, but not of a store.
+    const int weight = access.bytes * (access.is_store ? 3 : 2);
+    balance += is_aligned ? weight : -weight;
   }
   return balance >= 0;
 }
