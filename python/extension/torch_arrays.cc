@@ -6,7 +6,7 @@
 
 #include "arrays.h"
 #include "kiln/base/error.h"
-#include "kiln/runtime/memory.h"
+#include "kiln/base/rounding.h"
 
 namespace kiln::python {
 namespace {

@@ -6,6 +6,12 @@ std::string FormatArguments(std::string_view pattern, std::format_args arguments
   return std::vformat(pattern, arguments);
 }
 
+std::string Join(std::span<const std::string> parts, std::string_view separator) {
+  std::string text;
+  for (const std::string& part : parts) text.append(text.empty() ? "" : separator).append(part);
+  return text;
+}
+
 std::string Quote(std::string_view text) {
   constexpr size_t kLongest = 200;
   std::string quoted = "'";

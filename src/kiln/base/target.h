@@ -6,6 +6,9 @@
 
 namespace kiln {
 
+inline constexpr int kLineBytes = 64;  // Of the host's caches.
+inline constexpr int kWarpSize = 32;
+
 // What one generation of NVIDIA GPUs allows.
 struct SmLimits {
   int sm;

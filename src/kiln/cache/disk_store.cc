@@ -12,6 +12,7 @@
 #include <vector>
 
 #include "kiln/base/error.h"
+#include "kiln/base/rounding.h"
 #include "kiln/cache/task_runner.h"
 
 namespace kiln {
@@ -50,7 +51,7 @@ bool OthersCanWrite(const struct stat& status) {
        path.string());
 }
 
-uint64_t InBlocks(uint64_t bytes) { return (bytes + kBlockBytes - 1) / kBlockBytes * kBlockBytes; }
+uint64_t InBlocks(uint64_t bytes) { return RoundUp(bytes, kBlockBytes); }
 
 void MakeFolders(const fs::path& path, mode_t mode) {
   if (mkdir(path.c_str(), mode) == 0 || errno == EEXIST) return;

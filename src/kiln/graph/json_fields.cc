@@ -112,12 +112,6 @@ Extent ReadPolynomial(const Json& json, const SymbolLookup& symbol) {
   return FoldInPairs(std::move(parts), std::multiplies());
 }
 
-std::string Join(std::span<const std::string> entries, std::string_view separator) {
-  std::string text;
-  for (const std::string& entry : entries) text.append(text.empty() ? "" : separator).append(entry);
-  return text;
-}
-
 std::string WriteOperation(std::string_view key, std::span<const std::string> parts) {
   return parts.size() == 1 ? parts[0] : Format(R"({{"{}": {}}})", key, WriteList(parts));
 }

@@ -8,6 +8,7 @@
 #include <utility>
 
 #include "kiln/base/format.h"
+#include "kiln/base/rounding.h"
 #include "kiln/codegen/cuda/emit_cuda.h"
 #include "kiln/codegen/host/emit_llvm.h"
 #include "kiln/codegen/ir/builder.h"
@@ -82,8 +83,8 @@ std::vector<cuda::Source> EmitForCuda(const ScheduledProgram& program, const Tar
 void CompileForCuda(const ScheduledProgram& program, Artifact& artifact) {
   std::vector<cuda::Source> sources = EmitForCuda(program, artifact.target);
   const size_t count = sources.size();
-  const size_t module_count = std::max(std::min(count, kUnsharedModules),
-                                       (count + kMaxKernelsPerModule - 1) / kMaxKernelsPerModule);
+  const size_t module_count =
+      std::max(std::min(count, kUnsharedModules), CeilDiv(count, kMaxKernelsPerModule));
   std::vector<std::vector<cuda::Source>> modules(module_count);
   artifact.cuda_kernels.resize(count);
   size_t turn = 0;

@@ -3,6 +3,7 @@
 #include <span>
 
 #include "kiln/base/error.h"
+#include "kiln/base/rounding.h"
 #include "kiln/runtime/artifact.h"
 
 namespace kiln {

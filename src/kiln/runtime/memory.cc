@@ -6,6 +6,7 @@
 #include <bit>
 
 #include "kiln/base/error.h"
+#include "kiln/base/rounding.h"
 #include "kiln/runtime/artifact.h"
 
 namespace kiln {

@@ -6,10 +6,6 @@
 
 namespace kiln {
 
-constexpr size_t RoundUp(size_t value, size_t multiple) {
-  return (value + multiple - 1) / multiple * multiple;
-}
-
 struct FreeHostMemory {
   void operator()(std::byte* memory) const { std::free(memory); }
 };

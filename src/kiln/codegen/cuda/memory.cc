@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "kiln/base/error.h"
+#include "kiln/base/rounding.h"
 
 namespace kiln::cuda {
 namespace {
@@ -26,10 +27,6 @@ int ChunkBytes(const ir::Instruction& access) {
 std::string PtxType(DType dtype) {
   if (dtype == kF32 || dtype == kF64) return std::string(NameOf(dtype));
   return Format("{}{}", IsSigned(dtype) ? "s" : "u", BitsOf(dtype));
-}
-
-int64_t RoundUp(int64_t size, int64_t multiple) {
-  return (size + multiple - 1) / multiple * multiple;
 }
 
 }  // namespace

@@ -121,13 +121,4 @@ std::string Wrap(DType dtype, const std::string& expression) {
   return Format("(u32)({})({})", SizeOf(dtype) == 1 ? "signed char" : "short", expression);
 }
 
-std::string Join(std::span<const std::string> parts, std::string_view separator) {
-  std::string text;
-  for (const std::string& part : parts) {
-    if (!text.empty()) text += separator;
-    text += part;
-  }
-  return text;
-}
-
 }  // namespace kiln::cuda

@@ -41,6 +41,4 @@ std::string AsNumber(DType dtype, const std::string& lane);
 // Keeps the bits of an integer expression that `dtype` has, and extends them.
 std::string Wrap(DType dtype, const std::string& expression);
 
-std::string Join(std::span<const std::string> parts, std::string_view separator = ", ");
-
 }  // namespace kiln::cuda

@@ -9,7 +9,6 @@ namespace {
 
 using ir::Value;
 
-constexpr int kWarp = 32;
 constexpr int kLeastThreads = 128;
 constexpr int kTotalThreads = 512;
 constexpr int kRegistersPerMultiprocessor = 65'536;
@@ -58,7 +57,7 @@ ir::BlockShape ChooseBlock(const EventProgram& program, const SmLimits& limits) 
 
 Value SumOfThreads(KernelBuilder& kernel, Value value, int threads) {
   for (int distance = 1; distance < threads; distance *= 2) {
-    value = value + ir::WarpShuffle(value, (kernel.Thread() & (kWarp - 1)) ^ distance);
+    value = value + ir::WarpShuffle(value, kernel.LaneOfWarp() ^ distance);
   }
   return value;
 }
@@ -114,8 +113,9 @@ class CudaSchedule {
     const ir::MemoryId totals = count <= kMostTotalsInShared
                                     ? kernel.Shared(kF64, count)
                                     : kernel.Bind(plan_.AddTemporary(kF64, count));
-    const int team = std::clamp<int>(kTotalThreads / std::bit_ceil<uint64_t>(count), 8, kWarp);
-    const int threads = std::min<int64_t>((count * team + kWarp - 1) & -kWarp, kTotalThreads);
+    const int team = std::clamp<int>(kTotalThreads / std::bit_ceil<uint64_t>(count), 8, kWarpSize);
+    const int threads =
+        std::min<int64_t>((count * team + kWarpSize - 1) & -kWarpSize, kTotalThreads);
     const Value thread = kernel.Thread();
     const Value member = thread & (team - 1);
     const Value blocks = kernel.Int(blocks_, kI32);
@@ -167,17 +167,18 @@ class CudaSchedule {
       const auto [re, im] = emitter.LoadInput({kernel, first, 1, end}, id);
       ahead[id] = {kernel.Var(re), kernel.Var(im ? im : re)};
     }
-    kernel.For(first, whole_warps ? (end + (kWarp - 1)) & -kWarp : end, step, [&](Value event) {
-      std::map<NodeId, ir::ComplexValue> loaded;
-      for (const auto& [id, held] : ahead) {
-        loaded[id] = {held.first.Get(), held.second.Get()};
-        const auto [re, im] = emitter.LoadInput({kernel, event + step, 1, end}, id);
-        held.first.Set(re);
-        held.second.Set(im ? im : re);
-      }
-      const EventWindow events(kernel, event, 1, whole_warps ? end : Value());
-      emitter.EmitEvents(events, events.mask(), invariants.Anchored(event), workspace, loaded);
-    });
+    kernel.For(
+        first, whole_warps ? (end + (kWarpSize - 1)) & -kWarpSize : end, step, [&](Value event) {
+          std::map<NodeId, ir::ComplexValue> loaded;
+          for (const auto& [id, held] : ahead) {
+            loaded[id] = {held.first.Get(), held.second.Get()};
+            const auto [re, im] = emitter.LoadInput({kernel, event + step, 1, end}, id);
+            held.first.Set(re);
+            held.second.Set(im ? im : re);
+          }
+          const EventWindow events(kernel, event, 1, whole_warps ? end : Value());
+          emitter.EmitEvents(events, events.mask(), invariants.Anchored(event), workspace, loaded);
+        });
   }
 
   // Transposed through shared memory: far less code than a tree of shuffles for each sum.

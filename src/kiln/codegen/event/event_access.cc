@@ -7,7 +7,6 @@ namespace {
 
 using ir::Value;
 
-constexpr int kLineBytes = 64;
 constexpr int kPrefetchBytes = 1024;
 
 template <typename Function>
@@ -143,7 +142,7 @@ void EventWindow::Store(const Column& column, ir::Operand element,
 }
 
 Value EventWindow::Neighbour(Value value, int distance) const {
-  if (kernel_.target().is_cuda()) return ir::WarpShuffle(value, (kernel_.Thread() & 31) ^ distance);
+  if (kernel_.target().is_cuda()) return ir::WarpShuffle(value, kernel_.LaneOfWarp() ^ distance);
   return Permute({value}, lanes_, [&](int lane) { return lane ^ distance; });
 }
 

@@ -2,6 +2,7 @@
 #include <bit>
 
 #include "kiln/base/format.h"
+#include "kiln/base/rounding.h"
 #include "kiln/codegen/event/stages.h"
 
 namespace kiln::event {
@@ -32,7 +33,7 @@ class HostSchedule {
         cost_(std::max<int64_t>(1, program_.Cost(program_.event_nodes()))),
         lanes_(std::max(plan_.target().vector_bytes() / SizeOf(program_.kernel().precision),
                         SubgroupWidth(program_))),
-        padded_sums_((program_.sum_count() + kSumsAtOnce - 1) / kSumsAtOnce * kSumsAtOnce) {
+        padded_sums_(RoundUp(program_.sum_count(), kSumsAtOnce)) {
     // The events that fill no whole vector get a task of their own, so that in any task the same
     // lanes count at every turn.
     const Extent whole_vectors = plan_.FloorDiv(events_, lanes_);

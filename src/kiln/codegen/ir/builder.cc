@@ -216,6 +216,7 @@ Value Builder::LaneIndex(Type type) {
 Value Builder::FirstTask() { return Emit({kFirstTask, {kI64}}); }
 Value Builder::LastTask() { return Emit({kLastTask, {kI64}}); }
 Value Builder::Thread() { return Emit({kThread, {kI32}}); }
+Value Builder::LaneOfWarp() { return Thread() & (kWarpSize - 1); }
 Value Builder::Block() { return Emit({kBlock, {kI32}}); }
 
 MemoryId Builder::Declare(const Memory& memory) {

@@ -94,6 +94,7 @@ class Builder {
   Value FirstTask();
   Value LastTask();
   Value Thread();
+  Value LaneOfWarp();
   Value Block();
 
   MemoryId Declare(const Memory& memory);

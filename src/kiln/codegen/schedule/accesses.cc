@@ -107,9 +107,8 @@ std::optional<Index> ShiftToAlign(Terms& terms, const FusedKernel& kernel, const
   if (!has_room || kernel.shares_parts || HasFoldOfRows(kernel) || !AreSweepsAlike(kernel))
     return std::nullopt;
   const Index start = offset - terms.Axis(kColumnSlot, length);
-  const bool is_picked = std::ranges::any_of(start.addends, [&](const Index::Addend& addend) {
-    return !terms.Find({&addend.atom, 1}, TermKind::kClamp).empty();
-  });
+  const bool is_picked = std::ranges::any_of(
+      start.addends, [&](const Index::Addend& addend) { return terms.IsPicked(addend.atom); });
   if (is_picked || (terms.AxesOf(start) & AxisBit(kColumnSlot)) != 0) return std::nullopt;
   return terms.Mod(start, lanes);
 }

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <numeric>
 
+#include "kiln/base/rounding.h"
 #include "kiln/codegen/schedule/scope.h"
 
 namespace kiln {
@@ -10,7 +11,6 @@ namespace {
 
 using ir::Value;
 
-constexpr int kLineBytes = 64;
 // Up to this stride, whole vectors and shuffles beat a gather.
 constexpr int64_t kLargestShuffledStride = 8;
 

@@ -73,6 +73,8 @@ class Terms {
   void Walk(std::span<const TermId> roots, const std::function<bool(TermId)>& enter) const;
   // The terms of one kind under the roots, in order of id.
   std::vector<TermId> Find(std::span<const TermId> roots, TermKind kind) const;
+  // Whether the term uses a position that comes from data, as a gather's load does.
+  bool IsPicked(TermId term) const { return !Find({&term, 1}, TermKind::kClamp).empty(); }
   // Roughly the instructions for the terms under the roots that vary along all of `axes`.
   int Cost(std::span<const TermId> roots, AxisSet axes = 0) const;
 

@@ -3,6 +3,7 @@
 #include <cstring>
 
 #include "kiln/base/error.h"
+#include "kiln/base/rounding.h"
 #include "kiln/runtime/artifact.h"
 #include "kiln/runtime/executor.h"
 #include "kiln/runtime/host/image.h"
@@ -39,7 +40,7 @@ class HostQueue final : public Queue {
   void Copy(uint64_t to, uint64_t from, size_t bytes) override {
     const std::array<uint64_t, 3> arguments{to, from, bytes};
     const auto work = static_cast<int64_t>(bytes);
-    const int64_t blocks = (work + kBlockBytes - 1) / kBlockBytes;
+    const int64_t blocks = CeilDiv(work, kBlockBytes);
     host::RunTasks({FillBlocks, arguments.data(), blocks, work, 0}, options_);
   }
   void Zero(uint64_t address, size_t bytes) override { Copy(address, 0, bytes); }

@@ -180,11 +180,11 @@ class AttentionKernel {
     const Value total = softmax.Total();
     if (statistics_) {
       for (const int half : {0, 1}) {
-        const Value query = first_query + (LaneOfWarp(b_) >> 2) + 8 * half;
+        const Value query = first_query + (b_.LaneOfWarp() >> 2) + 8 * half;
         Scope scope = ScopeOf(task.batch);
         scope.Bind(kPartSlot, task.part);
         scope.Bind(kMSlot, query);
-        scope.Restrict(Eq(LaneOfWarp(b_) & 3, 0) & (query < b_.Int(attention_.scores.m, kI32)));
+        scope.Restrict(Eq(b_.LaneOfWarp() & 3, 0) & (query < b_.Int(attention_.scores.m, kI32)));
         const auto& [largest, totals, offset] = *statistics_;
         scope.Write(std::array{PendingStore{{largest, offset}, Lane(softmax.largest(), half)},
                                PendingStore{{totals, offset}, Lane(total, half)}});
@@ -210,7 +210,7 @@ class AttentionKernel {
     queries.Fill(b_, query_tile, {task.batch, task.first_query, zero}, {})();
 
     const OnlineSoftmax softmax(b_, scores_, task.batch, task.first_query + warp * kStripRows);
-    const Sums sums(LaneOfWarp(b_), dtype_, kStripRows, tiling_.value_tile.outer);
+    const Sums sums(b_.LaneOfWarp(), dtype_, kStripRows, tiling_.value_tile.outer);
     const auto tiles_of = [&](Value stage) {
       const int key_bytes = tiling_.key_tile.bytes();
       const Value start = stage * (key_bytes + tiling_.value_tile.bytes()) + query_tile.bytes();
@@ -228,12 +228,13 @@ class AttentionKernel {
     const auto use = [&](Value tile, Value stage) {
       b_.If(~IsEmpty(task, tile), [&] {
         const auto [key_tile, value_tile] = tiles_of(stage);
-        const Sums products(LaneOfWarp(b_), dtype_, kStripRows, keys_);
+        const Sums products(b_.LaneOfWarp(), dtype_, kStripRows, keys_);
         Multiply(UnitOf(tiling_.keys), products, {query_tile, warp * kStripRows}, {key_tile, zero});
         ScaleRows(sums, softmax.Update(products, tile * keys_));
         // Where registers allow, a tile is summed apart, so that the error grows slowly.
         const bool is_apart = !tiling_.values.is_narrow() && sums.columns() * SizeOf(dtype_) <= 512;
-        const Sums own = is_apart ? Sums(LaneOfWarp(b_), dtype_, kStripRows, sums.columns()) : sums;
+        const Sums own =
+            is_apart ? Sums(b_.LaneOfWarp(), dtype_, kStripRows, sums.columns()) : sums;
         AddValues(own, Weights(products), value_tile);
         if (is_apart) own.MoveInto(sums);
       });
@@ -251,7 +252,7 @@ class AttentionKernel {
   // A tile's scores are started together with the weighted sums of the tile before.
   void FoldTiles(const Task& task, Value first, Value warp, const Rings& rings, const Turns& turns,
                  const Tile& query_tile, const OnlineSoftmax& softmax, const Sums& sums) {
-    const Sums products(LaneOfWarp(b_), dtype_, kStripRows, keys_);
+    const Sums products(b_.LaneOfWarp(), dtype_, kStripRows, keys_);
     const auto start_scores = [&] {
       const Tile key_tile(tiling_.key_tile, shared_, rings.keys.AwaitNext());
       turns.Await();
@@ -346,7 +347,7 @@ class AttentionKernel {
       const Turns turns(b_, warp, tiling_.warps());
       for_each_task([&](const Task& task) {
         const OnlineSoftmax softmax(b_, scores_, task.batch, task.first_query + warp * kStripRows);
-        const Sums sums(LaneOfWarp(b_), dtype_, kStripRows, tiling_.value_tile.outer);
+        const Sums sums(b_.LaneOfWarp(), dtype_, kStripRows, tiling_.value_tile.outer);
         const Value first = SkipEmpty(task, task.begin);
         const Tile query_tile(tiling_.query_tile, shared_, rings.queries.AwaitNext());
         b_.If(

@@ -64,7 +64,7 @@ Ring::Claim Ring::ClaimNext(int bytes) const {
 Value Ring::AwaitNext() const { return Await(true); }
 
 void Ring::Release(int before, Value condition) const {
-  const Value lane = LaneOfWarp(b_);
+  const Value lane = b_.LaneOfWarp();
   const std::array operands{Barrier(turn_.Get() - (before + 1), false),
                             Both(condition, lane < cluster_), lane};
   b_.Assembly(Format("{{.reg .pred p; .reg .b32 remote; setp.ne.u32 p, %1, 0; {}}}",

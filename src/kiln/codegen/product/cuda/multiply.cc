@@ -96,7 +96,7 @@ void MultiplyScalars(const Sums& sums, std::span<const Value> left, const Tile& 
     for (int k = depth; k < depth + count; ++k) {
       const int holder = k % kFragmentColumns / 2;
       pairs.push_back(WarpShuffle(Pick(left[k / kFragmentColumns], {k % 2, 2 + k % 2}),
-                                  (LaneOfWarp(b) & ~3) + holder));
+                                  (b.LaneOfWarp() & ~3) + holder));
     }
     AddChunk(sums, {pairs}, {right, Int32(b, 0)}, Int32(b, 0), depth);
   }
@@ -107,7 +107,7 @@ void MultiplyScalars(const Sums& sums, std::span<const Value> left, const Tile& 
 void AddDoubles(const Sums& sums, const std::vector<std::vector<Value>>& rows, const Slice& right,
                 Value depth, int depth_plus) {
   ir::Builder& b = depth.builder();
-  const Value column = right.first + (LaneOfWarp(b) >> 2);
+  const Value column = right.first + (b.LaneOfWarp() >> 2);
   const std::string text =
       b.target().level >= 90
           ? "mma.sync.aligned.m16n8k4.row.col.f64.f64.f64.f64 {%0,%1,%2,%3}, {%4,%5}, {%6}, "
@@ -128,7 +128,7 @@ void AddDoubles(const Sums& sums, const std::vector<std::vector<Value>>& rows, c
 
 // A thread takes four neighbouring terms of each 16, which keeps its loads wide.
 void MultiplyDoubles(const Sums& sums, const Slice& left, const Slice& right) {
-  const Value own = (LaneOfWarp(left.first.builder()) & 3) * 4;
+  const Value own = (left.first.builder().LaneOfWarp() & 3) * 4;
   for (int depth = 0; depth < left.tile.depth; depth += 16) {
     for (const int plus : {depth, depth + 2}) {
       AddDoubles(sums, LoadStrips(sums, left, own, plus), right, own, plus);
@@ -140,7 +140,7 @@ void MultiplyDoubles(const Sums& sums, std::span<const Value> left, const Tile& 
   ir::Builder& b = right.start.builder();
   for (int i = 0; i < std::ssize(left); ++i) {
     AddDoubles(sums, {{Pick(left[i], {0, 2}), Pick(left[i], {1, 3})}}, {right, Int32(b, 0)},
-               (LaneOfWarp(b) & 3) * 2, i * kFragmentColumns);
+               (b.LaneOfWarp() & 3) * 2, i * kFragmentColumns);
   }
 }
 
@@ -149,7 +149,7 @@ void MultiplyDoubles(const Sums& sums, std::span<const Value> left, const Tile& 
 Value LoadMatrices(const Slice& slice, int outer_plus, int depth_plus, bool is_left) {
   ir::Builder& b = slice.first.builder();
   const Tile& tile = slice.tile;
-  const Value lane = LaneOfWarp(b);
+  const Value lane = b.LaneOfWarp();
   const Value fast = (lane >> 3) & 1;
   const Value slow = lane >> 4;
   const Value outer = slice.first + (is_left ? fast : slow) * 8;
@@ -245,7 +245,7 @@ Sums::Sums(Value thread, DType dtype, int rows, int columns)
 }
 
 Value PairedThread(ir::Builder& builder) {
-  const Value lane = LaneOfWarp(builder);
+  const Value lane = builder.LaneOfWarp();
   return (lane & 0b11001) | ((lane & 2) << 1) | ((lane & 4) >> 1);
 }
 

@@ -26,7 +26,7 @@ Value FoldRows(const Sums& sums, Value (*combine)(ir::Operand, ir::Operand)) {
 // Folds the four threads that share a row.
 Value FoldThreads(Value rows, Value (*combine)(ir::Operand, ir::Operand)) {
   for (const int bit : {1, 2}) {
-    rows = combine(rows, WarpShuffle(rows, LaneOfWarp(rows.builder()) ^ bit));
+    rows = combine(rows, WarpShuffle(rows, rows.builder().LaneOfWarp() ^ bit));
   }
   return rows;
 }
@@ -116,8 +116,8 @@ Scope OnlineSoftmax::BatchScope() const {
 
 void OnlineSoftmax::ChangePairs(const Sums& tile, Value first_key, const Change& change) const {
   const Product& shape = scores_.attention.scores;
-  const Value query = first_query_ + (LaneOfWarp(b_) >> 2);
-  const Value pair = (first_key >> 1) + (LaneOfWarp(b_) & 3);
+  const Value query = first_query_ + (b_.LaneOfWarp() >> 2);
+  const Value pair = (first_key >> 1) + (b_.LaneOfWarp() & 3);
   const bool is_ragged = shape.n.KnownFactor() % tile.columns() != 0;
   std::array rows{BatchScope(), BatchScope()};
   for (const int half : {0, 1}) {

@@ -80,8 +80,8 @@ void ResultWriter::WriteSlab(KernelBuilder& b, const Corner& corner,
   const std::vector<TermId> roots = RootsOf(maps_);
   const int across = slab_columns_ / lanes_;
   const int down = 32 / across;
-  const Value row = LaneOfWarp(b) / across;
-  const Value chunk = LaneOfWarp(b) % across;
+  const Value row = b.LaneOfWarp() / across;
+  const Value chunk = b.LaneOfWarp() % across;
   Scope columns(b, terms_, lanes_);
   columns.Bind(kBatchSlot, corner.batch);
   columns.Bind(kPartSlot, corner.part);

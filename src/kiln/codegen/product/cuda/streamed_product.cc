@@ -52,7 +52,7 @@ class StreamedProduct {
     const Extent tiles = plan_.CeilDiv(weights_.outer.extent, columns_);
     const Value batch = b_.Block() / Max(b_.Int(tiles, kI32), 1);
     const Value first = (b_.Block() - batch * b_.Int(tiles, kI32)) * columns_;
-    const Sums sums(LaneOfWarp(b_), kF32, columns_, rows_);
+    const Sums sums(b_.LaneOfWarp(), kF32, columns_, rows_);
     b_.For(b_.Thread() >> 5, b_.Int(steps_, kI32), warps_,
            [&](Value step) { AddStep(sums, batch, first, step); });
     Finish(sums, batch, first);
@@ -74,7 +74,7 @@ class StreamedProduct {
     std::deque<Line> lines;
     for (int plus = 0; plus < count; plus += 8) {
       const auto& [slot, extent] = factor.outer;
-      const Value line = first + (LaneOfWarp(b_) >> 2);
+      const Value line = first + (b_.LaneOfWarp() >> 2);
       Scope& scope = lines.emplace_back(Scope(b_, terms_, 1)).scope;
       scope.Bind(kBatchSlot, batch);
       if (extent.KnownFactor() % count == 0) {
@@ -82,7 +82,7 @@ class StreamedProduct {
       } else {
         scope.Bind(slot, Min(line + plus, b_.Int(extent, kI32) - 1));
       }
-      scope.Bind(kChunkSlot, step * kRunsPerStep + (LaneOfWarp(b_) & 3));
+      scope.Bind(kChunkSlot, step * kRunsPerStep + (b_.LaneOfWarp() & 3));
     }
     return lines;
   }
@@ -116,7 +116,7 @@ class StreamedProduct {
   void Finish(const Sums& sums, Value batch, Value first) {
     const int pitch = columns_ + 4;  // Spreads a fragment over the banks.
     const ir::MemoryId shares = b_.Shared(kF32, warps_ * rows_ * pitch);
-    const Value lane = LaneOfWarp(b_);
+    const Value lane = b_.LaneOfWarp();
     const Value own = ((b_.Thread() >> 5) * rows_ + (lane & 3) * 2) * pitch + (lane >> 2);
     for (int strip = 0; strip < sums.strips(); ++strip) {
       for (int fragment = 0; fragment < sums.fragments(); ++fragment) {

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "kiln/base/rounding.h"
 #include "kiln/codegen/ir/builder.h"
 
 // Shared memory, and the one layout that every product keeps its operands in.
@@ -10,11 +11,8 @@ using ir::Value;
 inline constexpr int kChunkBytes = 16;
 inline constexpr int kPanelBytes = 128;
 
-constexpr int64_t CeilDiv(int64_t a, int64_t b) { return (a + b - 1) / b; }
-constexpr int64_t RoundUp(int64_t a, int64_t multiple) { return CeilDiv(a, multiple) * multiple; }
-
 inline Value Int32(ir::Builder& b, int64_t number) { return b.Constant(kI32, number); }
-inline Value LaneOfWarp(ir::Builder& b) { return b.Thread() & 31; }
+
 // The shuffle shows the assembler that the whole warp has one value.
 inline Value WarpOfBlock(ir::Builder& b) { return WarpShuffle(b.Thread() >> 5, 0); }
 

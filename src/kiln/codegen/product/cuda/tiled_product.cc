@@ -85,7 +85,7 @@ class TiledProduct {
   }
 
   Sums NewSums() {
-    const Value thread = tiling_.unit == Unit::kScalar ? PairedThread(b_) : LaneOfWarp(b_);
+    const Value thread = tiling_.unit == Unit::kScalar ? PairedThread(b_) : b_.LaneOfWarp();
     return {thread, SumType(left_), tiling_.warp_rows, tiling_.warp_columns};
   }
 

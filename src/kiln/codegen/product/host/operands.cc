@@ -103,7 +103,7 @@ Prefetcher::Prefetcher(Launcher& launcher, TermId term) {
   Terms& terms = launcher.terms;
   const std::optional<TermId> load = MainLoad(launcher, term);
   // An index that is itself loaded would have to be in range.
-  if (!load || !terms.Find({&*load, 1}, TermKind::kClamp).empty()) return;
+  if (!load || terms.IsPicked(*load)) return;
   buffer_ = terms[*load].id;
   offset_ = terms.ValueOf(Rewriter(terms, {.axes = {{kLaneSlot, 0}}})(terms[*load].index));
 }

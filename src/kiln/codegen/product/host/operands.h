@@ -8,8 +8,6 @@
 // How the host's products read their operands.
 namespace kiln {
 
-inline constexpr int kLineBytes = 64;
-
 // If most of what the term reads is contiguous along the axis: how many neighbouring elements come
 // from one that is stored. That is 2 for 4-bit values in bytes, and otherwise mostly 1.
 std::optional<int> PhasesAlong(Launcher& launcher, TermId term, const SlotExtent& axis);

@@ -4,6 +4,7 @@
 #include <bit>
 #include <cmath>
 
+#include "kiln/base/rounding.h"
 #include "kiln/codegen/fusion/layout_rules.h"
 
 namespace kiln {
@@ -53,8 +54,8 @@ TileShape ChooseTile(const Target& target, DType dtype, const Extent& rows, cons
 
 int EvenTileRows(const Extent& rows, int most) {
   if (!rows.IsConstant()) return most;
-  const int64_t tiles = (rows.constant() + most - 1) / most;
-  return static_cast<int>((rows.constant() + tiles - 1) / tiles);
+  const int64_t tiles = CeilDiv(rows.constant(), most);
+  return static_cast<int>(CeilDiv(rows.constant(), tiles));
 }
 
 RegisterTile::RegisterTile(KernelBuilder& builder, DType dtype, const TileShape& shape)

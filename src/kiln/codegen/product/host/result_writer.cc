@@ -70,8 +70,7 @@ ResultWriter::ResultWriter(Launcher& launcher, const Epilogue& epilogue, const E
       // An index that is itself loaded would have to be in range.
       const TermId offset = terms_.ValueOf(access.offset);
       return access.needed && (terms_.AxesOf(offset) & AxisBit(kMSlot)) != 0 &&
-             !IsBelow(plan_.ElementsOf(access.buffer), kCachedElements) &&
-             terms_.Find({&offset, 1}, TermKind::kClamp).empty();
+             !IsBelow(plan_.ElementsOf(access.buffer), kCachedElements) && !terms_.IsPicked(offset);
     });
   }
   if (parts == 1) return;

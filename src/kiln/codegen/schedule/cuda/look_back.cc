@@ -3,6 +3,7 @@
 #include <bit>
 #include <utility>
 
+#include "kiln/base/rounding.h"
 #include "kiln/codegen/schedule/cuda/shared_tuples.h"
 #include "kiln/codegen/schedule/cuda/team.h"
 
@@ -61,7 +62,7 @@ Tuple LookBack::Await(KernelBuilder& b, Value slot, Value is_wanted) const {
 
 // A node's total is posted in the slot of its last part. A lane of the warp awaits each sibling.
 Tuple LookBack::EarlierSiblings(KernelBuilder& b, Value first_slot, Value part, Value level) const {
-  const Value lane = b.Thread() & (kWarpSize - 1);
+  const Value lane = b.LaneOfWarp();
   const Value shift = level * kDigitBits;
   const Value digit = (part >> shift) & (kWarpSize - 1);
   const Value last_part = (((part >> shift) - digit + lane + 1) << shift) - 1;
@@ -71,13 +72,12 @@ Tuple LookBack::EarlierSiblings(KernelBuilder& b, Value first_slot, Value part, 
 }
 
 Tuple LookBack::Before(KernelBuilder& b, Value row, Value part, const Tuple& total) const {
-  const int levels =
-      parts_.IsConstant()
-          ? (std::bit_width<uint64_t>(parts_.constant() - 1) + kDigitBits - 1) / kDigitBits
-          : kMostLevels;
+  const int levels = parts_.IsConstant()
+                         ? CeilDiv(std::bit_width<uint64_t>(parts_.constant() - 1), kDigitBits)
+                         : kMostLevels;
   const Value first_slot = Convert(row, kI64) * b.Int(parts_);
   const Value warp = b.Thread() >> 5;
-  const Value leads = Eq(b.Thread() & (kWarpSize - 1), 0);
+  const Value leads = Eq(b.LaneOfWarp(), 0);
   const SharedTuples earlier(total, levels);
   // One warp posts the largest node that this part ends, and so waits for nothing outside it.
   b.If(Eq(warp, levels), [&] {

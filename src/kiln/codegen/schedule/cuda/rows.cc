@@ -105,7 +105,7 @@ class RowSchedule {
       Scope scope = row.Nested();
       scope.BindChunk(part_ * chunks + Convert(rank_, part_.dtype()) * kChunksInALine, first);
       for (const TermId load : loads) {
-        if (!terms_.Find({&load, 1}, TermKind::kClamp).empty()) continue;
+        if (terms_.IsPicked(load)) continue;
         const int ahead = kBytesAhead / static_cast<int>(std::bit_ceil(loads.size()));
         scope.Prefetch(terms_[load].id, terms_[load].index,
                        kernel_.sweeps[0].reverse ? -ahead : ahead);

@@ -11,8 +11,6 @@ namespace {
 
 using ir::Value;
 
-Value LaneOfWarp(ir::Builder& b) { return b.Thread() & (kWarpSize - 1); }
-
 Tuple FromLane(const Tuple& values, Value lane) {
   return Map(values, [&](Value value) { return WarpShuffle(value, lane); });
 }
@@ -76,7 +74,7 @@ void Team::FoldWarps(std::span<SweepState::Total* const> totals) {
   const int per_warp = std::min(stride_, kWarpSize);
   const int count = size_ * per_warp / kWarpSize;
   const Value thread = b_.Thread();
-  const Value lane = LaneOfWarp(b_);
+  const Value lane = b_.LaneOfWarp();
   std::vector<SharedTuples> shared;
   for (const SweepState::Total* total : totals) {
     shared.emplace_back(total->values, block_threads_ / kWarpSize * per_warp);
@@ -141,7 +139,7 @@ Prefixes Team::Scan(const Stage& stage, const Tuple& values, bool is_in_loop, co
   };
   if (size_ == 1) return {carry.empty() ? own.each : Combine(monoid, carry, own.each), own.total};
   const int width = std::min(size_, kWarpSize);
-  const Value lane = LaneOfWarp(b_);
+  const Value lane = b_.LaneOfWarp();
   const Tuple identity = Identity(monoid, own.total);
   const Tuple inclusive = ScanInWarp(monoid, own.total, width);
   Tuple before =

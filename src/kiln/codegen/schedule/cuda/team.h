@@ -6,8 +6,6 @@
 
 namespace kiln {
 
-inline constexpr int kWarpSize = 32;
-
 // The threads that share one fold or scan: part of a warp, several warps, or a cluster of blocks.
 // Every thread of the block must reach each call, and every member gets the same bits.
 class Team {

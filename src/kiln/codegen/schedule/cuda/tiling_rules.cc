@@ -5,6 +5,7 @@
 #include <cmath>
 #include <set>
 
+#include "kiln/base/rounding.h"
 #include "kiln/codegen/fusion/layout_rules.h"
 #include "kiln/codegen/schedule/cuda/team.h"
 
@@ -18,14 +19,13 @@ constexpr int kLargestCluster = 8;
 constexpr int kStashBytesForABlock = 40 << 10;  // Of kBlockThreads.
 constexpr int kSharedBytesForFolds = 8 << 10;
 
-int CeilDiv(int64_t a, int64_t b) { return (a + b - 1) / b; }
 int CeilPow2(double x) {
   return std::bit_ceil(static_cast<uint64_t>(std::clamp(std::ceil(x), 1.0, 0x1p30)));
 }
 int FloorPow2(double x) {
   return std::bit_floor(static_cast<uint64_t>(std::clamp(x, 1.0, 0x1p30)));
 }
-int WholeWarps(int threads) { return CeilDiv(threads, kWarpSize) * kWarpSize; }
+
 double SizeOr(const Extent& extent, double guess) {
   return extent.IsConstant() ? Nominal(extent) : guess;
 }
@@ -119,7 +119,7 @@ RowTiling TilingRules::ForRows(int team) const {
 
   const int slack = tiling.shift == 0 || kernel_.layout.is_split ? 0 : lanes - 1;
   const int64_t vectors =
-      std::max(1, CeilDiv(std::min<int64_t>(length_.constant() + slack, 1 << 30), lanes));
+      std::max<int64_t>(1, CeilDiv(std::min<int64_t>(length_.constant() + slack, 1 << 30), lanes));
   const double rows = SizeOr(kernel_.rows() * kernel_.layout.parts, 0x1p30);
   const bool is_streamed = kernel_.sweeps.size() == 1 && !folds_rows_;
   if (is_streamed && vectors > kBlockThreads * tiling.batch && rows >= limits_.multiprocessors)
@@ -133,7 +133,8 @@ RowTiling TilingRules::ForRows(int team) const {
   const int threads = CeilDiv(vectors, batch);
   if ((threads > 512 || batch > 2 * MostBatch(lanes)) && !folds_rows_)
     return InRounds(tiling, vectors);
-  tiling.team = threads <= kWarpSize ? CeilPow2(threads) : std::min(WholeWarps(threads), 1024);
+  tiling.team =
+      threads <= kWarpSize ? CeilPow2(threads) : std::min(RoundUp(threads, kWarpSize), 1024);
   tiling.batch = CeilDiv(vectors, tiling.team);
   tiling.block_threads = tiling.team * std::max(1, kBlockThreads / 2 / tiling.team);
   if (folds_rows_ && tiling.block_threads <= 512) tiling.blocks_per_multiprocessor = 2;
@@ -166,7 +167,8 @@ RowTiling TilingRules::InRounds(RowTiling tiling, int64_t vectors) const {
 
   const int64_t rounds = CeilDiv(each_block, most_threads * tiling.batch);
   tiling.batch = CeilDiv(each_block, rounds * most_threads);
-  tiling.team = tiling.block_threads = WholeWarps(CeilDiv(each_block, rounds * tiling.batch));
+  tiling.team = tiling.block_threads =
+      RoundUp(CeilDiv(each_block, rounds * tiling.batch), kWarpSize);
   const int64_t stash_bytes = rounds * tiling.round_length() / tiling.cluster * repeated_bytes;
   tiling.stashes = rounds > 1 && AreSweepsAlike(kernel_) &&
                    stash_bytes + kSharedBytesForFolds <= limits_.shared_bytes_per_block;

@@ -112,7 +112,7 @@ class ColumnSchedule {
       // What comes next is the next visit's columns, or else later rows of the same column.
       Scope ahead = at(is_visit || IsBelow(run_, lanes_ + 1) ? step + kColumnsPerVisit : step);
       for (const TermId id : terms_.Find(roots, TermKind::kLoad)) {
-        const bool is_direct = terms_.Find({&id, 1}, TermKind::kClamp).empty();
+        const bool is_direct = !terms_.IsPicked(id);
         if (is_direct && prefetched_.contains(terms_[id].id))
           ahead.Prefetch(terms_[id].id, terms_[id].index, is_visit ? 0 : kStreamBytesAhead);
       }

@@ -67,8 +67,7 @@ class TransposeSchedule {
     KernelBuilder& b = tile.builder();
     const TermId read = code_.reads[number];
     const bool is_ragged = shape_.write_length.KnownFactor() % lanes_ != 0;
-    const bool prefetches =
-        streaming_.IsWorthPrefetching() && terms_.Find({&read, 1}, TermKind::kClamp).empty();
+    const bool prefetches = streaming_.IsWorthPrefetching() && !terms_.IsPicked(read);
     b.For(begin.write, end.write, lanes_, [&](Value write) {
       ForChunks(tile, shape_.read_length, Chunks(begin.read), Chunks(end.read),
                 [&](Scope& scope, Value chunk) {
@@ -113,8 +112,7 @@ class TransposeSchedule {
                   ahead.Bind(Transposition::kReadSlot, read, 4);
                   ahead.BindChunk(chunk);
                   for (const TermId load : terms_.Find(roots, TermKind::kLoad)) {
-                    if (streaming_.IsWorthPrefetching() &&
-                        terms_.Find({&load, 1}, TermKind::kClamp).empty()) {
+                    if (streaming_.IsWorthPrefetching() && !terms_.IsPicked(load)) {
                       ahead.Prefetch(terms_[load].id, terms_[load].index, 0);
                     }
                   }

@@ -378,7 +378,7 @@ class InGlobalMemory {
     });
     for (int i = 0; scatter_.SumsFloats() && i < kBounds; ++i) {
       const Value bound = FoldInWarp(Monoid::kMax, {bounds[i].Get()}, 1, kWarpSize)[0];
-      b.If(Eq(LaneInWarp(b), 0) & (bound > b.Load(survey, i)), [&] {
+      b.If(Eq(b.LaneOfWarp(), 0) & (bound > b.Load(survey, i)), [&] {
         b.Assembly("red.global.max.s32 [%0], %1;", {}, std::array{b.Address(survey, i), bound});
       });
     }

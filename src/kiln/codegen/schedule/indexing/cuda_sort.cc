@@ -1,6 +1,7 @@
 #include <algorithm>
 #include <bit>
 
+#include "kiln/base/rounding.h"
 #include "kiln/codegen/fusion/layout_rules.h"
 #include "kiln/codegen/schedule/indexing/digit_counts.h"
 #include "kiln/codegen/schedule/indexing/sorting.h"
@@ -54,7 +55,7 @@ class Tile {
   Tile(KernelBuilder& b, const Sorting& sorting, TileShape shape, Value count)
       : b_(b), sorting_(sorting), shape_(shape), count_(count) {}
 
-  Value Place(int item) const { return WarpStart() + LaneInWarp(b_) + item * kWarpSize; }
+  Value Place(int item) const { return WarpStart() + b_.LaneOfWarp() + item * kWarpSize; }
   Value Exists(int item) const { return Place(item) < count_; }
   Value Key(int item) const { return keys_[item].Get(); }
   Value Position(int item) const { return positions_[item].Get(); }
@@ -299,7 +300,7 @@ TileShape LargestTile(const Target& target, DType key_type) {
 
 TileShape TileHolding(int64_t length) {
   const int threads = std::max<int>(std::bit_ceil<uint64_t>(length) / kMostItems, kWarpSize);
-  return {threads, static_cast<int>((length + threads - 1) / threads)};
+  return {threads, static_cast<int>(CeilDiv(length, threads))};
 }
 
 }  // namespace

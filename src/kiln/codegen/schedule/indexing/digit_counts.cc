@@ -47,7 +47,7 @@ Value Ballot(Value predicate) {
 Value CountLanes(Value ballot) { return Convert(Unary(ir::Opcode::kPopcount, ballot), kI32); }
 
 Value CountLanesBefore(Value ballot) {
-  return CountLanes(ballot & ((1 << Convert(LaneInWarp(ballot.builder()), kU32)) - 1));
+  return CountLanes(ballot & ((1 << Convert(ballot.builder().LaneOfWarp(), kU32)) - 1));
 }
 
 Prefixes SumEarlier(Value values, int threads) {
@@ -101,7 +101,7 @@ Value DigitCounts::Take(Value digit, Value active) const {
   const Value peers = KeepEqual(active ? Ballot(active) : ~Zero(b_, kU32), digit);
   const Value leader = kWarpSize - 1 - Convert(Unary(ir::Opcode::kClz, peers), kI32);
   const ir::Variable first = b_.Var(Zero(b_, kI32));
-  b_.If(Eq(LaneInWarp(b_), leader),
+  b_.If(Eq(b_.LaneOfWarp(), leader),
         [&] { first.Set(b_.AtomicAdd(counts_, SlotOf(digit), CountLanes(peers))); });
   return WarpShuffle(first.Get(), leader) + CountLanesBefore(peers);
 }

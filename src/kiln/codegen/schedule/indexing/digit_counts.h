@@ -5,7 +5,6 @@
 
 namespace kiln {
 
-inline ir::Value LaneInWarp(ir::Builder& b) { return b.Thread() & (kWarpSize - 1); }
 inline ir::Value WarpInBlock(ir::Builder& b) { return b.Thread() / kWarpSize; }
 // A u32 with a bit for each lane of the warp in which the predicate holds.
 ir::Value Ballot(ir::Value predicate);

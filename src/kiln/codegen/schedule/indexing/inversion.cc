@@ -132,9 +132,9 @@ class TileInversion {
         const Value at = number * kDigits + (lowest >> b.Int(shift_, kI32));
         const Value first = b.Load(b.Bind(firsts_), at);
         const Value last = b.Load(b.Bind(firsts_), at + 1);
-        below.Set(below.Get() + Select(Eq(LaneInWarp(b), 0), first, 0));
+        below.Set(below.Get() + Select(Eq(b.LaneOfWarp(), 0), first, 0));
         b.For(first, last, kWarpSize, [&](Value done) {
-          const Value place = done + LaneInWarp(b);
+          const Value place = done + b.LaneOfWarp();
           const Value entry = b.Load(b.Bind(entries_), number * kTile + Min(place, last - 1));
           body(Select(place < last, (entry >> kTileBits) - lowest, kDigits),
                tile * kTile + (entry & (kTile - 1)));

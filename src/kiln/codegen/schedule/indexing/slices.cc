@@ -120,7 +120,7 @@ class SliceTile {
     const MemoryId shared = b_.Shared(scatter_.dtype, int64_t{warps} * vectors * kWarpSize * lanes);
     const ir::Access access{.alignment = lanes * SizeOf(scatter_.dtype)};
     const auto at = [&](Value warp, int vector) {
-      return ((warp * vectors + vector) * kWarpSize + LaneInWarp(b_)) * lanes;
+      return ((warp * vectors + vector) * kWarpSize + b_.LaneOfWarp()) * lanes;
     };
     for (int i = 0; i < vectors; ++i) {
       b_.Store(shared, at(WarpInBlock(b_), i), totals_[i].Get(), access);
@@ -340,7 +340,7 @@ class CudaSlices {
         const Value row = number / b.Int(tiles_, dtype);
         const Value outer = scatter_.outer == 1 ? Zero(b, dtype) : row / b.Int(count, dtype);
         const Value chunk = (number - row * b.Int(tiles_, dtype)) * (kWarpSize * tiling_.vectors) +
-                            Convert(LaneInWarp(b), dtype);
+                            Convert(b.LaneOfWarp(), dtype);
         const bool is_ragged =
             scatter_.inner.KnownFactor() % (kWarpSize * tiling_.lanes * tiling_.vectors) != 0;
         Warp warp{outer, Convert(row - outer * b.Int(count, dtype), kI32)};
@@ -368,7 +368,7 @@ class CudaSlices {
     const Value length = b.Int(scatter_.length, kI32);
     const Variable count = b.Var(Zero(b, kI32));
     b.For(0, length, kWarpSize * kBatch, [&](Value first) {
-      const auto update = [&](int i) { return first + LaneInWarp(b) + i * kWarpSize; };
+      const auto update = [&](int i) { return first + b.LaneOfWarp() + i * kWarpSize; };
       std::vector<Value> updates(kBatch);
       for (int i = 0; i < kBatch; ++i) updates[i] = Min(update(i), length - 1);
       const std::vector<Tuple> destinations =
