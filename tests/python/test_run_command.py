@@ -2,6 +2,7 @@
 
 import io
 import json
+import os
 import subprocess
 
 import ml_dtypes
@@ -85,3 +86,20 @@ def test_a_scalar_may_begin_with_a_minus(run, tmp_path, scalar):
     done = run("f32", saved(CUBE), "--scalar", scalar, formula=lambda g, x: x + g.scalar(0))
     assert done.stderr == ""
     np.testing.assert_array_equal(np.load(tmp_path / "out/y.npy"), CUBE + np.float32(scalar))
+
+
+@pytest.mark.skipif("FAKE_DRIVERS" not in os.environ, reason="CTest names the fake drivers")
+@pytest.mark.parametrize(
+    ("driver", "failing_call", "message"),
+    [
+        ("too_old_driver", "", "update it to version 525 or later"),
+        ("old_driver", "cuInit", "cannot start CUDA: driver mismatch; check nvidia-smi"),
+        ("old_driver", "cuModuleLoadData", "driver for CUDA 12.2) cannot run code for cuda:sm_90"),
+    ],
+)
+def test_an_old_driver_is_named(run, monkeypatch, driver, failing_call, message):
+    monkeypatch.setenv("LD_LIBRARY_PATH", os.path.join(os.environ["FAKE_DRIVERS"], driver))
+    monkeypatch.setenv("OLD_DRIVER_FAILS", failing_call)
+    result = run("f32", saved(CUBE), "--target", "cuda")
+    assert result.returncode > 0
+    assert message in result.stderr

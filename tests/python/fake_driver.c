@@ -1,0 +1,67 @@
+// A libcuda.so.1 that shows one H100, and fails as an old driver does. OLD_DRIVER_FAILS names the
+// call that fails. With TOO_OLD it also lacks a function, as a driver from before CUDA 12 does.
+
+#include <stdint.h>
+#include <stdlib.h>
+#include <string.h>
+
+enum { kNoBinaryForGpu = 209, kSystemDriverMismatch = 803 };
+enum { kCapabilityMajor = 75 };
+
+static int Outcome(const char* call, int error) {
+  const char* failing = getenv("OLD_DRIVER_FAILS");
+  return failing != NULL && strcmp(failing, call) == 0 ? error : 0;
+}
+
+static int Give(int* result, int value) {
+  *result = value;
+  return 0;
+}
+
+// NOLINTBEGIN(readability-identifier-naming)
+int cuInit(void) { return Outcome("cuInit", kSystemDriverMismatch); }
+int cuModuleLoadData(void) { return Outcome("cuModuleLoadData", kNoBinaryForGpu); }
+int cuDriverGetVersion(int* version) { return Give(version, 12020); }
+int cuDeviceGetCount(int* count) { return Give(count, 1); }
+int cuDeviceGetAttribute(int* value, int which) {
+  return Give(value, which == kCapabilityMajor ? 9 : 0);
+}
+
+int cuMemAlloc_v2(uint64_t* address) {
+  *address = 1 << 20;  // Nothing is ever copied there.
+  return 0;
+}
+
+int cuGetErrorString(int error, const char** text) {
+  *text = error == kNoBinaryForGpu ? "no kernel image is available" : "driver mismatch";
+  return 0;
+}
+
+#define SUCCEEDS(name) \
+  int name(void) { return 0; }
+SUCCEEDS(cuCtxGetCurrent)
+SUCCEEDS(cuCtxPopCurrent_v2)
+SUCCEEDS(cuCtxPushCurrent_v2)
+SUCCEEDS(cuCtxSynchronize)
+SUCCEEDS(cuDeviceGet)
+SUCCEEDS(cuDevicePrimaryCtxRetain)
+SUCCEEDS(cuFuncSetAttribute)
+SUCCEEDS(cuLaunchKernel)
+SUCCEEDS(cuMemAllocFromPoolAsync)
+SUCCEEDS(cuMemFree_v2)
+SUCCEEDS(cuMemFreeAsync)
+SUCCEEDS(cuMemHostAlloc)
+SUCCEEDS(cuMemPoolCreate)
+SUCCEEDS(cuMemPoolSetAttribute)
+SUCCEEDS(cuMemcpy)
+SUCCEEDS(cuMemcpyAsync)
+SUCCEEDS(cuMemsetD8Async)
+SUCCEEDS(cuModuleGetFunction)
+SUCCEEDS(cuModuleUnload)
+SUCCEEDS(cuStreamIsCapturing)
+SUCCEEDS(cuStreamSynchronize)
+SUCCEEDS(cuThreadExchangeStreamCaptureMode)
+#ifndef TOO_OLD
+SUCCEEDS(cuTensorMapEncodeTiled)
+#endif
+// NOLINTEND(readability-identifier-naming)
