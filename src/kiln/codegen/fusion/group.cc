@@ -15,6 +15,9 @@ constexpr size_t kMostMembers = 32;
 // Below this, a launch costs more than a poor access pattern.
 constexpr int64_t kSmallElements = 16384;
 
+// With lanes across the rows, a longer sweep may need splitting to keep the machine busy.
+constexpr int64_t kLongestAcrossRows = 512;
+
 }  // namespace
 
 Group::Group(Terms& terms, PlanBuilder& plan, const Stage& seed, bool finishes)
@@ -87,7 +90,8 @@ bool Group::SuitsLayout(const Stage& original, const Stage& bound, bool finishes
   const Extent& length = bound.shape[kColumnSlot];
   if (length != columns_.value_or(1)) {
     // A slice or a padded copy of the row may have a sweep of its own, if one task can afford it.
-    const bool is_affordable = columns_ && (finishes || IsBelow(length, kSmallElements + 1) ||
+    const int64_t longest = layout_.across_rows ? kLongestAcrossRows : kSmallElements;
+    const bool is_affordable = columns_ && (finishes || IsBelow(length, longest + 1) ||
                                             (*columns_ * 2 + 64 - length).IsNonNegative());
     if (layout_.is_split || !is_affordable || FoldsRows(bound)) return false;
   }

@@ -66,6 +66,20 @@ int ScatteredBytes(const Terms& terms, const PlanBuilder& plan, const Stage& sta
   return bytes;
 }
 
+bool FoldsWindows(const Terms& terms, const Stage& stage, const Extent& length) {
+  constexpr int64_t kLargestWindow = 64;
+  constexpr int64_t kLargestStep = 8;
+  if (stage.kind != Stage::Kind::kFold || !IsBelow(length, kLargestWindow + 1)) return false;
+  return std::ranges::any_of(terms.Find(stage.values, TermKind::kLoad), [&](TermId load) {
+    const auto moves_below = [&](int slot, int64_t limit) {
+      const std::optional<Extent> stride = StrideAlong(terms, terms[load].index, slot);
+      return stride && IsBelow(*stride, std::min(limit, kLargestStep + 1)) &&
+             stride->constant() > 0;
+    };
+    return moves_below(kRowSlot, length.constant()) && moves_below(kColumnSlot, kLargestWindow);
+  });
+}
+
 Layout ChooseLayout(const Terms& terms, PlanBuilder& plan, const Stage& stage, bool may_split) {
   if (stage.kind == Stage::Kind::kRecurrence) return {.across_rows = true};
   const AxisSet both = AxisBit(kRowSlot) | AxisBit(kColumnSlot);
@@ -73,7 +87,10 @@ Layout ChooseLayout(const Terms& terms, PlanBuilder& plan, const Stage& stage, b
   const int across = ScatteredBytes(terms, plan, stage, both, kRowSlot);
   const bool is_short = IsBelow(stage.shape[kColumnSlot], 9) && stage.shape[kRowSlot] != 1;
 
-  Layout layout{.across_rows = across < along || (across == along && is_short)};
+  const bool slides =
+      !IsBelow(stage.shape[kRowSlot], 64) && FoldsWindows(terms, stage, stage.shape[kColumnSlot]);
+
+  Layout layout{.across_rows = across < along || (across == along && is_short) || slides};
   if (!may_split) return layout;
   const std::optional<Extent> length =
       layout.across_rows ? SplitAcrossRows(plan, stage) : SplitAlongColumns(plan.target(), stage);

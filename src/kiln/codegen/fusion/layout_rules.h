@@ -10,6 +10,9 @@ namespace kiln {
 // For a fold or scan of shape {rows, columns}.
 Layout ChooseLayout(const Terms& terms, PlanBuilder& plan, const Stage& stage, bool may_split);
 
+// Whether a stage folds small windows that overlap or nearly so, as pooling and filters do.
+bool FoldsWindows(const Terms& terms, const Stage& stage, const Extent& length);
+
 // How many parts cover the columns. Rows that start out of line get room to be shifted.
 Extent PartsAlong(PlanBuilder& plan, const Extent& rows, const Extent& columns,
                   const Extent& part_length);

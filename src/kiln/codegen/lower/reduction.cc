@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "kiln/base/error.h"
+#include "kiln/codegen/fusion/layout_rules.h"
 #include "kiln/codegen/lower/lowering.h"
 
 namespace kiln {
@@ -68,11 +69,15 @@ Extent CountAlong(const Shape& shape, AxisSet axes) {
 }
 
 // Whether a second fold over these axes would cost another trip to memory, or round of a cluster.
-bool IsLongFold(const Lowering& lowering, const Shape& shape, AxisSet axes) {
+bool IsLongFold(const Lowering& lowering, const Tensor& x, AxisSet axes) {
   const bool is_cuda = lowering.plan.target().is_cuda();
-  const bool is_innermost = std::bit_width(axes) == std::ssize(shape);
+  const int last = static_cast<int>(x.shape.size()) - 1;
+  // The last axis of a transposed tensor is not the innermost in memory.
+  const bool is_innermost = std::bit_width(axes) == last + 1 &&
+                            ScatteredBytes(lowering.terms, lowering.plan, {.values = x.parts},
+                                           lowering.AxesOf(x.parts), last) == 0;
   const int64_t longest_short = is_innermost ? (is_cuda ? 16384 : 65535) : 512;
-  const std::optional<int64_t> count = CountAlong(shape, axes).AsConstant();
+  const std::optional<int64_t> count = CountAlong(x.shape, axes).AsConstant();
   return count ? *count > longest_short : is_cuda || !is_innermost;
 }
 
@@ -89,7 +94,7 @@ Exponentials Exponentiate(Lowering& lowering, const Tensor& x, AxisSet axes) {
     return {centred, terms.Make({TermKind::kSoftExp, terms[centred].dtype, {}, 0, {centred}})};
   };
   // The host would rather read a row once more than take each exponential twice.
-  if (!lowering.plan.target().is_cuda() || !IsLongFold(lowering, x.shape, axes)) {
+  if (!lowering.plan.target().is_cuda() || !IsLongFold(lowering, x, axes)) {
     Exponentials result = around(FoldOne(lowering, x.shape, axes, Monoid::kMax, x.term()));
     result.sum = FoldOne(lowering, x.shape, axes, Monoid::kAdd, result.each);
     return result;
@@ -143,7 +148,7 @@ std::optional<TermId> MatchVariance(Lowering& lowering, const Tensor& square, Ax
 TermId Sum(Lowering& lowering, const Tensor& x, AxisSet axes) {
   Terms& terms = lowering.terms;
   const std::optional<TermId> sample = MatchVariance(lowering, x, axes);
-  if (!sample || !IsLongFold(lowering, x.shape, axes)) {
+  if (!sample || !IsLongFold(lowering, x, axes)) {
     return FoldOne(lowering, x.shape, axes, Monoid::kAdd, x.term());
   }
   // This needs no mean, so it shares the mean's pass. Adding -0 is free.

@@ -45,6 +45,18 @@ FusedKernel MergeHalves(Terms& terms, const FusedKernel& maps) {
   return Conditions(terms, merged.row_stages) == 0 ? merged : maps;
 }
 
+bool CopiesPickedRows(Terms& terms, const FusedKernel& maps) {
+  constexpr int kLargestCost = 40;
+  const int last = static_cast<int>(maps.row_shape.size()) - 1;
+  if (last < 1 || IsBelow(maps.row_shape.back(), 3)) return false;
+  const std::vector<TermId> roots = RootsOf(At(terms, maps, terms.Axes(maps.row_shape)));
+  return terms.Cost(roots, AxisBit(last)) <= kLargestCost &&
+         std::ranges::any_of(terms.Find(roots, TermKind::kLoad), [&](TermId load) {
+           const std::optional<Extent> stride = StrideAlong(terms, terms[load].index, last);
+           return terms.IsPicked(load) && (stride == 1 || stride == 2);
+         });
+}
+
 FusedKernel UnrollLastAxis(Terms& terms, const FusedKernel& maps) {
   if (maps.row_shape.size() < 2) return maps;
   const Extent& length = maps.row_shape.back();

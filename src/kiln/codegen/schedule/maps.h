@@ -13,6 +13,9 @@ namespace kiln {
 // of halves, does both halves at once: the choice disappears and they share their loads.
 FusedKernel MergeHalves(Terms& terms, const FusedKernel& maps);
 
+// Whether the maps do little but copy rows that an index picks.
+bool CopiesPickedRows(Terms& terms, const FusedKernel& maps);
+
 // Writes out each element of a very short last axis, so that lanes can lie along the axis before
 // it.
 FusedKernel UnrollLastAxis(Terms& terms, const FusedKernel& maps);

@@ -22,6 +22,13 @@ struct PendingStore {
   ir::Value value;
 };
 
+// An offset as start + stride * lane, if it is that simple.
+struct LaneWalk {
+  Index start;
+  int64_t stride = 0;
+};
+std::optional<LaneWalk> WalkOfLanes(const Terms& terms, const Index& offset);
+
 // Turns terms into instructions at one point of a loop nest, each at most once. A term that varies
 // along the lane axis gives a vector, and any other a scalar.
 class Scope {
@@ -70,7 +77,7 @@ class Scope {
   struct Run {  // Adjacent vectors, loaded for accesses with a small stride.
     BufferId buffer;
     Index start;
-    TermId guard;
+    ir::Value mask;
     std::vector<ir::Value> vectors;
   };
 
@@ -87,10 +94,13 @@ class Scope {
   ir::Value Offset(const Index& index);
   ir::Value MaskFor(const Index& offset, TermId guard);
   ir::Access Contiguous(BufferId buffer, const Index& start, ir::Value mask) const;
-  std::optional<ir::Value> LoadStrided(BufferId buffer, const Index& offset, TermId guard);
+  std::optional<ir::Value> LoadWalk(BufferId buffer, const LaneWalk& walk, ir::Value mask);
+  ir::Value LoadStream(BufferId buffer, const LaneWalk& walk, ir::Value mask);
+  ir::Value LoadSpan(BufferId buffer, const LaneWalk& walk, ir::Value mask);
   bool WriteInterleaved(std::span<const PendingStore> stores, ir::Value streams);
   void WriteOne(const PendingStore& pending, ir::Value streams);
-  void WriteContiguous(BufferId buffer, const Index& start, ir::Value value, ir::Value streams);
+  void WriteContiguous(BufferId buffer, const Index& start, ir::Value value, ir::Value mask,
+                       ir::Value streams);
 
   KernelBuilder* builder_;
   const Terms* terms_;
@@ -105,12 +115,5 @@ class Scope {
   std::vector<Run> runs_;
   std::map<std::pair<Op, std::vector<TermId>>, ir::ComplexValue> complex_;
 };
-
-// An offset as start + stride * lane, if it is that simple.
-struct LaneWalk {
-  Index start;
-  int64_t stride = 0;
-};
-std::optional<LaneWalk> WalkOfLanes(const Terms& terms, const Index& offset);
 
 }  // namespace kiln

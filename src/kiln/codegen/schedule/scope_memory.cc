@@ -13,6 +13,8 @@ using ir::Value;
 
 // Up to this stride, whole vectors and shuffles beat a gather.
 constexpr int64_t kLargestShuffledStride = 8;
+// On the host, this many do where each stream is likely to be wanted.
+constexpr int64_t kMostHostStreams = 16;
 
 Value Reversed(Value value) {
   if (!value || value.lanes() == 1) return value;
@@ -21,12 +23,21 @@ Value Reversed(Value value) {
   return ir::Shuffle({&value, 1}, lanes);
 }
 
-// Which of `stride` interleaved streams a walk reads, if that is known.
-std::optional<int64_t> StreamOf(const LaneWalk& walk) {
-  if (walk.stride < 2 || walk.stride > kLargestShuffledStride) return std::nullopt;
-  const int64_t stream = (walk.start.constant.constant() % walk.stride + walk.stride) % walk.stride;
-  return (walk.start - stream).KnownFactor() % walk.stride == 0 ? std::optional(stream)
-                                                                : std::nullopt;
+// The mask for a vector of adjacent elements from `first` on, where a lane owns `stride` of them.
+// With `skips_gaps` it touches only the first of each lane's.
+Value Stretched(Value mask, int64_t first, int64_t stride, bool skips_gaps = false) {
+  if (!mask || mask.lanes() == 1) return mask;
+  std::vector<int> lanes(mask.lanes());
+  for (int lane = 0; lane < mask.lanes(); ++lane) {
+    const bool is_gap = skips_gaps && (first + lane) % stride != 0;
+    lanes[lane] = is_gap ? mask.lanes() : (first + lane) / stride;
+  }
+  return ir::Shuffle(std::array{mask, mask.builder().Bits({kBool, mask.lanes()}, 0)}, lanes);
+}
+
+// Which of `stride` interleaved streams a walk reads, if its start's other parts are multiples.
+int64_t StreamOf(const LaneWalk& walk) {
+  return (walk.start.constant.constant() % walk.stride + walk.stride) % walk.stride;
 }
 
 }  // namespace
@@ -82,49 +93,82 @@ Value Scope::Load(BufferId buffer, const Index& offset, TermId guard) {
   const ir::MemoryId memory = builder_->Bind(buffer);
   const Value mask = MaskFor(offset, guard);
   const std::optional<LaneWalk> walk = WalkOfLanes(*terms_, offset);
-  if (walk && std::abs(walk->stride) == 1) {
-    const auto orient = [&](Value value) { return walk->stride < 0 ? Reversed(value) : value; };
-    const Index start = walk->stride < 0 ? walk->start - (lanes_ - 1) : walk->start;
-    return orient(
-        builder_->Load(memory, Offset(start), lanes_, Contiguous(buffer, start, orient(mask))));
+  if (walk && walk->stride > 0) {
+    if (const std::optional<Value> value = LoadWalk(buffer, *walk, mask)) return *value;
+  } else if (walk && walk->stride < 0) {
+    const LaneWalk forwards{walk->start + walk->stride * (lanes_ - 1), -walk->stride};
+    if (const auto value = LoadWalk(buffer, forwards, Reversed(mask))) return Reversed(*value);
   }
-  if (const std::optional<Value> strided = LoadStrided(buffer, offset, guard)) return *strided;
   return builder_->Load(memory, Offset(offset), 1, {.mask = mask});
 }
 
-std::optional<Value> Scope::LoadStrided(BufferId buffer, const Index& offset, TermId guard) {
+// Nothing if a gather is better.
+std::optional<Value> Scope::LoadWalk(BufferId buffer, const LaneWalk& walk, Value mask) {
   const PlanBuilder& plan = builder_->plan();
-  const std::optional<LaneWalk> walk = WalkOfLanes(*terms_, offset);
-  const std::optional<int64_t> stream = walk ? StreamOf(*walk) : std::nullopt;
-  const Value mask = MaskFor(offset, guard);
-  // The other streams' elements are read too, so they must exist.
-  if (!stream || (mask && mask.lanes() > 1) || !plan.IsDense(buffer) ||
-      plan.ElementsOf(buffer).KnownFactor() % walk->stride != 0) {
-    return std::nullopt;
+  if (walk.stride == 1) {
+    return builder_->Load(builder_->Bind(buffer), Offset(walk.start), lanes_,
+                          Contiguous(buffer, walk.start, mask));
   }
-  const Index start = walk->start - *stream;
+  const bool is_cuda = plan.target().is_cuda();
+  if (is_cuda && mask && mask.lanes() > 1) return std::nullopt;
+  // The other streams' elements are read too, so they must exist.
+  const bool has_streams = (walk.start - StreamOf(walk)).KnownFactor() % walk.stride == 0 &&
+                           plan.IsDense(buffer) &&
+                           plan.ElementsOf(buffer).KnownFactor() % walk.stride == 0;
+  if (has_streams && walk.stride <= (is_cuda ? kLargestShuffledStride : kMostHostStreams)) {
+    return LoadStream(buffer, walk, mask);
+  }
+  if (is_cuda || walk.stride > kLargestShuffledStride) return std::nullopt;
+  return LoadSpan(buffer, walk, mask);
+}
+
+// Shares its vectors with the loads of the other streams.
+Value Scope::LoadStream(BufferId buffer, const LaneWalk& walk, Value mask) {
+  const int64_t stream = StreamOf(walk);
+  const Index start = walk.start - stream;
   auto run = std::ranges::find_if(runs_, [&](const Run& known) {
-    return known.buffer == buffer && known.start == start && known.guard == guard &&
-           std::ssize(known.vectors) == walk->stride;
+    return known.buffer == buffer && known.start == start && known.mask.id() == mask.id() &&
+           std::ssize(known.vectors) == walk.stride;
   });
   if (run == runs_.end()) {
-    run = runs_.insert(run, {buffer, start, guard});
-    for (int64_t i = 0; i < walk->stride; ++i) {
+    run = runs_.insert(run, {buffer, start, mask});
+    for (int64_t i = 0; i < walk.stride; ++i) {
       const Index at = start + i * lanes_;
       run->vectors.push_back(
-          builder_->Load(builder_->Bind(buffer), Offset(at), lanes_, Contiguous(buffer, at, mask)));
+          builder_->Load(builder_->Bind(buffer), Offset(at), lanes_,
+                         Contiguous(buffer, at, Stretched(mask, i * lanes_, walk.stride))));
     }
   }
   std::vector<int> lanes(lanes_);
-  for (int lane = 0; lane < lanes_; ++lane) lanes[lane] = *stream + lane * walk->stride;
+  for (int lane = 0; lane < lanes_; ++lane) lanes[lane] = stream + lane * walk.stride;
   return Shuffle(run->vectors, lanes);
 }
 
-void Scope::WriteContiguous(BufferId buffer, const Index& start, Value value, Value streams) {
+// Loads no further than the last lane's element, so the last vector overlaps the one before it.
+Value Scope::LoadSpan(BufferId buffer, const LaneWalk& walk, Value mask) {
+  const int64_t span = (lanes_ - 1) * walk.stride + 1;
+  std::vector<Value> vectors;
+  for (int64_t next = 0; next < span; next += lanes_) {
+    const int64_t first = std::min(next, span - lanes_);
+    vectors.push_back(
+        builder_->Load(builder_->Bind(buffer), Offset(walk.start + first), lanes_,
+                       {.mask = Stretched(mask, first, walk.stride, /*skips_gaps=*/true)}));
+  }
+  const int64_t overlap = RoundUp(span, lanes_) - span;
+  std::vector<int> lanes(lanes_);
+  for (int lane = 0; lane < lanes_; ++lane) {
+    const int64_t element = lane * walk.stride;
+    lanes[lane] = element < span + overlap - lanes_ ? element : element + overlap;
+  }
+  return Shuffle(vectors, lanes);
+}
+
+void Scope::WriteContiguous(BufferId buffer, const Index& start, Value value, Value mask,
+                            Value streams) {
   KernelBuilder& b = *builder_;
   const ir::MemoryId memory = b.Bind(buffer);
   const Value offset = Offset(start);
-  const ir::Access access = Contiguous(buffer, start, Mask());
+  const ir::Access access = Contiguous(buffer, start, mask);
   const auto store = [&] { b.Store(memory, offset, value, access); };
   const int bytes = std::min(value.lanes() * SizeOf(value.dtype()), b.target().vector_bytes());
   if (!streams || access.mask || bytes < 16) return store();
@@ -139,7 +183,8 @@ void Scope::WriteContiguous(BufferId buffer, const Index& start, Value value, Va
 bool Scope::WriteInterleaved(std::span<const PendingStore> stores, Value streams) {
   const int count = stores.size();
   const std::optional<LaneWalk> first = WalkOfLanes(*terms_, stores[0].store.offset);
-  if (!first || first->stride != count || count == 1 || lane_mask_) return false;
+  if (!first || first->stride != count || count == 1) return false;
+  if (lane_mask_ && builder_->target().is_cuda()) return false;
   std::vector<Value> sources;
   for (int i = 0; i < count; ++i) {
     if (stores[i].store.offset != stores[0].store.offset + i) return false;
@@ -152,7 +197,7 @@ bool Scope::WriteInterleaved(std::span<const PendingStore> stores, Value streams
       lanes[lane] = element % count * lanes_ + element / count;
     }
     WriteContiguous(stores[0].store.buffer, first->start + i * lanes_, Shuffle(sources, lanes),
-                    streams);
+                    Stretched(Mask(), i * lanes_, count), streams);
   }
   return true;
 }
@@ -161,7 +206,7 @@ void Scope::WriteOne(const PendingStore& pending, Value streams) {
   const auto& [buffer, offset, needed] = pending.store;
   const std::optional<LaneWalk> walk = WalkOfLanes(*terms_, offset);
   if (walk && walk->stride == 1) {
-    return WriteContiguous(buffer, walk->start, Splat(pending.value, lanes_), streams);
+    return WriteContiguous(buffer, walk->start, Splat(pending.value, lanes_), Mask(), streams);
   }
   const Value position = Offset(offset);
   const Value value =
@@ -187,7 +232,7 @@ void Scope::Write(std::span<const PendingStore> stores,
 
 void Scope::Prefetch(BufferId buffer, const Index& offset, int ahead, ir::Hint hint) {
   const std::optional<LaneWalk> walk = WalkOfLanes(*terms_, offset);
-  if (!walk || walk->stride == 0 || std::abs(walk->stride) > kLargestShuffledStride) return;
+  if (!walk || walk->stride == 0 || std::abs(walk->stride) > kMostHostStreams) return;
   const int size = SizeOf(builder_->plan().ElementType(buffer));
   const int direction = walk->stride < 0 ? -1 : 1;
   const Value start = Convert(Offset(walk->start), kI64);

@@ -215,7 +215,7 @@ std::vector<SweepState::Total> SweepState::Totals() {
 }
 
 bool CanUnroll(const Terms& terms, const Extent& copies, std::span<const Stage> stages) {
-  constexpr int64_t kMostCopies = 8;
+  constexpr int64_t kMostCopies = 16;
   constexpr int64_t kLargestCost = 600;
   return IsBelow(copies, kMostCopies + 1) &&
          copies.constant() * terms.Cost(RootsOf(stages)) <= kLargestCost;

@@ -16,6 +16,9 @@ namespace {
 
 using ir::Value;
 
+// Each takes a predicate register, so more than these cannot be in flight together.
+constexpr int kMostMaskedLoads = 8;
+
 class ColumnSchedule {
  public:
   ColumnSchedule(Launcher& launcher, FusedKernel kernel, const ColumnTiling& tiling)
@@ -58,7 +61,7 @@ class ColumnSchedule {
         const auto [entry, is_new] = resident.try_emplace({length, sweep.reverse});
         if (is_new)
           entry->second = NewRound(rows, sweep, depth, b.Int(0, kI32), b.Int(0, kI32),
-                                   b.Int(length, kI32), length.constant());
+                                   b.Int(length, kI32), length.constant(), tiling_.batch);
         RunRound(rows, entry->second, sweep, state);
       } else {
         EmitRounds(rows, sweep, state, part, depth);
@@ -82,14 +85,14 @@ class ColumnSchedule {
 
   // Takes steps from `first` on, of the `count` columns at `begin`. The first `sure` of them exist.
   Round NewRound(const Scope& rows, const Sweep& sweep, Value depth, Value first, Value begin,
-                 Value count, int64_t sure) const {
+                 Value count, int64_t sure, int batch) const {
     // A scan needs each thread's columns to be consecutive.
     const int spacing = is_ordered_ ? 1 : tiling_.depth;
-    const int pitch = is_ordered_ ? tiling_.batch : 1;
+    const int pitch = is_ordered_ ? batch : 1;
     const Value step = first + Convert(depth, first.dtype()) * pitch;
     const Value column = begin + (sweep.reverse ? count - 1 - step : step);
     Round round;
-    for (int i = 0; i < tiling_.batch; ++i) {
+    for (int i = 0; i < batch; ++i) {
       Scope& scope = round.columns.emplace_back(rows.Nested());
       scope.Bind(kColumnSlot, column, (sweep.reverse ? -i : i) * spacing);
       const bool is_sure = (tiling_.depth - 1) * pitch + i * spacing < sure;
@@ -108,7 +111,7 @@ class ColumnSchedule {
       state.StartFromShare(round.columns, round.exists,
                            std::bind_front(&Team::ScanMembers, &*team_));
     }
-    for (int i = 0; i < tiling_.batch; ++i) {
+    for (size_t i = 0; i < round.columns.size(); ++i) {
       round.columns[i].Write(state.Step(round.columns[i], sweep.stages, round.exists[i]));
     }
   }
@@ -129,12 +132,22 @@ class ColumnSchedule {
     b.If(count > 0, [&] {
       Scope outer = rows.Nested();
       outer.Hoist(RootsOf(sweep.stages));
-      b.For(b.Int(0, dtype), count, round_length, [&](Value first) {
-        Round round =
-            NewRound(outer, sweep, depth, first, begin, count, is_ragged ? 0 : round_length);
-        RunRound(outer, round, sweep, state);
-        state.EndRound(first / round_length, tiling_.batch);
-      });
+      const auto run = [&](Value from, Value to, int batch, bool is_whole) {
+        const int step = tiling_.depth * batch;
+        b.For(from, to, step, [&](Value first) {
+          Round round =
+              NewRound(outer, sweep, depth, first, begin, count, is_whole ? step : 0, batch);
+          RunRound(outer, round, sweep, state);
+          state.EndRound(first / step, batch);
+        });
+      };
+      if (!is_ragged || tiling_.batch <= kMostMaskedLoads) {
+        return run(b.Int(0, dtype), count, tiling_.batch, !is_ragged);
+      }
+
+      const Value whole = count / round_length * round_length;
+      run(b.Int(0, dtype), whole, tiling_.batch, /*is_whole=*/true);
+      run(whole, count, kMostMaskedLoads, /*is_whole=*/false);
     });
   }
 

@@ -19,7 +19,7 @@ Tuple FromLane(const Tuple& values, Value lane) {
 
 Tuple FoldInWarp(Monoid monoid, Tuple values, int first, int limit) {
   if (first >= limit) return values;
-  const Value lane = LaneOfWarp(values[0].builder());
+  const Value lane = values[0].builder().LaneOfWarp();
   for (int distance = limit / 2; distance >= first; distance /= 2) {
     values = Combine(monoid, values, FromLane(values, lane ^ distance));
   }
@@ -31,7 +31,7 @@ Tuple FoldInWarp(Monoid monoid, Tuple values, int first, int limit) {
 }
 
 Tuple ScanInWarp(Monoid monoid, Tuple values, int size) {
-  const Value lane = LaneOfWarp(values[0].builder());
+  const Value lane = values[0].builder().LaneOfWarp();
   for (int distance = 1; distance < size; distance *= 2) {
     const Tuple earlier = FromLane(values, (lane - distance) & (kWarpSize - 1));
     values = Select((lane & (size - 1)) >= distance, Combine(monoid, earlier, values), values);

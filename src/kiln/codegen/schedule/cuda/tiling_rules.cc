@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <bit>
 #include <cmath>
+#include <numeric>
 #include <set>
 
 #include "kiln/base/rounding.h"
@@ -13,6 +14,7 @@ namespace kiln {
 namespace {
 
 constexpr int kAccessBytes = 16;
+constexpr int kSectorBytes = 32;
 // NVRTC's time grows with the source, so unrolling stops at about this many instructions.
 constexpr double kLargestUnrolledCost = 2400;
 constexpr int kLargestCluster = 8;
@@ -46,11 +48,14 @@ TilingRules::TilingRules(Launcher& launcher, const FusedKernel& kernel)
   }
   length_ = kernel.layout.is_split ? kernel.layout.part_length : longest_;
   int widest = 1;
+  bool picks = false;
   for (const Access& access : MainAccesses(terms_, plan_, kernel)) {
     const std::optional<Extent> stride = StrideAlong(terms_, access.offset, slot_);
     if (stride == 0) continue;
     widest = std::max(widest, access.bytes * (stride == 2 ? 2 : 1));
     if (!access.is_store) loaded_bytes_ += access.bytes;
+    if (access.is_store && stride == 1) stored_bytes_ = std::max(stored_bytes_, access.bytes);
+    picks = picks || !stride;
     if (stride == 1 || stride == -1) contiguous_.push_back(access);
   }
   loaded_bytes_ = std::max(loaded_bytes_, 1);
@@ -65,6 +70,11 @@ TilingRules::TilingRules(Launcher& launcher, const FusedKernel& kernel)
                                           : 16);
   widest_lanes_ = std::min(
       widest_lanes_, CeilPow2(SizeOr(kernel.layout.across_rows ? kernel.rows() : longest_, 16)));
+  // Neighbouring threads should share a short row that an index picks, so that one request has it.
+  const Extent run = RunAlong(terms_, kernel, slot_, longest_);
+  if (picks && slot_ == kColumnSlot && run != longest_ && IsBelow(run, 4 * widest_lanes_)) {
+    widest_lanes_ = std::gcd(widest_lanes_, run.constant());
+  }
 }
 
 bool TilingRules::IsAligned(int lanes, const Index& shift) const {
@@ -130,7 +140,12 @@ RowTiling TilingRules::ForRows(int team) const {
   const int most_batch = std::clamp(32 / lanes, 1, 8);
   int batch = std::min({tiling.batch, FloorPow2(spare), most_batch});
   while (batch < most_batch && vectors > int64_t{512} * batch) batch *= 2;
-  const int threads = CeilDiv(vectors, batch);
+  int threads = CeilDiv(vectors, batch);
+  // A store should fill whole sectors, unless its row is no longer than one.
+
+  if (vectors * lanes * stored_bytes_ > kSectorBytes) {
+    threads = std::max(threads, kSectorBytes / (lanes * stored_bytes_));
+  }
   if ((threads > 512 || batch > 2 * MostBatch(lanes)) && !folds_rows_)
     return InRounds(tiling, vectors);
   tiling.team =
@@ -202,9 +217,12 @@ ColumnTiling TilingRules::ForColumns() const {
   const int most_held = std::min({kMostHeld / tiling.lanes, 24, MostBatch(tiling.lanes)});
   tiling.depth = std::min(
       {CeilPow2(768.0 * limits_.multiprocessors / (vectors * parts)), FloorPow2(length / 4), 32});
-  if (holds)
-    tiling.depth = std::clamp(CeilPow2(length / std::min(kMostHeld / 2 / tiling.lanes, most_held)),
-                              tiling.depth, 32);
+  if (holds) {
+    const int fitting = CeilPow2(length / std::min(kMostHeld / 2 / tiling.lanes, most_held));
+    // While a warp still lies along the rows, holding fewer leaves room for more threads.
+    const int roomy = std::min(CeilPow2(length / 12), kBlockThreads / kWarpSize);
+    tiling.depth = std::clamp(std::max(fitting, roomy), tiling.depth, 32);
+  }
   tiling.width = std::min(kBlockThreads / tiling.depth, CeilPow2(vectors));
   tiling.depth =
       std::max(tiling.depth, std::min(kBlockThreads / tiling.width, FloorPow2(length / 4)));

@@ -45,6 +45,7 @@ class TilingRules {
   Extent longest_;
   Extent length_;  // Of a part, or else of the longest sweep.
   int loaded_bytes_ = 0;
+  int stored_bytes_ = 0;  // Of the widest element that is stored contiguously.
   int widest_lanes_ = 1;
   std::vector<Access> contiguous_;
 };

@@ -33,6 +33,10 @@ class ColumnSchedule {
         kernel_(std::move(kernel)),
         lanes_(lanes),
         streaming_(launcher, kernel_),
+        slides_(std::ranges::any_of(kernel_.sweeps[0].stages,
+                                    [&](const Stage& stage) {
+                                      return FoldsWindows(terms_, stage, kernel_.sweeps[0].length);
+                                    })),
         run_(RunAlong(terms_, kernel_, kRowSlot, kernel_.rows())) {
     if (IsBelow(run_, lanes / 2) && IsBelow(run_, 4)) run_ = kernel_.rows();
     runs_ = *DivideExactly(kernel_.rows(), run_);
@@ -72,7 +76,7 @@ class ColumnSchedule {
                             std::ranges::all_of(kernel_.sweeps, [](const Sweep& sweep) {
                               return IsBelow(sweep.length, kMostStreams + 1);
                             });
-      if (is_short || IsBelow(run_, lanes_ + 1)) {
+      if (is_short || slides_ || IsBelow(run_, lanes_ + 1)) {
         ForChunks(tile, run_, first_, last_, [&](Scope& rows, Value) { EmitInRegisters(rows); });
       } else {
         EmitInVisits(tile);
@@ -196,6 +200,7 @@ class ColumnSchedule {
   FusedKernel kernel_;
   const int lanes_;
   const Streaming streaming_;
+  const bool slides_;
   Extent run_;  // Neighbouring rows that are neighbours in memory too.
   Extent runs_;
   Extent tiles_;  // In a run.

@@ -97,7 +97,6 @@ class RowSchedule {
 
   // Only aligned stores can stream, so a row that starts out of line begins with a partial vector.
   void ChooseShift() {
-    constexpr int64_t kShortestShiftedRow = 512;
     if (IsBelow(kernel_.sweeps[0].length, kShortestShiftedRow)) return;
     for (const Access& access : MainAccesses(terms_, plan_, kernel_)) {
       if (!streaming_.MayStream(access.buffer) ||
@@ -156,10 +155,18 @@ class RowSchedule {
                            kernel_.sweeps.back().length.IsConstant();
       if ((kernel_.sweeps.size() > 1 && !is_long && !kernel_.layout.is_split) || is_picked) {
         next_row_.insert(access.buffer);
+        if (is_picked) rows_ahead_ = RowsToFetchAhead(access);
       } else {
         ahead_.insert(access.buffer);
       }
     }
+  }
+
+  // A short row is done long before its line arrives.
+  int RowsToFetchAhead(const Access& access) const {
+    constexpr double kMostRows = 16;
+    const double row_bytes = Nominal(kernel_.sweeps[0].length) * access.bytes;
+    return std::clamp(kPrefetchBytes / std::max(row_bytes, 1.0), 1.0, kMostRows);
   }
 
   void Prefetch(Scope& scope, const Scope* next_row, size_t number, Value chunk) const {
@@ -195,6 +202,18 @@ class RowSchedule {
         std::ranges::copy(RootsOf(other.stages), std::back_inserter(roots));
     }
     each_load(roots, next_row_, next, 0, ir::Hint::kNone);
+  }
+
+  // The hardware cannot follow many short runs, as a `concat` of many parts writes.
+  void PrefetchStores(Scope& scope, std::span<const PendingStore> stores) const {
+    constexpr size_t kMostFollowed = 4;
+    if (stores.size() <= kMostFollowed || !streaming_.IsWorthPrefetching()) return;
+    for (const auto& [store, value] : stores) {
+      const std::optional<Extent> pitch = StrideAlong(terms_, store.offset, kRowSlot);
+      if (store.needed && pitch && !streaming_.MayStream(store.buffer)) {
+        scope.Prefetch(store.buffer, store.offset + *pitch, 0);
+      }
+    }
   }
 
   size_t FirstToFetch() const { return AreSweepsAlike(kernel_) ? 0 : kernel_.sweeps.size() - 1; }
@@ -235,7 +254,7 @@ class RowSchedule {
       std::optional<Scope> next_row;
       if (!next_row_.empty() && number >= FirstToFetch()) {
         next_row = task.Nested();
-        next_row->Bind(kRowSlot, Min(position + 1, b.Int(kernel_.rows()) - 1));
+        next_row->Bind(kRowSlot, Min(position + rows_ahead_, b.Int(kernel_.rows()) - 1));
       }
       Publish(row, EmitSweep(row, next_row ? &*next_row : nullptr, number, part), stores);
     }
@@ -266,7 +285,7 @@ class RowSchedule {
       if (next_row != nullptr)
         next_row->Hoist(terms_.Find(RootsOf(sweep.stages), TermKind::kClamp));
       const auto step = [&](Scope& scope, Value chunk) {
-        if (!scope.Mask()) Prefetch(scope, next_row, number, chunk);
+        if (!scope.Mask() || rows_ahead_ > 1) Prefetch(scope, next_row, number, chunk);
         for (const Kept& kept : kept_) {
           if (kept.sweep < number && kernel_.sweeps[kept.sweep].length == sweep.length) {
             scope.Define(kept.term, b.Load(kept.memory, chunk * lanes_, lanes_));
@@ -277,6 +296,7 @@ class RowSchedule {
           if (kept.sweep == number)
             b.Store(kept.memory, chunk * lanes_, Splat(scope(kept.term), lanes_));
         }
+        PrefetchStores(scope, stores);
         streaming_.Write(scope, stores);
         state.EndRound(chunk, 1);
       };
@@ -296,6 +316,7 @@ class RowSchedule {
   std::vector<Kept> kept_;
   std::set<BufferId> ahead_;
   std::set<BufferId> next_row_;
+  int rows_ahead_ = 1;
 };
 
 }  // namespace

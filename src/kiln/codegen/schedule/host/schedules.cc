@@ -20,6 +20,7 @@ using ir::Value;
 constexpr int64_t kStreamingBytes = 16 << 20;
 constexpr int64_t kPrefetchingBytes = 1 << 20;
 constexpr int64_t kMapPartLength = 4096;
+constexpr int64_t kLongestTinyRow = 16;
 
 // As many as fill a register with the widest values. Indices and positions may take two.
 int NativeLanes(const Terms& terms, const Target& target, const FusedKernel& kernel) {
@@ -88,7 +89,7 @@ bool HasTinyRows(const Terms& terms, const PlanBuilder& plan, const FusedKernel&
   };
   const auto is_adjacent = [&](const Access& access) {
     const std::optional<Extent> stride = StrideAlong(terms, access.offset, kRowSlot);
-    return stride && IsBelow(*stride, 9);
+    return stride && IsBelow(*stride, kLongestTinyRow + 1);
   };
   return !IsBelow(kernel.rows(), 1024) && std::ranges::all_of(kernel.sweeps, can_unroll) &&
          std::ranges::all_of(MainAccesses(terms, plan, kernel), is_adjacent);
@@ -96,7 +97,8 @@ bool HasTinyRows(const Terms& terms, const PlanBuilder& plan, const FusedKernel&
 
 Job MapJob(Launcher& launcher, const FusedKernel& original) {
   Terms& terms = launcher.terms;
-  const FusedKernel maps = UnrollLastAxis(terms, original);
+  const bool picks_rows = CopiesPickedRows(terms, original);
+  const FusedKernel maps = picks_rows ? original : UnrollLastAxis(terms, original);
   const Target& target = launcher.plan.target();
   FusedKernel kernel = AsRowsOf(terms, maps, maps.rows());
   const int lanes = NativeLanes(terms, target, kernel);
@@ -105,7 +107,7 @@ Job MapJob(Launcher& launcher, const FusedKernel& original) {
   }
   // Rows keep a broadcast operand contiguous. Very short ones would leave most lanes idle.
   const Extent run = RunAlong(terms, maps, kRowSlot, maps.rows());
-  if (!IsBelow(run, std::min(lanes / 2, 8))) kernel = AsRowsOf(terms, maps, run);
+  if (picks_rows || !IsBelow(run, std::min(lanes / 2, 8))) kernel = AsRowsOf(terms, maps, run);
   const Extent length = kernel.sweeps[0].length;
   if (!IsBelow(length, 2 * kMapPartLength)) {
     SplitInto(launcher.plan, kernel, kMapPartLength);
@@ -113,6 +115,19 @@ Job MapJob(Launcher& launcher, const FusedKernel& original) {
     kernel.sweeps = CutIntoSegments(terms, kernel.sweeps[0]);
   }
   return HostRows(launcher, kernel, AtMost(NativeLanes(terms, target, kernel), length));
+}
+
+// Whether only a chance vector of the store is aligned. Streaming those would split the lines of a
+// run between two routes, which is slower than either.
+bool HasShortCrookedRows(Terms& terms, const FusedKernel& kernel, const Access& store) {
+  const auto is_short = [](const Sweep& sweep) {
+    return IsBelow(sweep.length, kShortestShiftedRow);
+  };
+  if (kernel.layout.across_rows || !std::ranges::all_of(kernel.sweeps, is_short) ||
+      kernel.sweeps.empty())
+    return false;
+  const Index start = Rewriter(terms, {.axes = {{kColumnSlot, 0}}})(store.offset);
+  return start.KnownFactor() * store.bytes % kLineBytes != 0;
 }
 
 }  // namespace
@@ -167,7 +182,10 @@ Streaming::Streaming(Launcher& launcher, const FusedKernel& kernel) {
     const bool is_wanted_soon =
         launcher.read_buffers.contains(access.buffer) &&
         Nominal(plan.ElementsOf(access.buffer)) * access.bytes <= 2 * kStreamingBytes;
-    if (access.is_store && !is_wanted_soon && is_large_ != 0) streamed_.insert(access.buffer);
+    if (access.is_store && !is_wanted_soon && is_large_ != 0 &&
+        !HasShortCrookedRows(launcher.terms, kernel, access)) {
+      streamed_.insert(access.buffer);
+    }
   }
 }
 

@@ -8,6 +8,9 @@
 
 namespace kiln {
 
+// A shorter row does not repay the partial vector that would align the rest of it.
+inline constexpr int64_t kShortestShiftedRow = 512;
+
 void ScheduleForHost(Launcher& launcher, const FusedKernel& kernel);
 
 // A task sweeps a row, or a part of one, with lanes along it.

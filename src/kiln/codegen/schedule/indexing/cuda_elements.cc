@@ -68,6 +68,10 @@ class CellTraffic {
     const TermId update = scatter_.At(scatter_.update, scatter_.OnLine(scatter_.length));
     const Results results = scatter_.ResultsAt(place);
     std::vector<Scope> scopes = Preload(elements, {&base, 1});
+    // Finding a sparse cell takes a load, and these should be in flight together.
+    std::vector<Cell> cells;
+    cells.reserve(elements.size());
+    for (const Element& element : elements) cells.push_back(locate_(element, element.position));
     for (size_t i = 0; i < elements.size(); ++i) {
       const Element& element = elements[i];
       const auto update_at = [&](Value position) {
@@ -75,10 +79,8 @@ class CellTraffic {
       };
       b_.If(element.exists, [&] {
         const ir::Variable total = b_.Var(scopes[i](base));
-        b_.If(in_use.empty() ? Value() : in_use[i], [&] {
-          total.Set(cells_.Total(locate_(element, element.position), copies, stride, total.Get(),
-                                 update_at));
-        });
+        b_.If(in_use.empty() ? Value() : in_use[i],
+              [&] { total.Set(cells_.Total(cells[i], copies, stride, total.Get(), update_at)); });
         scopes[i].Write(results.Evaluate(scopes[i], std::array{total.Get()}));
       });
     }
