@@ -186,6 +186,22 @@ def test_a_histogram_larger_than_the_cache(run):
     np.testing.assert_array_equal(y, counts * np.arange(bins))
 
 
+@pytest.mark.parametrize("skewed", [False, True])
+@pytest.mark.parametrize("kind", ["assign", "add", "max"])
+@pytest.mark.parametrize(("shape", "count"), [((300, 70, 1), 1001), ((101, 9, 3), 40)])
+def test_many_lines_that_share_their_indices(run, kind, shape, count, skewed):
+    base = small_whole_numbers("f4", shape, 1)
+    source = small_whole_numbers("f4", (shape[0], count, shape[2]), 2)
+    index = indices(count, shape[1], skewed).reshape(1, count, 1)
+
+    def build(base, index, values):
+        return [base.scatter(index.broadcast_to(source.shape), values, 1, kind, "skip")]
+
+    (y,) = run(build, base, index, source)
+    wide = np.broadcast_to(index, source.shape)
+    np.testing.assert_array_equal(y, scattered(base, wide, source, 1, kind))
+
+
 def add_at(base, index, source):
     return [base.index_add(index, source, 0)]
 

@@ -128,3 +128,70 @@ def test_short_rows_of_bytes_read_nothing_past_the_end():
     rows = np.tile([1, 1, 1, 4, 1, 1, 1], (48, 1)).astype(ml_dtypes.float8_e4m3fn)
     _, best = kiln.compile(g)(before_a_guard_page(rows), np.array(3, rows.dtype))
     assert (best == 3).all()
+
+
+@pytest.mark.parametrize("shape", [(20, 24, 7, 7), (3, 32, 7, 7), (17, 8, 9, 11)])
+@pytest.mark.parametrize("order", [(0, 1, 2, 3), (0, 2, 3, 1)], ids=["first", "last"])
+def test_a_norm_of_channels_with_small_images(backend, shape, order):
+    axes, inverse = [0, 2, 3], np.argsort(order).tolist()
+    x = normal(shape) + 3
+    graph, reference = FORMULAS["standardize"]
+    got = run(backend, lambda x: graph(x.permute(inverse), axes), x.transpose(order).copy())
+    np.testing.assert_allclose(got, reference(x.astype(np.float64), tuple(axes)), atol=2e-5)
+
+
+@pytest.mark.parametrize("shape", [(3, 3001, 128), (2, 5603, 96)])
+def test_a_norm_of_channels_that_come_last(backend, shape):
+    graph, reference = FORMULAS["standardize"]
+    x = normal(shape) + 3
+    got = run(backend, lambda x: graph(x, 1), x)
+    np.testing.assert_allclose(got, reference(x.astype(np.float64), 1), atol=2e-5)
+
+
+def test_nearest_neighbours(backend):
+    def squares(a, b):
+        return (a - b) * (a - b)
+
+    x = np.random.default_rng(0).integers(-99, 99, (2, 701, 3)).astype(np.float32)
+    got = run(
+        backend,
+        lambda x: squares(x.slice(0, 0, 1).permute([1, 0, 2]), x.slice(0, 1, 1)).sum(2).min(1),
+        x,
+    )
+    np.testing.assert_array_equal(got, squares(x[0, :, None], x[1]).sum(2).min(1))
+
+
+def test_division_by_a_value_for_each_row_rounds_correctly(backend):
+    random = np.random.default_rng(0)
+    x = random.integers(0, 2**32, (2048, 1028), np.uint32).view(np.float32)
+    x[:1536] = random.uniform(-2, 2, (1536, 1028)) * 2.0 ** random.integers(-100, 100, (1536, 1))
+    x[:1536, 0] = random.uniform(-2, 2, 1536) * 2.0 ** random.integers(-34, 34, 1536)
+    x[:512, 0] = (x[:512, 0].view(np.uint32) | 0x7FFFF0).view(np.float32)  # The hardest divisors.
+    x[:, 4:6] = 0.0, -0.0
+    x[-4:, 0] = 0.0, -0.0, np.inf, np.nan
+    got = run(backend, lambda x: x / x.slice(1, 0, 1), x)
+    with np.errstate(all="ignore"):
+        want = x / x[:, :1]
+    np.testing.assert_array_equal(got, want)
+    np.testing.assert_array_equal(np.signbit(got[want == 0]), np.signbit(want[want == 0]))
+
+
+def test_a_fold_of_operands_in_two_orders(backend):
+    x = np.random.default_rng(0).integers(-9, 9, (601, 601)).astype(np.float32)
+
+    def formula(x):
+        return x.transpose() * 2 - (x * x.transpose()).sum(1, True) + x
+
+    want = x.T * 2 - (x * x.T).sum(1, keepdims=True) + x
+    np.testing.assert_array_equal(run(backend, formula, x), want)
+
+
+@pytest.mark.parametrize("shape", [(40, 49, 49, 48), (40, 2500, 7, 7)])
+def test_a_large_map_with_costly_work_for_each_channel(backend, shape):
+    def first_pixel(x):
+        return x.slice(0, 0, 1).slice(2, 0, 1).slice(3 if shape[3] == 7 else 1, 0, 1)
+
+    x = normal(shape)
+    channels = x[:1, :, :1, :1] if shape[3] == 7 else x[:1, :1, :1]
+    got = run(backend, lambda x: x * (first_pixel(x).sqr() + 1).rsqrt(), x)
+    np.testing.assert_allclose(got, x / np.sqrt(channels**2 + 1), rtol=1e-6)

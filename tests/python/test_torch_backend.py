@@ -127,6 +127,13 @@ def test_strides_and_views(device):
     assert column.data_ptr() == x[:, 1].data_ptr()
 
 
+def test_gradients_of_slices_with_a_step(device):
+    def function(x):
+        return x[:, ::2] * x[:, 1::2], x[1::3].sin(), x[:, 5::4].sin(), x[::7].sin()
+
+    check(function, torch.randn(5, 14, device=device, requires_grad=True))
+
+
 def test_inputs_are_updated_in_place(device):
     def function(x, y, z):
         old = x.clone()

@@ -61,10 +61,12 @@ def _select(c: Call, x: Tensor, dim: int, index: Size) -> Value:
     return x.slice(dim, _from_front(index, x.shape[dim]), 1).squeeze(dim)
 
 
-def _overwritten(base: Tensor, axis: int, start: Any, piece: Value, length: Size) -> Value:
+def _overwritten(
+    base: Value, extent: Size, axis: int, start: Any, piece: Value, length: Size
+) -> Value:
     end = start + length
     before = [] if same(start, 0) else [base.slice(axis, 0, start)]
-    after = [] if same(end, base.shape[axis]) else [base.slice(axis, end, base.shape[axis] - end)]
+    after = [] if same(end, extent) else [base.slice(axis, end, extent - end)]
     return base.builder.concat([*before, piece, *after], axis)
 
 
@@ -78,15 +80,30 @@ def _slice_scatter(
     end: Any = None,
     step: int = 1,
 ) -> Value:
-    require(same(step, 1), "a slice with a step")
-    start = _from_front(start, base.shape[dim])
-    return _overwritten(base, dim, start, c.cast(source), source.shape[dim])
+    require(isinstance(step, int), "a step that varies")
+    axis, start = axis_of(base, dim), _from_front(start, base.shape[dim])
+    if step == 1:
+        return _overwritten(base, base.shape[axis], axis, start, c.cast(source), source.shape[axis])
+    require(isinstance(start, int), "a step from a start that varies")
+    # Each element of the source goes into a group of `step`. The last group may need padding.
+    first, span, extent = start - start % step, source.shape[axis] * step, base.shape[axis]
+    room = 0 if surely(first + span <= extent) else step
+    padded = base.op("pad", pads=[[0, room * (each == axis)] for each in range(base.rank)])
+    before, after = base.shape[:axis], base.shape[axis + 1 :]
+    groups = padded.slice(axis, first, span).reshape([*before, source.shape[axis], step, *after])
+    woven = _overwritten(
+        groups, step, axis + 1, start % step, c.cast(source).unsqueeze(axis + 1), 1
+    )
+    whole = _overwritten(
+        padded, extent + room, axis, first, woven.reshape([*before, span, *after]), span
+    )
+    return whole.slice(axis, 0, extent)
 
 
 @translates(aten.select_scatter)
 def _select_scatter(c: Call, base: Tensor, source: Tensor, dim: int, index: Size) -> Value:
     piece = c.cast(source).unsqueeze(axis_of(base, dim))
-    return _overwritten(base, dim, _from_front(index, base.shape[dim]), piece, 1)
+    return _overwritten(base, base.shape[dim], dim, _from_front(index, base.shape[dim]), piece, 1)
 
 
 @translates(aten.cat)

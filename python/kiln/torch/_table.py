@@ -82,7 +82,8 @@ class Call:
         if dtype == torch.bool:
             return x.ne(0)
         wraps = x.fake.dtype.is_floating_point and not dtype.is_floating_point
-        return retyped(x.cast("i64") if wraps else x, dtype)
+        via = "i32" if dtype in (torch.int8, torch.int16) else "i64"
+        return retyped(x.cast(via) if wraps else x, dtype)
 
     def widen(self, x: Operand, dtype: torch.dtype | None = None) -> Value:
         """An operand in the type that PyTorch computes in. Host scalars are not rounded."""

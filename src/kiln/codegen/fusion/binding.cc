@@ -110,7 +110,8 @@ Stage SplitDividedAxes(Terms& terms, Stage stage) {
   return stage;
 }
 
-Frame::Frame(Terms& terms, const Stage& seed) : terms_(&terms) {
+Frame::Frame(Terms& terms, const Stage& seed)
+    : terms_(&terms), is_of_maps_(seed.kind == Stage::Kind::kMap) {
   // A fold may visit its axes in any order, so it takes that of the memory it reads.
   const Slots all = SlotsIn(seed.shape, ~AxisSet{0});
   Slots order = all;
@@ -159,6 +160,8 @@ std::vector<Binding> Frame::BindingsFor(const Stage& stage) const {
   // With no buffer in common, the stage's own order is the best guess.
   std::vector<DenseAccess> accesses = DenseAccesses(*terms_, stage);
   const Slots all = SlotsIn(stage.shape, ~AxisSet{0});
+  // Among maps it is the first choice, since it keeps the stores in order.
+  if (is_of_maps_) accesses.insert(accesses.begin(), {std::nullopt, all});
   if (stage.folded != 0) accesses.push_back({std::nullopt, SlotsIn(stage.shape, ~stage.folded)});
   for (size_t count = all.size() + 1; count-- > 0;) {
     accesses.push_back({std::nullopt, {all.begin(), all.begin() + count}});

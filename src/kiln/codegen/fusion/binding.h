@@ -45,6 +45,7 @@ class Frame {
   };
 
   Terms* terms_;
+  bool is_of_maps_;
   Shape row_shape_;
   Extent rows_;
   Binding seed_binding_;

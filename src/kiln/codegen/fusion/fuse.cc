@@ -36,7 +36,7 @@ class SectionFuser {
     const size_t group = writer->second;
     const Stage finish = groups_[group].Finish(buffer);
     for (const BufferId partials : Reads(terms_, finish)) complete_after_[partials] = group;
-    Add(finish, /*finishes=*/true);
+    finishers_[group] = Add(finish, /*finishes=*/true);
   }
 
   // The groups worth trying: the stage's last producer, and those that touch what it reads.
@@ -50,6 +50,8 @@ class SectionFuser {
       }
       if (const auto after = complete_after_.find(buffer); after != complete_after_.end()) {
         earliest = std::max(earliest, after->second + 1);
+        if (const auto other = finishers_.find(after->second); other != finishers_.end())
+          related.insert(other->second);
       }
       if (const auto reader = last_reader_.find(buffer); reader != last_reader_.end()) {
         related.insert(reader->second);
@@ -84,7 +86,8 @@ class SectionFuser {
     return groups_.size() - 1;
   }
 
-  void Add(const Stage& stage, bool finishes) {
+  // Returns the stage's group.
+  size_t Add(const Stage& stage, bool finishes) {
     const std::vector<BufferId> reads = Reads(terms_, stage);
     for (const BufferId buffer : reads) FinishFold(buffer);
     const size_t group = Join(stage, reads, finishes);
@@ -96,6 +99,7 @@ class SectionFuser {
       needed_.insert(buffer);
       if (writer != last_writer_.end()) groups_[writer->second].NoteRead(buffer);
     }
+    return group;
   }
 
   Terms& terms_;
@@ -105,6 +109,7 @@ class SectionFuser {
   size_t earliest_ = 0;
   std::map<BufferId, size_t> last_writer_;
   std::map<BufferId, size_t> last_reader_;
+  std::map<size_t, size_t> finishers_;         // By the group whose partial results they fold.
   std::map<BufferId, size_t> complete_after_;  // Partial results, by the group that writes them.
 };
 

@@ -18,6 +18,32 @@ constexpr int64_t kSmallElements = 16384;
 // With lanes across the rows, a longer sweep may need splitting to keep the machine busy.
 constexpr int64_t kLongestAcrossRows = 512;
 
+// Whether a large stage's columns jump in memory every few elements.
+bool HasShortRuns(const Terms& terms, const Stage& bound) {
+  if (IsBelow(ElementCount(bound.shape), kSmallElements)) return false;
+  return std::ranges::any_of(terms.Find(bound.Roots(), TermKind::kQuotient), [&](TermId digit) {
+    return (terms.AxesOf(digit) & AxisBit(kColumnSlot)) != 0 &&
+           IsBelow(terms[digit].extent, kShortestRun);
+  });
+}
+
+Shape WithoutOnes(Shape shape) {
+  std::erase(shape, 1);
+  return shape;
+}
+
+// In a kernel of the stage's own. A map that transposes goes through tiles there.
+int ScatteredAlone(const Terms& terms, const PlanBuilder& plan, const Stage& stage) {
+  if (stage.kind == Stage::Kind::kMap && !TurnedLoads(terms, stage.shape, stage.values).empty())
+    return 0;
+  int least = INT32_MAX;
+  for (size_t slot = 0; slot < stage.shape.size(); ++slot) {
+    if (stage.shape[slot] == 1) continue;
+    least = std::min(least, ScatteredBytes(terms, plan, stage, AxesIn(stage.shape), slot));
+  }
+  return least;
+}
+
 }  // namespace
 
 Group::Group(Terms& terms, PlanBuilder& plan, const Stage& seed, bool finishes)
@@ -91,8 +117,9 @@ bool Group::SuitsLayout(const Stage& original, const Stage& bound, bool finishes
   if (length != columns_.value_or(1)) {
     // A slice or a padded copy of the row may have a sweep of its own, if one task can afford it.
     const int64_t longest = layout_.across_rows ? kLongestAcrossRows : kSmallElements;
-    const bool is_affordable = columns_ && (finishes || IsBelow(length, longest + 1) ||
-                                            (*columns_ * 2 + 64 - length).IsNonNegative());
+    const bool is_short = IsBelow(length, longest + 1) && !HasShortRuns(*terms_, bound);
+    const bool is_affordable =
+        columns_ && (finishes || is_short || (*columns_ * 2 + 64 - length).IsNonNegative());
     if (layout_.is_split || !is_affordable || FoldsRows(bound)) return false;
   }
   if (finishes && GivesPartials(bound)) return false;
@@ -104,16 +131,15 @@ bool Group::SuitsLayout(const Stage& original, const Stage& bound, bool finishes
   if (IsBelow(ElementCount(bound.shape), kSmallElements) || (columns_ && length == 1)) return true;
 
   // Joining must not turn neighbouring accesses into scattered ones.
-  const AxisSet own_axes =
-      terms_->AxesOf(Dot(terms_->Axes(original.shape), Shape(original.shape.size(), 1)));
-  int alone = INT32_MAX;
-  for (size_t slot = 0; slot < original.shape.size(); ++slot) {
-    if (original.shape[slot] == 1) continue;
-    alone = std::min(alone, ScatteredBytes(*terms_, *plan_, original, own_axes, slot));
-  }
   const int lane_slot = columns_ && !layout_.across_rows ? kColumnSlot : kRowSlot;
   const AxisSet axes = (rows_ == 1 ? 0 : AxisBit(kRowSlot)) | (columns_ ? AxisBit(kColumnSlot) : 0);
-  return ScatteredBytes(*terms_, *plan_, bound, axes, lane_slot) <= alone;
+  const auto scattered = [&](const Stage& stage) {
+    return ScatteredBytes(*terms_, *plan_, stage, axes, lane_slot);
+  };
+  // A map that keeps its own shape and order reads as it would alone.
+  const bool keeps_order = !columns_ && WithoutOnes(original.shape) == frame_.row_shape() &&
+                           scattered({.shape = bound.shape, .stores = bound.stores}) == 0;
+  return keeps_order || scattered(bound) <= ScatteredAlone(*terms_, *plan_, original);
 }
 
 bool Group::ForwardProducts(Stage& stage) const {

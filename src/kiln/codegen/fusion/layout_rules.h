@@ -7,6 +7,9 @@
 // every rank gets the same numerics.
 namespace kiln {
 
+// A shorter stretch of memory wastes much of each vector, or of each request.
+inline constexpr int64_t kShortestRun = 64;
+
 // For a fold or scan of shape {rows, columns}.
 Layout ChooseLayout(const Terms& terms, PlanBuilder& plan, const Stage& stage, bool may_split);
 
@@ -20,6 +23,15 @@ Extent PartsAlong(PlanBuilder& plan, const Extent& rows, const Extent& columns,
 // Whether one kernel can fold along both the rows and the columns of this width.
 bool CanFoldBothWays(const Target& target, const Extent& columns);
 Extent RowParts(PlanBuilder& plan, const Extent& rows, const Extent& columns);
+
+// The shortest side for which a transposing map goes through tiles.
+inline constexpr int64_t kShortestTransposedSide = 12;
+// The loads that vary along every axis of the shape.
+std::vector<TermId> FullLoads(const Terms& terms, const Shape& shape,
+                              std::span<const TermId> values);
+// Those of them that are contiguous along another axis than the last, where tiles could turn them.
+std::vector<TermId> TurnedLoads(const Terms& terms, const Shape& shape,
+                                std::span<const TermId> values);
 
 // Bytes an element of the accesses that vary along all of `axes` and jump along `slot`.
 int ScatteredBytes(const Terms& terms, const PlanBuilder& plan, const Stage& stage, AxisSet axes,

@@ -57,8 +57,11 @@ Update UpdateAt(Lowering& lowering, const Node& node, Operands operands, const I
   point[axis] = position;
   const Tensor source =
       takes_slices ? operands[2] : lowering.Broadcast(operands[2], operands[1].shape);
+  const bool is_repeated = takes_slices && axis + 1 == std::ssize(shape);
+  const Tensor indices =
+      lowering.Repeated(operands[1], is_repeated ? CountAlong(shape, ~AxisBit(axis)) : 1);
   const TermId index = terms.Cast(
-      lowering.Reindex(operands[1], shape, takes_slices ? Point{position} : point).term(), kI64);
+      lowering.Reindex(indices, shape, takes_slices ? Point{position} : point).term(), kI64);
   const TermId in_range = InRange(terms, index, shape[axis]);
   TermId destination = terms.Select(in_range, index, terms.ValueOf(shape[axis]));
   if (node.attributes.oob == OutOfBounds::kError) {

@@ -214,7 +214,9 @@ Tensor LowerIndexedRead(Lowering& lowering, const Node& node, Operands operands)
   if (node.op == Op::kIndexSelect) {
     const auto first = source.begin() + axis;
     const auto last = first + operands[1].shape.size();
-    index = lowering.Reindex(operands[1], shape, {first, last}).term();
+    // Along the last axis, every row would work out all the indices again.
+    const Extent uses = last == source.end() ? CountAlong(x.shape, ~AxisBit(axis)) : 1;
+    index = lowering.Reindex(lowering.Repeated(operands[1], uses), shape, {first, last}).term();
     source.emplace(source.erase(first, last));
   }
   index = terms.Cast(index, kI64);

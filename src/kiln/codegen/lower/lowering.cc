@@ -6,32 +6,10 @@
 
 #include "kiln/base/error.h"
 #include "kiln/codegen/fusion/layout_rules.h"
-#include "kiln/codegen/schedule/accesses.h"
+#include "kiln/codegen/lower/fold_order.h"
 
 namespace kiln {
 namespace {
-
-// The shape without the axes that are not in `kept`.
-Shape Restrict(Shape shape, AxisSet kept) {
-  for (size_t slot = 0; slot < shape.size(); ++slot) {
-    if ((kept & AxisBit(slot)) == 0) shape[slot] = 1;
-  }
-  return shape;
-}
-
-// The last axes of a fold that also has earlier ones, as for an image's channels, if the host's
-// vectors would straddle their end and have to be gathered.
-AxisSet RaggedInnerAxes(const Shape& shape, AxisSet folded) {
-  constexpr int64_t kLanes = 16;
-  AxisSet inner = 0;
-  for (size_t slot = shape.size(); slot-- > 0;) {
-    if ((folded & AxisBit(slot)) == 0 && shape[slot] != 1) break;
-    inner |= folded & AxisBit(slot);
-  }
-  const Extent run = ElementCount(Restrict(shape, inner));
-  const bool is_ragged = run.KnownFactor() % kLanes != 0 && !IsBelow(run, kLanes);
-  return is_ragged && ElementCount(Restrict(shape, folded & ~inner)) != 1 ? inner : 0;
-}
 
 double LargestWeight(const Terms& terms, const Tensor& x) {
   double largest = 0;
@@ -113,19 +91,26 @@ Tensor Lowering::Reshape(const Tensor& x, const Shape& shape) {
   return Reindex(!has_divisions || is_safe() ? x : Materialize(x), shape, source);
 }
 
-Tensor Lowering::Broadcast(const Tensor& x, const Shape& shape) {
+Tensor Lowering::Repeated(const Tensor& x, const Extent& uses) {
   // Schedules hoist what is the same along the last axis. Anything else would be recomputed.
   constexpr int kCostWorthStoring = 24;
   constexpr int kUsesWorthStoring = 4;
+  if (x.shape.empty() || IsBelow(uses, kUsesWorthStoring)) return x;
+  const int last = static_cast<int>(x.shape.size()) - 1;
+  const auto is_gathered = [&](TermId load) {
+    return !StrideAlong(terms, terms[load].index, last);
+  };
+  const int words = SizeOf(terms[x.term()].dtype) == 8 ? 2 : 1;
+  const bool is_costly = terms.Cost(x.parts, AxisBit(last)) * words > kCostWorthStoring ||
+                         std::ranges::any_of(terms.Find(x.parts, TermKind::kLoad), is_gathered);
+  return is_costly ? Materialize(x) : x;
+}
+
+Tensor Lowering::Broadcast(const Tensor& x, const Shape& shape) {
   if (shape == x.shape) return x;
   const Extent uses = DivideExactly(ElementCount(shape), ElementCount(x.shape)).value_or(0);
-  const AxisSet axes = AxesOf(x.parts);
-  const bool is_repeated = !x.shape.empty() && (axes & AxisBit(x.shape.size() - 1)) != 0 &&
-                           (!uses.IsConstant() || uses.constant() >= kUsesWorthStoring);
-  const bool store = is_repeated && terms.Cost(x.parts, axes) > kCostWorthStoring;
-
   const Point point = terms.Axes(shape);
-  return Reindex(store ? Materialize(x) : x, shape, {point.end() - x.shape.size(), point.end()});
+  return Reindex(Repeated(x, uses), shape, {point.end() - x.shape.size(), point.end()});
 }
 
 Tensor Lowering::Select(TermId condition, const Tensor& then, const Tensor& otherwise) {
@@ -189,12 +174,31 @@ Tensor Lowering::Materialize(const Tensor& x) {
   return {x.shape, entry->second};
 }
 
+// A fold can follow only one order in memory. If its operands have two, a copy through tiles costs
+// less than reading one of them across its grain.
+void Lowering::TurnStrayInputs(const Shape& shape, std::vector<TermId>& values) {
+  constexpr int64_t kCachedElements = 1 << 18;
+  if (IsBelow(ElementCount(shape), kCachedElements)) return;
+  const std::vector<TermId> stray = TurnedLoads(terms, shape, values);
+  if (stray.empty() || stray.size() == FullLoads(terms, shape, values).size()) return;
+  for (const TermId load : stray) {
+    if (plan.IsInput(terms[load].id) && !turned_.contains(load)) {
+      const TermId copy = Stored(Materialize({shape, {Widened(load)}}).term());
+      turned_[load] = copy;
+    }
+  }
+  Rewriter turn(terms, {.terms = turned_});
+  for (TermId& value : values) value = turn(value);
+}
+
 std::vector<TermId> Lowering::Fold(const Shape& shape, AxisSet folded, Monoid monoid,
                                    std::vector<TermId> values) {
-  if (ElementCount(Restrict(shape, folded)) == 1) return values;
-  if (const AxisSet inner = plan.target().is_cuda() ? 0 : RaggedInnerAxes(shape, folded)) {
-    return Fold(Restrict(shape, ~inner), folded & ~inner, monoid,
-                Fold(shape, inner, monoid, std::move(values)));
+  if (CountAlong(shape, folded) == 1) return values;
+  if (const auto total = UnrolledFold(terms, shape, folded, monoid, values[0])) return {*total};
+  TurnStrayInputs(shape, values);
+  if (const AxisSet first = AxesToFoldFirst(*this, shape, folded, values)) {
+    return Fold(Restrict(shape, ~first), folded & ~first, monoid,
+                Fold(shape, first, monoid, std::move(values)));
   }
   Stage stage{.kind = Stage::Kind::kFold, .shape = shape, .folded = folded, .monoid = monoid};
   std::vector<TermId> results;
@@ -208,6 +212,10 @@ std::vector<TermId> Lowering::Fold(const Shape& shape, AxisSet folded, Monoid mo
 }
 
 void Lowering::Emit(Stage stage) {
+  if (!turned_.empty()) {
+    Rewriter turn(terms, {.terms = turned_});
+    stage.Rewrite(turn);
+  }
   const std::vector<TermId> roots = stage.Roots();
   if (running != Terms::kTrue && !terms.Find(roots, TermKind::kCheck).empty()) {
     Rewriter guard(terms, {.guard = running});
@@ -223,7 +231,7 @@ void Lowering::Emit(Stage stage) {
     stage.folded = (stage.folded & ~AxisBit(kTimeSlot)) << 1 | stage.folded >> kTimeSlot;
   }
   stage.origin = origin;
-  if (ElementCount(Restrict(stage.shape, ~stage.folded)) != 0) {
+  if (CountAlong(stage.shape, ~stage.folded) != 0) {
     sections.back().stages.push_back(std::move(stage));
   }
 }

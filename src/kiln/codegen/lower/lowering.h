@@ -41,6 +41,8 @@ class Lowering {
   Tensor Reindex(const Tensor& x, const Shape& shape, const Point& source,
                  TermId guard = Terms::kTrue);
   Tensor Reshape(const Tensor& x, const Shape& shape);
+  // The tensor, stored if computing each element that many times would cost more.
+  Tensor Repeated(const Tensor& x, const Extent& uses);
   Tensor Broadcast(const Tensor& x, const Shape& shape);
   Tensor Select(TermId condition, const Tensor& then, const Tensor& otherwise);
   TermId Round(TermId value, DType dtype);  // As `cast` does; the result has dtype's compute type.
@@ -63,17 +65,31 @@ class Lowering {
   // Appends a stage, making time its first axis if it varies in time.
   void Emit(Stage stage);
   // Call when stages are dropped or a loop ends: what they stored is no longer there.
-  void ForgetMaterialized() { materialized_.clear(); }
+  void ForgetMaterialized() {
+    materialized_.clear();
+    turned_.clear();
+  }
+
+  struct Summand {
+    Shape shape;
+    AxisSet axes = 0;
+    TermId value = 0;
+    bool operator==(const Summand&) const = default;
+  };
 
   Terms& terms;
   PlanBuilder& plan;
   std::vector<Section> sections{1};
-  ValueId origin = 0;             // The node being lowered.
-  Extent steps;                   // Of the time axis.
+  std::map<TermId, Summand> summands;  // What each sum so far is the sum of.
+  ValueId origin = 0;                  // The node being lowered.
+  Extent steps;                        // Of the time axis.
   TermId running = Terms::kTrue;  // False in the steps after an early exit, which must not fault.
 
  private:
+  void TurnStrayInputs(const Shape& shape, std::vector<TermId>& values);
+
   std::map<std::vector<TermId>, std::vector<TermId>> materialized_;
+  std::map<TermId, TermId> turned_;  // Loads of inputs, and of the copies that stand in for them.
 };
 
 // Each lowers one family of ops.

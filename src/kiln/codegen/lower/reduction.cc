@@ -1,11 +1,12 @@
 // Folds, prefix scans, and the ops that are spelled with them.
 
 #include <bit>
-#include <ranges>
+
 #include <utility>
 
 #include "kiln/base/error.h"
 #include "kiln/codegen/fusion/layout_rules.h"
+#include "kiln/codegen/lower/fold_order.h"
 #include "kiln/codegen/lower/lowering.h"
 
 namespace kiln {
@@ -60,22 +61,16 @@ Tensor PrefixScan(Lowering& lowering, const Tensor& x, const Attributes& attribu
       {x.shape, {terms.Apply(Op::kAdd, {prefix[0], terms.Apply(Op::kLog, {prefix[1]})})}});
 }
 
-Extent CountAlong(const Shape& shape, AxisSet axes) {
-  Extent count = 1;
-  for (size_t slot = 0; slot < shape.size(); ++slot) {
-    if ((axes & AxisBit(slot)) != 0) count *= shape[slot];
-  }
-  return count;
-}
-
 // Whether a second fold over these axes would cost another trip to memory, or round of a cluster.
 bool IsLongFold(const Lowering& lowering, const Tensor& x, AxisSet axes) {
   const bool is_cuda = lowering.plan.target().is_cuda();
   const int last = static_cast<int>(x.shape.size()) - 1;
   // The last axis of a transposed tensor is not the innermost in memory.
-  const bool is_innermost = std::bit_width(axes) == last + 1 &&
-                            ScatteredBytes(lowering.terms, lowering.plan, {.values = x.parts},
-                                           lowering.AxesOf(x.parts), last) == 0;
+  const bool is_innermost =
+      std::bit_width(axes) == last + 1 &&
+      ScatteredBytes(lowering.terms, lowering.plan, {.shape = x.shape, .values = x.parts},
+                     lowering.AxesOf(x.parts), last) == 0;
+  if (AxesToFoldFirst(lowering, x.shape, axes, x.parts) != 0) return true;
   const int64_t longest_short = is_innermost ? (is_cuda ? 16384 : 65535) : 512;
   const std::optional<int64_t> count = CountAlong(x.shape, axes).AsConstant();
   return count ? *count > longest_short : is_cuda || !is_innermost;
@@ -120,9 +115,8 @@ Tensor SoftmaxBackward(Lowering& lowering, const Tensor& y, const Tensor& g) {
   return {y.shape, {terms.Apply(Op::kMul, {y.term(), terms.Apply(Op::kSub, {g.term(), dot})})}};
 }
 
-// The x for which `square` is (x - mean(x))^2, where the mean is a recent fold over the same axes.
+// The x for which `square` is (x - mean(x))^2, where the mean is a fold over the same axes.
 std::optional<TermId> MatchVariance(Lowering& lowering, const Tensor& square, AxisSet axes) {
-  constexpr int kMostStagesBack = 8;
   Terms& terms = lowering.terms;
   const Term& term = terms[square.term()];
   const bool is_square = term.kind == TermKind::kPowI
@@ -134,22 +128,22 @@ std::optional<TermId> MatchVariance(Lowering& lowering, const Tensor& square, Ax
   if (centred.kind != TermKind::kApply || centred.op != Op::kSub) return std::nullopt;
   const TermId x = centred.operands[0];
   const TermId count = lowering.Count(CountAlong(square.shape, axes), term.dtype);
-  for (const Stage& sum :
-       lowering.sections.back().stages | std::views::reverse | std::views::take(kMostStagesBack)) {
-    if (sum.kind == Stage::Kind::kFold && sum.monoid == Monoid::kAdd && sum.values[0] == x &&
-        sum.shape == square.shape && sum.folded == axes &&
-        centred.operands[1] == terms.Apply(Op::kDiv, {lowering.LoadFrom(sum.totals[0]), count})) {
-      return x;
-    }
-  }
-  return std::nullopt;
+  const Term& mean = terms[centred.operands[1]];
+  const auto sum =
+      lowering.summands.find(mean.operands.empty() ? centred.operands[1] : mean.operands[0]);
+  const bool matches = sum != lowering.summands.end() &&
+                       sum->second == Lowering::Summand{square.shape, axes, x} &&
+                       centred.operands[1] == terms.Apply(Op::kDiv, {sum->first, count});
+  return matches ? std::optional(x) : std::nullopt;
 }
 
 TermId Sum(Lowering& lowering, const Tensor& x, AxisSet axes) {
   Terms& terms = lowering.terms;
   const std::optional<TermId> sample = MatchVariance(lowering, x, axes);
   if (!sample || !IsLongFold(lowering, x, axes)) {
-    return FoldOne(lowering, x.shape, axes, Monoid::kAdd, x.term());
+    const TermId sum = FoldOne(lowering, x.shape, axes, Monoid::kAdd, x.term());
+    lowering.summands[sum] = {x.shape, axes, x.term()};
+    return sum;
   }
   // This needs no mean, so it shares the mean's pass. Adding -0 is free.
   const TermId no_spread = terms.Constant(terms[*sample].dtype, -0.0);

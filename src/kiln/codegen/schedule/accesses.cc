@@ -1,7 +1,6 @@
 #include "kiln/codegen/schedule/accesses.h"
 
 #include <algorithm>
-#include <cmath>
 #include <map>
 #include <set>
 
@@ -30,15 +29,6 @@ std::vector<Access> AllAccesses(const Terms& terms, const PlanBuilder& plan,
 }
 
 }  // namespace
-
-double Nominal(const Extent& extent) {
-  constexpr double kSymbol = 1024;
-  auto size = static_cast<double>(extent.constant());
-  for (const auto& [symbols, coefficient] : extent.terms()) {
-    size += static_cast<double>(coefficient) * std::pow(kSymbol, symbols.size());
-  }
-  return size;
-}
 
 std::vector<Access> MainAccesses(const Terms& terms, const PlanBuilder& plan,
                                  const FusedKernel& kernel) {

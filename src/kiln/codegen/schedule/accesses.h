@@ -21,8 +21,6 @@ std::vector<Access> MainAccesses(const Terms& terms, const PlanBuilder& plan,
                                  const FusedKernel& kernel);
 // The bytes of all the buffers that a kernel touches.
 Extent Traffic(const Terms& terms, PlanBuilder& plan, const FusedKernel& kernel);
-// An extent's size if every symbol is large.
-double Nominal(const Extent& extent);
 
 // How many steps along a slot pass before some index wraps into another digit; `extent` if none
 // does.

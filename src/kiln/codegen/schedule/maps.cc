@@ -1,6 +1,8 @@
 #include "kiln/codegen/schedule/maps.h"
 
 #include <algorithm>
+#include <bit>
+#include <map>
 
 #include "kiln/codegen/fusion/layout_rules.h"
 #include "kiln/codegen/schedule/accesses.h"
@@ -17,32 +19,94 @@ std::vector<Stage> At(Terms& terms, const FusedKernel& maps, const Point& point)
   return stages;
 }
 
+// The reverse: a kernel of maps that are written over the axes of `shape`.
+FusedKernel Flattened(Terms& terms, const Shape& shape, std::vector<Stage> stages) {
+  FusedKernel maps{.row_shape = shape, .row_stages = std::move(stages)};
+  Substitute(terms, maps, Substitution::Of(terms.Digits(terms.Axis(kRowSlot, maps.rows()), shape)));
+  return maps;
+}
+
+// The largest float terms that many elements share, but that a GPU thread cannot work out once for
+// a whole vector.
+std::vector<TermId> RepeatedTerms(const Terms& terms, const Shape& shape,
+                                  std::span<const TermId> roots) {
+  constexpr int64_t kFewestRepeats = 64;
+  constexpr int64_t kLanes = 8;
+  const AxisSet last = std::bit_floor(AxesIn(shape));
+  const bool has_whole_vectors = CountAlong(shape, last).KnownFactor() % kLanes == 0;
+  std::vector<TermId> found;
+  terms.Walk(roots, [&](TermId term) {
+    const AxisSet axes = terms.AxesOf(term);
+    if (axes == 0 || ((axes & last) == 0 && has_whole_vectors)) return false;
+    if (IsBelow(CountAlong(shape, ~axes), kFewestRepeats) || !IsFloat(terms[term].dtype))
+      return true;
+    found.push_back(term);
+    return false;
+  });
+  return found;
+}
+
 size_t Conditions(const Terms& terms, std::span<const Stage> stages) {
   return terms.Find(RootsOf(stages), TermKind::kHolds).size();
 }
 
 // Cuts the last axis into equal pieces, and does the same place in each of them at once.
 FusedKernel Merge(Terms& terms, const FusedKernel& maps, int64_t pieces) {
-  FusedKernel merged{.row_shape = maps.row_shape};
-  const Extent length = merged.row_shape.back() = *DivideExactly(maps.row_shape.back(), pieces);
+  Shape shape = maps.row_shape;
+  const Extent length = shape.back() = *DivideExactly(shape.back(), pieces);
+  std::vector<Stage> stages;
   for (int64_t piece = 0; piece < pieces; ++piece) {
     // With the axes apart, the simplifier sees each one's range.
-    Point point = terms.Axes(merged.row_shape);
+    Point point = terms.Axes(shape);
     point.back() = point.back() + length * piece;
-    std::ranges::move(At(terms, maps, point), std::back_inserter(merged.row_stages));
+    std::ranges::move(At(terms, maps, point), std::back_inserter(stages));
   }
-  Substitute(terms, merged,
-             Substitution::Of(terms.Digits(terms.Axis(kRowSlot, merged.rows()), merged.row_shape)));
-  return merged;
+  return Flattened(terms, shape, std::move(stages));
 }
 
 }  // namespace
 
-FusedKernel MergeHalves(Terms& terms, const FusedKernel& maps) {
+FusedKernel MergePieces(Terms& terms, const FusedKernel& maps) {
+  constexpr int64_t kMostPieces = 4;
   if (maps.row_shape.empty() || Conditions(terms, maps.row_stages) == 0) return maps;
-  if (!DivideExactly(maps.row_shape.back(), 2)) return maps;
-  const FusedKernel merged = Merge(terms, maps, 2);
-  return Conditions(terms, merged.row_stages) == 0 ? merged : maps;
+  for (int64_t pieces = 2; pieces <= kMostPieces; ++pieces) {
+    if (!DivideExactly(maps.row_shape.back(), pieces)) continue;
+    FusedKernel merged = Merge(terms, maps, pieces);
+    if (Conditions(terms, merged.row_stages) == 0) return merged;
+  }
+  return maps;
+}
+
+std::vector<FusedKernel> TakeOutRepeatedWork(Terms& terms, PlanBuilder& plan, FusedKernel& maps) {
+  // Below these, the extra launch costs more than it saves.
+  constexpr int64_t kFewestElements = 1 << 22;
+  constexpr int kLeastCost = 11;
+  if (IsBelow(maps.rows(), kFewestElements)) return {};
+  const Shape& shape = maps.row_shape;
+  std::vector<Stage> stages = At(terms, maps, terms.Axes(shape));
+  std::map<AxisSet, Stage> early;
+  Substitution reloads;
+  for (const TermId term : RepeatedTerms(terms, shape, RootsOf(stages))) {
+    if (terms.Cost({&term, 1}) < kLeastCost) continue;
+    const Shape own = Restrict(shape, terms.AxesOf(term));
+    const DType dtype = terms[term].dtype;
+    const Store store{plan.AddTemporary(dtype, ElementCount(own)),
+                      Dot(terms.Axes(own), DenseStrides(own))};
+    Stage& stage =
+        early.try_emplace(terms.AxesOf(term), Stage{.shape = own, .origin = stages[0].origin})
+            .first->second;
+    stage.values.push_back(term);
+    stage.stores.push_back(store);
+    reloads.terms[term] = terms.Load(store.buffer, dtype, store.offset);
+  }
+  if (early.empty()) return {};
+  Rewriter reload(terms, reloads);
+  for (Stage& stage : stages) stage.Rewrite(reload);
+  maps = Flattened(terms, shape, std::move(stages));
+  std::vector<FusedKernel> kernels;
+  kernels.reserve(early.size());
+  for (const auto& [axes, stage] : early) kernels.push_back(Flattened(terms, stage.shape, {stage}));
+  return kernels;
 }
 
 bool CopiesPickedRows(Terms& terms, const FusedKernel& maps) {
@@ -68,7 +132,6 @@ FusedKernel UnrollLastAxis(Terms& terms, const FusedKernel& maps) {
 
 std::optional<Transposition> FindTransposition(Terms& terms, const PlanBuilder& plan,
                                                const FusedKernel& maps) {
-  constexpr int64_t kShortestSide = 12;
   constexpr size_t kMostCrossing = 4;
   const Shape& shape = maps.row_shape;
   const int last = static_cast<int>(shape.size()) - 1;
@@ -104,7 +167,8 @@ std::optional<Transposition> FindTransposition(Terms& terms, const PlanBuilder& 
     std::ranges::move(range(axis + 1, first_write), std::back_inserter(batch_shape));
     Transposition result{ElementCount(batch_shape), ElementCount(read_shape),
                          ElementCount(write_shape)};
-    if (IsBelow(result.read_length, kShortestSide) || IsBelow(result.write_length, kShortestSide))
+    if (IsBelow(result.read_length, kShortestTransposedSide) ||
+        IsBelow(result.write_length, kShortestTransposedSide))
       continue;
 
     const auto digits = [&](int slot, const Shape& part) {

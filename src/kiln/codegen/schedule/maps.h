@@ -9,9 +9,13 @@
 // Changes to a kernel of maps that both targets make before they schedule it.
 namespace kiln {
 
-// Where an element's formula depends on which half of the last axis it is in, as after a `concat`
-// of halves, does both halves at once: the choice disappears and they share their loads.
-FusedKernel MergeHalves(Terms& terms, const FusedKernel& maps);
+// Where an element's formula depends on which of a few equal pieces of the last axis it is in, as
+// after a `concat`, does all the pieces at once: the choice disappears and they share their loads.
+FusedKernel MergePieces(Terms& terms, const FusedKernel& maps);
+
+// Takes out of large maps the costly work that many elements would repeat, such as a channel's
+// rsqrt. Returns the kernels that must first store it.
+std::vector<FusedKernel> TakeOutRepeatedWork(Terms& terms, PlanBuilder& plan, FusedKernel& maps);
 
 // Whether the maps do little but copy rows that an index picks.
 bool CopiesPickedRows(Terms& terms, const FusedKernel& maps);

@@ -16,6 +16,15 @@ void ScheduleForTarget(Launcher& launcher, const FusedKernel& kernel) {
   }
 }
 
+void ScheduleMaps(Launcher& launcher, FusedKernel maps) {
+  if (launcher.plan.target().is_cuda()) {
+    for (const FusedKernel& early : TakeOutRepeatedWork(launcher.terms, launcher.plan, maps)) {
+      ScheduleForCuda(launcher, early);
+    }
+  }
+  ScheduleForTarget(launcher, MergePieces(launcher.terms, maps));
+}
+
 }  // namespace
 
 void ScheduleKernel(Launcher& launcher, const FusedKernel& kernel) {
@@ -23,7 +32,7 @@ void ScheduleKernel(Launcher& launcher, const FusedKernel& kernel) {
   if (kernel.custom) {
     kernel.custom->algorithm->Schedule(launcher, kernel);
   } else if (kernel.sweeps.empty()) {
-    ScheduleForTarget(launcher, MergeHalves(launcher.terms, kernel));
+    ScheduleMaps(launcher, kernel);
   } else if (ScansParts(kernel) && !ScansInOnePass(launcher.plan.target(), kernel)) {
     for (const FusedKernel& pass : InThreePasses(launcher.terms, launcher.plan, kernel))
       ScheduleForTarget(launcher, pass);

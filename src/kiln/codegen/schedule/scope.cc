@@ -10,13 +10,6 @@ namespace {
 
 using ir::Value;
 
-// Leaves room for the lanes and threads that run past an axis's end.
-constexpr int64_t kLargestNarrowIndex = int64_t{1} << 30;
-
-bool IsNarrowIndex(const Extent& extent) {
-  return extent.IsConstant() && std::abs(extent.constant()) <= kLargestNarrowIndex;
-}
-
 }  // namespace
 
 Scope::Scope(KernelBuilder& builder, const Terms& terms, int lanes)
@@ -118,9 +111,10 @@ void Scope::Preload(std::span<const TermId> roots) {
 }
 
 // Arithmetic wraps, so only an index's own range decides its width, not that of its parts.
-DType Scope::TypeOf(const Index& index) const {
+DType Scope::TypeOf(const Index& index, bool is_narrow) const {
   const bool is_vector = (terms_->AxesOf(index) & AxisBit(kLaneSlot)) != 0;
   if (!is_vector && !builder_->target().is_cuda()) return kI64;
+  if (is_narrow) return kI32;
   const std::optional<Range> range = terms_->RangeOf(index);
   return range && IsNarrowIndex(range->lowest) && IsNarrowIndex(range->highest) ? kI32 : kI64;
 }

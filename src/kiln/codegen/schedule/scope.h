@@ -17,6 +17,11 @@ namespace kiln {
 inline constexpr int kChunkSlot = 3;
 inline constexpr int kLaneSlot = 4;
 
+// Whether 32 bits hold it, with room for the lanes and threads that run past an axis's end.
+inline bool IsNarrowIndex(const Extent& extent) {
+  return extent.IsConstant() && std::abs(extent.constant()) <= int64_t{1} << 30;
+}
+
 struct PendingStore {
   Store store;
   ir::Value value;
@@ -89,9 +94,10 @@ class Scope {
   ir::Value Apply(const Term& term, std::span<const ir::Value> operands);
   ir::Value ComplexPart(const Term& term, std::span<const ir::ComplexValue> operands);
   ir::Value Holds(const Index& index);
-  DType TypeOf(const Index& index) const;
+  // With `is_narrow`, the index is known to fit 32 bits wherever it matters.
+  DType TypeOf(const Index& index, bool is_narrow = false) const;
   ir::Value Sum(const Index& index, DType dtype);
-  ir::Value Offset(const Index& index);
+  ir::Value Offset(BufferId buffer, const Index& index);
   ir::Value MaskFor(const Index& offset, TermId guard);
   ir::Access Contiguous(BufferId buffer, const Index& start, ir::Value mask) const;
   std::optional<ir::Value> LoadWalk(BufferId buffer, const LaneWalk& walk, ir::Value mask);

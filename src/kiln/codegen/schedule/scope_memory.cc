@@ -58,8 +58,9 @@ std::optional<LaneWalk> WalkOfLanes(const Terms& terms, const Index& offset) {
 
 // A scalar offset is widened before its constant is added, so that the constant can join the
 // address.
-Value Scope::Offset(const Index& index) {
-  const DType dtype = TypeOf(index);
+Value Scope::Offset(BufferId buffer, const Index& index) {
+  const PlanBuilder& plan = builder_->plan();
+  const DType dtype = TypeOf(index, plan.IsDense(buffer) && IsNarrowIndex(plan.ElementsOf(buffer)));
   if ((terms_->AxesOf(index) & AxisBit(kLaneSlot)) != 0) return Splat(Sum(index, dtype), lanes_);
   if (dtype == kI64) return Sum(index, dtype);
   Index varying = index;
@@ -99,18 +100,18 @@ Value Scope::Load(BufferId buffer, const Index& offset, TermId guard) {
     const LaneWalk forwards{walk->start + walk->stride * (lanes_ - 1), -walk->stride};
     if (const auto value = LoadWalk(buffer, forwards, Reversed(mask))) return Reversed(*value);
   }
-  return builder_->Load(memory, Offset(offset), 1, {.mask = mask});
+  return builder_->Load(memory, Offset(buffer, offset), 1, {.mask = mask});
 }
 
 // Nothing if a gather is better.
 std::optional<Value> Scope::LoadWalk(BufferId buffer, const LaneWalk& walk, Value mask) {
   const PlanBuilder& plan = builder_->plan();
   if (walk.stride == 1) {
-    return builder_->Load(builder_->Bind(buffer), Offset(walk.start), lanes_,
+    return builder_->Load(builder_->Bind(buffer), Offset(buffer, walk.start), lanes_,
                           Contiguous(buffer, walk.start, mask));
   }
   const bool is_cuda = plan.target().is_cuda();
-  if (is_cuda && mask && mask.lanes() > 1) return std::nullopt;
+
   // The other streams' elements are read too, so they must exist.
   const bool has_streams = (walk.start - StreamOf(walk)).KnownFactor() % walk.stride == 0 &&
                            plan.IsDense(buffer) &&
@@ -135,7 +136,7 @@ Value Scope::LoadStream(BufferId buffer, const LaneWalk& walk, Value mask) {
     for (int64_t i = 0; i < walk.stride; ++i) {
       const Index at = start + i * lanes_;
       run->vectors.push_back(
-          builder_->Load(builder_->Bind(buffer), Offset(at), lanes_,
+          builder_->Load(builder_->Bind(buffer), Offset(buffer, at), lanes_,
                          Contiguous(buffer, at, Stretched(mask, i * lanes_, walk.stride))));
     }
   }
@@ -151,7 +152,7 @@ Value Scope::LoadSpan(BufferId buffer, const LaneWalk& walk, Value mask) {
   for (int64_t next = 0; next < span; next += lanes_) {
     const int64_t first = std::min(next, span - lanes_);
     vectors.push_back(
-        builder_->Load(builder_->Bind(buffer), Offset(walk.start + first), lanes_,
+        builder_->Load(builder_->Bind(buffer), Offset(buffer, walk.start + first), lanes_,
                        {.mask = Stretched(mask, first, walk.stride, /*skips_gaps=*/true)}));
   }
   const int64_t overlap = RoundUp(span, lanes_) - span;
@@ -167,7 +168,7 @@ void Scope::WriteContiguous(BufferId buffer, const Index& start, Value value, Va
                             Value streams) {
   KernelBuilder& b = *builder_;
   const ir::MemoryId memory = b.Bind(buffer);
-  const Value offset = Offset(start);
+  const Value offset = Offset(buffer, start);
   const ir::Access access = Contiguous(buffer, start, mask);
   const auto store = [&] { b.Store(memory, offset, value, access); };
   const int bytes = std::min(value.lanes() * SizeOf(value.dtype()), b.target().vector_bytes());
@@ -184,7 +185,7 @@ bool Scope::WriteInterleaved(std::span<const PendingStore> stores, Value streams
   const int count = stores.size();
   const std::optional<LaneWalk> first = WalkOfLanes(*terms_, stores[0].store.offset);
   if (!first || first->stride != count || count == 1) return false;
-  if (lane_mask_ && builder_->target().is_cuda()) return false;
+
   std::vector<Value> sources;
   for (int i = 0; i < count; ++i) {
     if (stores[i].store.offset != stores[0].store.offset + i) return false;
@@ -208,7 +209,7 @@ void Scope::WriteOne(const PendingStore& pending, Value streams) {
   if (walk && walk->stride == 1) {
     return WriteContiguous(buffer, walk->start, Splat(pending.value, lanes_), Mask(), streams);
   }
-  const Value position = Offset(offset);
+  const Value position = Offset(buffer, offset);
   const Value value =
       position.lanes() == 1 ? Lane(pending.value, 0) : Splat(pending.value, position.lanes());
   builder_->Store(builder_->Bind(buffer), position, value, {.mask = MaskFor(offset, Terms::kTrue)});
@@ -235,7 +236,7 @@ void Scope::Prefetch(BufferId buffer, const Index& offset, int ahead, ir::Hint h
   if (!walk || walk->stride == 0 || std::abs(walk->stride) > kMostHostStreams) return;
   const int size = SizeOf(builder_->plan().ElementType(buffer));
   const int direction = walk->stride < 0 ? -1 : 1;
-  const Value start = Convert(Offset(walk->start), kI64);
+  const Value start = Convert(Offset(buffer, walk->start), kI64);
   for (int byte = 0; byte < std::abs(walk->stride) * lanes_ * size; byte += kLineBytes) {
     builder_->Prefetch(builder_->Bind(buffer), start + direction * (ahead + byte) / size, hint);
   }

@@ -1,10 +1,36 @@
 #include "kiln/codegen/tensor/index.h"
 
+#include <cmath>
+
 #include <algorithm>
 #include <iterator>
 #include <numeric>
 
 namespace kiln {
+
+Shape Restrict(Shape shape, AxisSet kept) {
+  for (size_t slot = 0; slot < shape.size(); ++slot) {
+    if ((kept & AxisBit(slot)) == 0) shape[slot] = 1;
+  }
+  return shape;
+}
+
+AxisSet AxesIn(const Shape& shape) {
+  AxisSet axes = 0;
+  for (size_t slot = 0; slot < shape.size(); ++slot) {
+    if (shape[slot] != 1) axes |= AxisBit(slot);
+  }
+  return axes;
+}
+
+double Nominal(const Extent& extent) {
+  constexpr double kSymbol = 1024;
+  auto size = static_cast<double>(extent.constant());
+  for (const auto& [symbols, coefficient] : extent.terms()) {
+    size += static_cast<double>(coefficient) * std::pow(kSymbol, symbols.size());
+  }
+  return size;
+}
 
 Index Index::Atom(TermId atom) {
   Index index;

@@ -14,6 +14,16 @@ using TermId = uint32_t;
 using AxisSet = uint32_t;
 constexpr AxisSet AxisBit(int slot) { return AxisSet{1} << slot; }
 
+// The shape with extent 1 for the axes that are not in `kept`.
+Shape Restrict(Shape shape, AxisSet kept);
+inline Extent CountAlong(const Shape& shape, AxisSet axes) {
+  return ElementCount(Restrict(shape, axes));
+}
+// The axes whose extent is not 1.
+AxisSet AxesIn(const Shape& shape);
+// An extent's size if every symbol is large.
+double Nominal(const Extent& extent);
+
 // A position: an extent plus a weighted sum of atoms (axes, quotients and clamped values).
 //
 // There is no remainder atom. x mod d is spelled x - d * (x / d), so the digits of a reshape cancel

@@ -14,7 +14,8 @@ Rewriter::Rewriter(Terms& terms, Substitution substitution)
     : terms_(terms),
       substitution_(std::move(substitution)),
       changes_only_axes_(substitution_.symbols.empty() && substitution_.guard == Terms::kTrue &&
-                         !substitution_.load) {
+                         !substitution_.load && substitution_.terms.empty()) {
+  values_.insert(substitution_.terms.begin(), substitution_.terms.end());
   for (const auto& [slot, index] : substitution_.axes) changed_axes_ |= AxisBit(slot);
 }
 

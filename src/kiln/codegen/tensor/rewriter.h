@@ -16,6 +16,7 @@ struct Substitution {
 
   std::map<int, Index> axes;  // By slot.
   std::map<SymbolId, Extent> symbols;
+  std::map<TermId, TermId> terms;
   // Where this is false, nothing is loaded and nothing faults, so indices may be out of range.
   TermId guard = Terms::kTrue;
   // Sees each load after the other changes, and gives what stands in its place.

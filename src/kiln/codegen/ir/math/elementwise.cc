@@ -29,6 +29,23 @@ Value Rem(Value a, Value b) {
   return Select(Ne(remainder, 0.0) & ((remainder < 0.0) ^ (b < 0.0)), remainder + b, remainder);
 }
 
+// A GPU's division is long, and far longer for a dividend of 0. Where the lanes share a divisor,
+// its reciprocal and one correction also round correctly (Brisebarre, Muller and Raina, 2004).
+Value Divide(Value a, Value b) {
+  const Opcode source = b.builder().Definition(b).opcode;
+  const bool is_shared = source == Opcode::kSplat || source == Opcode::kConstant;
+  if (!OnCuda(a) || a.dtype() != kF32 || a.lanes() < 4 || !is_shared) return a / b;
+  const Value divisor = Abs(Lane(b, 0));
+  const Value reciprocal = 1.0 / divisor;
+  const Value dividend = FromBits(ToBits(a) ^ SignBit(Lane(b, 0)));
+  const Value estimate = dividend * reciprocal;
+  const Value usual = MulAdd(-MulAdd(estimate, divisor, -dividend), reciprocal, estimate);
+  // Within these ranges nothing overflows, and the remainder is exact.
+  const Value is_safe = (divisor >= 0x1p-30) & (divisor <= 0x1p30) & (Abs(a) <= 0x1p94) &
+                        ((Abs(a) >= 0x1p-94) | Eq(a, 0.0));
+  return Unless(~is_safe, usual, [&] { return a / b; });
+}
+
 Value Nextafter(Value a, Value b) {
   const Value bits = ToBits(a);
   const Value neighbour = FromBits(Select((a < b) ^ (a < 0.0), bits + 1, bits - 1));
@@ -73,7 +90,7 @@ Value FloatElementwise(Op op, Value a, Value b) {
     case Op::kCeil: return Unary(Opcode::kCeil, a);
     case Op::kTrunc: return Unary(Opcode::kTrunc, a);
     case Op::kRound: return Unary(Opcode::kRound, a);
-    case Op::kDiv: return a / b;
+    case Op::kDiv: return Divide(a, b);
     case Op::kFmod: return Fmod(a, b);
     case Op::kRem: return Rem(a, b);
     case Op::kPow: return Pow(a, b);

@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "kiln/base/format.h"
+#include "kiln/codegen/schedule/sweep_state.h"
 
 namespace kiln {
 
@@ -31,6 +32,13 @@ Tuple SharedTuples::Get(Value slot) const {
 }
 
 Tuple SharedTuples::Fold(Monoid monoid, Value first, int count, int stride) const {
+  constexpr size_t kMostRegisters = 64;
+  if (count > 2 && count * lanes_ * memories_.size() > kMostRegisters) {
+    const Accumulator total(monoid, Get(first), /*blocked=*/false);
+    first.builder().For(1, first.builder().Constant(kI32, int64_t{count}), 1,
+                        [&](Value i) { total.Add(Get(first + i * stride)); });
+    return total.Get();
+  }
   std::vector<Tuple> parts(count);
   for (int i = 0; i < count; ++i) parts[i] = Get(first + i * stride);
   return CombineAll(monoid, std::move(parts));

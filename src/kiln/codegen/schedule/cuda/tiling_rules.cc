@@ -204,7 +204,11 @@ ColumnTiling TilingRules::ForColumns() const {
   constexpr int kMostHeld = 48;
   const bool holds = kernel_.sweeps.size() > 1 && !kernel_.layout.is_split &&
                      AreSweepsAlike(kernel_) && IsBelow(length_, 513);
+  // Each lane has its own running values, and a variance has three.
+  const bool folds_moments =
+      std::ranges::count(kernel_.Stages(), Monoid::kMoments, &Stage::monoid) > 0;
   if (holds && length > 8) tiling.lanes = std::min(tiling.lanes, 4);
+  if (folds_moments) tiling.lanes = std::min(tiling.lanes, 2);
   const double rows = SizeOr(kernel_.rows(), 0x1p16);
   const double parts = SizeOr(kernel_.layout.parts, 32);
   // Few long columns, such as a fold's partial results, need every multiprocessor more than they

@@ -146,16 +146,19 @@ class RowSchedule {
   }
 
   // Several sweeps share the fetching of the next row, so that memory is busy while they compute.
-  // So does a single sweep over rows that an index picks. Any other looks ahead along its way.
+  // So does a single sweep over rows that lie apart. Any other looks ahead along its way.
   void ChoosePrefetches() {
     for (const Access& access : MainAccesses(terms_, plan_, kernel_)) {
-      const bool is_picked = !StrideAlong(terms_, access.offset, kRowSlot);
+      const std::optional<Extent> pitch = StrideAlong(terms_, access.offset, kRowSlot);
+      const Extent& length = kernel_.sweeps[0].length;
+      const bool is_apart = !pitch || (IsBelow(length * access.bytes, kPrefetchBytes / 2) &&
+                                       !IsBelow(*pitch, 4 * length.constant()));
       if (access.is_store) continue;
       const bool is_long = !IsBelow(kernel_.sweeps.back().length, 65536) &&
                            kernel_.sweeps.back().length.IsConstant();
-      if ((kernel_.sweeps.size() > 1 && !is_long && !kernel_.layout.is_split) || is_picked) {
+      if ((kernel_.sweeps.size() > 1 && !is_long && !kernel_.layout.is_split) || is_apart) {
         next_row_.insert(access.buffer);
-        if (is_picked) rows_ahead_ = RowsToFetchAhead(access);
+        if (is_apart) rows_ahead_ = RowsToFetchAhead(access);
       } else {
         ahead_.insert(access.buffer);
       }

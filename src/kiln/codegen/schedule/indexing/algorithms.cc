@@ -15,6 +15,18 @@ using ir::Value;
 // Thinner slices would leave most lanes idle, and not repay inverting the indices.
 constexpr int64_t kThinnestSlice = 16;
 
+// Lines that share one short list of destinations, as in the gradient of resizing images. A long
+// list could leave one thread with far too much.
+bool HasManyLikeLines(const Scatter& scatter) {
+  constexpr int64_t kFewestLines = 256;
+  constexpr int64_t kLongestList = 1 << 14;
+  constexpr int64_t kMostUpdatesEach = 16;
+  return !scatter.VariesAlongOuter(scatter.destination) &&
+         !scatter.VariesAlongInner(scatter.destination) &&
+         !IsBelow(scatter.lines(), kFewestLines) && IsBelow(scatter.length, kLongestList + 1) &&
+         (scatter.extent * kMostUpdatesEach - scatter.length).IsNonNegative();
+}
+
 }  // namespace
 
 void SortAlgorithm::Schedule(Launcher& launcher, const FusedKernel& kernel) const {
@@ -59,6 +71,8 @@ void ScatterAlgorithm::Schedule(Launcher& launcher, const FusedKernel& kernel) c
   scatter.RequireShort(scatter.length);
   if (!scatter.VariesAlongInner(scatter.destination) && !IsBelow(scatter.inner, kThinnestSlice)) {
     ScatterSlices(scatter);
+  } else if (scatter.plan.target().is_cuda() && HasManyLikeLines(scatter)) {
+    ScatterLinesOnCuda(scatter);
   } else if (scatter.plan.target().is_cuda()) {
     ScatterElementsOnCuda(scatter);
   } else {

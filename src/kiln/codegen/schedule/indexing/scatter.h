@@ -23,6 +23,8 @@ struct Scatter : AxisView {
 
 // For destinations that are the same along `inner`: inverts them, then writes each slice once.
 void ScatterSlices(const Scatter& scatter);
+// For many lines that share their destinations: inverts them, then gives each element a thread.
+void ScatterLinesOnCuda(const Scatter& scatter);
 // Applies each line's updates in order.
 void ScatterElementsOnHost(const Scatter& scatter);
 // Applies them all at once, by integer atomics.

@@ -32,7 +32,10 @@ struct Tiling {
         update(scatter.At(scatter.update, scatter.AcrossLines(scatter.length, lanes))),
         results(scatter.ResultsAt(scatter.AcrossLines(scatter.extent, lanes))) {
     constexpr int kLargestUnrolledCost = 60;
-    const bool is_cheap = scatter.terms.Cost(scatter.kernel.Roots()) <= kLargestUnrolledCost;
+    // What is the same along the last axis is worked out once for all the vectors.
+    const bool is_cheap =
+        scatter.terms.Cost(scatter.kernel.Roots(), AxisBit(scatter.stage().shape.size() - 2)) <=
+        kLargestUnrolledCost;
     this->vectors = is_cheap ? vectors : 1;
   }
 
@@ -264,7 +267,10 @@ Tiling CudaTiling(const Scatter& scatter) {
     lanes /= 2;
   }
   Tiling tiling(scatter, lanes, vectors);
-  tiling.batch = tiling.vectors == 1 ? 8 : 4;
+  // An update that takes some computing also takes registers.
+  constexpr int kPlainCost = 12;
+  const int most = scatter.terms.Cost({&tiling.update, 1}) > kPlainCost ? 4 : 16;
+  tiling.batch = std::min(most / tiling.vectors, 8);
   return tiling;
 }
 
@@ -448,6 +454,33 @@ class CudaSlices {
 };
 
 }  // namespace
+
+void ScatterLinesOnCuda(const Scatter& scatter) {
+  constexpr int kThreads = 256;
+  scatter.RequireShort(scatter.extent);
+  const Extent elements = scatter.lines() * scatter.extent;
+  const Inversion inverse = Invert(scatter, scatter.plan.LessEqual(1, elements));
+  const Tiling tiling(scatter, 1, 1);
+  const auto emit = [&](KernelBuilder& b) {
+    Scope column(b, scatter.terms, 1);
+    const DType dtype = column.CounterType(elements);
+    const Value number = Convert(b.Block(), dtype) * kThreads + Convert(b.Thread(), dtype);
+    b.If(number < b.Int(elements, dtype), [&] {
+      const Value row = number / b.Int(scatter.inner, dtype);
+      const Value outer = row / b.Int(scatter.extent, dtype);
+      const Value slice = Convert(row - outer * b.Int(scatter.extent, dtype), kI32);
+      column.Bind(kRowSlot, outer);
+      column.BindChunk(number - row * b.Int(scatter.inner, dtype));
+      const Entries entries(b, scatter, inverse, outer, slice);
+      const SliceTile tile(scatter, tiling, {column}, slice);
+      tile.Apply(entries.last - entries.first,
+                 [&](Value step) { return entries.UpdateAt(entries.first + step); });
+      tile.Finish([](Scope& scope, auto stores) { scope.Write(stores); });
+    });
+  };
+  scatter.LaunchBlocks("scatter of lines", scatter.plan.CeilDiv(elements, kThreads), kThreads,
+                       emit);
+}
 
 void ScatterSlices(const Scatter& scatter) {
   scatter.RequireShort(scatter.extent);
