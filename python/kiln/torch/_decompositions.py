@@ -20,8 +20,8 @@ _PYTORCHS_OWN = """
     elu elu_backward celu gelu_backward glu glu_backward hardshrink hardsigmoid hardsigmoid_backward
     hardswish hardswish_backward hardtanh hardtanh_backward leaky_relu leaky_relu_backward
     log_sigmoid_forward log_sigmoid_backward mish mish_backward _prelu_kernel _prelu_kernel_backward
-    sigmoid_backward silu_backward softplus softplus_backward softshrink tanh_backward threshold threshold_backward
-    native_dropout_backward
+    sigmoid_backward silu_backward softplus softplus_backward softshrink tanh_backward threshold
+    threshold_backward native_dropout_backward
     binary_cross_entropy_with_logits huber_loss huber_loss_backward mse_loss mse_loss_backward
     nll_loss_forward nll_loss2d_forward smooth_l1_loss smooth_l1_loss_backward
     native_batch_norm _native_batch_norm_legit _native_batch_norm_legit_functional

@@ -17,7 +17,8 @@ namespace {
 using ir::Value;
 
 // A kernel that moves this much has pushed its own results out of the cache by the time it ends.
-constexpr int64_t kStreamingBytes = 16 << 20;
+constexpr int64_t kStreamingBytes = 24 << 20;
+constexpr int64_t kCacheBytes = 32 << 20;
 constexpr int64_t kPrefetchingBytes = 1 << 20;
 constexpr int64_t kMapPartLength = 4096;
 constexpr int64_t kLongestTinyRow = 16;
@@ -181,7 +182,7 @@ Streaming::Streaming(Launcher& launcher, const FusedKernel& kernel) {
     // What a later kernel reads stays in the cache, if it fits.
     const bool is_wanted_soon =
         launcher.read_buffers.contains(access.buffer) &&
-        Nominal(plan.ElementsOf(access.buffer)) * access.bytes <= 2 * kStreamingBytes;
+        Nominal(plan.ElementsOf(access.buffer)) * access.bytes <= kCacheBytes;
     if (access.is_store && !is_wanted_soon && is_large_ != 0 &&
         !HasShortCrookedRows(launcher.terms, kernel, access)) {
       streamed_.insert(access.buffer);
