@@ -101,12 +101,15 @@ def check(name: str, device: str) -> Figures:
 
 class Worker:
     def __init__(self, name: str, backend: str, device: str) -> None:
-        self._device = device
-        self._trainer = models.Trainer(models.build(name, device, trained=False), backend)
-        self._batch = models.batch_for(self._trainer.model, device, *SIZES[device])
+        self._backend, self._device = backend, device
+        self._model = models.build(name, device, trained=False)
+        self._batch = models.batch_for(self._model, device, *SIZES[device])
 
     def first_step(self) -> Figures:
-        seconds = self._time(1)
+        """From the call of torch.compile, in which a backend does some of its imports."""
+        start = time.perf_counter()
+        self._trainer = models.Trainer(self._model, self._backend)
+        seconds = time.perf_counter() - start + self._time(1)
         import kiln.torch
 
         graphs = kiln.torch.report()

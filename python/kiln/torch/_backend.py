@@ -6,12 +6,14 @@ import warnings
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import fx
 from torch._dynamo.backends.common import aot_autograd
 from torch._functorch.aot_autograd import SerializableAOTDispatchCompiler
 from torch._functorch.partitioners import min_cut_rematerialization_partition
+from torch._inductor import codecache
 
 from kiln.torch._decompositions import decompositions
 from kiln.torch._program import Planner, Program, link_waiting, waiting
@@ -35,6 +37,8 @@ def backend(
     )
     tag = f"{torch.compiler.config.cache_key_tag} kiln {_source_digest()}"
     with (
+        # The cache's key would import all of Inductor's code generators, which a hit never needs.
+        mock.patch.object(codecache, "init_backend_registration", create=True),
         torch.compiler.config.patch(cache_key_tag=tag),
         torch._functorch.config.patch(
             bundled_autograd_cache=True,
