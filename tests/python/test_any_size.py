@@ -167,3 +167,12 @@ def test_tensors_past_2_to_the_32_elements(backend, bound):
     np.testing.assert_array_equal(column_maxima, columns + 120)
     assert peak == (side - 2) * side + side - 7
     np.testing.assert_array_equal(picked, rows[::-1][picks // side] + columns[::-1][picks % side])
+
+
+def test_a_small_tensor_joined_after_2_to_the_31_elements(backend):
+    g = kiln.GraphBuilder()
+    head = g.input("head", "u8", ["m", 1]).broadcast_to(["m", 2**16]).reshape([-1])
+    g.output("peak", g.concat([head, g.input("tail", "u8", [8])], 0).argmax(0))
+    head, tail = np.zeros((2**15 + 1, 1), np.uint8), np.arange(8, dtype=np.uint8)
+    (peak,) = kiln.compile(g, backend.target)(backend.put(head), backend.put(tail))
+    assert backend.get(peak) == head.size * 2**16 + 7

@@ -166,3 +166,21 @@ def test_depth_needs_no_stack(step):
     g = kiln.GraphBuilder()
     g.output("y", repeated(step, 20_000, g.input("x", "i32", ["n"])))
     assert kiln.compile(g)(np.int32([1, 2]))[0].tolist() == [20_001, 20_002]
+
+
+@pytest.mark.parametrize("target", ["host:x86-64-v3", "cuda:sm_90"])
+def test_overlapping_windows_are_not_copied_to_turn_them(target):
+    g = kiln.GraphBuilder()
+    x = g.input("x", "f32", [100_000, 64]).op("unfold", axis=0, length=1024, step=1)
+    z = g.input("z", "f32", [64, 100_000]).op("unfold", axis=1, length=1024, step=1)
+    g.output("y", (x * z.permute([1, 0, 2])).sum(2))
+    moved = re.findall(r"moves (\d+) bytes", kiln.explain(g, target))
+    assert sum(map(int, moved)) < 1 << 28
+
+
+@pytest.mark.parametrize("target", ["host:x86-64-v3", "cuda:sm_90"])
+def test_sums_of_picked_rows_are_one_kernel(target):
+    g = kiln.GraphBuilder()
+    rows = g.input("table", "f32", [100_000, 32]).index_select(g.input("ids", "i64", [4096, 26]), 0)
+    g.output("y", rows.sum(1).sqr() - rows.sqr().sum(1))
+    assert kernel_count(g, target) == 1

@@ -109,7 +109,7 @@ class SectionFuser {
   size_t earliest_ = 0;
   std::map<BufferId, size_t> last_writer_;
   std::map<BufferId, size_t> last_reader_;
-  std::map<size_t, size_t> finishers_;         // By the group whose partial results they fold.
+  std::map<size_t, size_t> finishers_;  // For a group of partial results, the one that folds them.
   std::map<BufferId, size_t> complete_after_;  // Partial results, by the group that writes them.
 };
 

@@ -68,7 +68,7 @@ int ScatteredBytes(const Terms& terms, const PlanBuilder& plan, const Stage& sta
   }
   const auto size = [&](const Store& access) { return Nominal(plan.ElementsOf(access.buffer)); };
   const double points = Nominal(ElementCount(stage.shape));
-  // A scan's prefixes may never be stored, so they count only where its loads are too small to.
+  // A scan's prefixes may never be stored, so they count only if all its loads are small.
   const bool loads_little =
       std::ranges::all_of(accesses, [&](const Store& load) { return size(load) * 8 < points; });
   if (stage.kind == Stage::Kind::kMap || loads_little)

@@ -66,9 +66,10 @@ AxisSet AxesToFoldFirst(const Lowering& lowering, const Shape& shape, AxisSet fo
 }
 
 std::optional<TermId> UnrolledFold(Terms& terms, const Shape& shape, AxisSet folded, Monoid monoid,
-                                   TermId value) {
+                                   std::span<const TermId> values) {
   constexpr int64_t kMostElements = 4;
   constexpr int kLargestCost = 40;
+  // Each of these has one value.
   constexpr std::array<std::pair<Monoid, Op>, 4> kOps = {{{Monoid::kAdd, Op::kAdd},
                                                           {Monoid::kMul, Op::kMul},
                                                           {Monoid::kMin, Op::kMinimum},
@@ -76,7 +77,7 @@ std::optional<TermId> UnrolledFold(Terms& terms, const Shape& shape, AxisSet fol
   const auto* op = std::ranges::find(kOps, monoid, &std::pair<Monoid, Op>::first);
   const Extent count = CountAlong(shape, folded);
   if (op == kOps.end() || count == 0 || !IsBelow(count, kMostElements + 1) ||
-      !FullLoads(terms, shape, {&value, 1}).empty() || terms.Cost({&value, 1}) > kLargestCost) {
+      !FullLoads(terms, shape, values).empty() || terms.Cost(values) > kLargestCost) {
     return std::nullopt;
   }
   std::optional<TermId> total;
@@ -86,7 +87,7 @@ std::optional<TermId> UnrolledFold(Terms& terms, const Shape& shape, AxisSet fol
     for (size_t slot = 0; slot < shape.size(); ++slot) {
       if ((folded & AxisBit(slot)) != 0) element.axes[slot] = digits[slot];
     }
-    const TermId next = Rewriter(terms, element)(value);
+    const TermId next = Rewriter(terms, element)(values.front());
     total = total ? terms.Apply(op->second, {*total, next}) : next;
   }
   return total;

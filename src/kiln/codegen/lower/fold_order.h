@@ -12,6 +12,6 @@ AxisSet AxesToFoldFirst(const Lowering& lowering, const Shape& shape, AxisSet fo
 // A fold of a few elements as one term, if the result is larger than what it is made from, as
 // pairwise distances are. It then need never be stored.
 std::optional<TermId> UnrolledFold(Terms& terms, const Shape& shape, AxisSet folded, Monoid monoid,
-                                   TermId value);
+                                   std::span<const TermId> values);
 
 }  // namespace kiln

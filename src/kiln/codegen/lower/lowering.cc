@@ -92,11 +92,12 @@ Tensor Lowering::Reshape(const Tensor& x, const Shape& shape) {
 }
 
 Tensor Lowering::Repeated(const Tensor& x, const Extent& uses) {
-  // Schedules hoist what is the same along the last axis. Anything else would be recomputed.
   constexpr int kCostWorthStoring = 24;
   constexpr int kUsesWorthStoring = 4;
   if (x.shape.empty() || IsBelow(uses, kUsesWorthStoring)) return x;
   const int last = static_cast<int>(x.shape.size()) - 1;
+  // Schedules hoist what is the same along the last axis. The rest is recomputed, and costs more if
+  // it is gathered or has 64 bits.
   const auto is_gathered = [&](TermId load) {
     return !StrideAlong(terms, terms[load].index, last);
   };
@@ -182,7 +183,10 @@ void Lowering::TurnStrayInputs(const Shape& shape, std::vector<TermId>& values) 
   const std::vector<TermId> stray = TurnedLoads(terms, shape, values);
   if (stray.empty() || stray.size() == FullLoads(terms, shape, values).size()) return;
   for (const TermId load : stray) {
-    if (plan.IsInput(terms[load].id) && !turned_.contains(load)) {
+    // A copy of overlapping windows would be far larger than their tensor.
+    const BufferId buffer = terms[load].id;
+    const bool is_no_larger = (plan.ElementsOf(buffer) - ElementCount(shape)).IsNonNegative();
+    if (plan.IsInput(buffer) && is_no_larger && !turned_.contains(load)) {
       const TermId copy = Stored(Materialize({shape, {Widened(load)}}).term());
       turned_[load] = copy;
     }
@@ -194,7 +198,7 @@ void Lowering::TurnStrayInputs(const Shape& shape, std::vector<TermId>& values) 
 std::vector<TermId> Lowering::Fold(const Shape& shape, AxisSet folded, Monoid monoid,
                                    std::vector<TermId> values) {
   if (CountAlong(shape, folded) == 1) return values;
-  if (const auto total = UnrolledFold(terms, shape, folded, monoid, values[0])) return {*total};
+  if (const auto total = UnrolledFold(terms, shape, folded, monoid, values)) return {*total};
   TurnStrayInputs(shape, values);
   if (const AxisSet first = AxesToFoldFirst(*this, shape, folded, values)) {
     return Fold(Restrict(shape, ~first), folded & ~first, monoid,

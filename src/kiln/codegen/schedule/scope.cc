@@ -6,11 +6,8 @@
 #include "kiln/base/error.h"
 
 namespace kiln {
-namespace {
 
 using ir::Value;
-
-}  // namespace
 
 Scope::Scope(KernelBuilder& builder, const Terms& terms, int lanes)
     : builder_(&builder), terms_(&terms), lanes_(lanes) {}

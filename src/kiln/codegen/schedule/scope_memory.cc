@@ -13,7 +13,7 @@ using ir::Value;
 
 // Up to this stride, whole vectors and shuffles beat a gather.
 constexpr int64_t kLargestShuffledStride = 8;
-// On the host, this many do where each stream is likely to be wanted.
+// The host goes further for interleaved streams, which are usually all wanted.
 constexpr int64_t kMostHostStreams = 16;
 
 Value Reversed(Value value) {
@@ -57,7 +57,7 @@ std::optional<LaneWalk> WalkOfLanes(const Terms& terms, const Index& offset) {
 }
 
 // A scalar offset is widened before its constant is added, so that the constant can join the
-// address.
+// address. That is right only for a small constant: the rest of the offset must not wrap.
 Value Scope::Offset(BufferId buffer, const Index& index) {
   const PlanBuilder& plan = builder_->plan();
   const DType dtype = TypeOf(index, plan.IsDense(buffer) && IsNarrowIndex(plan.ElementsOf(buffer)));
@@ -71,7 +71,8 @@ Value Scope::Offset(BufferId buffer, const Index& index) {
     if (term.kind == TermKind::kAxis) varying.constant += weight * -positions_.at(term.id).plus;
   }
   constant = constant - varying.constant;
-  if (std::abs(constant.constant()) > INT32_MAX / 4) return Sum(index, dtype);
+  if (!constant.IsConstant() || std::abs(constant.constant()) > INT32_MAX / 4)
+    return Sum(index, dtype);
   return Convert(Sum(varying, dtype), kI64) + builder_->Int(constant);
 }
 

@@ -142,7 +142,6 @@ RowTiling TilingRules::ForRows(int team) const {
   while (batch < most_batch && vectors > int64_t{512} * batch) batch *= 2;
   int threads = CeilDiv(vectors, batch);
   // A store should fill whole sectors, unless its row is no longer than one.
-
   if (vectors * lanes * stored_bytes_ > kSectorBytes) {
     threads = std::max(threads, kSectorBytes / (lanes * stored_bytes_));
   }
