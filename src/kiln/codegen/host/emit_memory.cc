@@ -1,6 +1,7 @@
 #include <llvm/IR/InlineAsm.h>
 
 #include <algorithm>
+#include <bit>
 #include <numeric>
 #include <vector>
 
@@ -9,7 +10,11 @@
 namespace kiln::host {
 namespace {
 
+constexpr int kPageBytes = 4096;
+
 bool IsLoad(const ir::Instruction& access) { return access.opcode == ir::Opcode::kLoad; }
+
+int BytesOf(const ir::Instruction& access) { return SizeOf(access.type.dtype) * access.type.lanes; }
 
 llvm::Align AlignmentOf(const ir::Instruction& access) {
   return llvm::Align(std::max(access.alignment, SizeOf(access.type.dtype)));
@@ -78,15 +83,80 @@ llvm::Value* Emitter::Access(const ir::Instruction& access) {
     if (result != nullptr) builder_.CreateStore(loaded, result);
   };
   const auto whole = [&] { keep(WholeAccess(access, address)); };
+  const auto by_lanes = [&] { keep(AccessLaneByLane(access, address, mask)); };
+  llvm::Value* zero = llvm::Constant::getNullValue(type);
   if (is_scalar) {
-    keep(llvm::Constant::getNullValue(type));
+    keep(zero);
     Branch(mask, whole);
+  } else if (!IsLoad(access)) {
+    Branch(AllOn(mask), whole, [&] { StoreSomeLanes(access, address, mask); });
+  } else if (kernel_.memories[access.memory].space == ir::Space::kLocal) {
+    Branch(AllOn(mask), whole, by_lanes);
   } else {
-    llvm::Value* bits = MaskBits(mask);
-    Branch(builder_.CreateICmpEQ(bits, llvm::Constant::getAllOnesValue(bits->getType())), whole,
-           [&] { keep(AccessLaneByLane(access, address, mask)); });
+    // Volatile, so that LLVM draws no conclusion from the lanes that lie outside the buffer.
+    const auto whole_then_masked = [&] {
+      llvm::Value* all = builder_.CreateAlignedLoad(type, address, AlignmentOf(access), true);
+      keep(builder_.CreateSelect(mask, all, zero));
+    };
+    Branch(IsSafeToLoadWhole(access, address, mask), whole_then_masked, by_lanes);
   }
   return result != nullptr ? builder_.CreateLoad(type, result) : nullptr;
+}
+
+llvm::Value* Emitter::AllOn(llvm::Value* mask) {
+  llvm::Value* bits = MaskBits(mask);
+  return builder_.CreateICmpEQ(bits, llvm::Constant::getAllOnesValue(bits->getType()));
+}
+
+// A vector cannot fault if it lies in the page of one of its wanted lanes.
+llvm::Value* Emitter::IsSafeToLoadWhole(const ir::Instruction& load, llvm::Value* address,
+                                        llvm::Value* mask) {
+  llvm::Value* in_page =
+      builder_.CreateAnd(builder_.CreatePtrToInt(address, builder_.getInt32Ty()), kPageBytes - 1);
+  return builder_.CreateAnd(
+      builder_.CreateIsNotNull(MaskBits(mask)),
+      builder_.CreateICmpULE(in_page, builder_.getInt32(kPageBytes - BytesOf(load))));
+}
+
+// The lanes that are on are nearly always neighbours, and two overlapping moves store any such run.
+void Emitter::StoreSomeLanes(const ir::Instruction& store, llvm::Value* address,
+                             llvm::Value* mask) {
+  const int size = SizeOf(store.type.dtype);
+  llvm::Value* bits = builder_.CreateZExt(MaskBits(mask), builder_.getInt64Ty());
+  llvm::Value* past_run =
+      builder_.CreateAdd(bits, builder_.CreateAnd(bits, builder_.CreateNeg(bits)));
+  llvm::Value* is_run = builder_.CreateAnd(
+      builder_.CreateIsNotNull(bits), builder_.CreateIsNull(builder_.CreateAnd(bits, past_run)));
+  const auto store_run = [&] {
+    const auto lowest_byte = [&](llvm::Value* of) {
+      llvm::Value* lane =
+          builder_.CreateBinaryIntrinsic(llvm::Intrinsic::cttz, of, builder_.getFalse());
+      return builder_.CreateMul(lane, builder_.getInt64(size));
+    };
+    llvm::Value* begin = lowest_byte(bits);
+    llvm::Value* end = lowest_byte(past_run);
+    builder_.CreateAlignedStore(Operand(store, 1), LaneBuffer(0),
+                                llvm::Align(target_.vector_bytes()));
+    CopyBytes(LaneBuffer(0), address, begin, end, std::bit_ceil<unsigned>(BytesOf(store)) / 2,
+              size);
+  };
+  Branch(is_run, store_run, [&] { AccessLaneByLane(store, address, mask); });
+}
+
+// Copies bytes [begin, end), which number from `least` to twice `piece`.
+void Emitter::CopyBytes(llvm::Value* from, llvm::Value* to, llvm::Value* begin, llvm::Value* end,
+                        int piece, int least) {
+  const auto move = [&](llvm::Value* offset) {
+    builder_.CreateMemCpyInline(builder_.CreatePtrAdd(to, offset), {},
+                                builder_.CreatePtrAdd(from, offset), {}, builder_.getInt64(piece));
+  };
+  const auto move_both_ends = [&] {
+    move(begin);
+    move(builder_.CreateSub(end, builder_.getInt64(piece)));
+  };
+  if (piece <= least) return move_both_ends();
+  Branch(builder_.CreateICmpUGE(builder_.CreateSub(end, begin), builder_.getInt64(piece)),
+         move_both_ends, [&] { CopyBytes(from, to, begin, end, piece / 2, least); });
 }
 
 llvm::Value* Emitter::WholeAccess(const ir::Instruction& access, llvm::Value* address) {
@@ -106,8 +176,7 @@ llvm::Value* Emitter::WholeAccess(const ir::Instruction& access, llvm::Value* ad
   if (is_volatile) builder_.CreateFence(llvm::AtomicOrdering::Release);
   llvm::StoreInst* store =
       builder_.CreateAlignedStore(Operand(access, 1), address, alignment, is_volatile);
-  const int bytes = SizeOf(access.type.dtype) * access.type.lanes;
-  if (access.hint == ir::Hint::kStreaming && access.alignment >= std::min(bytes, 16)) {
+  if (access.hint == ir::Hint::kStreaming && access.alignment >= std::min(BytesOf(access), 16)) {
     llvm::Metadata* one = llvm::ConstantAsMetadata::get(builder_.getInt32(1));
     store->setMetadata(llvm::LLVMContext::MD_nontemporal,
                        llvm::MDNode::get(module_.getContext(), one));

@@ -67,6 +67,12 @@ class Emitter {
   llvm::Value* MaskedAccess(const ir::Instruction& access, llvm::Value* address, llvm::Value* mask);
   llvm::Value* AccessLaneByLane(const ir::Instruction& access, llvm::Value* address,
                                 llvm::Value* mask);
+  llvm::Value* AllOn(llvm::Value* mask);
+  llvm::Value* IsSafeToLoadWhole(const ir::Instruction& load, llvm::Value* address,
+                                 llvm::Value* mask);
+  void StoreSomeLanes(const ir::Instruction& store, llvm::Value* address, llvm::Value* mask);
+  void CopyBytes(llvm::Value* from, llvm::Value* to, llvm::Value* begin, llvm::Value* end,
+                 int piece, int least);
 
   const ir::Kernel& kernel_;
   Target target_;
