@@ -34,14 +34,13 @@ int LanesFor(const Target& target, DType dtype, const Extent& length) {
 
 TileShape ChooseTile(const Target& target, DType dtype, const Extent& rows, const Extent& columns,
                      std::optional<int> vectors) {
-  const int registers = target.level >= 4 ? 32 : 16;
+  // Beside the sums and a row of b: an element of a, and its product if that is not fused.
+  const int registers = (target.level >= 4 ? 32 : 16) - (target.level >= 3 ? 1 : 2);
   const int lanes = LanesFor(target, dtype, columns);
   TileShape best;
   double least = HUGE_VAL;
   for (int width = vectors.value_or(1); width <= vectors.value_or(kMostVectors); ++width) {
-    // Beside the sums: a row of b, an element of a, and a product that is not fused.
-    for (int height = 1; height <= kMostTileRows && (height + 1) * width + 2 <= registers;
-         ++height) {
+    for (int height = 1; height <= kMostTileRows && (height + 1) * width <= registers; ++height) {
       const double time = Padding(rows, height) * Padding(columns, width * lanes) *
                           std::max(1.0, kSumsToHideLatency / (height * width)) *
                           (1 + kLoadTime / height + kLoadTime / width);

@@ -22,6 +22,9 @@ constexpr int64_t kCacheBytes = 32 << 20;
 constexpr int64_t kPrefetchingBytes = 1 << 20;
 constexpr int64_t kMapPartLength = 4096;
 constexpr int64_t kLongestTinyRow = 16;
+// From one exponential of a load, to what would mostly spill.
+constexpr int kLeastChainCost = 17;
+constexpr int kMostChainCost = 200;
 
 // As many as fill a register with the widest values. Indices and positions may take two.
 int NativeLanes(const Terms& terms, const Target& target, const FusedKernel& kernel) {
@@ -47,18 +50,27 @@ int AtMost(int lanes, const Extent& length) {
   return IsBelow(length, lanes) ? std::bit_ceil(static_cast<uint64_t>(length.constant())) : lanes;
 }
 
+// Without AVX-512 a processor sees too few turns of a loop at once to overlap their long chains of
+// arithmetic, such as polynomials. Two registers give it two chains in each turn.
+bool HasLongChains(const Terms& terms, const Target& target, const FusedKernel& kernel) {
+  const int cost = terms.Cost(kernel.Roots(), AxisBit(kColumnSlot));
+  return target.level < 4 && cost >= kLeastChainCost && cost <= kMostChainCost;
+}
+
+// How many lanes go along a row.
 int RowLanes(const Terms& terms, const Target& target, const FusedKernel& kernel) {
   int lanes = NativeLanes(terms, target, kernel);
   Extent longest;
   for (const Sweep& sweep : kernel.sweeps) {
     if (Nominal(sweep.length) > Nominal(longest)) longest = sweep.length;
   }
-  // Two registers give a fold two chains of additions, and the latency of one hides the other's.
+  // A fold likewise gains two chains of additions, and the latency of one hides the other's.
   const std::vector<const Stage*> stages = kernel.Stages();
   const bool folds = std::ranges::count(stages, Stage::Kind::kFold, &Stage::kind) > 0;
   const bool is_ordered = std::ranges::any_of(stages, &Stage::IsOrdered);
   const Extent run = RunAlong(terms, kernel, kColumnSlot, longest);
-  if (folds && !is_ordered && lanes < 64 && !IsBelow(longest, 8 * lanes) &&
+  const bool wants_pairs = (folds && !is_ordered) || HasLongChains(terms, target, kernel);
+  if (wants_pairs && lanes < 64 && !IsBelow(longest, 8 * lanes) &&
       (run == longest || run.KnownFactor() % (2 * lanes) == 0)) {
     lanes *= 2;
   }
@@ -115,7 +127,9 @@ Job MapJob(Launcher& launcher, const FusedKernel& original) {
   } else if (!IsBelow(maps.rows(), kMapPartLength)) {
     kernel.sweeps = CutIntoSegments(terms, kernel.sweeps[0]);
   }
-  return HostRows(launcher, kernel, AtMost(NativeLanes(terms, target, kernel), length));
+  const bool takes_pairs = !IsBelow(length, 8 * lanes) && HasLongChains(terms, target, kernel);
+  const int width = NativeLanes(terms, target, kernel) * (takes_pairs ? 2 : 1);
+  return HostRows(launcher, kernel, AtMost(width, length));
 }
 
 // Whether only a chance vector of the store is aligned. Streaming those would split the lines of a
