@@ -169,10 +169,17 @@ Tensor ArgExtreme(Lowering& lowering, const Tensor& x, const Node& node) {
   Terms& terms = lowering.terms;
   const int axis = node.attributes.axis;
   const Extent& extent = x.shape[axis];
-  const DType dtype = (INT32_MAX - extent).IsNonNegative() ? kI32 : kI64;
+  DType dtype = (INT32_MAX - extent).IsNonNegative() ? kI32 : kI64;
+  TermId value = x.term();
+  // Without mask registers, a comparison selects cheaply only among lanes of its own width.
+  if (const Target& target = lowering.plan.target(); !target.is_cuda() && target.level < 4) {
+    const int bytes = SizeOf(terms[value].dtype);
+    if (bytes == 8) dtype = kI64;
+    if (bytes < 4 && IsInteger(terms[value].dtype)) value = terms.Cast(value, kI32);
+  }
   const TermId position = terms.Cast(terms.ValueOf(terms.Axis(axis, extent)), dtype);
   const Monoid monoid = node.op == Op::kArgmax ? Monoid::kArgMax : Monoid::kArgMin;
-  const TermId best = lowering.Fold(x.shape, AxisBit(axis), monoid, {x.term(), position})[1];
+  const TermId best = lowering.Fold(x.shape, AxisBit(axis), monoid, {value, position})[1];
   return Collapse(lowering, terms.Cast(best, kI64), x.shape, AxisBit(axis), node.type.shape);
 }
 

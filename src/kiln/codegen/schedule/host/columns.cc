@@ -51,6 +51,7 @@ class ColumnSchedule {
     }
     tile_chunks_ = width / lanes;
     tiles_ = plan_.CeilDiv(run_, width);
+    if (StaysInRegisters()) streaming_.SpareSplitLines(launcher, kernel_, lanes);
     VectorizeRows(terms_, plan_, kernel_, run_, lanes);
     if (streaming_.IsWorthPrefetching()) {
       for (const Access& access : MainAccesses(terms_, plan_, kernel_))
@@ -71,12 +72,7 @@ class ColumnSchedule {
       Scope tile = top.Nested();
       tile.Bind(kPartSlot, part_);
       tile.Bind(kRowSlot, line / b.Int(kernel_.layout.parts));
-      const bool is_short = (kernel_.sweeps.size() > 1 ||
-                             IsBelow(kernel_.sweeps[0].length, 2 * kColumnsPerVisit + 1)) &&
-                            std::ranges::all_of(kernel_.sweeps, [](const Sweep& sweep) {
-                              return IsBelow(sweep.length, kMostStreams + 1);
-                            });
-      if (is_short || slides_ || IsBelow(run_, lanes_ + 1)) {
+      if (StaysInRegisters()) {
         ForChunks(tile, run_, first_, last_, [&](Scope& rows, Value) { EmitInRegisters(rows); });
       } else {
         EmitInVisits(tile);
@@ -90,6 +86,16 @@ class ColumnSchedule {
     Value begin;
     Value count;
   };
+
+  // Whether a vector of rows goes through all its columns before the next one starts.
+  bool StaysInRegisters() const {
+    const bool is_short = (kernel_.sweeps.size() > 1 ||
+                           IsBelow(kernel_.sweeps[0].length, 2 * kColumnsPerVisit + 1)) &&
+                          std::ranges::all_of(kernel_.sweeps, [](const Sweep& sweep) {
+                            return IsBelow(sweep.length, kMostStreams + 1);
+                          });
+    return is_short || slides_ || IsBelow(run_, lanes_ + 1);
+  }
 
   Span ColumnsOf(KernelBuilder& b, const Sweep& sweep) const {
     if (!kernel_.layout.is_split) return {b.Int(0), b.Int(sweep.length)};
@@ -199,7 +205,7 @@ class ColumnSchedule {
   PlanBuilder& plan_;
   FusedKernel kernel_;
   const int lanes_;
-  const Streaming streaming_;
+  Streaming streaming_;
   const bool slides_;
   Extent run_;  // Neighbouring rows that are neighbours in memory too.
   Extent runs_;

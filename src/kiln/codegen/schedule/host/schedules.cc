@@ -4,8 +4,10 @@
 
 #include <algorithm>
 #include <bit>
+#include <numeric>
 
 #include "kiln/codegen/fusion/layout_rules.h"
+#include "kiln/codegen/ir/math.h"
 #include "kiln/codegen/schedule/accesses.h"
 #include "kiln/codegen/schedule/host/segments.h"
 #include "kiln/codegen/schedule/split_scan.h"
@@ -22,9 +24,8 @@ constexpr int64_t kCacheBytes = 32 << 20;
 constexpr int64_t kPrefetchingBytes = 1 << 20;
 constexpr int64_t kMapPartLength = 4096;
 constexpr int64_t kLongestTinyRow = 16;
-// From one exponential of a load, to what would mostly spill.
-constexpr int kLeastChainCost = 17;
-constexpr int kMostChainCost = 200;
+// Costlier code has enough to do at once, and would spill.
+constexpr int kMostPairedCost = 200;
 
 // As many as fill a register with the widest values. Indices and positions may take two.
 int NativeLanes(const Terms& terms, const Target& target, const FusedKernel& kernel) {
@@ -53,8 +54,28 @@ int AtMost(int lanes, const Extent& length) {
 // Without AVX-512 a processor sees too few turns of a loop at once to overlap their long chains of
 // arithmetic, such as polynomials. Two registers give it two chains in each turn.
 bool HasLongChains(const Terms& terms, const Target& target, const FusedKernel& kernel) {
-  const int cost = terms.Cost(kernel.Roots(), AxisBit(kColumnSlot));
-  return target.level < 4 && cost >= kLeastChainCost && cost <= kMostChainCost;
+  const std::vector<TermId> roots = kernel.Roots();
+  if (target.level >= 4 || terms.Cost(roots, AxisBit(kColumnSlot)) > kMostPairedCost) return false;
+  bool has_function = false;
+  terms.Walk(roots, [&](TermId id) {
+    const Term& term = terms[id];
+    const bool varies = (terms.AxesOf(id) & AxisBit(kColumnSlot)) != 0;
+    const bool applies = term.kind == TermKind::kApply || term.kind == TermKind::kComplex;
+    has_function |=
+        varies && applies && ir::ElementwiseCost(term.op) >= ir::ElementwiseCost(Op::kExp);
+    return varies;
+  });
+  return has_function;
+}
+
+// Without mask registers, LLVM packs and unpacks the comparisons of a pair of vectors at each step.
+bool IsSlowInPairs(const Target& target, const FusedKernel& kernel) {
+  return target.level < 4 && std::ranges::any_of(
+                                 kernel.Stages(),
+                                 [](const Stage* stage) {
+                                   return stage->monoid == Monoid::kArgMin ||
+                                          stage->monoid == Monoid::kArgMax;
+                                 });
 }
 
 // How many lanes go along a row.
@@ -70,11 +91,32 @@ int RowLanes(const Terms& terms, const Target& target, const FusedKernel& kernel
   const bool is_ordered = std::ranges::any_of(stages, &Stage::IsOrdered);
   const Extent run = RunAlong(terms, kernel, kColumnSlot, longest);
   const bool wants_pairs = (folds && !is_ordered) || HasLongChains(terms, target, kernel);
-  if (wants_pairs && lanes < 64 && !IsBelow(longest, 8 * lanes) &&
+  if (wants_pairs && !IsSlowInPairs(target, kernel) && lanes < 64 && !IsBelow(longest, 8 * lanes) &&
       (run == longest || run.KnownFactor() % (2 * lanes) == 0)) {
     lanes *= 2;
   }
   return AtMost(lanes, longest);
+}
+
+// Whether a line holds several columns of the access, as with tiny rows and windows.
+bool HasAdjacentColumns(const Terms& terms, const Access& access) {
+  const std::optional<Extent> stride = StrideAlong(terms, access.offset, kColumnSlot);
+  return !stride || (*stride != 0 && IsBelow(*stride * access.bytes, kLineBytes));
+}
+
+// How many lanes go across rows. Where each column lies in lines of its own, a step takes whole
+// lines.
+int ColumnLanes(const Launcher& launcher, const FusedKernel& kernel) {
+  const Terms& terms = launcher.terms;
+  const Target& target = launcher.plan.target();
+  const int lanes = NativeLanes(terms, target, kernel);
+  const int in_line = lanes * kLineBytes / target.vector_bytes();
+  const bool takes_lines =
+      !IsSlowInPairs(target, kernel) &&
+      !IsBelow(RunAlong(terms, kernel, kRowSlot, kernel.rows()), 8 * in_line) &&
+      std::ranges::all_of(MainAccesses(terms, launcher.plan, kernel),
+                          [&](const Access& access) { return !HasAdjacentColumns(terms, access); });
+  return takes_lines ? in_line : AtMost(lanes, kernel.rows());
 }
 
 // A few long rows that lie across memory become one, with a copy of each stage for each of them.
@@ -160,8 +202,7 @@ void ScheduleForHost(Launcher& launcher, const FusedKernel& kernel) {
   } else if (const std::optional<FusedKernel> row = AsOneRow(launcher.terms, kernel)) {
     launcher.Add(HostRows(launcher, *row, NativeLanes(launcher.terms, target, *row)), kernel);
   } else {
-    const int lanes = AtMost(NativeLanes(launcher.terms, target, kernel), kernel.rows());
-    launcher.Add(HostColumns(launcher, kernel, lanes), kernel);
+    launcher.Add(HostColumns(launcher, kernel, ColumnLanes(launcher, kernel)), kernel);
   }
 }
 
@@ -200,6 +241,16 @@ Streaming::Streaming(Launcher& launcher, const FusedKernel& kernel) {
     if (access.is_store && !is_wanted_soon && is_large_ != 0 &&
         !HasShortCrookedRows(launcher.terms, kernel, access)) {
       streamed_.insert(access.buffer);
+    }
+  }
+}
+
+void Streaming::SpareSplitLines(Launcher& launcher, const FusedKernel& kernel, int lanes) {
+  for (const Access& access : MainAccesses(launcher.terms, launcher.plan, kernel)) {
+    if (HasAdjacentColumns(launcher.terms, access)) continue;
+    const Extent stride = *StrideAlong(launcher.terms, access.offset, kColumnSlot);
+    if (stride != 0 && std::gcd(stride.KnownFactor(), lanes) * access.bytes % kLineBytes != 0) {
+      streamed_.erase(access.buffer);
     }
   }
 }

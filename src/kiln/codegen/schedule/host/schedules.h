@@ -35,6 +35,9 @@ class Streaming {
   // False if the data is known to be small enough to be in the cache already.
   bool IsWorthPrefetching() const { return prefetches_; }
   bool MayStream(BufferId buffer) const { return streamed_.contains(buffer); }
+  // For a loop that moves to the next column after each vector: streams only whole lines, since the
+  // processor would send each part of a line to memory by itself.
+  void SpareSplitLines(Launcher& launcher, const FusedKernel& kernel, int lanes);
   void Write(Scope& scope, std::span<const PendingStore> stores) const;
   void Finish(KernelBuilder& builder) const;
 
