@@ -3,7 +3,7 @@
 import ml_dtypes
 import numpy as np
 import pytest
-from guard_pages import before_a_guard_page
+from guard_pages import after_a_guard_page, before_a_guard_page
 
 import kiln
 
@@ -128,6 +128,28 @@ def test_short_rows_of_bytes_read_nothing_past_the_end():
     rows = np.tile([1, 1, 1, 4, 1, 1, 1], (48, 1)).astype(ml_dtypes.float8_e4m3fn)
     _, best = kiln.compile(g)(before_a_guard_page(rows), np.array(3, rows.dtype))
     assert (best == 3).all()
+
+
+@pytest.mark.parametrize("target", ["host", "host:x86-64-v2"])
+@pytest.mark.parametrize("dtype", ["u8", "i16", "f32"])
+@pytest.mark.parametrize("guarded", [before_a_guard_page, after_a_guard_page])
+def test_partial_vectors_of_every_length_keep_within_their_tensors(target, dtype, guarded):
+    g = kiln.GraphBuilder()
+    g.output("y", g.input("x", dtype, ["n"]).op("pad", pads=[[5, 2]]))
+    kernel = kiln.compile(g, target)
+    for n in range(1, 140):
+        x = np.arange(1, n + 1, dtype={"u8": np.uint8, "i16": np.int16, "f32": np.float32}[dtype])
+        around = np.full(n + 135, 200, x.dtype)
+        kernel(guarded(x), out=around[64:-64])
+        np.testing.assert_array_equal(around, np.pad(np.pad(x, (5, 2)), 64, constant_values=200))
+
+
+@pytest.mark.parametrize("pixels", [3136, 3137, 3144], ids=["lines", "odd", "half lines"])
+def test_a_norm_over_a_middle_axis_too_large_for_the_cache(backend, pixels):
+    graph, reference = FORMULAS["standardize"]
+    x = normal((12, 96, pixels))
+    got = run(backend, lambda x: graph(x, 1), x)
+    np.testing.assert_allclose(got, reference(x, 1), atol=2e-5)
 
 
 @pytest.mark.parametrize("shape", [(20, 24, 7, 7), (3, 32, 7, 7), (17, 8, 9, 11)])
