@@ -66,7 +66,7 @@ def compile(
     server: str | None = None,
     cache: bool = True,
 ) -> Kernel:
-    """Compiles a graph: a dict in the JSON format, the path of a file, or a builder.
+    """Compiles a graph: a dict or bytes in the JSON format, the path of a file, or a builder.
 
     `target` is "host", "cuda" or a name such as "cuda:sm_90". It defaults to where the examples
     are, else the host. `inputs` are examples, one for each input: the kernel is specialised to

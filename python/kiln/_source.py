@@ -13,7 +13,7 @@ class Builder(Protocol):
     def to_dict(self) -> dict[str, Any]: ...
 
 
-type GraphLike = Mapping[str, Any] | str | os.PathLike[str] | Builder
+type GraphLike = Mapping[str, Any] | bytes | str | os.PathLike[str] | Builder
 
 
 class Source(NamedTuple):
@@ -25,11 +25,13 @@ class Source(NamedTuple):
 def read(graph: GraphLike) -> Source:
     if isinstance(graph, str | os.PathLike):
         return _read_file(os.fspath(graph))
+    if isinstance(graph, bytes):
+        return Source(graph)
     if isinstance(graph, Mapping):
         return Source(_to_json(graph))
     if hasattr(graph, "to_dict"):
         return Source(_to_json(graph.to_dict()))
-    raise InvalidError(f"a graph is a dict, a path or a builder, not {type(graph).__name__}")
+    raise InvalidError(f"a graph is a dict, bytes, a path or a builder, not {type(graph).__name__}")
 
 
 def _read_file(path: str) -> Source:

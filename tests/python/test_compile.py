@@ -18,10 +18,11 @@ def scaled(value):
     return g
 
 
-def test_a_dict_a_path_and_a_builder_are_one_graph(tmp_path):
+def test_a_dict_bytes_a_path_and_a_builder_are_one_graph(tmp_path):
     path = tmp_path / "graph.json"
     path.write_text(json.dumps(flip().to_dict()))
-    kernels = [kiln.compile(graph) for graph in (flip(), flip().to_dict(), path, str(path))]
+    graphs = flip(), flip().to_dict(), path.read_bytes(), path, str(path)
+    kernels = [kiln.compile(graph) for graph in graphs]
     assert len({kernel.key for kernel in kernels}) == 1
     assert kernels[-1].origin == "memory"
     assert (kernels[0].input_names, kernels[0].output_names) == (["x"], ["y"])
