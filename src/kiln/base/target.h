@@ -6,7 +6,8 @@
 
 namespace kiln {
 
-inline constexpr int kLineBytes = 64;  // Of the host's caches.
+inline constexpr int kLineBytes = 64;    // Of the host's caches.
+inline constexpr int kPageBytes = 4096;  // The host's smallest.
 inline constexpr int kWarpSize = 32;
 
 // What one generation of NVIDIA GPUs allows.

@@ -10,8 +10,6 @@
 namespace kiln::host {
 namespace {
 
-constexpr int kPageBytes = 4096;
-
 bool IsLoad(const ir::Instruction& access) { return access.opcode == ir::Opcode::kLoad; }
 
 int BytesOf(const ir::Instruction& access) { return SizeOf(access.type.dtype) * access.type.lanes; }

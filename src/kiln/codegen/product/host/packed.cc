@@ -20,7 +20,6 @@ constexpr int64_t kLongestChain = 256;
 // The rows of a that all blocks of columns pass over before any other, and so find in the cache.
 constexpr int64_t kBandRows = 1024;
 constexpr int64_t kShortestBlockRows = 48;
-constexpr int64_t kPageBytes = 4096;
 constexpr int64_t kWidestBlock = 512;
 constexpr int64_t kEnoughTasks = 128;
 // With more, reading b takes too little of the time to be worth hiding.
