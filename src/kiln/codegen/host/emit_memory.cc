@@ -182,7 +182,7 @@ llvm::Value* Emitter::WholeAccess(const ir::Instruction& access, llvm::Value* ad
   return nullptr;
 }
 
-llvm::Value* Emitter::Opaque(llvm::Value* mask) {
+llvm::Value* Emitter::Opaque(llvm::Value* mask, DType dtype) {
   const auto hide = [&](llvm::Value* value, const char* constraints) {
     auto* type = llvm::FunctionType::get(value->getType(), {value->getType()}, false);
     llvm::CallInst* hidden = builder_.CreateCall(
@@ -191,10 +191,10 @@ llvm::Value* Emitter::Opaque(llvm::Value* mask) {
     hidden->setDoesNotThrow();
     return hidden;
   };
+  const int lanes = llvm::cast<llvm::FixedVectorType>(mask->getType())->getNumElements();
   // Staying in a mask register costs nothing. But LLVM leaves junk above a shorter mask there, and
   // a masked move of bytes reads 16 bits of it.
   if (target_.level >= 4) {
-    const int lanes = llvm::cast<llvm::FixedVectorType>(mask->getType())->getNumElements();
     std::vector<int> own(lanes);
     std::iota(own.begin(), own.end(), 0);
     std::vector<int> padded = own;
@@ -202,6 +202,11 @@ llvm::Value* Emitter::Opaque(llvm::Value* mask) {
     llvm::Value* zeros = llvm::Constant::getNullValue(mask->getType());
     return builder_.CreateShuffleVector(
         hide(builder_.CreateShuffleVector(mask, zeros, padded), "=k,0"), own);
+  }
+  // AVX2 takes a mask as the signs of one register's lanes.
+  if (const int lane_bits = std::clamp(lanes * BitsOf(dtype), 128, 256) / lanes; lane_bits >= 8) {
+    llvm::Type* signs = llvm::FixedVectorType::get(builder_.getIntNTy(lane_bits), lanes);
+    return builder_.CreateIsNeg(hide(builder_.CreateSExt(mask, signs), "=x,0"));
   }
   llvm::Value* bits = MaskBits(mask);
   llvm::Value* word = hide(builder_.CreateZExt(bits, builder_.getInt64Ty()), "=r,0");
@@ -212,12 +217,14 @@ llvm::Value* Emitter::MaskedAccess(const ir::Instruction& access, llvm::Value* a
                                    llvm::Value* mask) {
   const bool scattered = address->getType()->isVectorTy();
   const llvm::Align alignment = AlignmentOf(access);
+  const DType dtype = access.type.dtype;
   if (IsLoad(access)) {
     llvm::Type* type = TypeOf(access.type);
     llvm::Value* zero = llvm::Constant::getNullValue(type);
     // LLVM 22.1 folds a load into an instruction that has the same mask, and may then unfold it
-    // with none, which reads past the end.
-    if (target_.level >= 4 && !scattered) mask = Opaque(mask);
+    // with none, which reads past the end. On AVX2, it may load all of a register whose lanes it
+    // knows to be off.
+    if (!scattered) mask = Opaque(mask, dtype);
     return scattered ? builder_.CreateMaskedGather(type, address, alignment, mask, zero)
                      : builder_.CreateMaskedLoad(type, address, alignment, mask, zero);
   }
@@ -226,7 +233,7 @@ llvm::Value* Emitter::MaskedAccess(const ir::Instruction& access, llvm::Value* a
   } else {
     // LLVM 22.1 turns a truncation stored under a constant one-lane mask into a store of the wide
     // element, which overruns. So it must not see the mask's value.
-    if (IsInteger(access.type.dtype) || IsNarrow(access.type.dtype)) mask = Opaque(mask);
+    if (IsInteger(dtype) || IsNarrow(dtype) || target_.level < 4) mask = Opaque(mask, dtype);
     builder_.CreateMaskedStore(Operand(access, 1), address, alignment, mask);
   }
   return nullptr;

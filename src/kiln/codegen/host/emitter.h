@@ -55,7 +55,7 @@ class Emitter {
   llvm::Value* Convert(llvm::Value* value, ir::Type from, ir::Type to);
   llvm::Value* Shuffle(const ir::Instruction& shuffle);
   llvm::Value* MaskBits(llvm::Value* mask);
-  llvm::Value* Opaque(llvm::Value* mask);
+  llvm::Value* Opaque(llvm::Value* mask, DType dtype);
   llvm::Value* CallAvx512(const ir::Instruction& call);
   llvm::Value* CallLibrary(const ir::Instruction& call);
 
