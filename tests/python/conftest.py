@@ -25,6 +25,19 @@ def gpu():
         pytest.skip(str(error))
 
 
+@pytest.fixture
+def require_target(request):
+    """A function that skips the test unless this machine can run a target's code."""
+
+    def require(target):
+        if target == "cuda":
+            request.getfixturevalue("gpu")
+        elif target.startswith("host:") and target > kiln._kiln.resolve_target("host", 0):
+            pytest.skip(f"this CPU is older than {target}")
+
+    return require
+
+
 @pytest.fixture(params=["host", "cuda"])
 def backend(request):
     """A target, with `put` and `get` to copy NumPy arrays to its tensors and back."""

@@ -56,10 +56,7 @@ class Runner:
 
 
 def runner(request):
-    if request.param == "cuda":
-        request.getfixturevalue("gpu")
-    elif request.param.startswith("host:") and request.param > kiln._kiln.resolve_target("host", 0):
-        pytest.skip(f"this CPU is older than {request.param}")
+    request.getfixturevalue("require_target")(request.param)
     return Runner(request.param)
 
 

@@ -145,14 +145,12 @@ def test_partial_vectors_of_every_length_keep_within_their_tensors(target, dtype
 
 
 @pytest.mark.parametrize("guarded", [before_a_guard_page, after_a_guard_page])
-def test_avx2_reads_nothing_for_a_register_of_padding(guarded):
+def test_avx2_reads_nothing_for_a_register_of_padding(require_target, guarded):
+    require_target("host:x86-64-v3")
     g = kiln.GraphBuilder()
     powers = g.input("x", "f64", [8, 255]).op("pow", g.input("exponent", "f64", []))
     g.output("y", powers.op("pad", pads=[[3, 16], [2, 0]], value=3))
-    try:
-        kernel = kiln.compile(g, "host:x86-64-v3")
-    except kiln.IncompatibleError as error:
-        pytest.skip(str(error))
+    kernel = kiln.compile(g, "host:x86-64-v3")
     x = np.full((8, 255), 2.0)
     (y,) = kernel(guarded(x), np.array(3.0))
     np.testing.assert_allclose(y, np.pad(x**3, [[3, 16], [2, 0]], constant_values=3))

@@ -12,13 +12,10 @@ HOST_LEVELS = ["host:x86-64", "host:x86-64-v3", "host:x86-64-v4"]
 
 
 @pytest.fixture(params=[*HOST_LEVELS, "cuda"])
-def check(request):
+def check(request, require_target):
     """Runs a formula of some arrays, and compares each of its results."""
     target = request.param
-    if target == "cuda":
-        request.getfixturevalue("gpu")
-    elif target > kiln._kiln.resolve_target("host", 0):
-        pytest.skip(f"this CPU is below {target}")
+    require_target(target)
 
     def check(formula, arrays, wanted):
         g = kiln.GraphBuilder()
