@@ -1,7 +1,6 @@
 // Folds, prefix scans, and the ops that are spelled with them.
 
 #include <bit>
-
 #include <utility>
 
 #include "kiln/base/error.h"
@@ -63,6 +62,7 @@ Tensor PrefixScan(Lowering& lowering, const Tensor& x, const Attributes& attribu
 
 // Whether a second fold over these axes would cost another trip to memory, or round of a cluster.
 bool IsLongFold(const Lowering& lowering, const Tensor& x, AxisSet axes) {
+  if (AxesToFoldFirst(lowering, x.shape, axes, x.parts) != 0) return true;
   const bool is_cuda = lowering.plan.target().is_cuda();
   const int last = static_cast<int>(x.shape.size()) - 1;
   // The last axis of a transposed tensor is not the innermost in memory.
@@ -70,7 +70,6 @@ bool IsLongFold(const Lowering& lowering, const Tensor& x, AxisSet axes) {
       std::bit_width(axes) == last + 1 &&
       ScatteredBytes(lowering.terms, lowering.plan, {.shape = x.shape, .values = x.parts},
                      lowering.AxesOf(x.parts), last) == 0;
-  if (AxesToFoldFirst(lowering, x.shape, axes, x.parts) != 0) return true;
   const int64_t longest_short = is_innermost ? (is_cuda ? 16384 : 65535) : 512;
   const std::optional<int64_t> count = CountAlong(x.shape, axes).AsConstant();
   return count ? *count > longest_short : is_cuda || !is_innermost;

@@ -1,8 +1,7 @@
 #include "kiln/codegen/tensor/index.h"
 
-#include <cmath>
-
 #include <algorithm>
+#include <cmath>
 #include <iterator>
 #include <numeric>
 
