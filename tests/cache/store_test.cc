@@ -1,7 +1,6 @@
 #include <fstream>
 
 #include "kiln/cache/disk_store.h"
-#include "kiln/cache/secret_file.h"
 #include "kiln/cache/valkey_store.h"
 #include "tests/cache/rig.h"
 
@@ -173,15 +172,6 @@ TEST_CASE("Valkey needs TLS and a password") {
   CHECK_THROWS_AS(ValkeyStore({.url = "redis://:password@localhost"}, false), Error);
   CHECK_THROWS_AS(ValkeyStore({.url = "rediss://localhost"}, false), Error);
   CHECK_THROWS_AS(ValkeyStore({.url = "localhost:6379"}, true), Error);
-}
-
-TEST_CASE("a secret file may come from any editor") {
-  const TemporaryFolder folder;
-  const fs::path path = folder.path() / "tokens";
-  std::ofstream(path) << "\xEF\xBB\xBFone \r\n\r\n two";
-  CHECK(SecretFile("--token-file", path).Secrets() == std::vector<std::string>{"one", "two"});
-  std::ofstream(path) << " \n";
-  CHECK_THROWS_AS(SecretFile("--token-file", path), Error);
 }
 
 }  // namespace

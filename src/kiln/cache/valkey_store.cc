@@ -44,7 +44,8 @@ ValkeyStore::ValkeyStore(const ValkeyOptions& options, bool insecure)
                 .key_file = options.key_file} {
   ReadUrl(options.url);
   if (!options.password_file.empty()) {
-    password_file_.emplace("--valkey-password-file", options.password_file);
+    password_file_.emplace("--valkey-password-file", options.password_file,
+                           SecretFile::Kind::kPassword);
   }
   if (!insecure && !(endpoint_.tls && (password_file_ || !password_.empty()))) {
     Invalid("--valkey needs a rediss:// URL and --valkey-password-file; or else --insecure");
@@ -71,7 +72,7 @@ void ValkeyStore::ReadUrl(const std::string& url) {
 
 ValkeyConnection ValkeyStore::Connect() {
   ValkeyConnection connection(endpoint_);
-  const std::string password = password_file_ ? password_file_->Secrets().front() : password_;
+  const std::string password = password_file_ ? password_file_->Secret() : password_;
   if (!password.empty()) connection.Run({"AUTH", user_, password});
   if (!database_.empty()) connection.Run({"SELECT", database_});
   return connection;

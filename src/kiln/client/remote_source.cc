@@ -235,8 +235,7 @@ class RemoteSource : public Source {
     context.set_deadline(std::chrono::system_clock::now() + retry.time_left());
     context.AddMetadata(rpc::kClientHeader, name_);
     if (token_) {
-      context.AddMetadata(rpc::kAuthorizationHeader,
-                          std::string(rpc::kBearer) + token_->Secrets()[0]);
+      context.AddMetadata(rpc::kAuthorizationHeader, std::string(rpc::kBearer) + token_->Secret());
     }
   }
 

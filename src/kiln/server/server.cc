@@ -159,10 +159,13 @@ void Serve(const ServerOptions& options) {
   StartLogging(options.log_level);
 
   std::vector<Listener> listeners = CheckListeners(options);
+  std::optional<TokenFile> tokens;
+  if (!options.security.token_file.empty()) tokens.emplace(options.security.token_file);
   Telemetry telemetry;
   Pipeline pipeline(PipelineOptions(options), telemetry);
   FrontDesk desk(pipeline, telemetry, options.stores.memory_cache.bytes / kMemoShareOfMemory);
-  const std::shared_ptr<grpc::Service> service = MakeService(desk, telemetry, options.security);
+  const std::shared_ptr<grpc::Service> service =
+      MakeService(desk, telemetry, tokens ? &*tokens : nullptr);
   const std::string fingerprint = StartWorkers(pipeline);
 
   std::string banner;
@@ -184,7 +187,11 @@ void Serve(const ServerOptions& options) {
   }
   std::cout << banner << std::flush;
 
-  while (!signals.WaitFor(std::chrono::hours(1))) continue;
+  for (std::string flaw; !signals.WaitFor(Duration(500));) {
+    const std::string before = std::exchange(flaw, tokens ? tokens->Reload() : "");
+    if (flaw.empty() || flaw == before) continue;
+    Log(Level::kError, "reload_failed", {{"file", "token-file"}, {"message", flaw}});
+  }
   Drain(*server, pipeline, signals, options);
   Log(Level::kInfo, "stopped");
 }

@@ -1,9 +1,7 @@
 #include "kiln/server/service.h"
 
 #include <grpcpp/security/auth_context.h>
-#include <openssl/crypto.h>
 
-#include "kiln/cache/secret_file.h"
 #include "kiln/rpc/transport.h"
 #include "kiln/rpc/wire.h"
 #include "kiln/server/batch.h"
@@ -102,10 +100,8 @@ using RawService = Generated::WithRawCallbackMethod_Compile<
 
 class Service : public RawService {
  public:
-  Service(FrontDesk& desk, Telemetry& telemetry, const SecurityOptions& security)
-      : desk_(desk), telemetry_(telemetry) {
-    if (!security.token_file.empty()) tokens_.emplace("--token-file", security.token_file);
-  }
+  Service(FrontDesk& desk, Telemetry& telemetry, const TokenFile* tokens)
+      : desk_(desk), telemetry_(telemetry), tokens_(tokens) {}
 
   ServerUnaryReactor* Compile(CallbackServerContext* context, const ByteBuffer* request,
                               ByteBuffer* response) override {
@@ -183,26 +179,21 @@ class Service : public RawService {
       if (tls && !tls->FindPropertyValues("x509_pem_cert").empty()) return;
       Fail(ErrorCode::kDenied, "it needs a token; pass --token-file");
     }
-    // Digests have one length, so the time to compare them tells nothing.
-    const Digest given = Sha256(*presented);
-    for (const std::string& token : tokens_->Secrets()) {
-      const Digest wanted = Sha256(std::string(rpc::kBearer) + token);
-      if (CRYPTO_memcmp(given.data(), wanted.data(), given.size()) == 0) return;
-    }
-    Fail(ErrorCode::kDenied, "the token is wrong; check --token-file");
+    tokens_->NameOf(
+        presented->substr(presented->starts_with(rpc::kBearer) ? rpc::kBearer.size() : 0));
   }
 
   FrontDesk& desk_;
   Telemetry& telemetry_;
-  std::optional<SecretFile> tokens_;
+  const TokenFile* tokens_;
   Pacer pacer_{Batch::kTurn};
 };
 
 }  // namespace
 
 std::shared_ptr<grpc::Service> MakeService(FrontDesk& desk, Telemetry& telemetry,
-                                           const SecurityOptions& security) {
-  return std::make_shared<Service>(desk, telemetry, security);
+                                           const TokenFile* tokens) {
+  return std::make_shared<Service>(desk, telemetry, tokens);
 }
 
 }  // namespace kiln::server

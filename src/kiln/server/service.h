@@ -2,8 +2,8 @@
 
 #include <memory>
 
-#include "kiln/rpc/options.h"
 #include "kiln/server/front_desk.h"
+#include "kiln/server/token_file.h"
 
 namespace grpc {
 class Service;
@@ -13,6 +13,6 @@ namespace kiln::server {
 
 // kiln.v1.Compiler: it checks who calls, and passes the bytes on.
 std::shared_ptr<grpc::Service> MakeService(FrontDesk& desk, Telemetry& telemetry,
-                                           const SecurityOptions& security);
+                                           const TokenFile* tokens);
 
 }  // namespace kiln::server
