@@ -227,6 +227,13 @@ class Term:
     def __bool__(self) -> bool:
         raise TypeError("a term has no truth value: it is only known when the kernel runs")
 
+    def __eq__(self, other: object) -> bool:
+        if isinstance(other, Term | numbers.Number):
+            raise InvalidError("terms cannot be compared: pass a selection as a column of 0 and 1")
+        return NotImplemented
+
+    __hash__ = object.__hash__
+
     def __getitem__(self, index: int | tuple[int, ...]) -> Term:
         indices = index if isinstance(index, tuple) else (index,)
         if len(indices) != len(self.shape):

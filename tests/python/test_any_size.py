@@ -14,7 +14,7 @@ def softmax(x):
 def folded_rows(x):
     """Row i is added to row i // 3."""
     g = x.builder
-    return x.index_add(g.iota("m", "i64") / 3, x, axis=0)
+    return x.index_add(g.iota("m", "i64") // 3, x, axis=0)
 
 
 def folded_rows_in_numpy(x):
@@ -24,7 +24,7 @@ def folded_rows_in_numpy(x):
 
 
 def scattered_rows(x):
-    return x.scatter(x.argsort(1) / 2, x, axis=1, kind="add")
+    return x.scatter(x.argsort(1) // 2, x, axis=1, kind="add")
 
 
 def scattered_rows_in_numpy(x):

@@ -37,6 +37,15 @@ def test_formulas_match_numpy(formula, wanted):
     np.testing.assert_allclose(kiln.compile(g)(X)[0], wanted, rtol=1e-5, atol=1e-6)
 
 
+def test_a_graph_may_be_deeper_than_pythons_stack():
+    g = kiln.GraphBuilder()
+    x = g.input("x", "i32", [1])
+    for _ in range(3000):
+        x = x + 1
+    g.output("y", x)
+    assert kiln.compile(g)(np.int32([0]))[0] == 3000
+
+
 def test_values_stay_with_their_builder():
     first, second = (kiln.GraphBuilder().input("x", "f32", []) for _ in range(2))
     with pytest.raises(kiln.InvalidError, match="not a value of this builder"):
@@ -50,7 +59,14 @@ def test_values_stay_with_their_builder():
     [
         (lambda g, x: g.input("z", "f32", "rows"), "a shape is a list"),
         (lambda g, x: x + X, "declare an input"),
-        (lambda g, x: g.output("z", x == x), "equal"),
+        (lambda g, x: 0 < x < 1, "&"),
+        (lambda g, x: -(x > 0), "~mask"),
+        (lambda g, x: (x > 0) - (x > 1), "a & ~b"),
+        (lambda g, x: ~g.input("mask", "u8", [5]), "'bool'"),
+        (lambda g, x: x.cast("u8") + 300, "u8 cannot hold 300"),
+        (lambda g, x: x.cast("u64") + x.cast("i8"), "cast one"),
+        (lambda g, x: 2 ** g.iota(5), "1 << n"),
+        (lambda g, x: kiln.EventBuilder().column("s") == 0, "column of 0 and 1"),
         (lambda g, x: g.output("z", x.cast(np.float16)) or kiln.compile(g), "such as 'f32'"),
         (lambda g, x: g.output("z", x.cast(X.dtype)) or kiln.compile(g), "such as 'f32'"),
         (lambda g, x: kiln.compile(g, [X]), "inputs="),

@@ -43,7 +43,7 @@ def layout_ops(x, y, weight):
 
 
 def gather_and_norm(x, y, weight):
-    rows = x.index_select(x.builder.iota("rows", "i64") / 2, 0)
+    rows = x.index_select(x.builder.iota("rows", "i64") // 2, 0)
     return rms_norm(rows, y, weight)
 
 

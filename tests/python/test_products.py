@@ -491,7 +491,7 @@ MASKS = {
         hiding(lambda i, j: (j > i) | ((i - j > 20) & (j > 3))),
         lambda i, j: (j <= i) & ((i - j <= 20) | (j <= 3)),
     ),
-    "blocks": (hiding(lambda i, j: (i / 50).ne(j / 50)), lambda i, j: i // 50 == j // 50),
+    "blocks": (hiding(lambda i, j: i // 50 != j // 50), lambda i, j: i // 50 == j // 50),
     "offset": (hiding(lambda i, j: j > i + offset(i)), lambda i, j: j <= i + 100),
     "empty_rows": (hiding(lambda i, j: j >= i - 150), lambda i, j: j < i - 150),
 }

@@ -98,7 +98,8 @@ def test_each_variant_for_a_symbolic_length(backend, name, extents):
 @pytest.mark.parametrize("dtype", [np.int16, np.float64])
 def test_a_scan_of_over_a_thousand_parts_is_exact_on_whole_numbers(backend, dtype):
     x = np.random.default_rng(0).integers(-9, 9, (1, 8192 * 1057 + 3)).astype(dtype)
-    np.testing.assert_array_equal(run(backend, lambda x: x.cumsum(1), x), x.cumsum(1, dtype))
+    got = run(backend, lambda x: x.op("cum_sum", axis=1), x)
+    np.testing.assert_array_equal(got, x.cumsum(1, dtype))
 
 
 def test_one_pass_variance_survives_a_large_mean(backend):

@@ -64,7 +64,7 @@ def test_pooling(check, dtype, window, step):
     def formula(x):
         for axis in (1, 2):
             x = x.op("unfold", axis=axis, length=window, step=step)
-        return x.sum([3, 4])
+        return x.op("reduce", kind="add", axes=[3, 4])
 
     check(formula, [x], windows.sum((3, 4), x.dtype))
 

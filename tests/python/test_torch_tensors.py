@@ -64,7 +64,7 @@ def test_scratch(device):
 
 def test_a_graph_with_no_input_writes_to_out(device):
     g = kiln.GraphBuilder()
-    g.output("y", g.iota(4))
+    g.output("y", g.iota(4, "f32"))
     out = torch.empty(4, device=device)
     compile_for(device, g)(out=out)
     assert out.tolist() == [0, 1, 2, 3]

@@ -96,8 +96,8 @@ def _div(c: Call, a: Operand, b: Operand, rounding_mode: str | None = None) -> V
     if c.dtype.is_floating_point:
         require(rounding_mode is None, "a rounded quotient of floats")
     elif rounding_mode == "floor":
-        return x / y - x.op("rem", y).ne(x.op("fmod", y)).cast(x.dtype)
-    return x / y
+        return x // y
+    return x.op("div", y)
 
 
 @translates(aten.floor_divide)
@@ -152,7 +152,7 @@ def _logical_not(c: Call, x: Tensor) -> Value:
 
 @translates(aten.bitwise_not)
 def _bitwise_not(c: Call, x: Tensor) -> Value:
-    return x.equal(0) if c.dtype == torch.bool else ~x
+    return x.equal(0) if c.dtype == torch.bool else x.op("bit_not")
 
 
 @translates(aten.isnan)

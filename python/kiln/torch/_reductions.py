@@ -26,7 +26,7 @@ def _fold(
 ) -> Value:
     if c.dtype == torch.bool:
         kind = {"add": "max", "mul": "min"}.get(kind, kind)
-    return c.widen(x).reduce(kind, _axes(x, dim), keepdim)
+    return c.widen(x).op("reduce", kind=kind, axes=_axes(x, dim), keepdim=keepdim)
 
 
 TABLE[aten.sum] = partial(_fold, "add")
@@ -91,7 +91,7 @@ TABLE[aten.min.dim] = partial(_extreme, "min")
 
 def _prefix_scan(kind: str, c: Call, x: Tensor, dim: int, dtype: Any = None) -> Value:
     require(c.dtype != torch.bool, "a running total of bools")
-    return c.widen(x).prefix_scan(kind, axis_of(x, dim))
+    return c.widen(x).op("prefix_scan", kind=kind, axis=axis_of(x, dim))
 
 
 TABLE[aten.cumsum] = partial(_prefix_scan, "cumsum")

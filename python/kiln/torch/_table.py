@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import fx
 
+from kiln._dtypes import stored
 from kiln.builder import GraphBuilder, Value
 from kiln.torch._sizes import SYMBOLIC
 
@@ -108,7 +109,7 @@ class Call:
 
 
 def retyped(value: Value, dtype: torch.dtype) -> Value:
-    return value if value.dtype == DTYPES[dtype] else value.cast(DTYPES[dtype])
+    return value if stored(value.dtype) == DTYPES[dtype] else value.cast(DTYPES[dtype])
 
 
 def axis_of(x: Tensor, dim: int) -> int:

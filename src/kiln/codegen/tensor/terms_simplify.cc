@@ -26,6 +26,26 @@ bool HasExactReciprocal(double value) {
   return std::abs(std::frexp(value, &exponent)) == 0.5 && std::abs(exponent) < 100;
 }
 
+// A floor division is a truncated one, less one where the two remainders differ. This undoes that
+// for positions, whose plain quotient a mask can bound.
+std::optional<TermId> ApplyToIntegers(Terms& terms, Op op, std::span<const TermId> operands) {
+  const DType dtype = terms[operands[0]].dtype;
+  if (!IsInteger(dtype) || operands.size() != 2) return std::nullopt;
+  const TermId a = operands[0];
+  const TermId b = operands[1];
+  if (op == Op::kNe && a == b) return Terms::kFalse;
+  if (op == Op::kSub && b == terms.Constant(dtype, int64_t{0})) return a;
+  const std::optional<Number> divisor = terms.AsConstant(b);
+  if (op != Op::kRem || !divisor || ToDouble(*divisor) <= 0) return std::nullopt;
+  const Term& dividend = terms[terms[a].kind == TermKind::kCast ? terms[a].operands[0] : a];
+  const auto range =
+      dividend.kind == TermKind::kIndex ? terms.RangeOf(dividend.index) : std::nullopt;
+  const bool is_natural =
+      range && range->lowest.IsNonNegative() &&
+      (dtype == kI64 || (dtype == kI32 && (INT32_MAX - range->highest).IsNonNegative()));
+  return is_natural ? std::optional(terms.Apply(Op::kFmod, {a, b})) : std::nullopt;
+}
+
 }  // namespace
 
 TermId Terms::Constant(DType dtype, const Number& number) {
@@ -151,6 +171,7 @@ TermId Terms::Apply(Op op, std::vector<TermId> operands) {
   if (dtype == kBool && op == Op::kBitOr) return Or(operands[0], operands[1]);
   if (const auto term = ApplyToMasks(op, operands)) return *term;
   if (const auto term = ApplyToIndices(op, operands)) return *term;
+  if (const auto term = ApplyToIntegers(*this, op, operands)) return *term;
   if (op == Op::kDiv && IsFloat(dtype)) {
     const auto divisor = AsConstant(operands[1]);
     if (divisor && HasExactReciprocal(ToDouble(*divisor))) {
@@ -163,6 +184,7 @@ TermId Terms::Apply(Op op, std::vector<TermId> operands) {
 TermId Terms::Cast(TermId value, DType dtype) {
   const Term& term = (*this)[value];
   if (term.dtype == dtype) return value;
+  if (value == kFalse && IsInteger(dtype)) return Constant(dtype, int64_t{0});
   if (term.kind == TermKind::kCast) {
     const TermId source = term.operands[0];
     const DType original = (*this)[source].dtype;
