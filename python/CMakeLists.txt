@@ -12,6 +12,7 @@ target_include_directories(_kiln SYSTEM PRIVATE ${Python_NumPy_INCLUDE_DIRS})
 # It shares no C++ symbol with the process, whose libstdc++ may be older than ours.
 target_link_options(_kiln PRIVATE -static-libstdc++ -static-libgcc
   LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/extension/exports.map)
+target_link_options(_kiln PRIVATE LINKER:--wrap=__gxx_personality_v0)  # See thread_exit.cc.
 
 # It must find the OpenMP library of the Python that loads it, which is PyTorch's, and not the one
 # that it was built beside. conda-forge's compiler adds a run path to the latter.

@@ -32,6 +32,23 @@ void AppendLength(std::string& frame, size_t length) {
   frame.append(reinterpret_cast<const char*>(&narrow), sizeof narrow);
 }
 
+// With a standard descriptor closed, a new one takes its number, and would get the program's
+// output.
+FileDescriptor AboveStandard(FileDescriptor descriptor) {
+  if (descriptor.get() > STDERR_FILENO) return descriptor;
+  return FileDescriptor(fcntl(descriptor.get(), F_DUPFD_CLOEXEC, STDERR_FILENO + 1));
+}
+
+// Returns this process's end, and then the child's.
+std::pair<FileDescriptor, FileDescriptor> MakeSocketPair() {
+  std::array<int, 2> ends{-1, -1};
+  if (socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, ends.data()) == 0) {
+    std::pair pair{AboveStandard(FileDescriptor(ends[0])), AboveStandard(FileDescriptor(ends[1]))};
+    if (pair.first && pair.second) return pair;
+  }
+  Fail(ErrorCode::kUnavailable, "cannot make a pipe: {}", std::strerror(errno));
+}
+
 // The shared library or the program into which this file was linked.
 std::filesystem::path FileOfThisCode() {
   Dl_info info{};
@@ -118,16 +135,16 @@ bool Pipe::ReadExactly(void* data, size_t size, Clock::time_point deadline) {
 }
 
 ChildProcess::ChildProcess(const std::string& program, const std::vector<std::string>& arguments) {
-  std::array<int, 2> ends{};
-  if (socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, ends.data()) != 0) {
-    Fail(ErrorCode::kUnavailable, "cannot make a pipe: {}", std::strerror(errno));
-  }
-  pipe_.emplace(FileDescriptor(ends[1]));
-  const FileDescriptor childs_end(ends[0]);
+  auto [own_end, childs_end] = MakeSocketPair();
+  pipe_.emplace(std::move(own_end));
 
   posix_spawn_file_actions_t actions;
   posix_spawn_file_actions_init(&actions);
   posix_spawn_file_actions_adddup2(&actions, childs_end.get(), STDIN_FILENO);
+  // If it is closed on exec, it is no stderr but a file that has taken a closed one's number.
+  if (fcntl(STDERR_FILENO, F_GETFD) != 0) {
+    posix_spawn_file_actions_addopen(&actions, STDERR_FILENO, "/dev/null", O_WRONLY, 0);
+  }
   posix_spawn_file_actions_adddup2(&actions, STDERR_FILENO, STDOUT_FILENO);
 
   sigset_t no_signals;

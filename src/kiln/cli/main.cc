@@ -1,4 +1,6 @@
+#include <fcntl.h>
 #include <openssl/crypto.h>
+#include <unistd.h>
 
 #include <CLI/CLI.hpp>
 #include <algorithm>
@@ -104,6 +106,14 @@ int ExitStatusOf(ErrorCode code) {
   return code == ErrorCode::kFault ? 3 : 1;
 }
 
+// Otherwise the next file or socket would take a closed descriptor's number, and get our output.
+// Writing to these fails, as it would have.
+void ReserveStandardDescriptors() {
+  for (int number = STDIN_FILENO; number <= STDERR_FILENO; ++number) {
+    if (fcntl(number, F_GETFD) < 0) open("/dev/null", O_RDONLY);
+  }
+}
+
 int Report(std::string message, int status) {
   std::ranges::replace_if(message, [](char c) { return c >= 0 && c < ' '; }, ' ');
   std::cerr << "kiln: " + message + "\n";
@@ -121,6 +131,7 @@ void DeferWarning(const std::string& message) {
 
 int main(int argc, char** argv) {
   using namespace kiln;
+  cli::ReserveStandardDescriptors();
   // gRPC's threads outlive main, and OpenSSL's cleanup would free what they still use.
   OPENSSL_init_crypto(OPENSSL_INIT_NO_ATEXIT, nullptr);
   try {

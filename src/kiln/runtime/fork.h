@@ -6,4 +6,7 @@ namespace kiln {
 // nor the CUDA driver survive one.
 int ForkDepth();
 
+// Where ForkDepth() is 0: whether this thread came out of a fork before kiln was loaded.
+bool ForkedBeforeLoading();
+
 }  // namespace kiln

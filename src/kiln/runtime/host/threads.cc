@@ -7,6 +7,8 @@
 #include <array>
 #include <atomic>
 #include <exception>
+#include <semaphore>
+#include <thread>
 
 #include "kiln/runtime/fork.h"
 #include "kiln/runtime/memory.h"
@@ -105,6 +107,46 @@ class Team {
   std::array<Share, kMostThreads> shares_;
 };
 
+// Runs workers [first, last) on this thread and its OpenMP pool.
+void RunOnPool(Team& team, int first, int last, int threads) {
+  // Always the whole pool: libgomp ends the threads that a smaller team leaves out.
+#pragma omp parallel num_threads(threads)
+  for (int worker = first + omp_get_thread_num(); worker < last; worker += omp_get_num_threads()) {
+    team.Work(worker);
+  }
+}
+
+// In libgomp a pool belongs to a thread. One that has forked would wait for ever for a pool that
+// it had before, and nothing tells whether it had one. So a new thread's pool helps it instead.
+class Deputy {
+ public:
+  Deputy() {
+    std::thread([this] {
+      while (true) {
+        started_.acquire();
+        RunOnPool(*team_, 1, workers_, threads_ - 1);
+        finished_.release();
+      }
+    }).detach();
+  }
+
+  void Run(Team& team, int workers, int threads) {
+    team_ = &team;
+    workers_ = workers;
+    threads_ = threads;
+    started_.release();
+    team.Work(0);
+    finished_.acquire();
+  }
+
+ private:
+  Team* team_ = nullptr;
+  int workers_ = 0;
+  int threads_ = 0;
+  std::binary_semaphore started_{0};
+  std::binary_semaphore finished_{0};
+};
+
 int ThreadCount(const LaunchOptions& options) {
   if (options.parallel_for.run == nullptr && ForkDepth() != 0) return 1;
   return options.threads > 0 ? options.threads : omp_get_max_threads();
@@ -125,12 +167,11 @@ void RunTasks(const Tasks& tasks, const LaunchOptions& options) {
   if (const auto& [run, context] = options.parallel_for; run != nullptr) {
     const auto job = [](void* state, int worker) { static_cast<Team*>(state)->Work(worker); };
     run(context, workers, job, &team);
+  } else if (ForkedBeforeLoading()) {
+    static auto& deputy = *new Deputy;  // Only a process's first thread gets here.
+    deputy.Run(team, workers, threads);
   } else {
-    // Always the whole pool: libgomp ends the threads that a smaller team leaves out.
-#pragma omp parallel num_threads(threads)
-    for (int worker = omp_get_thread_num(); worker < workers; worker += omp_get_num_threads()) {
-      team.Work(worker);
-    }
+    RunOnPool(team, 0, workers, threads);
   }
   team.RethrowFailure();
 }
