@@ -1,10 +1,12 @@
 #include "kiln/codegen/plan_builder.h"
 
 #include <algorithm>
+#include <array>
 #include <bit>
 #include <utility>
 
 #include "kiln/base/error.h"
+#include "kiln/codegen/cuda/assertion.h"
 
 namespace kiln {
 namespace {
@@ -350,8 +352,14 @@ void KernelBuilder::FaultIf(ir::Value condition, const std::string& message) {
         Declare({.dtype = kU32, .argument = ArgumentNumber({kiln::Argument::Kind::kFault})});
   }
   const int64_t code = 1 + FindOrAppend(plan_.program_.plan.faults, message);
-  If(condition.lanes() == 1 ? condition : ir::AnyLane(condition),
-     [&] { Store(*fault_word_, 0, Constant(kU32, code)); });
+  If(condition.lanes() == 1 ? condition : ir::AnyLane(condition), [&] {
+    Store(*fault_word_, 0, Constant(kU32, code));
+    if (!target().is_cuda()) return;
+    const ir::Value text = Argument(ArgumentNumber({kiln::Argument::Kind::kFault, 1}), kU64);
+    If(ir::Ne(text, 0), [&] {
+      Assembly(std::string(cuda::kAssert), {}, std::array{Address(*fault_word_, 0), text});
+    });
+  });
 }
 
 }  // namespace kiln

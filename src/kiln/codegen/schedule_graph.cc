@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <utility>
 
+#include "kiln/codegen/cuda/resources.h"
 #include "kiln/codegen/fusion/fuse.h"
 #include "kiln/codegen/lower/graph_lowering.h"
 #include "kiln/codegen/schedule/aliases.h"
@@ -10,6 +11,8 @@
 
 namespace kiln {
 namespace {
+
+constexpr int kMostFolds = 32;
 
 void ScheduleSections(Terms& terms, PlanBuilder& plan, const std::vector<FusedSection>& sections) {
   Launcher launcher(terms, plan);
@@ -50,18 +53,33 @@ void AddInlinedNodes(const Graph& graph, std::vector<KernelSummary>& summaries) 
   }
 }
 
-}  // namespace
-
-ScheduledProgram Schedule(const Graph& graph, const Target& target) {
+ScheduledProgram ScheduleWith(const Graph& graph, const Target& target, int most_folds) {
   Terms terms;
   PlanBuilder plan(target, graph.symbols.size(), graph.demands);
   const std::vector<Section> stages = GraphLowering(graph, terms, plan).Run();
-  const std::vector<FusedSection> kernels = Fuse(terms, plan, stages);
+  const std::vector<FusedSection> kernels = Fuse(terms, plan, stages, most_folds);
   AllowAliases(terms, plan, kernels);
   ScheduleSections(terms, plan, kernels);
   ScheduledProgram program = plan.Finish();
   AddInlinedNodes(graph, program.summaries);
   return program;
+}
+
+bool Fits(const ScheduledProgram& program, const Target& target) {
+  return !target.is_cuda() || std::ranges::none_of(program.kernels, [&](const ir::Kernel& kernel) {
+    return cuda::ExceededLimit(kernel, target).has_value();
+  });
+}
+
+}  // namespace
+
+// On a GPU each fold or scan takes shared memory, and how much is known only once its kernel is
+// written. In the rare graph that asks for too much, fewer of them share a kernel.
+ScheduledProgram Schedule(const Graph& graph, const Target& target) {
+  for (int most_folds = kMostFolds;; most_folds /= 2) {
+    ScheduledProgram program = ScheduleWith(graph, target, most_folds);
+    if (most_folds == 1 || Fits(program, target)) return program;
+  }
 }
 
 }  // namespace kiln

@@ -6,7 +6,9 @@
 
 #include "kiln/base/error.h"
 #include "kiln/codegen/cuda/arithmetic.h"
+#include "kiln/codegen/cuda/assertion.h"
 #include "kiln/codegen/cuda/memory.h"
+#include "kiln/codegen/cuda/resources.h"
 #include "kiln/codegen/ir/rules.h"
 
 namespace kiln::cuda {
@@ -28,14 +30,6 @@ bool NeedsExactArchitecture(const ir::Instruction& instruction) {
   return std::ranges::any_of(kMarks, [&](std::string_view mark) {
     return instruction.text.find(mark) != std::string::npos;
   });
-}
-
-uint64_t TensorMapCount(const ir::Kernel& kernel) {
-  uint64_t count = 0;
-  for (const ir::Instruction& leaf : kernel.code) {
-    if (leaf.opcode == kTensorMap) count = std::max(count, leaf.immediate + 1);
-  }
-  return count;
 }
 
 std::set<std::string> ColdFunctions(const ir::Kernel& kernel) {
@@ -69,6 +63,8 @@ class Emitter {
   Emitter(const ir::Kernel& kernel, const Target& target, const std::vector<bool>& overlapping)
       : kernel_(kernel),
         target_(target),
+        is_exact_(std::ranges::any_of(kernel.code, NeedsExactArchitecture)),
+        helpers_(ColdFunctions(kernel)),
         values_(kernel.code.size()),
         memory_(writer_, kernel, overlapping, values_) {}
 
@@ -88,8 +84,7 @@ class Emitter {
     }
     Release();
     std::string text = Format("{} {{\n{}}}\n", Signature(name), writer_.text());
-    return {std::move(name), std::move(text), ColdFunctions(kernel_), shared_bytes,
-            std::ranges::any_of(kernel_.code, NeedsExactArchitecture)};
+    return {std::move(name), std::move(text), std::move(helpers_), shared_bytes, is_exact_};
   }
 
  private:
@@ -99,7 +94,7 @@ class Emitter {
 
   std::string Signature(const std::string& name) const {
     const ir::BlockShape& block = kernel_.block;
-    KILN_CHECK(block.threads > 0 && (block.cluster == 1 || target_.sm_limits().has_clusters));
+    KILN_CHECK(block.threads > 0);
     std::string attributes = Format("__launch_bounds__({}", block.threads);
     if (block.blocks_per_multiprocessor > 0) {
       attributes += Format(", {}", block.blocks_per_multiprocessor);
@@ -108,7 +103,7 @@ class Emitter {
     if (block.cluster > 1) attributes += Format(" __cluster_dims__({}, 1, 1)", block.cluster);
     Expressions parameters;
     for (int i = 0; i < kernel_.argument_count; ++i) parameters.push_back(Format("u64 a{}", i));
-    for (uint64_t i = 0; i < TensorMapCount(kernel_); ++i) {
+    for (int64_t i = 0; i < TensorMapCount(kernel_); ++i) {
       parameters.push_back(Format("const __grid_constant__ TensorMap t{}", i));
     }
     return Format("extern \"C\" __global__ void {} {}({})", attributes, name, Join(parameters));
@@ -219,7 +214,7 @@ class Emitter {
       case kFence:
         return writer_.Effect("fence.acq_rel.gpu;", {}, {}, /*touches_any_memory=*/true);
       default:
-        return Assembly(statement);
+        return statement.text == kAssert ? Assert(statement) : Assembly(statement);
     }
   }
 
@@ -259,6 +254,16 @@ class Emitter {
     return writer_.Declare(Registers::FromWords(shuffle.type, moved));
   }
 
+  void Assert(const ir::Instruction& assertion) {
+    if (is_exact_) {
+      // Any call makes ptxas serialize wgmma and ignore setmaxnreg. The runtime prints the message.
+      return writer_.Effect("fence.acq_rel.sys; trap;", {}, {}, /*touches_any_memory=*/true);
+    }
+    helpers_.emplace(kAssertFunction);
+    writer_.Line(Format("fail_assertion({}, {});", Operand(assertion, 0).Lane(0),
+                        Operand(assertion, 1).Lane(0)));
+  }
+
   void Assembly(const ir::Instruction& assembly) {
     Expressions outputs;
     Expressions inputs;
@@ -277,6 +282,8 @@ class Emitter {
 
   const ir::Kernel& kernel_;
   const Target& target_;
+  bool is_exact_;
+  std::set<std::string> helpers_;
   Writer writer_;
   std::vector<Registers> values_;
   MemoryEmitter memory_;
@@ -288,6 +295,9 @@ class Emitter {
 
 Source Emit(const ir::Kernel& kernel, const Target& target, std::string name,
             const std::vector<bool>& overlapping) {
+  if (const std::optional<std::string> excess = ExceededLimit(kernel, target)) {
+    Fail(ErrorCode::kInternal, "a kernel for {} {}", target.ToString(), *excess);
+  }
   return Emitter(kernel, target, overlapping).Run(std::move(name));
 }
 

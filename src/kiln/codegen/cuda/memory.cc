@@ -4,6 +4,7 @@
 
 #include "kiln/base/error.h"
 #include "kiln/base/rounding.h"
+#include "kiln/codegen/cuda/resources.h"
 
 namespace kiln::cuda {
 namespace {
@@ -56,28 +57,21 @@ MemoryEmitter::MemoryEmitter(Writer& writer, const ir::Kernel& kernel,
 }
 
 uint32_t MemoryEmitter::Declare(const std::string& kernel_name) {
-  int64_t shared_bytes = 0;
-  int shared_alignment = kWidestAccess;
+  const SharedLayout shared = LayOutSharedMemory(kernel_);
   for (size_t i = 0; i < facts_.size(); ++i) {
     const ir::Memory& memory = kernel_.memories[i];
+    facts_[i].shared_offset = shared.offsets[i];
+    if (!facts_[i].used || memory.space != Space::kLocal) continue;
     const int64_t bytes = memory.size * SizeOf(memory.dtype);
-    if (!facts_[i].used) continue;
-    if (memory.space == Space::kLocal) {
-      const int64_t size = facts_[i].packed ? RoundUp(bytes, 4) / 4 : memory.size;
-      writer_.Line(Format("{} m{}[{}];", CType(memory.dtype), i, std::max<int64_t>(size, 1)));
-    } else if (memory.space == Space::kShared) {
-      facts_[i].shared_offset =
-          RoundUp(shared_bytes, std::max(memory.alignment, SizeOf(memory.dtype)));
-      shared_bytes = facts_[i].shared_offset + std::max<int64_t>(bytes, 1);
-      shared_alignment = std::max(shared_alignment, memory.alignment);
-    }
+    const int64_t size = facts_[i].packed ? RoundUp(bytes, 4) / 4 : memory.size;
+    writer_.Line(Format("{} m{}[{}];", CType(memory.dtype), i, std::max<int64_t>(size, 1)));
   }
-  if (shared_bytes > 0) {
+  if (shared.bytes > 0) {
     writer_.Line(
-        Format("extern __shared__ __align__({}) char {}_shared[];", shared_alignment, kernel_name));
+        Format("extern __shared__ __align__({}) char {}_shared[];", shared.alignment, kernel_name));
     writer_.Line(Format("u32 shared = __cvta_generic_to_shared({}_shared);", kernel_name));
   }
-  return static_cast<uint32_t>(shared_bytes);
+  return static_cast<uint32_t>(shared.bytes);
 }
 
 Registers MemoryEmitter::Emit(const ir::Instruction& access) {

@@ -14,8 +14,8 @@ namespace {
 // before the last one it depends on.
 class SectionFuser {
  public:
-  SectionFuser(Terms& terms, PlanBuilder& plan, std::set<BufferId>& needed)
-      : terms_(terms), plan_(plan), needed_(needed) {}
+  SectionFuser(Terms& terms, PlanBuilder& plan, std::set<BufferId>& needed, int most_folds)
+      : terms_(terms), plan_(plan), needed_(needed), most_folds_(most_folds) {}
 
   std::vector<Group> Run(const std::vector<Stage>& stages) {
     for (const Stage& stage : stages) {
@@ -75,6 +75,7 @@ class SectionFuser {
 
   size_t Join(const Stage& stage, const std::vector<BufferId>& reads, bool finishes) {
     for (const size_t candidate : Candidates(stage, reads)) {
+      if (stage.kind != Stage::Kind::kMap && folds_[candidate] >= most_folds_) continue;
       if (groups_[candidate].TryAdd(stage, finishes)) return candidate;
       if (finishes) continue;
       if (std::optional<Group> regrouped = groups_[candidate].TryRegroupAround(stage)) {
@@ -91,6 +92,7 @@ class SectionFuser {
     const std::vector<BufferId> reads = Reads(terms_, stage);
     for (const BufferId buffer : reads) FinishFold(buffer);
     const size_t group = Join(stage, reads, finishes);
+    if (stage.kind != Stage::Kind::kMap) ++folds_[group];
     for (const Store& store : stage.Writes()) last_writer_[store.buffer] = group;
     for (const BufferId buffer : reads) {
       last_reader_[buffer] = std::max(last_reader_[buffer], group);
@@ -105,7 +107,9 @@ class SectionFuser {
   Terms& terms_;
   PlanBuilder& plan_;
   std::set<BufferId>& needed_;
+  int most_folds_;
   std::vector<Group> groups_;
+  std::map<size_t, int> folds_;  // By group.
   size_t earliest_ = 0;
   std::map<BufferId, size_t> last_writer_;
   std::map<BufferId, size_t> last_reader_;
@@ -116,12 +120,12 @@ class SectionFuser {
 }  // namespace
 
 std::vector<FusedSection> Fuse(Terms& terms, PlanBuilder& plan,
-                               const std::vector<Section>& sections) {
+                               const std::vector<Section>& sections, int most_folds) {
   std::set<BufferId> read_elsewhere;
   std::vector<std::vector<Group>> groups;
   groups.reserve(sections.size());
   for (const Section& section : sections) {
-    groups.push_back(SectionFuser(terms, plan, read_elsewhere).Run(section.stages));
+    groups.push_back(SectionFuser(terms, plan, read_elsewhere, most_folds).Run(section.stages));
   }
   const auto is_needed = [&](BufferId buffer) {
     return plan.IsOutput(buffer) || read_elsewhere.contains(buffer);

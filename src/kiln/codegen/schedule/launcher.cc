@@ -1,6 +1,7 @@
 #include "kiln/codegen/schedule/launcher.h"
 
 #include <algorithm>
+#include <span>
 #include <utility>
 
 namespace kiln {
@@ -19,6 +20,14 @@ Extent WorkOf(const Terms& terms, PlanBuilder& plan, const FusedKernel& kernel) 
   // Only small amounts matter, and large ones must not overflow.
   constexpr int64_t kPlenty = 1 << 20;
   return plan.Min(kernel.rows(), kPlenty) * plan.Min(longest, kPlenty) * each;
+}
+
+// Each job has an arm of its own, which lets the emitter overlay their shared memory.
+void EmitForCuda(KernelBuilder& b, std::span<const Job> jobs, ir::Value block) {
+  const auto emit_first = [&] { jobs[0].emit(b, block, {}); };
+  if (jobs.size() == 1) return emit_first();
+  const ir::Value tasks = b.Int(jobs[0].tasks, kI32);
+  b.If(block < tasks, emit_first, [&] { EmitForCuda(b, jobs.subspan(1), block - tasks); });
 }
 
 }  // namespace
@@ -59,12 +68,8 @@ void Launcher::Flush() {
     const Extent begin = launch.tasks;
     launch.tasks = plan.CappedSum(launch.tasks, job.tasks);
     launch.schedule += (launch.schedule.empty() ? "" : "; ") + job.name;
-    const bool is_shared = jobs_.size() > 1;
-    if (plan.target().is_cuda()) {
-      const ir::Value block = b.Block() - b.Int(begin, kI32);
-      b.If(is_shared ? (block >= 0) & (block < b.Int(job.tasks, kI32)) : ir::Value(),
-           [&] { job.emit(b, block, {}); });
-    } else if (is_shared) {
+    if (plan.target().is_cuda()) continue;
+    if (jobs_.size() > 1) {
       const ir::Value first = Max(b.FirstTask() - b.Int(begin), 0);
       const ir::Value last = Min(b.LastTask() - b.Int(begin), b.Int(job.tasks));
       b.If(first < last, [&] { job.emit(b, first, last); });
@@ -72,6 +77,7 @@ void Launcher::Flush() {
       job.emit(b, b.FirstTask(), b.LastTask());
     }
   }
+  if (plan.target().is_cuda()) EmitForCuda(b, jobs_, b.Block());
   plan.AddLaunch(b, launch);
   jobs_.clear();
   reads_.clear();
