@@ -29,6 +29,10 @@ class Loans {
     objects_.push_back(std::move(object));
     return objects_.back();
   }
+  std::span<const nb::object> objects() const { return objects_; }
+
+  // The stream that will use borrowed GPU arrays. Their libraries order their own work before it.
+  void* stream = nullptr;
 
  private:
   std::array<std::byte, 4096> buffer_;
@@ -36,7 +40,11 @@ class Loans {
   std::pmr::vector<nb::object> objects_{&memory_};
 };
 
-enum class Access : uint8_t { kRead, kWrite };
+enum class Access : uint8_t {
+  kInspect,  // Reads, but computes nothing that could need a gradient.
+  kRead,
+  kWrite,
+};
 
 // What a library worked out to make an output, kept for the next output of the same shape.
 struct OutputMemo {
@@ -64,8 +72,8 @@ class Library {
 
   // The device for a kernel that has no input to tell.
   virtual int CurrentGpu() const { return 0; }
-  // Sets the stream and allocator that the library would use on a GPU.
-  virtual void Configure(DLDevice /*gpu*/, LaunchOptions& /*options*/, Loans& /*loans*/) const {}
+  // Throws the library's own exception, if it has one.
+  virtual void RaiseOutOfMemory(const char* /*message*/) const {}
   // Tells the library that a kernel has overwritten the array.
   virtual void MarkWritten(nb::handle /*array*/) const {}
 };
@@ -73,6 +81,14 @@ class Library {
 // Each is null unless `object` belongs to that library. Neither imports anything for another's.
 const Library* AsTorch(nb::handle object);
 const Library* AsNumPy(nb::handle object);
+
+bool IsTorch(const Library* library);
+// PyTorch's current stream on a GPU, and its memory for that stream.
+void* TorchStream(DLDevice gpu);
+Allocator TorchAllocator(DLDevice gpu, Loans& loans);
+// Gives this thread PyTorch's number of OpenMP threads, if PyTorch is in use. PyTorch itself does
+// that only in the thread's first parallel op.
+void AdoptTorchThreadCount();
 
 // These import the library.
 const Library& Torch();

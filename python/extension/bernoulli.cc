@@ -3,26 +3,19 @@
 #include <algorithm>
 #include <array>
 #include <cmath>
-#include <cstring>
+#include <mutex>
 
 #include "kiln/base/error.h"
+#include "torch_abi.h"
 
 namespace kiln::python {
 namespace {
 
-// The Mersenne Twister MT19937.
-constexpr size_t kWords = 624;
+namespace nb = nanobind;
+
+constexpr size_t kWords = torch_abi::Engine::kWords;
 constexpr size_t kLag = 397;
 using Words = std::array<uint32_t, kWords>;
-
-// How a serialized generator begins.
-struct SavedState {
-  uint64_t seed;
-  int32_t left;  // One more than the words that are unused.
-  int32_t is_seeded;
-  uint64_t next;
-  std::array<uint64_t, kWords> words;
-};
 
 [[gnu::always_inline]] inline uint32_t Mix(uint32_t own, uint32_t next, uint32_t lagged) {
   const uint32_t joined = (own & 0x80000000) | (next & 0x7fffffff);
@@ -73,20 +66,22 @@ struct SavedState {
 
 }  // namespace
 
-void DrawBernoulli(std::span<std::byte> generator, double p, std::span<uint8_t> mask) {
-  SavedState state{};
-  if (generator.size() >= sizeof state) std::memcpy(&state, generator.data(), sizeof state);
-  if (state.left < 1 || state.left > int32_t{kWords}) Invalid("that is not a generator's state");
+void DrawBernoulli(nb::handle generator, double p, std::span<uint8_t> mask) {
+  const torch_abi::Functions& torch = torch_abi::Functions::Get();
+  if (!generator.attr("device").attr("type").equal(nb::str("cpu"))) {
+    Invalid("the generator is not the host's");
+  }
   if (!(p >= 0 && p <= 1)) Invalid("a probability is from 0 to 1, not {}", p);
   if (mask.empty()) return;
-
-  Words words{};
-  std::ranges::copy(state.words, words.begin());
+  torch_abi::Generator& source = torch_abi::GeneratorOf(generator);
   const auto bound = static_cast<uint64_t>(std::ceil(std::ldexp(p, 53)));
-  state.next = Draw(words, kWords + 1 - state.left, bound, mask.data(), mask.size());
-  state.left = static_cast<int32_t>(kWords + 1 - state.next);
-  std::ranges::copy(words, state.words.begin());
-  std::memcpy(generator.data(), &state, sizeof state);
+
+  const nb::gil_scoped_release unlocked;
+  const std::scoped_lock lock(source.mutex);
+  torch_abi::Engine engine = torch.engine(source);
+  engine.next = Draw(engine.words, kWords + 1 - engine.left, bound, mask.data(), mask.size());
+  engine.left = static_cast<int32_t>(kWords + 1 - engine.next);
+  torch.set_engine(source, engine);
 }
 
 }  // namespace kiln::python

@@ -1,32 +1,57 @@
 // The arrays of any other library, through the __dlpack__ protocol.
 
-#include <nanobind/ndarray.h>
+#include <algorithm>
+#include <optional>
 
 #include "arrays.h"
+#include "gpu_array.h"
 #include "kiln/base/error.h"
 #include "kiln/runtime/array.h"
 
 namespace kiln::python {
 namespace {
 
-nb::object Export(nb::handle array) {
+std::optional<int> GpuOf(nb::handle array) {
+  if (!nb::hasattr(array, "__dlpack_device__")) return std::nullopt;
+  const nb::object device = array.attr("__dlpack_device__")();
+  const auto type = nb::cast<int>(nb::int_(device[0]));
+  if (type != kDLCUDA && type != kDLCUDAManaged) return std::nullopt;
+  return nb::cast<int>(nb::int_(device[1]));
+}
+
+nb::object Export(nb::handle array, cuda::Stream stream) {
   if (!nb::hasattr(array, "__dlpack__")) {
     Invalid("is of type {}, not an array from NumPy, PyTorch or a library with DLPack",
             nb::inst_name(array).c_str());
   }
+  const nb::dict options;
+  std::optional<cuda::ContextScope> scope;  // It says whose default stream is meant.
+  if (const std::optional<int> gpu = GpuOf(array)) {
+    scope.emplace(cuda::Device::Get(*gpu), stream);
+    // DLPack forbids 0, and has 1 for the same stream.
+    options["stream"] = std::max<uintptr_t>(reinterpret_cast<uintptr_t>(stream), 1);
+  }
   try {
-    return array.attr("__dlpack__")(nb::arg("max_version") = nb::make_tuple(1, 0));
+    return array.attr("__dlpack__")(nb::arg("max_version") = nb::make_tuple(1, 0), **options);
   } catch (const nb::python_error& error) {
     if (!error.matches(PyExc_TypeError)) throw;
-    return array.attr("__dlpack__")();  // The protocol's way to meet an older library.
+    return array.attr("__dlpack__")(**options);  // The protocol's way to meet an older library.
   }
+}
+
+// JAX exports in a version of DLPack that cannot say so.
+bool IsImmutable(nb::handle array) {
+  const nb::handle jax = ImportedModule(nb::str("jax"));
+  return jax && nb::isinstance(array, jax.attr("Array"));
 }
 
 class ForeignLibrary final : public Library {
  public:
   // The capsule stays unconsumed, so it frees the export when the call drops it.
   DLTensor Borrow(nb::handle array, Access access, Loans& loans) const override {
-    const auto capsule = nb::cast<nb::capsule>(loans.Keep(Export(array)));
+    if (nb::isinstance<GpuArray>(array)) return nb::inst_ptr<GpuArray>(array)->ViewOn(loans.stream);
+    if (access == Access::kWrite && IsImmutable(array)) Invalid("is read-only");
+    const auto capsule = nb::cast<nb::capsule>(loans.Keep(Export(array, loans.stream)));
     if (PyCapsule_IsValid(capsule.ptr(), "dltensor") != 0) {
       return static_cast<DLManagedTensor*>(capsule.data())->dl_tensor;
     }
@@ -39,15 +64,16 @@ class ForeignLibrary final : public Library {
   }
 
   nb::object Allocate(const NewArray& request, DLTensor& view) const override {
-    auto array = std::make_unique<Array>(request.dtype, request.shape, request.device);
+    std::unique_ptr<Array> array;
+    {
+      const nb::gil_scoped_release unlocked;  // The driver may be waiting for another thread.
+      array = std::make_unique<Array>(request.dtype, request.shape, request.device);
+    }
     view = array->view();
+    if (request.device.device_type == kDLCUDA) return nb::cast(GpuArray(std::move(array)));
     const nb::capsule owner(array.release(),
                             [](void* owned) noexcept { delete static_cast<Array*>(owned); });
-    const std::vector<size_t> shape(request.shape.begin(), request.shape.end());
-    return nb::cast(nb::ndarray<nb::array_api>(view.data, shape.size(), shape.data(), owner,
-                                               nullptr,
-                                               {view.dtype.code, view.dtype.bits, view.dtype.lanes},
-                                               view.device.device_type, view.device.device_id));
+    return ToDLPackObject(view, owner);
   }
 };
 

@@ -1,10 +1,15 @@
 #include "launcher.h"
 
+#include <nanobind/stl/shared_ptr.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
+
 #include <algorithm>
 #include <optional>
 
+#include "gpu_array.h"
 #include "kiln/base/error.h"
-#include "kiln/runtime/cuda/device.h"
+#include "kiln/runtime/memory.h"
 
 namespace kiln::python {
 namespace {
@@ -42,15 +47,6 @@ std::pmr::vector<Number> ToNumbers(nb::handle scalars, Loans& loans) {
   return numbers;
 }
 
-void* ToStream(nb::handle stream) {
-  uintptr_t handle = 0;
-  if (!nb::try_cast(stream, handle)) {
-    Invalid("stream= takes a CUDA stream's handle as an int, not {}",
-            nb::inst_name(stream).c_str());
-  }
-  return reinterpret_cast<void*>(handle);
-}
-
 // out= takes one array, or a tuple or list of them.
 nb::tuple AsTuple(nb::handle out) {
   const bool is_many = PyTuple_Check(out.ptr()) || PyList_Check(out.ptr());
@@ -74,6 +70,56 @@ DLDevice DeviceOf(const Target& target, const Library& library, const Operands& 
   return type == kDLCUDA || type == kDLCUDAManaged ? DLDevice{kDLCUDA, id} : kCpuDevice;
 }
 
+struct GpuLaunch {
+  DLDevice gpu;
+  bool has_torch;
+  bool has_foreign;
+  bool names_stream;
+};
+
+// Runs in order with the libraries' streams. Returns an event if foreign arrays are still in use.
+std::shared_ptr<cuda::Event> RunOnGpu(const GpuLaunch& launch, const Kernel& kernel, Call&& call,
+                                      std::span<const DLTensor> outputs, LaunchOptions options,
+                                      Loans& loans) {
+  const auto& [gpu, has_torch, has_foreign, names_stream] = launch;
+  const cuda::Stream torchs = has_torch ? TorchStream(gpu) : nullptr;
+  const cuda::Stream stream = names_stream || has_foreign ? loans.stream : torchs;
+  options.stream = stream;
+  if (has_torch && stream == torchs) options.allocator = TorchAllocator(gpu, loans);
+
+  const nb::gil_scoped_release unlocked;
+  if (stream == torchs && !has_foreign) {
+    std::move(call).Run(outputs, options);
+    return nullptr;
+  }
+  const cuda::Device& device = cuda::Device::Get(gpu.device_id);
+  const cuda::ContextScope scope(device, stream);
+  // PyTorch writes, reads and reuses its memory in the order of its own stream, so the launch
+  // branches from that and joins it again. A capture that PyTorch is no part of cannot.
+  const bool branches =
+      has_torch && stream != torchs && (!cuda::IsCapturing(stream) || cuda::IsCapturing(torchs));
+  if (branches) cuda::Event(device, torchs).Precede(stream);
+  std::move(call).Run(outputs, options);
+  if (branches) cuda::Event(device, stream).Precede(torchs);
+
+  if (!has_foreign || cuda::IsCapturing(stream)) return nullptr;
+  if (names_stream) return std::make_shared<cuda::Event>(device, stream);
+  cuda::WaitFor(device, stream);
+  kernel.Poll();
+  return nullptr;
+}
+
+// Until `event`, the borrowed arrays stay alive and whoever takes a result must wait.
+void HoldUntil(const std::shared_ptr<cuda::Event>& event, const nb::tuple& results,
+               const Loans& loans) {
+  for (const nb::handle array : results) {
+    if (nb::isinstance<GpuArray>(array)) nb::inst_ptr<GpuArray>(array)->written = event;
+  }
+  nb::list borrowed;
+  for (const nb::object& object : loans.objects()) borrowed.append(object);
+  nb::module_::import_("kiln._foreign").attr("hold")(event, borrowed);
+}
+
 }  // namespace
 
 Operands Borrow(const nb::tuple& arrays, Access access, const char* role,
@@ -92,7 +138,7 @@ Operands Borrow(const nb::tuple& arrays, Access access, const char* role,
       operands.views.push_back(library.Borrow(array, access, loans));
     } catch (const Error& error) {
       if (i < names.size()) Fail(error.code(), "{} {} {}", role, Quote(names[i]), error.what());
-      const bool is_extra = access == Access::kRead && !names.empty();
+      const bool is_extra = access != Access::kWrite && !names.empty();
       Fail(error.code(), "{} {} {}{}", role, i, error.what(),
            is_extra ? "; numbers go in scalars=[...]" : "");
     }
@@ -101,14 +147,13 @@ Operands Borrow(const nb::tuple& arrays, Access access, const char* role,
 }
 
 Launcher::Launcher(std::string_view artifact, TensorNames names)
-    : kernels_{std::make_shared<Kernel>(artifact, names)},
-      names_(std::move(names)),
-      memos_(kernel().plan().outputs.size()) {}
+    : names_(std::move(names)), kernels_{Load(artifact)}, memos_(kernel().plan().outputs.size()) {}
 
 nb::tuple Launcher::Launch(nb::handle self, const nb::tuple& tensors,
                            const LaunchKeywords& keywords) {
   const auto [scalars, out, stream] = keywords;
   Loans loans;
+  if (!stream.is_none()) loans.stream = ToStream(stream);
   const std::pmr::vector<Number> numbers = ToNumbers(scalars, loans);
   const Operands inputs = Borrow(tensors, Access::kRead, "input", names_.inputs, loans);
   std::optional<Call> call;
@@ -122,36 +167,59 @@ nb::tuple Launcher::Launch(nb::handle self, const nb::tuple& tensors,
   const DLDevice device = DeviceOf(kernel->target(), *library, inputs, outputs);
   if (allocates) results = AllocateOutputs(*call, *library, device, outputs);
 
-  LaunchOptions options{.scalars = numbers};
-  const bool on_gpu = device.device_type == kDLCUDA;
-  if (!stream.is_none()) {
-    options.stream = ToStream(stream);
-  } else if (on_gpu) {
-    library->Configure(device, options, loans);
-  }
-  // Another library's streams are unknown, so unless the caller names one, the launch waits.
-  const bool waits =
-      on_gpu && stream.is_none() && (inputs.foreign || outputs.foreign || library == &Foreign());
-  {
-    std::optional<nb::gil_scoped_release> unlocked;
-    if (waits || !call->IsBrief()) unlocked.emplace();
-    if (waits) cuda::Device::Get(device.device_id).Wait();
-    std::move(*call).Run(outputs.views, options);
-    if (waits) kernel->Check();
+  const LaunchOptions options{.scalars = numbers};
+  try {
+    if (device.device_type == kDLCUDA) {
+      const GpuLaunch launch{
+          .gpu = device,
+          .has_torch = IsTorch(library) || IsTorch(outputs.library),
+          .has_foreign = inputs.foreign || outputs.foreign || library == &Foreign(),
+          .names_stream = !stream.is_none()};
+      const auto event = RunOnGpu(launch, *kernel, std::move(*call), outputs.views, options, loans);
+      if (event) HoldUntil(event, results, loans);
+    } else {
+      AdoptTorchThreadCount();
+      std::optional<nb::gil_scoped_release> unlocked;
+      if (!call->IsBrief()) unlocked.emplace();
+      std::move(*call).Run(outputs.views, options);
+    }
+  } catch (const OutOfMemory& error) {
+    library->RaiseOutOfMemory(error.what());
+    throw;
   }
 
   if (!allocates) {
     for (const nb::handle array : results) LibraryOf(array).MarkWritten(array);
   } else if (library == &Foreign() && inputs.foreign) {
-    return nb::tuple(self.attr("_adopt")(results, inputs.foreign));
+    return Adopt(results, inputs.foreign);
   }
   return results;
 }
 
 void Launcher::Check() const {
-  const std::vector<std::shared_ptr<const Kernel>> kernels = kernels_;
+  const std::vector<std::shared_ptr<Kernel>> kernels = kernels_;
   const nb::gil_scoped_release unlocked;
   for (const auto& kernel : kernels) kernel->Check();
+}
+
+void Launcher::AssertFaults(const std::string& label) {
+  label_ = label;
+  for (const auto& kernel : kernels_) kernel->AssertFaults(label);
+}
+
+std::shared_ptr<Kernel> Launcher::Load(std::string_view artifact) const {
+  const std::optional<std::string> label = label_;
+  const nb::gil_scoped_release unlocked;  // Loading waits for the GPU.
+  auto kernel = std::make_shared<Kernel>(artifact, names_);
+  if (label) kernel->AssertFaults(*label);
+  return kernel;
+}
+
+nb::tuple Launcher::Adopt(const nb::tuple& results, nb::handle like) const {
+  std::vector<int> sizes;
+  for (const TensorSpec& output : kernel().plan().outputs) sizes.push_back(SizeOf(output.dtype));
+  const nb::object adopt = nb::module_::import_("kiln._foreign").attr("adopt");
+  return nb::tuple(adopt(results, like, names_.outputs, sizes));
 }
 
 std::shared_ptr<const Kernel> Launcher::Select(nb::handle self, const nb::tuple& tensors,
@@ -168,8 +236,7 @@ std::shared_ptr<const Kernel> Launcher::Select(nb::handle self, const nb::tuple&
   }
   call.reset();
   const auto artifact = nb::cast<nb::bytes>(self.attr("_compile_for")(tensors));
-  auto kernel =
-      std::make_shared<const Kernel>(std::string_view(artifact.c_str(), artifact.size()), names_);
+  std::shared_ptr<Kernel> kernel = Load({artifact.c_str(), artifact.size()});
   kernels_.insert(kernels_.begin(), kernel);
   if (kernels_.size() > kMostLayouts) kernels_.pop_back();
   call.emplace(*kernel, inputs);

@@ -2,6 +2,7 @@
 
 #include <memory>
 #include <optional>
+#include <string>
 #include <string_view>
 #include <vector>
 
@@ -34,21 +35,26 @@ class Launcher {
  public:
   Launcher(std::string_view artifact, TensorNames names);
 
-  // `self` is the kiln.Kernel, which compiles for a new layout and adopts foreign outputs.
+  // `self` is the kiln.Kernel, which compiles for a new layout.
   nb::tuple Launch(nb::handle self, const nb::tuple& tensors, const LaunchKeywords& keywords);
   void Check() const;
+  // See Kernel::AssertFaults. It holds for every layout.
+  void AssertFaults(const std::string& label);
 
   const Kernel& kernel() const { return *kernels_.front(); }
 
  private:
+  std::shared_ptr<Kernel> Load(std::string_view artifact) const;
   // Leaves `call` bound to the kernel that it returns.
   std::shared_ptr<const Kernel> Select(nb::handle self, const nb::tuple& tensors,
                                        std::span<const DLTensor> inputs, std::optional<Call>& call);
+  nb::tuple Adopt(const nb::tuple& results, nb::handle like) const;
   nb::tuple AllocateOutputs(const Call& call, const Library& library, DLDevice device,
                             Operands& outputs);
 
-  std::vector<std::shared_ptr<const Kernel>> kernels_;  // The last used comes first.
   TensorNames names_;
+  std::optional<std::string> label_;
+  std::vector<std::shared_ptr<Kernel>> kernels_;  // The last used comes first.
   std::vector<OutputMemo> memos_;
 };
 

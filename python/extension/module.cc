@@ -7,10 +7,10 @@
 #include <filesystem>
 
 #include "bernoulli.h"
+#include "gpu_array.h"
 #include "kiln/base/error.h"
 #include "kiln/base/process.h"
 #include "kiln/runtime/artifact.h"
-#include "kiln/runtime/cuda/device.h"
 #include "launcher.h"
 
 namespace kiln::python {
@@ -76,7 +76,7 @@ PyObject* CallLauncher(PyObject* self, PyObject* tensors, PyObject* keywords) {
 nb::list Describe(const nb::tuple& arrays) {
   Loans loans;
   nb::list descriptions;
-  for (const DLTensor& view : Borrow(arrays, Access::kRead, "input", {}, loans).views) {
+  for (const DLTensor& view : Borrow(arrays, Access::kInspect, "input", {}, loans).views) {
     const std::optional<DType> dtype = FromDLPack(view.dtype);
     if (!dtype) Invalid("input {} has a dtype that kiln lacks", descriptions.size());
     const int strides = view.strides != nullptr ? view.ndim : 0;
@@ -94,7 +94,8 @@ nb::list Describe(const nb::tuple& arrays) {
 // Copies a row-major array into a new one of `library`'s. One of the two is on a GPU.
 nb::object Transfer(nb::handle array, const Library& library, DLDevice device) {
   Loans loans;
-  const DLTensor from = Borrow(nb::make_tuple(array), Access::kRead, "array", {}, loans).views[0];
+  const Operands source = Borrow(nb::make_tuple(array), Access::kInspect, "array", {}, loans);
+  const DLTensor& from = source.views[0];
   const std::optional<DType> dtype = FromDLPack(from.dtype);
   if (!dtype) Invalid("the array has a dtype that kiln lacks");
   if (!IsRowMajor(from)) Invalid("the array is not row-major");
@@ -103,27 +104,24 @@ nb::object Transfer(nb::handle array, const Library& library, DLDevice device) {
   OutputMemo memo;
   DLTensor to{.device = device};
   nb::object copy = library.Allocate({*dtype, ShapeOf(from), device, memo}, to);
+  const bool follows_torch = IsTorch(source.library) && from.device.device_type == kDLCUDA;
+  const cuda::Stream writer = follows_torch ? TorchStream(gpu) : nullptr;
   const nb::gil_scoped_release unlocked;
   const cuda::Device& owner = cuda::Device::Get(gpu.device_id);
-  owner.Wait();
+  cuda::WaitFor(owner, writer);
   owner.Copy(to.data, static_cast<std::byte*>(from.data) + from.byte_offset,
              ByteCount(*dtype, ShapeOf(from)));
   return copy;
 }
 
-template <typename Byte>
-std::span<Byte> BytesOf(nb::handle array, Loans& loans) {
-  const DLTensor view = Borrow(nb::make_tuple(array), Access::kWrite, "array", {}, loans).views[0];
+void DrawIntoArray(nb::handle generator, double p, nb::handle mask) {
+  Loans loans;
+  const DLTensor view = Borrow(nb::make_tuple(mask), Access::kWrite, "array", {}, loans).views[0];
   if (view.device.device_type != kDLCPU || FromDLPack(view.dtype) != kU8 || !IsRowMajor(view)) {
     Invalid("the array is not row-major bytes on the host");
   }
-  return {static_cast<Byte*>(view.data) + view.byte_offset, ByteCount(kU8, ShapeOf(view))};
-}
-
-// It keeps the GIL, so that no other thread starts a draw from the state that this one advances.
-void DrawIntoArray(nb::handle state, double p, nb::handle mask) {
-  Loans loans;
-  DrawBernoulli(BytesOf<std::byte>(state, loans), p, BytesOf<uint8_t>(mask, loans));
+  auto* bytes = static_cast<uint8_t*>(view.data) + view.byte_offset;
+  DrawBernoulli(generator, p, {bytes, ByteCount(kU8, ShapeOf(view))});
 }
 
 // All of the environment that a child `kiln` reads its options from.
@@ -191,6 +189,7 @@ void BindLauncher(nb::module_& module) {
              new (self) Launcher(ViewOf(artifact), {std::move(inputs), std::move(outputs)});
            })
       .def("check", &Launcher::Check)
+      .def("_assert_faults", &Launcher::AssertFaults)
       .def_prop_ro("target", [](const Launcher& self) { return self.kernel().target().ToString(); })
       .def_prop_ro("input_names", [](const Launcher& self) { return self.kernel().names().inputs; })
       .def_prop_ro("output_names",
@@ -219,5 +218,6 @@ NB_MODULE(_kiln, module) {  // NOLINT(performance-unnecessary-value-param)
     return kiln::ResolveTarget(text, gpu).ToString();
   });
   BindAgent(module);
+  BindGpuArray(module);
   BindLauncher(module);
 }

@@ -16,6 +16,20 @@ namespace {
 
 bool IsFromMlDtypes(DType dtype) { return IsNarrow(dtype) && dtype != kF16; }
 
+// A mask or a unit, say, is no part of the memory that a kernel sees.
+void CheckSubclass(nb::handle array) {
+  const nb::handle base = reinterpret_cast<PyObject*>(&PyArray_Type);
+  const auto overrides = [&](const char* method) {
+    return !array.type().attr(method).is(base.attr(method));
+  };
+  const nb::handle masked = ImportedModule(nb::str("numpy.ma"));
+  if (overrides("__array_ufunc__") || overrides("__array_function__") ||
+      (masked && nb::isinstance(array, masked.attr("MaskedArray")))) {
+    Invalid("is a {}, which means more than its elements: pass a plain array",
+            nb::inst_name(array).c_str());
+  }
+}
+
 class NumPyLibrary final : public Library {
  public:
   DLTensor Borrow(nb::handle object, Access access, Loans& loans) const override {
@@ -23,6 +37,7 @@ class NumPyLibrary final : public Library {
       if (access == Access::kWrite) Invalid("is a NumPy scalar, which cannot be written");
       object = loans.Keep(Checked(PyArray_FromScalar(object.ptr(), nullptr)));
     }
+    if (!PyArray_CheckExact(object.ptr())) CheckSubclass(object);
     auto* array = reinterpret_cast<PyArrayObject*>(object.ptr());
     const DType dtype = DTypeOf(PyArray_DESCR(array));
     if (access == Access::kWrite && !PyArray_ISWRITEABLE(array)) Invalid("is read-only");

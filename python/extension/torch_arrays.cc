@@ -3,10 +3,13 @@
 #include <sys/mman.h>
 
 #include <algorithm>
+#include <utility>
 
 #include "arrays.h"
 #include "kiln/base/error.h"
 #include "kiln/base/rounding.h"
+#include "kiln/runtime/memory.h"
+#include "torch_abi.h"
 
 namespace kiln::python {
 namespace {
@@ -55,6 +58,7 @@ struct Scratch {
       *static_cast<std::string*>(why) = text.substr(0, text.find('\n'));
     };
     if (api.managed_tensor_allocator(&prototype, &tensor, &why, set_error) != 0) {
+      if (why.find("out of memory") != std::string::npos) throw OutOfMemory(why);
       Fail(ErrorCode::kUnavailable, "PyTorch could not give {} bytes of scratch: {}", bytes, why);
     }
     return static_cast<std::byte*>(tensor->dl_tensor.data) + tensor->dl_tensor.byte_offset;
@@ -70,7 +74,10 @@ class TorchLibrary final : public Library {
  public:
   explicit TorchLibrary(nb::handle torch)
       : api_(FindApi(torch)),
+        abi_(torch_abi::Functions::Get()),
         torch_(nb::borrow(torch)),
+        tensor_type_(torch.attr("Tensor")),
+        parameter_type_(torch.attr("nn").attr("Parameter")),
         empty_on_cpu_(Guards().attr("_empty_strided_cpu")),
         empty_on_current_gpu_(Guards().attr("_empty_strided_cuda")),
         increment_version_(torch.attr("_C").attr("_increment_version")),
@@ -81,14 +88,20 @@ class TorchLibrary final : public Library {
   }
 
   DLTensor Borrow(nb::handle array, Access access, Loans& loans) const override {
+    const nb::handle type = array.type();
+    if (!type.is(tensor_type_) && !type.is(parameter_type_)) CheckSubclass(array);
     const DLTensor view = ViewOf(array);
-    // A conjugate view, or the imaginary part of one, holds a sign that its memory lacks.
-    const bool may_be_lazy =
-        view.dtype.code == kDLComplex || (view.dtype.code == kDLFloat && view.dtype.bits >= 16 &&
-                                          (view.ndim == 0 || view.strides[view.ndim - 1] != 1));
-    if (!may_be_lazy || !(Test(array, is_neg_) || Test(array, is_conj_))) return view;
-    if (access == Access::kWrite) Invalid("is a conjugate view, which cannot be written");
-    return ViewOf(loans.Keep(array.attr("resolve_conj")().attr("resolve_neg")()));
+    const torch_abi::Tensor& tensor = torch_abi::TensorOf(array);
+    if (access != Access::kInspect) CheckNeedsNoGradient(tensor);
+    // A zero tensor has no memory, and these views hold a sign that their memory lacks.
+    const bool is_zero = abi_.is_zero(tensor);
+    if (!is_zero) CheckStorage(tensor, view);
+    if (!is_zero && !abi_.is_neg(tensor) && !abi_.is_conj(tensor)) return view;
+    if (access == Access::kWrite) {
+      Invalid("is a {}, which cannot be written",
+              is_zero ? "zero tensor" : "negated or conjugate view");
+    }
+    return ViewOf(loans.Keep(array.attr("clone")()));
   }
 
   // These are the functions that Inductor's code allocates with. Unlike a tensor made through
@@ -121,12 +134,11 @@ class TorchLibrary final : public Library {
     return nb::cast<int>(current_gpu_());
   }
 
-  void Configure(DLDevice gpu, LaunchOptions& options, Loans& loans) const override {
-    if (api_.current_work_stream(kDLCUDA, gpu.device_id, &options.stream) != 0) {
-      throw nb::python_error();
-    }
-    auto* scratch = std::pmr::polymorphic_allocator(loans.memory()).new_object<Scratch>(api_, gpu);
-    options.allocator = {Scratch::Allocate, Scratch::Release, scratch};
+  const DLPackExchangeAPI& api() const { return api_; }
+
+  void RaiseOutOfMemory(const char* message) const override {
+    PyErr_SetString(torch_.attr("OutOfMemoryError").ptr(), message);
+    throw nb::python_error();
   }
 
   // Autograd then refuses a backward pass that needs the old values.
@@ -146,8 +158,43 @@ class TorchLibrary final : public Library {
     return *api;
   }
 
-  static bool Test(nb::handle array, nb::handle method) {
-    return Checked(PyObject_CallMethodObjArgs(array.ptr(), method.ptr(), nullptr)).is(Py_True);
+  // Such a tensor, be it fake, distributed or masked, has a meaning that only its class knows.
+  void CheckSubclass(nb::handle array) const {
+    const char* hook = "__torch_dispatch__";
+    if (array.type().attr(hook).is(tensor_type_.attr(hook))) return;
+    Invalid("is a {}, which defines its own ops: pass the plain tensor that it stands for",
+            nb::inst_name(array).c_str());
+  }
+
+  void CheckNeedsNoGradient(const torch_abi::Tensor& tensor) const {
+    if (abi_.requires_grad(tensor.impl) && abi_.grad_is_enabled()) {
+      Invalid(
+          "needs a gradient, which the call would drop: detach() it, or call under torch.no_grad() "
+          "or in a torch.autograd.Function");
+    }
+    bool is_dual = false;
+    abi_.is_defined(abi_.tangent(tensor.impl, 0, tensor), &is_dual);
+    if (is_dual) Invalid("has a forward-mode tangent, which the call would drop: detach() it");
+  }
+
+  // A storage can shrink or be freed under its tensors, as FSDP's are between uses.
+  void CheckStorage(const torch_abi::Tensor& tensor, const DLTensor& view) const {
+    int64_t span = 1;
+    for (int axis = 0; axis < view.ndim; ++axis) {
+      if (view.shape[axis] == 0) return;
+      span += (view.shape[axis] - 1) * view.strides[axis];
+    }
+    int64_t bytes = 0;
+    int64_t offset = 0;
+    if (abi_.storage_bytes(tensor, &bytes) != 0 || abi_.storage_offset(tensor, &offset) != 0) {
+      Invalid("has no storage");
+    }
+    const int64_t item = view.dtype.bits * view.dtype.lanes / 8;
+    if (const int64_t needed = (offset + span) * item; needed > bytes) {
+      Invalid("needs {} bytes, but its storage has been freed or cut to {}", needed, bytes);
+    }
+    const uint64_t address = reinterpret_cast<uint64_t>(view.data) + view.byte_offset;
+    if (address == 0 || std::cmp_equal(address, offset * item)) Invalid("has no data");
   }
 
   nb::object Guards() const { return torch_.attr("_C").attr("_dynamo").attr("guards"); }
@@ -162,13 +209,14 @@ class TorchLibrary final : public Library {
   }
 
   const DLPackExchangeAPI& api_;
+  const torch_abi::Functions& abi_;
   nb::object torch_;
+  nb::object tensor_type_;
+  nb::object parameter_type_;
   nb::object empty_on_cpu_;
   nb::object empty_on_current_gpu_;
   nb::object increment_version_;
   nb::object current_gpu_;
-  nb::object is_neg_ = Checked(PyUnicode_InternFromString("is_neg"));
-  nb::object is_conj_ = Checked(PyUnicode_InternFromString("is_conj"));
   std::array<nb::object, kTensorDTypeCount> dtypes_;
 };
 
@@ -181,6 +229,28 @@ const TorchLibrary* library = nullptr;
 const Library& Torch() {
   if (library == nullptr) library = new TorchLibrary(nb::module_::import_("torch"));
   return *library;
+}
+
+bool IsTorch(const Library* other) { return other != nullptr && other == library; }
+
+void* TorchStream(DLDevice gpu) {
+  void* stream = nullptr;
+  if (library->api().current_work_stream(kDLCUDA, gpu.device_id, &stream) != 0) {
+    throw nb::python_error();
+  }
+  return stream;
+}
+
+Allocator TorchAllocator(DLDevice gpu, Loans& loans) {
+  std::pmr::polymorphic_allocator memory(loans.memory());
+  return {Scratch::Allocate, Scratch::Release, memory.new_object<Scratch>(library->api(), gpu)};
+}
+
+void AdoptTorchThreadCount() {
+  thread_local bool adopted = false;
+  if (adopted || tensor_type == nullptr) return;
+  nb::module_::import_("torch").attr("get_num_threads")();
+  adopted = true;
 }
 
 const Library* AsTorch(nb::handle object) {

@@ -1,7 +1,6 @@
 """Compiling and inspecting graphs."""
 
 import json
-import sys
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -47,16 +46,6 @@ class Kernel(_kiln.Launcher):
         """The launcher calls this when it meets a new layout."""
         job = self._job._replace(examples=_kiln.describe(tensors))
         return _agent.ask("compile", job, **self._options).payload
-
-    @staticmethod
-    def _adopt(outputs: tuple[Any, ...], like: Any) -> tuple[Any, ...]:
-        """The launcher calls this to hand DLPack outputs to the library that `like` is from."""
-        if hasattr(like, "__array_namespace__"):
-            library = like.__array_namespace__()
-        else:
-            library = sys.modules.get(type(like).__module__.partition(".")[0])
-        from_dlpack = getattr(library, "from_dlpack", None)
-        return tuple(map(from_dlpack, outputs)) if from_dlpack else outputs
 
 
 def compile(

@@ -13,5 +13,5 @@ def to_gpu(array: Any, gpu: int = 0) -> Any:
 
 
 def to_numpy(array: Any) -> Any:
-    """A NumPy copy of a row-major array on a GPU. It waits for the GPU's work."""
+    """A NumPy copy of a row-major array on a GPU. It waits for the work that writes it."""
     return _kiln.copy_to_numpy(array)

@@ -20,7 +20,7 @@ static int Give(int* result, int value) {
 
 // NOLINTBEGIN(readability-identifier-naming)
 int cuInit(void) { return Outcome("cuInit", kSystemDriverMismatch); }
-int cuModuleLoadData(void) { return Outcome("cuModuleLoadData", kNoBinaryForGpu); }
+int cuLibraryLoadData(void) { return Outcome("cuLibraryLoadData", kNoBinaryForGpu); }
 int cuDriverGetVersion(int* version) { return Give(version, 12020); }
 int cuDeviceGetCount(int* count) { return Give(count, 1); }
 int cuDeviceGetAttribute(int* value, int which) {
@@ -45,21 +45,29 @@ SUCCEEDS(cuCtxPushCurrent_v2)
 SUCCEEDS(cuCtxSynchronize)
 SUCCEEDS(cuDeviceGet)
 SUCCEEDS(cuDevicePrimaryCtxRetain)
-SUCCEEDS(cuFuncSetAttribute)
+SUCCEEDS(cuEventCreate)
+SUCCEEDS(cuEventDestroy_v2)
+SUCCEEDS(cuEventRecord)
+SUCCEEDS(cuEventSynchronize)
+SUCCEEDS(cuKernelGetFunction)
+SUCCEEDS(cuKernelSetAttribute)
 SUCCEEDS(cuLaunchKernel)
+SUCCEEDS(cuLibraryGetKernel)
+SUCCEEDS(cuLibraryUnload)
 SUCCEEDS(cuMemAllocFromPoolAsync)
 SUCCEEDS(cuMemFree_v2)
 SUCCEEDS(cuMemFreeAsync)
-SUCCEEDS(cuMemHostAlloc)
+SUCCEEDS(cuMemHostGetDevicePointer_v2)
+SUCCEEDS(cuMemHostRegister_v2)
 SUCCEEDS(cuMemPoolCreate)
 SUCCEEDS(cuMemPoolSetAttribute)
 SUCCEEDS(cuMemcpy)
 SUCCEEDS(cuMemcpyAsync)
 SUCCEEDS(cuMemsetD8Async)
-SUCCEEDS(cuModuleGetFunction)
-SUCCEEDS(cuModuleUnload)
+SUCCEEDS(cuStreamGetCtx)
 SUCCEEDS(cuStreamIsCapturing)
 SUCCEEDS(cuStreamSynchronize)
+SUCCEEDS(cuStreamWaitEvent)
 SUCCEEDS(cuThreadExchangeStreamCaptureMode)
 #ifndef TOO_OLD
 SUCCEEDS(cuTensorMapEncodeTiled)

@@ -70,7 +70,7 @@ def test_a_cuda_graph_captures_even_a_first_launch_and_outlives_the_kernel(torch
     kernel, x = kiln.compile(centre(), target="cuda"), torch.zeros(3_000_001, device="cuda")
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
-        stream = torch.cuda.current_stream().cuda_stream if own_pool else None
+        stream = torch.cuda.Stream().cuda_stream if own_pool else None
         (y,) = kernel(x, stream=stream)
     del kernel
     for _ in range(2):

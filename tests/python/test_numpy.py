@@ -129,3 +129,33 @@ def test_jax_arrays_give_jax_arrays():
     assert type(y) is type(x)
     assert y.device == x.device
     assert y.tolist() == [4, 3, 2, 1, 0]
+
+
+def test_jax_gets_no_output_that_it_would_cut_and_no_write():
+    jax = pytest.importorskip("jax")
+    g = kiln.GraphBuilder()
+    g.output("y", g.input("x", "f32", ["n"]).cast("i64") * 2**33)
+    x = jax.numpy.ones(1)
+    kernel = kiln.compile(g, inputs=[x])
+    with pytest.raises(kiln.InvalidError, match=r"output .y. has 64 bits.*jax_enable_x64"):
+        kernel(x)
+    with jax.enable_x64():
+        assert kernel(x)[0].tolist() == [2**33]
+    with pytest.raises(kiln.InvalidError, match="read-only"):
+        kiln.compile(flip(), inputs=[x])(x, out=x)
+
+
+def test_a_subclass_is_refused_if_its_meaning_would_be_lost(tmp_path):
+    class Metres(np.ndarray):
+        def __array_ufunc__(self, *arguments, **options):
+            return NotImplemented
+
+    kernel, row = kiln.compile(flip()), MATRIX[0].copy()
+    for x in (np.ma.masked_less(row, 2), row.view(Metres)):
+        with pytest.raises(kiln.InvalidError, match=r"input .x. is a .*means more"):
+            kernel(x)
+        with pytest.raises(kiln.InvalidError, match=r"output .y. is a .*means more"):
+            kernel(row, out=x)
+    mapped = np.memmap(tmp_path / "row", np.float32, "w+", shape=8)
+    kernel(row, out=mapped)
+    np.testing.assert_array_equal(kernel(mapped)[0], row)

@@ -94,7 +94,7 @@ def test_a_scalar_may_begin_with_a_minus(run, tmp_path, scalar):
     [
         ("too_old_driver", "", "update it to version 525 or later"),
         ("old_driver", "cuInit", "cannot start CUDA: driver mismatch; check nvidia-smi"),
-        ("old_driver", "cuModuleLoadData", "driver for CUDA 12.2) cannot run code for cuda:sm_90"),
+        ("old_driver", "cuLibraryLoadData", "driver for CUDA 12.2) cannot run code for cuda:sm_90"),
     ],
 )
 def test_an_old_driver_is_named(run, monkeypatch, driver, failing_call, message):

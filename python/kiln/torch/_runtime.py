@@ -26,9 +26,8 @@ def draw_mask(
 ) -> torch.Tensor:
     """`aten.bernoulli.p` for bools on the host: the same bits, several times as fast."""
     with torch._C._profiler._RecordFunctionFast("kiln::draw_mask"):
-        mask, state = like.new_empty(like.shape), generator.get_state()
-        _kiln.draw_bernoulli(state, p, mask)
-        generator.set_state(state)
+        mask = like.new_empty(like.shape)
+        _kiln.draw_bernoulli(generator, p, mask)
     return mask
 
 

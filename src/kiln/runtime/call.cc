@@ -310,17 +310,15 @@ size_t Call::scratch_bytes() const { return workspace_->table[kernel_.plan().scr
 
 bool Call::IsBrief() const {
   constexpr int64_t kBriefWork = 1 << 20;
-  constexpr size_t kBriefLaunches = 16;
+  if (kernel_.target().is_cuda()) return false;
   const std::span<const int64_t> table = workspace_->table;
   int64_t work = 0;
-  size_t launches = 0;
   for (const Step& step : kernel_.plan().steps) {
     if (table[step.count] <= 0) continue;
     if (step.kind == Step::Kind::kRepeat) return false;
     work += std::min(kBriefWork, table[step.kind == Step::Kind::kZero ? step.count : step.work]);
-    ++launches;
   }
-  return kernel_.target().is_cuda() ? launches < kBriefLaunches : work < kBriefWork;
+  return work < kBriefWork;
 }
 
 void Call::Run(std::span<const DLTensor> outputs, const LaunchOptions& options) && {

@@ -22,7 +22,7 @@ class Temporary {
     address_ = reinterpret_cast<uint64_t>(
         allocator.allocate(allocator.context, bytes + kScratchAlignment - 1));
     if (address_ == 0) {
-      Fail(ErrorCode::kUnavailable, "the allocator could not give {} bytes of scratch", bytes);
+      throw OutOfMemory(Format("the allocator could not give {} bytes of scratch", bytes));
     }
   }
   Temporary(const Temporary&) = delete;
@@ -104,7 +104,7 @@ class StepRunner {
       case Argument::Kind::kIteration:
         return iteration_;
       case Argument::Kind::kFault:
-        return queue_.fault_address();
+        return argument.index == 0 ? queue_.fault_address() : queue_.assertion_address();
     }
     Bug("unknown kind of argument");
   }

@@ -27,6 +27,8 @@ class Executor {
   virtual void Wait() {}
   // Throws a fault from a launch that had already returned.
   virtual void Poll() {}
+  // See Kernel.
+  virtual void AssertFaults(const std::string& /*label*/) {}
 };
 
 std::unique_ptr<Executor> MakeHostExecutor(const Artifact& artifact);
@@ -46,7 +48,9 @@ class Queue {
   // Runs the step's kernel on Workspace::arguments.
   virtual void Launch(const Step& step, int64_t tasks) = 0;
 
+  // Argument::Kind::kFault with index 0, and with index 1: a text to assert on a fault, or 0.
   virtual uint64_t fault_address() = 0;
+  virtual uint64_t assertion_address() { return 0; }
   // Stands for an empty tensor, whose own pointer may be null.
   virtual uint64_t spare_address() = 0;
 };

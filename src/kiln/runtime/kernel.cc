@@ -41,6 +41,8 @@ void Kernel::Check() const {
   executor_->Poll();
 }
 
+void Kernel::AssertFaults(const std::string& label) { executor_->AssertFaults(label); }
+
 void Kernel::Poll() const { executor_->Poll(); }
 
 }  // namespace kiln

@@ -40,7 +40,7 @@ struct ParallelFor {
 
 struct LaunchOptions {
   std::span<const Number> scalars;
-  void* stream = nullptr;  // A CUstream of the device's primary context.
+  void* stream = nullptr;  // A CUstream. A default stream is the current context's.
   // At least Call::scratch_bytes(), aligned to 256 bytes. If empty, it comes from `allocator`,
   // or else from memory that kiln keeps for reuse.
   std::span<std::byte> scratch;
@@ -61,8 +61,9 @@ struct Workspace;
 // A loaded artifact. Thread-safe. It runs on whichever GPU its tensors are on.
 class Kernel {
  public:
-  // Throws kInvalid for damaged bytes, and kIncompatible if this CPU cannot run the code. A GPU is
-  // first touched by the first launch on it.
+  // Throws kInvalid for damaged bytes, and kIncompatible if this CPU cannot run the code. If this
+  // thread has a CUDA context, CUDA code is loaded into it now, which waits for that context's
+  // work.
   explicit Kernel(std::string_view artifact_bytes, TensorNames names = {});
   explicit Kernel(Artifact artifact, TensorNames names = {});
   ~Kernel();
@@ -87,6 +88,9 @@ class Kernel {
   void Check() const;
   // The same without waiting.
   void Poll() const;
+  // Makes a fault on a GPU a device-side assertion, as PyTorch's are: it prints `label` and the
+  // fault, and ends the context. Call it before any launch.
+  void AssertFaults(const std::string& label);
 
  private:
   friend class Call;
@@ -113,7 +117,8 @@ class Call {
     return {type.shape, static_cast<size_t>(type.ndim)};
   }
   size_t scratch_bytes() const;
-  // Whether Run() should return within some tens of microseconds.
+  // Whether Run() should return within some tens of microseconds. On a GPU it may always have to
+  // wait for room in the stream.
   bool IsBrief() const;
   // Whether every input has the strides that the kernel was compiled for. Run() demands it.
   bool strides_match() const { return misfit_ == inputs_.size(); }

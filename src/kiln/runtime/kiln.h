@@ -56,7 +56,7 @@ typedef struct {
 typedef struct {
   const KilnScalar* scalars;
   size_t scalar_count;
-  void* stream; /* A CUstream of the device's primary context. */
+  void* stream; /* A CUstream. A default stream is the current context's. */
 
   /* Temporary memory is on the launch's device. It is `scratch`, aligned to 256 bytes, or else
    * comes from `allocate`, or else from memory that kiln keeps. `release` is called before the

@@ -5,7 +5,6 @@
 #include <algorithm>
 #include <bit>
 
-#include "kiln/base/error.h"
 #include "kiln/base/rounding.h"
 #include "kiln/runtime/artifact.h"
 
@@ -22,7 +21,7 @@ HostMemory AllocateHostMemory(size_t bytes) {
   const size_t alignment = huge ? kHugePageBytes : kScratchAlignment;
   const size_t size = RoundUp(std::max<size_t>(bytes, 1), alignment);
   HostMemory memory(static_cast<std::byte*>(std::aligned_alloc(alignment, size)));
-  if (!memory) Fail(ErrorCode::kUnavailable, "out of memory: cannot allocate {} bytes", bytes);
+  if (!memory) throw OutOfMemory(Format("out of memory: cannot allocate {} bytes", bytes));
   // Huge pages make the first touch several times cheaper. The advice may be ignored.
   if (huge) madvise(memory.get(), size, MADV_HUGEPAGE);
   return memory;

@@ -3,8 +3,17 @@
 #include <cstddef>
 #include <cstdlib>
 #include <memory>
+#include <string>
+
+#include "kiln/base/error.h"
 
 namespace kiln {
+
+// A framework has an exception of its own to raise for this.
+class OutOfMemory : public Error {
+ public:
+  explicit OutOfMemory(const std::string& message) : Error(ErrorCode::kUnavailable, message) {}
+};
 
 struct FreeHostMemory {
   void operator()(std::byte* memory) const { std::free(memory); }

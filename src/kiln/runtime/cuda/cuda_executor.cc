@@ -4,6 +4,7 @@
 #include <mutex>
 #include <utility>
 
+#include "kiln/runtime/cuda/context.h"
 #include "kiln/runtime/cuda/device.h"
 #include "kiln/runtime/cuda/driver.h"
 #include "kiln/runtime/cuda/loaded_code.h"
@@ -40,14 +41,6 @@ CUtensorMap Encode(const TensorMap& map, const Workspace& workspace) {
   return encoded;
 }
 
-bool IsCapturing(CUstream stream) {
-  if (stream == nullptr) return false;  // The default stream cannot be captured.
-  const Driver& driver = Driver::Get();
-  CUstreamCaptureStatus status = CU_STREAM_CAPTURE_STATUS_NONE;
-  driver.Check(driver.cuStreamIsCapturing(stream, &status), "use the stream");
-  return status != CU_STREAM_CAPTURE_STATUS_NONE;
-}
-
 class CudaQueue final : public Queue {
  public:
   CudaQueue(const Code& code, LoadedCode& loaded, const CheckedLaunch& launch)
@@ -55,7 +48,7 @@ class CudaQueue final : public Queue {
         loaded_(loaded),
         workspace_(launch.workspace),
         stream_(static_cast<CUstream>(launch.options.stream)) {
-    if (IsCapturing(stream_)) loaded.captured = true;
+    if (cuda::IsCapturing(stream_)) loaded.captured = true;
   }
 
   uint64_t Allocate(size_t bytes) override {
@@ -83,13 +76,17 @@ class CudaQueue final : public Queue {
     for (const TensorMap& map : step.tensor_maps) maps.push_back(Encode(map, workspace_));
     for (CUtensorMap& map : maps) addresses.push_back(&map);
     const CudaKernel& kernel = code_.kernels[step.kernel];
-    driver_.Check(
-        driver_.cuLaunchKernel(loaded_.functions[step.kernel], tasks, 1, 1, kernel.threads, 1, 1,
-                               kernel.shared_bytes, stream_, addresses.data(), nullptr),
-        "launch the kernel");
+    // The driver takes a kernel for a function, and finds the one in the stream's context.
+    auto* function = reinterpret_cast<CUfunction>(loaded_.kernels[step.kernel]);
+    driver_.Check(driver_.cuLaunchKernel(function, tasks, 1, 1, kernel.threads, 1, 1,
+                                         kernel.shared_bytes, stream_, addresses.data(), nullptr),
+                  "launch the kernel");
   }
 
-  uint64_t fault_address() override { return reinterpret_cast<uint64_t>(loaded_.fault_word); }
+  uint64_t fault_address() override { return loaded_.fault ? loaded_.fault->address() : 0; }
+  uint64_t assertion_address() override {
+    return loaded_.fault ? loaded_.fault->assertion_address() : 0;
+  }
   uint64_t spare_address() override { return loaded_.device.spare_address(); }
 
  private:
@@ -102,7 +99,14 @@ class CudaQueue final : public Queue {
 
 class CudaExecutor final : public Executor {
  public:
-  explicit CudaExecutor(Code code) : code_(std::move(code)) {}
+  // Loading waits for the GPU, so it is done now if the caller is already using one.
+  explicit CudaExecutor(Code code) : code_(std::move(code)) {
+    try {
+      if (const std::optional<int> gpu = Driver::CurrentGpu()) LoadedOn(*gpu);
+    } catch (const Error&) {
+      return;  // The code may be meant for another GPU. A launch on this one will say why not.
+    }
+  }
 
   ~CudaExecutor() override {
     ForEachLoaded([](LoadedCode& loaded) { cuda::Retire(std::unique_ptr<LoadedCode>(&loaded)); });
@@ -110,8 +114,8 @@ class CudaExecutor final : public Executor {
 
   void Run(const CheckedLaunch& launch) override {
     Poll();
-    LoadedCode& loaded = LoadedOn(launch.device, static_cast<CUstream>(launch.options.stream));
-    const cuda::ContextScope scope(loaded.device.context());
+    const cuda::ContextScope scope(Device::Get(launch.device), launch.options.stream);
+    LoadedCode& loaded = LoadedOn(launch.device);
     CudaQueue queue(code_, loaded, launch);
     RunPlan(launch, queue);
   }
@@ -122,9 +126,16 @@ class CudaExecutor final : public Executor {
 
   void Poll() override {
     if (code_.faults.empty()) return;
-    ForEachLoaded([](const LoadedCode& loaded) {
-      if (const std::string* fault = loaded.TakeFault()) throw Error(ErrorCode::kFault, *fault);
+    ForEachLoaded([](LoadedCode& loaded) {
+      if (const auto fault = loaded.fault->Take()) throw Error(ErrorCode::kFault, *fault);
     });
+  }
+
+  void AssertFaults(const std::string& label) override {
+    if (code_.faults.empty()) return;
+    const std::scoped_lock lock(mutex_);
+    label_ = label;
+    ForEachLoaded([&](LoadedCode& loaded) { loaded.fault->Assert(label); });
   }
 
  private:
@@ -134,24 +145,21 @@ class CudaExecutor final : public Executor {
     }
   }
 
-  LoadedCode& LoadedOn(int ordinal, CUstream stream) {
-    if (ordinal >= 0 && ordinal < device_limit_ && loaded_[ordinal] != nullptr) {
-      return *loaded_[ordinal];
-    }
+  LoadedCode& LoadedOn(int ordinal) {
     Device& device = Device::Get(ordinal);
-    if (cuda::MuchIsRetired(device)) {
-      const cuda::ContextScope scope(device.context());
-      if (!IsCapturing(stream)) cuda::WaitAndUnloadRetired(device);
-    }
+    if (LoadedCode* loaded = loaded_[ordinal]) return *loaded;
     const std::scoped_lock lock(mutex_);
     if (loaded_[ordinal] == nullptr) {
-      loaded_[ordinal] = cuda::Load(code_, device).release();
+      std::unique_ptr<LoadedCode> loaded = cuda::Load(code_, device);
+      if (label_) loaded->fault->Assert(*label_);
+      loaded_[ordinal] = loaded.release();
       device_limit_ = std::max<int>(device_limit_, ordinal + 1);
     }
     return *loaded_[ordinal];
   }
 
   Code code_;
+  std::optional<std::string> label_;
   std::mutex mutex_;  // Held to load, and never to launch.
   std::array<std::atomic<LoadedCode*>, cuda::kMostDevices> loaded_{};
   std::atomic<int> device_limit_ = 0;

@@ -2,8 +2,13 @@
 
 #include <algorithm>
 #include <array>
+#include <atomic>
+#include <new>
+#include <utility>
 
+#include "kiln/base/rounding.h"
 #include "kiln/runtime/artifact.h"
+#include "kiln/runtime/cuda/context.h"
 #include "kiln/runtime/cuda/driver.h"
 
 namespace kiln::cuda {
@@ -51,7 +56,10 @@ Target TargetOf(int ordinal) {
 
 Device& Device::Get(int ordinal) {
   static std::mutex mutex;
-  static std::array<Device*, kMostDevices> devices{};
+  static std::array<std::atomic<Device*>, kMostDevices> devices{};
+  if (ordinal >= 0 && ordinal < kMostDevices && devices[ordinal] != nullptr) {
+    return *devices[ordinal];
+  }
   HandleOf(ordinal);
   const std::scoped_lock lock(mutex);
   if (devices[ordinal] == nullptr) devices[ordinal] = new Device(ordinal);
@@ -85,39 +93,38 @@ CUmemoryPool Device::Pool() {
   return pool_;
 }
 
-uint32_t* Device::TakeFaultWord() {
-  constexpr size_t kWordsPerPage = 1024;
+PinnedMemory Device::AllocatePinned(size_t bytes) {
+  bytes = RoundUp(bytes, sizeof(uint64_t));
   const std::scoped_lock lock(mutex_);
-  if (free_fault_words_.empty()) {
+  if (bytes > pinned_bytes_) {
     const Driver& driver = Driver::Get();
-    // With unified addressing, which every 64-bit process has, the GPU uses the host's pointer.
-    void* page = nullptr;
-    driver.Check(driver.cuMemHostAlloc(&page, kWordsPerPage * sizeof(uint32_t),
-                                       CU_MEMHOSTALLOC_PORTABLE | CU_MEMHOSTALLOC_DEVICEMAP),
-                 "allocate pinned memory");
-    for (size_t i = 0; i < kWordsPerPage; ++i) {
-      free_fault_words_.push_back(static_cast<uint32_t*>(page) + i);
-    }
+    const ContextScope scope(context_);
+    const CaptureExemption exemption;
+    const size_t size = RoundUp(bytes, size_t{kPageBytes});
+    void* pages = operator new(size, std::align_val_t{kPageBytes});
+    driver.Check(driver.cuMemHostRegister(
+                     pages, size, CU_MEMHOSTREGISTER_PORTABLE | CU_MEMHOSTREGISTER_DEVICEMAP),
+                 "pin memory");
+    CUdeviceptr address = 0;
+    driver.Check(driver.cuMemHostGetDevicePointer(&address, pages, 0), "map pinned memory");
+    pinned_ = {static_cast<std::byte*>(pages), address};
+    pinned_bytes_ = size;
   }
-  uint32_t* word = free_fault_words_.back();
-  free_fault_words_.pop_back();
-  *word = 0;
-  return word;
-}
-
-void Device::ReturnFaultWord(uint32_t* word) {
-  const std::scoped_lock lock(mutex_);
-  free_fault_words_.push_back(word);
+  pinned_bytes_ -= bytes;
+  return std::exchange(pinned_, {pinned_.host + bytes, pinned_.device + bytes});
 }
 
 std::shared_ptr<std::byte> Device::Allocate(size_t bytes) const {
   const Driver& driver = Driver::Get();
   const ContextScope scope(context_);
+  const CaptureExemption exemption;
   CUdeviceptr address = 0;
   driver.Check(driver.cuMemAlloc(&address, std::max<size_t>(bytes, 1)),
                Format("allocate {} bytes on GPU {}", bytes, ordinal_));
   const auto release = [&driver, address, context = context_](std::byte*) {
-    if (driver.cuCtxPushCurrent(context) != CUDA_SUCCESS) return;  // The process is ending.
+    // The process may be a fork, or ending.
+    if (!Driver::IsUsable() || driver.cuCtxPushCurrent(context) != CUDA_SUCCESS) return;
+    const CaptureExemption exemption;
     driver.cuMemFree(address);
     CUcontext popped = nullptr;
     driver.cuCtxPopCurrent(&popped);
@@ -128,17 +135,20 @@ std::shared_ptr<std::byte> Device::Allocate(size_t bytes) const {
 void Device::Copy(void* to, const void* from, size_t bytes) const {
   if (bytes == 0) return;
   const Driver& driver = Driver::Get();
-  const ContextScope scope(context_);
+  const ContextScope scope(*this, nullptr);
+  const CaptureExemption exemption;
   driver.Check(driver.cuMemcpy(reinterpret_cast<CUdeviceptr>(to),
                                reinterpret_cast<CUdeviceptr>(from), bytes),
                "copy to or from the GPU");
-  driver.Check(driver.cuStreamSynchronize(nullptr), "copy to or from the GPU");
+  WaitFor(*this, nullptr);
 }
 
 void Device::Wait() const {
   const Driver& driver = Driver::Get();
+  const auto wait = [&] { driver.Check(driver.cuCtxSynchronize(), "finish the GPU's work"); };
+  if (Driver::CurrentGpu() == ordinal_) wait();
   const ContextScope scope(context_);
-  driver.Check(driver.cuCtxSynchronize(), "finish the GPU's work");
+  wait();
 }
 
 }  // namespace kiln::cuda

@@ -4,7 +4,6 @@
 #include <cstdint>
 #include <memory>
 #include <mutex>
-#include <vector>
 
 #include "kiln/base/target.h"
 
@@ -19,6 +18,12 @@ inline constexpr int kMostDevices = 64;
 // The newest target whose code the GPU runs. It makes no context.
 Target TargetOf(int ordinal);
 
+// Host memory that kernels can use.
+struct PinnedMemory {
+  std::byte* host = nullptr;
+  uint64_t device = 0;
+};
+
 // What all kernels share on one GPU. It lives as long as the process.
 class Device {
  public:
@@ -31,17 +36,17 @@ class Device {
   // A few bytes that nothing depends on.
   uint64_t spare_address() const { return spare_address_; }
 
-  // A pool for stream-ordered scratch, which keeps its memory. The context must be current.
+  // A pool for stream-ordered scratch, which keeps its memory. A context must be current.
   CUmemPoolHandle_st* Pool();
 
-  // A zeroed word of host memory that kernels can write. The context must be current.
-  uint32_t* TakeFaultWord();
-  void ReturnFaultWord(uint32_t* word);
+  // For every context on the GPU. It is never freed, and the host's side outlives the contexts.
+  PinnedMemory AllocatePinned(size_t bytes);
 
+  // Freeing it waits for the GPU, since the streams that use it are unknown.
   std::shared_ptr<std::byte> Allocate(size_t bytes) const;
   // Copies between host or device addresses, on the default stream, and waits.
   void Copy(void* to, const void* from, size_t bytes) const;
-  // Waits for every stream.
+  // Waits for every stream of the primary context, of its green ones, and of the current one.
   void Wait() const;
 
  private:
@@ -54,7 +59,8 @@ class Device {
   std::once_flag pool_made_;
   CUmemPoolHandle_st* pool_ = nullptr;
   std::mutex mutex_;
-  std::vector<uint32_t*> free_fault_words_;
+  PinnedMemory pinned_;  // The unused end of the last page.
+  size_t pinned_bytes_ = 0;
 };
 
 }  // namespace kiln::cuda

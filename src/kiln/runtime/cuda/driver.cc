@@ -2,10 +2,15 @@
 
 #include <dlfcn.h>
 
+#include <atomic>
+
 #include "kiln/runtime/fork.h"
+#include "kiln/runtime/memory.h"
 
 namespace kiln::cuda {
 namespace {
+
+constexpr const char* kLibrary = "libcuda.so.1";
 
 template <typename Function>
 void Bind(void* library, const char* name, Function& function) {
@@ -17,7 +22,7 @@ void Bind(void* library, const char* name, Function& function) {
 }
 
 Driver Load() {
-  void* library = dlopen("libcuda.so.1", RTLD_NOW | RTLD_LOCAL);
+  void* library = dlopen(kLibrary, RTLD_NOW | RTLD_LOCAL);
   if (library == nullptr) {
     Fail(ErrorCode::kUnavailable,
          "no NVIDIA driver was found (libcuda.so.1): use the target host, or name a GPU such as "
@@ -38,16 +43,34 @@ Driver Load() {
   return driver;
 }
 
+const Driver& Loaded() {
+  static const Driver driver = Load();
+  return driver;
+}
+
 }  // namespace
 
+bool Driver::IsUsable() { return Loaded().fork_depth == ForkDepth(); }
+
 const Driver& Driver::Get() {
-  static const Driver driver = Load();
-  if (driver.fork_depth != ForkDepth()) {
+  if (!IsUsable()) {
     Fail(ErrorCode::kUnavailable,
          "CUDA cannot be used in a process that was forked after it started: spawn the process "
          "instead");
   }
-  return driver;
+  return Loaded();
+}
+
+std::optional<int> Driver::CurrentGpu() {
+  static std::atomic<decltype(&::cuCtxGetDevice)> get_device = nullptr;
+  if (get_device == nullptr) {
+    void* library = dlopen(kLibrary, RTLD_NOW | RTLD_NOLOAD);
+    if (library == nullptr) return std::nullopt;
+    get_device = reinterpret_cast<decltype(&::cuCtxGetDevice)>(dlsym(library, "cuCtxGetDevice"));
+  }
+  CUdevice device = 0;
+  const bool is_known = get_device != nullptr && get_device.load()(&device) == CUDA_SUCCESS;
+  return is_known ? std::optional(device) : std::nullopt;
 }
 
 const char* Driver::Describe(CUresult result) const {
@@ -56,21 +79,10 @@ const char* Driver::Describe(CUresult result) const {
 }
 
 void Driver::Throw(CUresult result, std::string_view action) const {
-  Fail(result == CUDA_ERROR_OUT_OF_MEMORY ? ErrorCode::kUnavailable : ErrorCode::kInternal,
-       "cannot {}: {} (CUDA error {})", action, Describe(result), static_cast<int>(result));
-}
-
-ContextScope::ContextScope(CUcontext context) {
-  CUcontext current = nullptr;
-  driver_.Check(driver_.cuCtxGetCurrent(&current), "read the current context");
-  if (current == context) return;
-  driver_.Check(driver_.cuCtxPushCurrent(context), "switch to the GPU's context");
-  pushed_ = true;
-}
-
-ContextScope::~ContextScope() {
-  CUcontext popped = nullptr;
-  if (pushed_) driver_.cuCtxPopCurrent(&popped);
+  const std::string message =
+      Format("cannot {}: {} (CUDA error {})", action, Describe(result), static_cast<int>(result));
+  if (result == CUDA_ERROR_OUT_OF_MEMORY) throw OutOfMemory(message);
+  throw Error(result == CUDA_ERROR_ASSERT ? ErrorCode::kFault : ErrorCode::kInternal, message);
 }
 
 }  // namespace kiln::cuda

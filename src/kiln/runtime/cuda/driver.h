@@ -2,6 +2,7 @@
 
 #include <cuda.h>
 
+#include <optional>
 #include <string_view>
 
 #include "kiln/base/error.h"
@@ -18,25 +19,33 @@
   X(cuDeviceGetCount)          \
   X(cuDevicePrimaryCtxRetain)  \
   X(cuDriverGetVersion)        \
-  X(cuFuncSetAttribute)        \
+  X(cuEventCreate)             \
+  X(cuEventDestroy)            \
+  X(cuEventRecord)             \
+  X(cuEventSynchronize)        \
   X(cuGetErrorString)          \
   X(cuInit)                    \
+  X(cuKernelGetFunction)       \
+  X(cuKernelSetAttribute)      \
   X(cuLaunchKernel)            \
+  X(cuLibraryGetKernel)        \
+  X(cuLibraryLoadData)         \
+  X(cuLibraryUnload)           \
   X(cuMemAlloc)                \
   X(cuMemAllocFromPoolAsync)   \
   X(cuMemFree)                 \
   X(cuMemFreeAsync)            \
-  X(cuMemHostAlloc)            \
+  X(cuMemHostGetDevicePointer) \
+  X(cuMemHostRegister)         \
   X(cuMemPoolCreate)           \
   X(cuMemPoolSetAttribute)     \
   X(cuMemcpy)                  \
   X(cuMemcpyAsync)             \
   X(cuMemsetD8Async)           \
-  X(cuModuleGetFunction)       \
-  X(cuModuleLoadData)          \
-  X(cuModuleUnload)            \
+  X(cuStreamGetCtx)            \
   X(cuStreamIsCapturing)       \
   X(cuStreamSynchronize)       \
+  X(cuStreamWaitEvent)         \
   X(cuTensorMapEncodeTiled)    \
   X(cuThreadExchangeStreamCaptureMode)
 
@@ -47,6 +56,10 @@ struct Driver {
   // Loads and starts the driver on first use. Throws kUnavailable if there is none, or if this
   // process was forked after that.
   static const Driver& Get();
+  // For a process that has called Get(): false in a fork of it.
+  static bool IsUsable();
+  // The GPU of this thread's current context, if it has one. It never starts the driver.
+  static std::optional<int> CurrentGpu();
 
   // Throws unless `result` is success. `action` completes "cannot ...".
   void Check(CUresult result, std::string_view action) const {
@@ -60,19 +73,6 @@ struct Driver {
 #undef KILN_DECLARE
 
   int fork_depth = 0;
-};
-
-// Makes a context current for a scope, then restores whatever was.
-class ContextScope {
- public:
-  explicit ContextScope(CUcontext context);
-  ContextScope(const ContextScope&) = delete;
-  ContextScope& operator=(const ContextScope&) = delete;
-  ~ContextScope();
-
- private:
-  const Driver& driver_ = Driver::Get();
-  bool pushed_ = false;
 };
 
 // Lets this thread load and allocate while a CUDA graph is being captured, by it or by another.

@@ -5,12 +5,10 @@
 #include <optional>
 #include <utility>
 
-#include "kiln/runtime/executor.h"
+#include "kiln/runtime/cuda/context.h"
 
 namespace kiln::cuda {
 namespace {
-
-constexpr size_t kMostRetired = 32;
 
 struct Retired {
   std::mutex mutex;
@@ -42,44 +40,56 @@ Retired& RetiredOn(const Device& device) {
 void LoadInto(const Code& code, LoadedCode& loaded) {
   const Driver& driver = Driver::Get();
   Device& device = loaded.device;
-  const ContextScope scope(device.context());
-  const CaptureExemption exemption;
+  const auto check = [&](CUresult result) {
+    if (result != CUDA_SUCCESS) RefuseCode(code, device, result);
+  };
   const int sm = code.target.level;
   const bool cubin_suits = device.sm() / 10 == sm / 10 && device.sm() >= sm;
   for (const auto& [cubin, ptx] : code.modules) {
-    CUmodule module = nullptr;
+    CUlibrary library = nullptr;
     const std::string& image = cubin_suits && !cubin.empty() ? cubin : ptx;
-    const CUresult result = driver.cuModuleLoadData(&module, image.c_str());
-    if (result != CUDA_SUCCESS) RefuseCode(code, device, result);
-    loaded.modules.push_back(module);
+    check(driver.cuLibraryLoadData(&library, image.c_str(), nullptr, nullptr, 0, nullptr, nullptr,
+                                   0));
+    loaded.libraries.push_back(library);
   }
   for (const CudaKernel& kernel : code.kernels) {
-    CUfunction& function = loaded.functions.emplace_back();
-    driver.Check(
-        driver.cuModuleGetFunction(&function, loaded.modules[kernel.module], kernel.name.c_str()),
-        "find the kernel in its module");
+    CUkernel& handle = loaded.kernels.emplace_back();
+    check(driver.cuLibraryGetKernel(&handle, loaded.libraries[kernel.module], kernel.name.c_str()));
+    // Or the driver would put off the loading, and its wait, until the first launch.
+    CUfunction function = nullptr;
+    check(driver.cuKernelGetFunction(&function, handle));
     if (kernel.shared_bytes == 0) continue;
     // Needed once static and dynamic shared memory together pass 48 KiB.
-    const CUresult result =
-        driver.cuFuncSetAttribute(function, CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES,
-                                  static_cast<int>(kernel.shared_bytes));
-    if (result != CUDA_SUCCESS) RefuseCode(code, device, result);
+    check(driver.cuKernelSetAttribute(CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES,
+                                      static_cast<int>(kernel.shared_bytes), handle,
+                                      device.ordinal()));
   }
-  if (!code.faults.empty()) loaded.fault_word = device.TakeFaultWord();
+  if (!code.faults.empty()) loaded.fault = std::make_unique<FaultWord>(device, code.faults);
+}
+
+// What may still fault, or has, stays on the list.
+void UnloadRetired(const Device& device) {
+  Retired& retired = RetiredOn(device);
+  std::unique_lock lock(retired.mutex);
+  auto code = std::exchange(retired.code, {});
+  lock.unlock();
+  for (std::unique_ptr<LoadedCode>& loaded : code) {
+    if (!loaded->captured) {
+      for (CUlibrary library : std::exchange(loaded->libraries, {})) {
+        Driver::Get().cuLibraryUnload(library);
+      }
+    }
+    if (loaded->fault && (loaded->captured || loaded->fault->IsSet())) Retire(std::move(loaded));
+  }
 }
 
 }  // namespace
 
-const std::string* LoadedCode::TakeFault() const {
-  if (fault_word == nullptr) return nullptr;
-  Driver::Get();  // It throws in a forked process, which must not touch pinned memory.
-  const std::atomic_ref word(*fault_word);
-  const uint32_t fault = word.load(std::memory_order_relaxed) == 0 ? 0 : word.exchange(0);
-  return fault == 0 ? nullptr : &FaultMessage(faults, fault);
-}
-
 std::unique_ptr<LoadedCode> Load(const Code& code, Device& device) {
-  auto loaded = std::make_unique<LoadedCode>(device, code.faults);
+  const ContextScope scope(device, nullptr);
+  const CaptureExemption exemption;
+  UnloadRetired(device);
+  auto loaded = std::make_unique<LoadedCode>(device);
   try {
     LoadInto(code, *loaded);
   } catch (...) {
@@ -95,28 +105,17 @@ void Retire(std::unique_ptr<LoadedCode> loaded) {
   retired.code.push_back(std::move(loaded));
 }
 
-bool MuchIsRetired(const Device& device) {
+void WaitAndUnloadRetired(Device& device) {
+  const ContextScope scope(device, nullptr);
+  device.Wait();
+  UnloadRetired(device);
   Retired& retired = RetiredOn(device);
   const std::scoped_lock lock(retired.mutex);
-  return retired.code.size() >= kMostRetired;
-}
-
-void WaitAndUnloadRetired(Device& device) {
-  Retired& retired = RetiredOn(device);
-  std::unique_lock lock(retired.mutex);
-  const auto finished = std::exchange(retired.code, {});
-  lock.unlock();
-  device.Wait();
-
-  const ContextScope scope(device.context());
-  std::optional<std::string> fault;
-  for (const std::unique_ptr<LoadedCode>& loaded : finished) {
-    if (const std::string* message = loaded->TakeFault()) fault = *message;
-    if (loaded->captured) continue;
-    for (CUmodule module : loaded->modules) Driver::Get().cuModuleUnload(module);
-    if (loaded->fault_word != nullptr) device.ReturnFaultWord(loaded->fault_word);
+  for (const std::unique_ptr<LoadedCode>& loaded : retired.code) {
+    if (const auto fault = loaded->fault ? loaded->fault->Take() : std::nullopt) {
+      Fail(ErrorCode::kFault, "{}, in a kernel that has since been freed", *fault);
+    }
   }
-  if (fault) Fail(ErrorCode::kFault, "{}, in a kernel that has since been freed", *fault);
 }
 
 }  // namespace kiln::cuda
