@@ -1,18 +1,10 @@
-#include <catch2/matchers/catch_matchers_string.hpp>
 #include <random>
 #include <set>
 
-#include "kiln/cache/disk_store.h"
 #include "tests/cache/rig.h"
 
 namespace kiln::test {
 namespace {
-
-using Catch::Matchers::ContainsSubstring;
-
-std::shared_ptr<ArtifactStore> DiskIn(const TemporaryFolder& folder) {
-  return std::make_shared<DiskStore>(StoreOptions{.cache_dir = folder.path()});
-}
 
 TEST_CASE("many requests for one key make one compile") {
   const Gate gate;
@@ -29,22 +21,6 @@ TEST_CASE("many requests for one key make one compile") {
   }
   CHECK(rig.Get(gate.payload()).origin == Origin::kMemory);
   CHECK(rig.counts.compiles == 1);
-}
-
-TEST_CASE("a key alone joins a flight, and only while that is under way") {
-  const Gate gate;
-  Rig rig(FakeWorkers(1));
-  const Key key = KeyParts{Sha256(gate.payload()), Target(), "fake"}.ToKey();
-  const auto joined = std::make_shared<std::promise<Outcome>>();
-  const auto done = [joined](const Outcome& outcome) { joined->set_value(outcome); };
-  CHECK_FALSE(rig.cache.Join(key, done));
-  auto first = rig.Ask(gate.payload());
-  REQUIRE(rig.cache.Join(key, done));
-  gate.Open();
-  const Found found = std::get<Found>(joined->get_future().get());
-  CHECK(found.origin == Origin::kJoined);
-  CHECK(found.entry == std::get<Found>(first.get()).entry);
-  CHECK_FALSE(rig.cache.Join(key, done));
 }
 
 TEST_CASE("a job that bypasses the caches neither reads nor fills them") {
@@ -81,46 +57,6 @@ TEST_CASE("hits pass a full queue, which sheds the greediest client") {
   gate.Open();
   CHECK(std::holds_alternative<Found>(modest.get()));
   CHECK(std::holds_alternative<Found>(greedy[1].get()));
-}
-
-TEST_CASE("one death is retried, and a second fails that key alone, at once from then on") {
-  const TemporaryFolder folder;
-  Rig rig(FakeWorkers(1));
-  CHECK(rig.Get("die-once " + (folder.path() / "died").string()).origin == Origin::kCompiled);
-  CHECK(rig.counts.restarts == 1);
-  for (int i = 0; i < 2; ++i) {
-    const Error error = rig.Failure("die");
-    CHECK(error.code() == ErrorCode::kInternal);
-    CHECK_THAT(error.what(), ContainsSubstring("died twice") && ContainsSubstring("signal 9"));
-    CHECK(rig.counts.restarts == 3);
-  }
-  CHECK(rig.Get("healthy").origin == Origin::kCompiled);
-}
-
-TEST_CASE("a compile is stopped at its limits") {
-  WorkerOptions workers = FakeWorkers(1);
-  std::string payload = "hoard";
-  std::string flag = "--compile-memory";
-  SECTION("of memory") { workers.compile_memory.bytes = 128 << 20; }
-  SECTION("of time") {
-    workers.compile_timeout = Duration(1'000);
-    payload = "await /nowhere";
-    flag = "--compile-timeout";
-  }
-  Rig rig(workers);
-  CHECK_THAT(rig.Failure(payload).what(), ContainsSubstring(flag));
-  CHECK(rig.Get("healthy").origin == Origin::kCompiled);
-}
-
-TEST_CASE("the compiler's own refusal costs no worker") {
-  Rig rig(FakeWorkers(1));
-  CHECK(rig.Failure("invalid").code() == ErrorCode::kInvalid);
-  CHECK(rig.counts.restarts == 0);
-}
-
-TEST_CASE("a program that is missing is named") {
-  Rig rig({.workers = 1, .program = "/no/such/kiln"});
-  CHECK_THAT(rig.Failure("a").what(), ContainsSubstring("/no/such/kiln"));
 }
 
 TEST_CASE("compiles one after another share a worker until it is recycled") {

@@ -3,15 +3,6 @@
 namespace kiln::test {
 namespace {
 
-TEST_CASE("clients take turns") {
-  FairQueue<std::string> queue;
-  for (const char* item : {"a1", "a2", "a3", "a4", "b1", "b2", "c1"}) queue.Push({item, 1}, item);
-  CHECK(queue.Shed() == "a4");
-  std::string order;
-  while (!queue.empty()) order += queue.Pop() + " ";
-  CHECK(order == "a1 b1 c1 a2 b2 a3 ");
-}
-
 TEST_CASE("the least recently used value goes first") {
   Lru<int> lru(3500);
   for (const char* name : {"a", "b", "c"}) lru.Put(Sha256(name), 1, 900);

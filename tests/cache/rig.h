@@ -7,12 +7,14 @@
 #include <map>
 
 #include "kiln/cache/cache.h"
+#include "kiln/cache/disk_store.h"
 #include "tests/cache/temporary_folder.h"
 
 namespace kiln::test {
 
 struct Counts : CacheObserver {
-  void OnCompile(const KeyParts& /*parts*/, double /*seconds*/, const Error* /*error*/) override {
+  void OnCompile(const KeyParts& /*parts*/, const std::string& /*team*/, double /*seconds*/,
+                 const Error* /*error*/) override {
     ++compiles;
   }
   void OnStoreError(Origin /*store*/, const std::string& /*message*/) override { ++store_errors; }
@@ -25,21 +27,33 @@ struct Counts : CacheObserver {
 
 inline WorkerOptions FakeWorkers(int count) { return {.workers = count, .program = FAKE_WORKER}; }
 
+inline Key KeyOf(int number) { return Sha256(std::to_string(number)); }
+
+inline std::shared_ptr<ArtifactStore> DiskIn(const TemporaryFolder& folder) {
+  return std::make_shared<DiskStore>(StoreOptions{.cache_dir = folder.path()});
+}
+
 // A cache in front of fake workers, as one replica has.
 struct Rig {
   explicit Rig(const WorkerOptions& workers,
                const std::vector<std::shared_ptr<ArtifactStore>>& stores = {},
-               const StoreOptions& options = {})
-      : pool(workers, counts), cache(options, stores, pool, counts) {}
+               const StoreOptions& options = {}, const Quotas& quotas = {})
+      : pool(workers, counts, quotas), cache(options, stores, pool, counts) {}
 
-  std::future<Outcome> Ask(const std::string& payload, const std::string& client = "",
-                           bool use_cache = true) {
+  static CompileJob JobOf(const std::string& payload, Caller caller = {}) {
+    return {{Sha256(payload), Target(), "fake"}, [payload] { return payload; }, std::move(caller)};
+  }
+  std::future<Outcome> Ask(CompileJob job) {
     const auto promise = std::make_shared<std::promise<Outcome>>();
     std::future<Outcome> future = promise->get_future();
-    cache.Get(
-        {{Sha256(payload), Target(), "fake"}, [payload] { return payload; }, client, use_cache},
-        [promise](const Outcome& outcome) { promise->set_value(outcome); });
+    cache.Get(std::move(job), [promise](const Outcome& outcome) { promise->set_value(outcome); });
     return future;
+  }
+  std::future<Outcome> Ask(const std::string& payload, const std::string& client = "",
+                           bool use_cache = true) {
+    CompileJob job = JobOf(payload, {.client = client});
+    job.use_cache = use_cache;
+    return Ask(std::move(job));
   }
   Found Get(const std::string& payload) { return std::get<Found>(Ask(payload).get()); }
   Error Failure(const std::string& payload) { return std::get<Error>(Ask(payload).get()); }

@@ -2,6 +2,7 @@
 
 #include "kiln/cache/disk_store.h"
 #include "kiln/cache/valkey_store.h"
+#include "tests/cache/faulty_store.h"
 #include "tests/cache/rig.h"
 
 namespace kiln::test {
@@ -9,41 +10,6 @@ namespace {
 
 namespace fs = std::filesystem;
 
-Key KeyOf(int number) { return Sha256(std::to_string(number)); }
-
-class FaultyStore : public ArtifactStore {
- public:
-  enum class Fault : uint8_t { kNone, kDown, kFull, kSilent };
-  std::atomic<Fault> fault = Fault::kNone;
-  std::atomic<int> calls = 0;
-
-  Origin origin() const override { return Origin::kShared; }
-  std::optional<std::string> Get(const Key& key) override {
-    const auto lock = Enter(/*writes=*/false);
-    return values_.contains(key) ? std::optional(values_[key]) : std::nullopt;
-  }
-  std::optional<std::string> Add(const Key& key, const std::string& value) override {
-    const auto lock = Enter(/*writes=*/true);
-    return values_.emplace(key, value).second ? std::nullopt : std::optional(values_[key]);
-  }
-  void Remove(const Key& key) override {
-    const auto lock = Enter(/*writes=*/true);
-    values_.erase(key);
-  }
-  bool Lease(const Key& /*key*/) override { return Enter(/*writes=*/true).owns_lock(); }
-  void Release(const Key& /*key*/) override {}
-
- private:
-  std::unique_lock<std::mutex> Enter(bool writes) {
-    ++calls;
-    while (fault == Fault::kSilent) std::this_thread::sleep_for(Duration(1));
-    if (fault == Fault::kDown || (writes && fault == Fault::kFull)) throw std::runtime_error("no");
-    return std::unique_lock(mutex_);
-  }
-
-  std::mutex mutex_;
-  std::map<Key, std::string> values_;
-};
 using enum FaultyStore::Fault;
 
 TEST_CASE("any change to an entry, or another key, is noticed") {

@@ -120,7 +120,7 @@ class Server:
         return found
 
     def freeze_worker(self):
-        """Makes the next compile last until the worker is continued or killed."""
+        """Makes the next compile last until the worker is continued or killed, or for 5 s."""
         (worker,) = self.workers()
         os.kill(worker, signal.SIGSTOP)
         return worker

@@ -2,6 +2,7 @@ import json
 import os
 import signal
 import subprocess
+import time
 
 import pytest
 from harness import BUILD, is_running, wait_for, within
@@ -57,18 +58,30 @@ def test_a_server_killed_in_mid_write_leaves_no_entry(cluster):
     assert restarted.metric("kiln_compiles_total") == 1
 
 
-def test_a_compile_that_hangs_fails_its_key_alone(cluster):
+def test_a_suspended_worker_holds_up_no_hit_and_is_replaced(cluster):
     server = cluster.serve("--compile-timeout", 2)
     assert cluster.origin(server, 3) == "compiled"
     server.freeze_worker()
-    hung = cluster.launch(server, 2)
+    held = cluster.launch(server, 2)
     server.await_compile()
     with within(1):
         cluster.launch(server, 3).check()
-    assert "--compile-timeout" in hung.failure()
-    with within(1):
-        assert "--compile-timeout" in cluster.launch(server, 2).failure()
-    assert cluster.origin(server, 4) == "compiled"
+    held.check()
+    assert server.metric('kiln_worker_restarts_total{reason="stalled"}') == 1
+
+
+def test_a_server_that_is_suspended_with_its_worker_blames_nobody(cluster):
+    server = cluster.serve("--compile-timeout", 1.5)
+    worker = server.freeze_worker()
+    launch = cluster.launch(server, 2)
+    server.await_compile()
+    server.process.send_signal(signal.SIGSTOP)
+    time.sleep(2)
+    server.process.send_signal(signal.SIGCONT)
+    time.sleep(0.1)
+    os.kill(worker, signal.SIGCONT)
+    launch.check()
+    assert server.metric("kiln_worker_restarts_total") == 0
 
 
 def test_a_compile_that_exhausts_its_memory_fails_its_key_alone(cluster):

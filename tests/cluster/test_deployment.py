@@ -2,8 +2,9 @@
 
 import os
 import subprocess
+import time
 
-from harness import KILN, ROOT, free_port
+from harness import KILN, ROOT, free_port, wait_for
 
 DOCKER = ROOT / "docker"
 
@@ -39,6 +40,16 @@ def test_the_containers_settings_and_credentials_work_together(cluster):
     client += ["--token-file", credentials / "client/token"]
     assert [cluster.origin(replica, 2, *client) for replica in replicas] == ["compiled", "shared"]
     assert [replica.metric("kiln_store_errors_total") for replica in replicas] == [0, 0]
+
+    expiry = 'kiln_certificate_expiry_timestamp_seconds{file="tls-cert"}'
+    before = replicas[0].metric(expiry)
+    wait_for(lambda: time.time() > before - 365 * 86400 + 1)
+    for arguments in (["--renew", credentials], ["--team", credentials, "vision"]):
+        subprocess.run([make_credentials[0], *arguments], check=True, capture_output=True)
+    wait_for(lambda: replicas[0].metric(expiry) > before)
+    client[-1] = credentials / "team-vision/token"
+    wait_for(lambda: cluster.launch(replicas[0], 3, *client).process.wait(20) == 0)
+    assert replicas[0].metric('kiln_team_requests_total{team="vision"}') == 1
 
 
 def test_the_slurm_example_serves_its_tasks(cluster):

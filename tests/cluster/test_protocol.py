@@ -4,7 +4,6 @@ import asyncio
 import hashlib
 import json
 import os
-import re
 import resource
 import signal
 import subprocess
@@ -15,21 +14,11 @@ import pytest
 from google.protobuf import descriptor_pb2, message_factory
 from grpclib.client import Channel
 from grpclib.const import Cardinality, Handler, Status
-from grpclib.encoding.base import CodecBase
 from grpclib.exceptions import GRPCError
 from harness import KILN, ROOT, SANITIZED, memory_mib, scale_graph, wait_for, within
+from raw_grpc import Bytes
 
 TARGET = "host:x86-64"
-
-
-class Bytes(CodecBase):
-    __content_subtype__ = "proto"
-
-    def encode(self, message, _):
-        return message if isinstance(message, bytes) else message.SerializeToString()
-
-    def decode(self, data, _):
-        return data
 
 
 @pytest.fixture(scope="module")
@@ -214,13 +203,3 @@ def test_a_client_loads_no_artifact_that_fails_its_digest(cluster, v1):
     error = cluster.launch(None, 2, "--server", f"unix:{path}", "--connect-timeout", 0.2).failure()
     done.set()
     assert "damaged" in error
-
-
-def test_the_dashboard_shows_only_metrics_that_exist(cluster):
-    server = cluster.serve()
-    dashboard = json.loads((ROOT / "docker/grafana-dashboard.json").read_text())
-    queries = " ".join(t["expr"] for panel in dashboard["panels"] for t in panel["targets"])
-    names = set(re.findall(r"(?:kiln|process)_\w+", queries))
-    assert len(names) >= 7
-    for name in names:
-        assert server.metric(name) >= 0

@@ -183,7 +183,8 @@ std::string ChildProcess::Stop() {
     kill(-pid, SIGKILL);
     while (waitpid(pid, &status, 0) < 0 && errno == EINTR) continue;
   }
-  if (WIFSIGNALED(status)) return Format("signal {}", WTERMSIG(status));
+  fatal_signal_ = WIFSIGNALED(status) ? WTERMSIG(status) : 0;
+  if (fatal_signal_ != 0) return Format("signal {}", fatal_signal_);
   return Format("exit status {}", WEXITSTATUS(status));
 }
 

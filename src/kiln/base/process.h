@@ -67,11 +67,14 @@ class ChildProcess {
 
   // Kills the child if it still runs, and says how it ended, such as "exit status 1".
   std::string Stop();
+  // After Stop(), the signal that ended it, or 0 if it exited.
+  int fatal_signal() const { return fatal_signal_; }
 
  private:
   std::optional<Pipe> pipe_;
   pid_t parent_ = getpid();
   pid_t pid_ = 0;
+  int fatal_signal_ = 0;
 };
 
 // Names the running program, even after an upgrade has replaced its file.

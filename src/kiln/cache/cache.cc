@@ -2,29 +2,37 @@
 
 #include <ranges>
 
-#include "kiln/cache/worker_protocol.h"
+#include "kiln/cache/failure.h"
 
 namespace kiln {
 namespace {
 
-constexpr int kSearchThreads = 16;
-// A graph that beat the compiler is refused for this long, so that it cannot hold every worker.
-constexpr Duration kQuarantine(60'000);
-constexpr size_t kRefusalBytes = 1 << 20;
+constexpr int kStoreThreads = 16;
+constexpr size_t kMaxFlights = 1 << 16;
 constexpr Duration kFirstPoll(5);
 constexpr Duration kLongestPoll(200);
+constexpr Duration kRenewalPeriod = kLeaseLife / 5;
 
 }  // namespace
 
 // The work on one key. One thread at a time moves it along.
 struct Cache::Flight {
+  struct Waiter {
+    Caller caller;
+    Done done;
+  };
+
   CompileJob job;
   Key key{};
   WorkerRequest request;
   Duration poll = kFirstPoll;
   // Set at the first sight of another's lease. No honest holder takes longer than this.
   std::optional<Clock::time_point> patience;
-  std::vector<Done> waiters;  // Under Cache::mutex_.
+  std::vector<Waiter> waiters;  // Under Cache::mutex_.
+
+  // Held during calls on the lease, or a late renewal could take back one that was released.
+  std::mutex lease_mutex;
+  GuardedStore* lessor = nullptr;
 };
 
 Cache::Cache(const StoreOptions& options, const std::vector<std::shared_ptr<ArtifactStore>>& stores,
@@ -32,20 +40,19 @@ Cache::Cache(const StoreOptions& options, const std::vector<std::shared_ptr<Arti
     : pool_(pool),
       observer_(observer),
       memory_(options.memory_cache.bytes),
-      refusals_(kRefusalBytes),
-      searches_(kSearchThreads) {
+      store_calls_(kStoreThreads) {
   for (const auto& store : stores) stores_.emplace_back(store, observer, options.store_retry);
 }
 
 void Cache::Stop() {
   pool_.Stop();
   stopping_ = true;
-  searches_.Stop();
+  store_calls_.Stop();
 }
 
 void Cache::Get(CompileJob job, Done done) {
   if (FlightPtr flight = Begin(std::move(job), std::move(done))) {
-    searches_.Post([this, flight] { Search(flight); });
+    store_calls_.Post([this, flight] { Search(flight); });
   }
 }
 
@@ -53,86 +60,96 @@ void Cache::GetHere(CompileJob job, Done done) {
   if (const FlightPtr flight = Begin(std::move(job), std::move(done))) Search(flight);
 }
 
-bool Cache::Join(const Key& key, Done done) {
-  const std::scoped_lock lock(mutex_);
-  const auto flight = flights_.find(key);
-  if (flight == flights_.end()) return false;
-  flight->second->waiters.push_back(std::move(done));
-  return true;
-}
-
 // Returns a new flight, or null if the job was answered or joined one.
 Cache::FlightPtr Cache::Begin(CompileJob job, Done done) {
-  auto flight = std::make_shared<Flight>();
-  flight->key = job.parts.ToKey();
-  flight->job = std::move(job);
-  if (flight->job.use_cache) {
-    std::unique_lock lock(mutex_);
-    if (const std::optional<Outcome> known = Remembered(flight->key)) {
+  if (job.warm && !stores_.empty()) done = ThenFillStores(std::move(done));
+  const Key key = job.parts.ToKey();
+  std::unique_lock lock(mutex_);
+  if (job.use_cache) {
+    if (const auto under_way = flights_.find(key); under_way != flights_.end()) {
+      under_way->second->waiters.push_back({std::move(job.caller), std::move(done)});
+      return nullptr;
+    }
+    if (const std::optional<Outcome> known = Remembered(key)) {
       lock.unlock();
       done(*known);
       return nullptr;
     }
-    const auto [first, is_new] = flights_.try_emplace(flight->key, flight);
-    first->second->waiters.push_back(std::move(done));
-    return is_new ? flight : nullptr;
   }
-  flight->waiters.push_back(std::move(done));
+  auto flight = std::make_shared<Flight>();
+  flight->key = key;
+  flight->waiters.push_back({job.caller, std::move(done)});
+  flight->job = std::move(job);
+  if (flight->job.use_cache) flights_.emplace(key, flight);
   return flight;
+}
+
+// What was compiled just now, or came from the furthest store, is in all of them already.
+Cache::Done Cache::ThenFillStores(Done done) {
+  return [this, done = std::move(done)](const Outcome& outcome) {
+    const Found* found = std::get_if<Found>(&outcome);
+    if (found == nullptr || found->origin == Origin::kCompiled ||
+        found->origin == Origin::kJoined || found->origin == stores_.back().origin()) {
+      return done(outcome);
+    }
+    store_calls_.Post([this, done, found = *found] {
+      Publish(found.entry);
+      done(found);
+    });
+  };
 }
 
 std::optional<Outcome> Cache::Remembered(const Key& key) {
   if (EntryPtr entry = FindInMemory(key)) return Found{std::move(entry), Origin::kMemory};
-  const std::optional<Refusal> refusal = refusals_.Find(key);
-  if (refusal && Clock::now() < refusal->until) return refusal->error;
-  return std::nullopt;
+  if (std::optional<Error> refusal = quarantine_.Find(key)) return *refusal;
+  if (flights_.size() < kMaxFlights) return std::nullopt;
+  return Error(ErrorCode::kBusy, "too many graphs are under way; try again later");
 }
 
 void Cache::Search(const FlightPtr& flight) {
+  if (CloseIfAbandoned(*flight)) return Finish(*flight, Abandoned());
   if (const auto found = flight->job.use_cache ? FindInStores(flight->key) : std::nullopt) {
-    Finish(*flight, *found);
-    return;
+    return Finish(*flight, *found);
   }
   try {
     const auto payload = std::exchange(flight->job.payload, nullptr);
-    flight->request = {worker_protocol::kCompile, flight->job.parts.target, payload()};
+    flight->request = {flight->job.verb, flight->job.parts.target, payload()};
   } catch (const std::exception& error) {
-    Finish(*flight, Error(ErrorCode::kInternal, error.what()));
-    return;
+    return Finish(*flight, AsError(error));
   }
   Enqueue(flight);
 }
 
 void Cache::Enqueue(const FlightPtr& flight) {
-  const auto run = [this, flight](Worker& worker) -> std::function<void()> {
-    if (std::optional<Outcome> outcome = Build(*flight, worker)) {
-      return [this, flight, outcome = std::move(*outcome)] { Finish(*flight, outcome); };
-    }
-    return [this, flight] { AwaitOtherProcess(flight); };
+  WorkerPool::Task task{.caller = flight->job.caller, .bytes = flight->request.payload.size()};
+  task.caller.has_left = [this, flight] { return CloseIfAbandoned(*flight); };
+  task.run = [this, flight](Worker& worker) -> std::function<void()> {
+    return [this, flight, outcome = Compile(*flight, worker)] { Conclude(flight, outcome); };
   };
-  const auto refuse = [this, flight](const Error& error) { Finish(*flight, error); };
-  pool_.Submit(flight->job.client, {run, refuse, flight->request.payload.size()});
+  task.refuse = [this, flight](const Error& error) { Conclude(flight, error); };
+  if (flight->job.use_cache && !stores_.empty()) {
+    task.prepare = [this, flight](std::function<void(bool)> proceed) {
+      store_calls_.Post([this, flight, proceed = std::move(proceed)] { Claim(flight, proceed); });
+    };
+  }
+  pool_.Submit(std::move(task));
 }
 
-// Empty if another process is compiling the key. The lease is taken only once a worker is free, so
-// replicas that are asked for the same keys share them out.
-std::optional<Outcome> Cache::Build(Flight& flight, Worker& worker) {
-  if (!flight.job.use_cache) return Compile(flight, worker, nullptr);
-  const std::optional<GuardedStore*> lessor = Lease(flight);
-  if (!lessor) return std::nullopt;
-
-  // It may have been published while we queued.
-  std::optional<Outcome> outcome = FindInStores(flight.key);
-  if (!outcome) {
-    outcome = Compile(flight, worker, *lessor);
-    if (Found* found = std::get_if<Found>(&*outcome)) {
-      for (GuardedStore& store : std::views::reverse(stores_)) {
-        found->entry = store.Publish(found->entry);
-      }
-    }
+// The lease is taken only once a worker is free, so replicas that are asked for the same keys share
+// them out.
+void Cache::Claim(const FlightPtr& flight, const std::function<void(bool)>& proceed) {
+  if (!TakeLease(*flight)) {
+    proceed(false);
+    return AwaitOtherProcess(flight);
   }
-  if (*lessor != nullptr) (*lessor)->Release(flight.key);
-  return outcome;
+  // It may have been published while we queued.
+  if (const std::optional<Found> found = FindInStores(flight->key)) {
+    proceed(false);
+    Finish(*flight, *found);
+    return ReleaseLease(*flight);
+  }
+  KeepLease(flight);
+  proceed(true);
 }
 
 void Cache::AwaitOtherProcess(const FlightPtr& flight) {
@@ -140,36 +157,96 @@ void Cache::AwaitOtherProcess(const FlightPtr& flight) {
     flight->patience = Clock::now() + pool_.options().compile_timeout + 2 * kLeaseLife;
   }
   const auto look = [this, flight] {
-    if (stopping_) return Enqueue(flight);
+    if (stopping_) return Finish(*flight, ShuttingDown());
+    if (CloseIfAbandoned(*flight)) return Finish(*flight, Abandoned());
     if (const auto found = FindInStores(flight->key)) return Finish(*flight, *found);
-    const std::optional<GuardedStore*> lessor = Lease(*flight);
-    if (!lessor) return AwaitOtherProcess(flight);
-    // The holder has gone. Nothing would renew this lease in the queue.
-    if (*lessor != nullptr) (*lessor)->Release(flight->key);
+    if (!TakeLease(*flight)) return AwaitOtherProcess(flight);
+    // The holder has gone. Another replica may have a free worker before we do.
+    ReleaseLease(*flight);
     Enqueue(flight);
   };
-  searches_.Post(look, std::exchange(flight->poll, std::min(flight->poll * 2, kLongestPoll)));
+  store_calls_.Post(look, std::exchange(flight->poll, std::min(flight->poll * 2, kLongestPoll)));
+}
+
+Outcome Cache::Compile(const Flight& flight, Worker& worker) {
+  const KeyParts& parts = flight.job.parts;
+  const Clock::time_point start = Clock::now();
+  Outcome outcome;
+  ++compiles_in_flight_;
+  try {
+    WorkerReply reply = worker.Call(flight.request);
+    if (reply.fingerprint != parts.fingerprint) {
+      Fail(ErrorCode::kIncompatible, "the compiler changed from {} to {} under this process",
+           parts.fingerprint, reply.fingerprint);
+    }
+    outcome = Found{MakeEntry(flight.key, std::move(reply.payload))};
+  } catch (const std::exception& error) {
+    outcome = AsError(error);
+  }
+  --compiles_in_flight_;
+  const std::chrono::duration<double> taken = Clock::now() - start;
+  observer_.OnCompile(parts, flight.job.caller.team, taken.count(), std::get_if<Error>(&outcome));
+  return outcome;
+}
+
+// Ends a flight that reached the queue.
+void Cache::Conclude(const FlightPtr& flight, Outcome outcome) {
+  if (!flight->job.use_cache) return Finish(*flight, outcome);
+  store_calls_.Post([this, flight, outcome = std::move(outcome)]() mutable {
+    if (Found* found = std::get_if<Found>(&outcome)) found->entry = Publish(found->entry);
+    Finish(*flight, outcome);
+    ReleaseLease(*flight);
+  });
 }
 
 void Cache::Finish(Flight& flight, const Outcome& outcome) {
   const Found* found = std::get_if<Found>(&outcome);
-  std::vector<Done> waiters;
+  std::vector<Flight::Waiter> waiters;
   {
     const std::scoped_lock lock(mutex_);
     waiters = std::move(flight.waiters);
-    if (flight.job.use_cache) {
-      flights_.erase(flight.key);
-      if (found != nullptr) {
-        memory_.Put(flight.key, found->entry, sizeof(Entry) + found->entry->artifact.capacity());
-      } else if (const auto& error = std::get<Error>(outcome);
-                 error.code() == ErrorCode::kInternal) {
-        refusals_.Put(flight.key, {error, Clock::now() + kQuarantine}, std::strlen(error.what()));
-      }
+    Close(flight);
+    if (flight.job.use_cache && found != nullptr) {
+      memory_.Put(flight.key, found->entry, sizeof(Entry) + found->entry->artifact.capacity());
+    } else if (flight.job.use_cache) {
+      quarantine_.Note(flight.key, std::get<Error>(outcome));
     }
   }
   const bool compiled = found != nullptr && found->origin == Origin::kCompiled;
   const Outcome joined = compiled ? Found{found->entry, Origin::kJoined} : outcome;
-  for (size_t i = 0; i < waiters.size(); ++i) waiters[i](i == 0 ? outcome : joined);
+  for (size_t i = 0; i < waiters.size(); ++i) waiters[i].done(i == 0 ? outcome : joined);
+}
+
+// If true, the flight must be finished, and whoever asks for the key next starts another.
+bool Cache::CloseIfAbandoned(Flight& flight) {
+  const std::scoped_lock lock(mutex_);
+  if (!std::ranges::all_of(flight.waiters, &Caller::HasLeft, &Flight::Waiter::caller)) return false;
+  Close(flight);
+  return true;
+}
+
+// Under mutex_.
+void Cache::Close(const Flight& flight) {
+  const auto open = flights_.find(flight.key);
+  if (open != flights_.end() && open->second.get() == &flight) flights_.erase(open);
+}
+
+// From the furthest cache inwards, or a request could fill a near one again from a far one.
+void Cache::Purge(const Key& key, std::function<void(const Purged&)> done) {
+  store_calls_.Post([this, key, done = std::move(done)] {
+    std::vector<Origin> held;
+    std::optional<Origin> unreached;
+    for (GuardedStore& store : std::views::reverse(stores_)) {
+      const std::optional<bool> removed = store.Remove(key);
+      if (!removed) unreached = store.origin();
+      if (removed.value_or(false)) held.push_back(store.origin());
+    }
+    if (memory_.Remove(key)) held.push_back(Origin::kMemory);
+    quarantine_.Lift(key);
+    if (!unreached) return done(held);
+    done(Error(ErrorCode::kUnavailable,
+               Format("the {} store is failing, and may still hold the key", NameOf(*unreached))));
+  });
 }
 
 std::optional<Found> Cache::FindInStores(const Key& key) {
@@ -182,40 +259,41 @@ std::optional<Found> Cache::FindInStores(const Key& key) {
   return std::nullopt;
 }
 
-// The store that granted the lease, null to go ahead without one, or empty if another holds it.
-std::optional<GuardedStore*> Cache::Lease(const Flight& flight) {
-  if (flight.patience && Clock::now() > *flight.patience) return nullptr;
-  for (GuardedStore& store : std::views::reverse(stores_)) {
-    if (const std::optional<bool> granted = store.Lease(flight.key)) {
-      return *granted ? std::optional(&store) : std::nullopt;
-    }
-  }
-  return nullptr;
+// Returns the entry that won.
+EntryPtr Cache::Publish(EntryPtr entry) {
+  for (GuardedStore& store : std::views::reverse(stores_)) entry = store.Publish(entry);
+  return entry;
 }
 
-Outcome Cache::Compile(const Flight& flight, Worker& worker, GuardedStore* lessor) {
-  const KeyParts& parts = flight.job.parts;
-  const Clock::time_point start = Clock::now();
-  Outcome outcome;
-  ++compiles_in_flight_;
-  try {
-    WorkerReply reply = worker.Call(flight.request, [&] {
-      if (lessor != nullptr) lessor->Lease(flight.key);
-    });
-    if (reply.fingerprint != parts.fingerprint) {
-      Fail(ErrorCode::kIncompatible, "the compiler changed from {} to {} under this process",
-           parts.fingerprint, reply.fingerprint);
+// False if another process has it. If no store can say, we go ahead without one.
+bool Cache::TakeLease(Flight& flight) {
+  if (flight.patience && Clock::now() > *flight.patience) return true;
+  const std::scoped_lock lock(flight.lease_mutex);
+  for (GuardedStore& store : std::views::reverse(stores_)) {
+    if (const std::optional<bool> granted = store.Lease(flight.key)) {
+      if (*granted) flight.lessor = &store;
+      return *granted;
     }
-    outcome = Found{MakeEntry(flight.key, std::move(reply.payload))};
-  } catch (const Error& error) {
-    outcome = error;
-  } catch (const std::exception& error) {
-    outcome = Error(ErrorCode::kInternal, error.what());
   }
-  --compiles_in_flight_;
-  const std::chrono::duration<double> taken = Clock::now() - start;
-  observer_.OnCompile(parts, taken.count(), std::get_if<Error>(&outcome));
-  return outcome;
+  return true;
+}
+
+void Cache::KeepLease(const std::weak_ptr<Flight>& flight) {
+  const auto renew = [this, flight] {
+    const FlightPtr alive = flight.lock();
+    if (!alive || stopping_) return;
+    std::unique_lock lock(alive->lease_mutex);
+    if (alive->lessor == nullptr) return;
+    alive->lessor->Lease(alive->key);
+    lock.unlock();
+    KeepLease(flight);
+  };
+  store_calls_.Post(renew, kRenewalPeriod);
+}
+
+void Cache::ReleaseLease(Flight& flight) {
+  const std::scoped_lock lock(flight.lease_mutex);
+  if (GuardedStore* lessor = std::exchange(flight.lessor, nullptr)) lessor->Release(flight.key);
 }
 
 }  // namespace kiln

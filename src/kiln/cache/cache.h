@@ -9,17 +9,23 @@
 
 #include "kiln/cache/guarded_store.h"
 #include "kiln/cache/lru.h"
+#include "kiln/cache/quarantine.h"
 #include "kiln/cache/task_runner.h"
 #include "kiln/cache/worker_pool.h"
+#include "kiln/cache/worker_protocol.h"
 
 namespace kiln {
 
 struct CompileJob {
   KeyParts parts;
-  // Gives the worker's input. It is called only if no cache has the key, on any thread.
+  // Gives the worker's input. It is called only if no cache has the key, on any thread, and before
+  // the job is answered.
   std::function<std::string()> payload;
-  std::string client;  // Clients take turns in the queue.
+  Caller caller;
   bool use_cache = true;
+  // Puts a hit into every store that lacks it, too.
+  bool warm = false;
+  std::string_view verb = worker_protocol::kCompile;
 };
 
 struct Found {
@@ -32,8 +38,9 @@ using Outcome = std::variant<Found, Error>;
 //
 //   memory > join a flight > each store > the queue > a lease > a worker > publish
 //
-// A flight does not depend on its callers, and only its last three steps hold a worker, so a hit
-// never waits behind a compile. Thread-safe.
+// Only the compile itself holds a worker, so a hit never waits behind a compile, nor a compile
+// behind a store. A flight outlives any one of its callers, but is dropped if all have left before
+// its compile begins. Thread-safe.
 class Cache {
  public:
   // `stores` go from the nearest to the most widely shared.
@@ -51,8 +58,11 @@ class Cache {
   void Get(CompileJob job, Done done);
   // The same, but it searches the stores on the calling thread, which saves a warm start two hops.
   void GetHere(CompileJob job, Done done);
-  // The same for a key that is already under way, which takes no job. False for any other.
-  bool Join(const Key& key, Done done);
+
+  // Forgets a key's artifact or failure, and says which caches held it. It fails if a store cannot
+  // be reached. Never blocks.
+  using Purged = std::variant<std::vector<Origin>, Error>;
+  void Purge(const Key& key, std::function<void(const Purged&)> done);
 
   size_t memory_bytes() const { return memory_.bytes(); }
   int compiles_in_flight() const { return compiles_in_flight_; }
@@ -60,33 +70,36 @@ class Cache {
  private:
   struct Flight;
   using FlightPtr = std::shared_ptr<Flight>;
-  struct Refusal {
-    Error error;
-    Clock::time_point until;
-  };
 
   FlightPtr Begin(CompileJob job, Done done);
+  Done ThenFillStores(Done done);
   std::optional<Outcome> Remembered(const Key& key);
   void Search(const FlightPtr& flight);
   void Enqueue(const FlightPtr& flight);
-  std::optional<Outcome> Build(Flight& flight, Worker& worker);
+  void Claim(const FlightPtr& flight, const std::function<void(bool)>& proceed);
   void AwaitOtherProcess(const FlightPtr& flight);
+  Outcome Compile(const Flight& flight, Worker& worker);
+  void Conclude(const FlightPtr& flight, Outcome outcome);
   void Finish(Flight& flight, const Outcome& outcome);
+  bool CloseIfAbandoned(Flight& flight);
+  void Close(const Flight& flight);
 
   std::optional<Found> FindInStores(const Key& key);
-  std::optional<GuardedStore*> Lease(const Flight& flight);
-  Outcome Compile(const Flight& flight, Worker& worker, GuardedStore* lessor);
+  EntryPtr Publish(EntryPtr entry);
+  bool TakeLease(Flight& flight);
+  void KeepLease(const std::weak_ptr<Flight>& flight);
+  void ReleaseLease(Flight& flight);
 
   WorkerPool& pool_;
   CacheObserver& observer_;
   Lru<EntryPtr> memory_;
-  Lru<Refusal> refusals_;
+  Quarantine quarantine_;
   std::list<GuardedStore> stores_;
   std::atomic<int> compiles_in_flight_ = 0;
   std::atomic<bool> stopping_ = false;
   std::mutex mutex_;
   std::unordered_map<Key, FlightPtr, DigestHash> flights_;
-  TaskRunner searches_;
+  TaskRunner store_calls_;
 };
 
 }  // namespace kiln

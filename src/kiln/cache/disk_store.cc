@@ -5,10 +5,13 @@
 #include <sys/stat.h>
 
 #include <algorithm>
+#include <array>
 #include <cerrno>
+#include <cstdio>
 #include <cstring>
 #include <ctime>
 #include <random>
+#include <utility>
 #include <vector>
 
 #include "kiln/base/error.h"
@@ -20,7 +23,7 @@ namespace {
 
 namespace fs = std::filesystem;
 
-constexpr int kShards = 256;
+constexpr int kShards = DiskLedger::kShards;
 constexpr size_t kKeyDigits = 2 * sizeof(Key);
 constexpr uint64_t kBlockBytes = 4096;
 // Eviction looks at about this many files at a time, so its cost does not grow with the cache.
@@ -28,11 +31,10 @@ constexpr size_t kEvictionSample = 256;
 constexpr Duration kEvictionTime(200);
 constexpr time_t kTouchAfterSeconds = 60;
 constexpr time_t kAbandonedAfterSeconds = 600;
-
-[[noreturn]] void FailOn(const char* action, const fs::path& path) {
-  const int error = errno;
-  Fail(ErrorCode::kUnavailable, "cannot {} {}: {}", action, path.string(), std::strerror(error));
-}
+constexpr uint64_t kMaxEntryBytes = uint64_t{1} << 30;
+constexpr size_t kReadBytes = 128 << 10;
+// Errors that may be one file's or one shard's, when the rest of the folder is fine.
+constexpr auto kLocalErrors = std::to_array({EACCES, EPERM, EIO, EISDIR, ENOTDIR, ELOOP, ENXIO});
 
 fs::path ChooseFolder(const StoreOptions& options) {
   if (!options.cache_dir.empty()) return fs::absolute(options.cache_dir);
@@ -46,38 +48,48 @@ bool OthersCanWrite(const struct stat& status) {
   return foreign || (status.st_mode & (S_IWGRP | S_IWOTH)) != 0;
 }
 
-[[noreturn]] void Distrust(const fs::path& path) {
-  Fail(ErrorCode::kDenied, "other users can write to {}; make it private or pass --trust-cache-dir",
-       path.string());
+std::string Distrust(const fs::path& path) {
+  return Format("other users can write to {}; make it private or pass --trust-cache-dir",
+                path.string());
 }
 
 uint64_t InBlocks(uint64_t bytes) { return RoundUp(bytes, kBlockBytes); }
 
-void MakeFolders(const fs::path& path, mode_t mode) {
-  if (mkdir(path.c_str(), mode) == 0 || errno == EEXIST) return;
-  if (errno != ENOENT || path == path.parent_path()) FailOn("create", path);
-  MakeFolders(path.parent_path(), mode);
-  if (mkdir(path.c_str(), mode) != 0 && errno != EEXIST) FailOn("create", path);
+// Each of these leaves the cause of a failure in errno.
+bool MakeFolders(const fs::path& path, mode_t mode) {
+  if (mkdir(path.c_str(), mode) == 0 || errno == EEXIST) return true;
+  if (errno != ENOENT || path == path.parent_path()) return false;
+  return MakeFolders(path.parent_path(), mode) &&
+         (mkdir(path.c_str(), mode) == 0 || errno == EEXIST);
 }
 
-void WriteAll(const FileDescriptor& file, std::string_view bytes, const fs::path& path) {
+bool WriteAll(const FileDescriptor& file, std::string_view bytes) {
   while (!bytes.empty()) {
     const ssize_t written = write(file.get(), bytes.data(), bytes.size());
-    if (written < 0) FailOn("write", path);
+    if (written < 0) return false;
     bytes.remove_prefix(written);
   }
+  return true;
 }
 
 struct File {
   fs::path path;
   uint64_t bytes;
   std::pair<time_t, long> used;
+  int shard;
   bool is_entry;  // Else a lock or a half-written file whose process died.
 };
 
-void ListShard(const fs::path& shard, std::vector<File>& files) {
+fs::path ShardPath(const fs::path& folder, int shard) {
+  return folder / Format("artifacts/{:02x}", shard);
+}
+
+// Adds to `files`, and returns the bytes that it added.
+uint64_t ListShard(const fs::path& folder, int shard, std::vector<File>& files) {
+  uint64_t bytes = 0;
   std::error_code ignored;
-  for (const fs::directory_entry& item : fs::directory_iterator(shard, ignored)) {
+  for (const fs::directory_entry& item :
+       fs::directory_iterator(ShardPath(folder, shard), ignored)) {
     const std::string name = item.path().filename();
     const size_t digits = std::min(name.find_first_not_of("0123456789abcdef"), name.size());
     struct stat status{};
@@ -85,9 +97,11 @@ void ListShard(const fs::path& shard, std::vector<File>& files) {
     const bool is_entry = name.size() == kKeyDigits;
     if (is_entry || std::time(nullptr) - status.st_mtime > kAbandonedAfterSeconds) {
       const std::pair used(status.st_mtim.tv_sec, status.st_mtim.tv_nsec);
-      files.push_back({item.path(), InBlocks(status.st_size), used, is_entry});
+      files.push_back({item.path(), InBlocks(status.st_size), used, shard, is_entry});
+      bytes += files.back().bytes;
     }
   }
+  return bytes;
 }
 
 }  // namespace
@@ -97,15 +111,25 @@ DiskStore::DiskStore(const StoreOptions& options)
       trusted_(options.trust_cache_dir),
       max_bytes_(options.disk_cache.bytes) {}
 
-fs::path DiskStore::ShardPath(int shard) const {
-  return folder_ / Format("artifacts/{:02x}", shard % kShards);
-}
-
-fs::path DiskStore::PathOf(const Key& key) const { return ShardPath(key[0]) / ToHex(key); }
+fs::path DiskStore::PathOf(const Key& key) const { return ShardPath(folder_, key[0]) / ToHex(key); }
 
 void DiskStore::CheckFolder() const {
   struct stat status{};
-  if (!trusted_ && stat(folder_.c_str(), &status) == 0 && OthersCanWrite(status)) Distrust(folder_);
+  if (!trusted_ && stat(folder_.c_str(), &status) == 0 && OthersCanWrite(status)) {
+    throw Error(ErrorCode::kDenied, Distrust(folder_));
+  }
+}
+
+void DiskStore::FailOn(const char* action, const fs::path& path) const {
+  const int error = errno;
+  const std::string message =
+      Format("cannot {} {}: {}", action, path.string(), std::strerror(error));
+  const fs::path artifacts = folder_ / "artifacts";
+  if (std::ranges::count(kLocalErrors, error) > 0 && path.parent_path() != artifacts &&
+      access(artifacts.c_str(), R_OK | W_OK | X_OK) == 0) {
+    throw BadEntry(message);
+  }
+  throw Error(ErrorCode::kUnavailable, message);
 }
 
 FileDescriptor DiskStore::Create(const fs::path& path, int flags) const {
@@ -113,8 +137,7 @@ FileDescriptor DiskStore::Create(const fs::path& path, int flags) const {
   const mode_t mask = trusted_ ? 0777 : 0700;
   flags |= O_CREAT | O_RDWR | O_CLOEXEC | O_NOFOLLOW;
   FileDescriptor file(open(path.c_str(), flags, 0666 & mask));
-  if (!file && errno == ENOENT) {
-    MakeFolders(path.parent_path(), mask);
+  if (!file && errno == ENOENT && MakeFolders(path.parent_path(), mask)) {
     file = FileDescriptor(open(path.c_str(), flags, 0666 & mask));
   }
   if (!file) FailOn("create", path);
@@ -124,19 +147,23 @@ FileDescriptor DiskStore::Create(const fs::path& path, int flags) const {
 std::optional<std::string> DiskStore::Get(const Key& key) {
   CheckFolder();
   const fs::path path = PathOf(key);
-  const FileDescriptor file(open(path.c_str(), O_RDONLY | O_CLOEXEC));
+  const FileDescriptor file(open(path.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK));
   if (!file && (errno == ENOENT || errno == ESTALE)) return std::nullopt;
   struct stat status{};
   if (!file || fstat(file.get(), &status) != 0) FailOn("read", path);
   // The folder may have been swapped since it was checked; the open file cannot be.
-  if (!trusted_ && OthersCanWrite(status)) Distrust(path);
+  if (!trusted_ && OthersCanWrite(status)) throw BadEntry(Distrust(path));
+  if (!S_ISREG(status.st_mode) || std::cmp_greater(status.st_size, kMaxEntryBytes)) {
+    throw BadEntry(Format("{} is not a cache entry", path.string()));
+  }
 
-  std::string bytes(std::min<uint64_t>(status.st_size, max_bytes_), '\0');
+  std::string bytes(status.st_size, '\0');
   for (size_t done = 0; done < bytes.size();) {
-    const ssize_t got = read(file.get(), &bytes[done], bytes.size() - done);
+    const ssize_t got = read(file.get(), &bytes[done], std::min(bytes.size() - done, kReadBytes));
     if (got < 0) FailOn("read", path);
     if (got == 0) bytes.resize(done);
     done += got;
+    received_ += got;
   }
   if (std::time(nullptr) - status.st_mtime > kTouchAfterSeconds) futimens(file.get(), nullptr);
   return bytes;
@@ -146,61 +173,70 @@ std::optional<std::string> DiskStore::Add(const Key& key, const std::string& val
   if (auto earlier = Get(key)) return earlier;
   const uint64_t bytes = InBlocks(value.size());
   if (bytes > max_bytes_) return std::nullopt;
-  MakeRoom(key[1], bytes);
+
+  // Locked to the end, so that a listing sees both the entry and its count, or neither.
+  const fs::path ledger_path = folder_ / "artifacts/total";
+  DiskLedger ledger(Create(ledger_path, 0));
+  MakeRoom(ledger, key, bytes);
+  ledger.Change(key[0], static_cast<int64_t>(bytes));
+  if (!ledger.Save()) FailOn("write", ledger_path);
 
   const fs::path path = PathOf(key);
   std::random_device random;
   const fs::path partial = Format("{}.{:x}{:x}.partial", path.string(), random(), random());
   try {
-    WriteAll(Create(partial, O_EXCL), value, partial);
-    if (rename(partial.c_str(), path.c_str()) != 0) FailOn("write", path);
+    if (!WriteAll(Create(partial, O_EXCL), value) || rename(partial.c_str(), path.c_str()) != 0) {
+      FailOn("write", path);
+    }
   } catch (const Error&) {
     unlink(partial.c_str());
-    UpdateTotal([&](int64_t total) { return total - bytes; });
+    ledger.Change(key[0], -static_cast<int64_t>(bytes));
+    std::ignore = ledger.Save();
     throw;
   }
   return std::nullopt;
 }
 
-void DiskStore::Remove(const Key& key) {
+bool DiskStore::Remove(const Key& key) {
+  CheckFolder();
   const fs::path path = PathOf(key);
-  if (unlink(path.c_str()) != 0 && errno != ENOENT) FailOn("remove", path);
+  if (std::remove(path.c_str()) == 0) return true;
+  if (errno != ENOENT) FailOn("remove", path);
+  return false;
 }
 
-// All processes keep one running total in a file. A crash can only leave it too high.
-uint64_t DiskStore::UpdateTotal(const std::function<int64_t(int64_t)>& update) const {
-  const fs::path path = folder_ / "artifacts/total";
-  const FileDescriptor file = Create(path, 0);
-  flock(file.get(), LOCK_EX);
-  int64_t total = 0;
-  if (pread(file.get(), &total, sizeof total, 0) != sizeof total) total = 0;
-  total = std::max<int64_t>(update(std::clamp<int64_t>(total, 0, INT64_MAX / 2)), 0);
-  if (pwrite(file.get(), &total, sizeof total, 0) != sizeof total) FailOn("write", path);
-  flock(file.get(), LOCK_UN);  // A fork may hold the descriptor open.
-  return total;
-}
-
-void DiskStore::MakeRoom(int first_shard, uint64_t bytes) const {
-  uint64_t total = UpdateTotal([&](int64_t before) { return before + bytes; });
+void DiskStore::MakeRoom(DiskLedger& ledger, const Key& key, uint64_t bytes) const {
   const Clock::time_point deadline = Clock::now() + kEvictionTime;
-  for (int shard = first_shard; total > max_bytes_ && Clock::now() < deadline;) {
-    std::vector<File> files;
-    int listed = 0;
-    for (; listed < kShards && files.size() < kEvictionSample; ++listed) {
-      ListShard(ShardPath(shard++), files);
+  const auto has_time = [&] { return Clock::now() < deadline; };
+  std::vector<File> files;
+  for (int shard = 0; shard < kShards; ++shard) {
+    if (shard == key[0] ? ledger.IsStale(shard) : ledger.IsUnknown(shard) && has_time()) {
+      ledger.Set(shard, ListShard(folder_, shard, files));
     }
-    std::ranges::sort(files, {}, &File::used);
+  }
 
-    // Having seen every file, we can correct the total, which deletions by hand leave too high.
+  for (int shard = key[1]; ledger.total() + bytes > max_bytes_ && has_time();) {
+    files.clear();
+    const uint64_t believed = ledger.total();
     uint64_t sampled = 0;
-    for (const File& file : files) sampled += file.bytes;
-    int64_t change = listed == kShards ? static_cast<int64_t>(sampled + bytes - total) : 0;
+    for (int listed = 0; listed < kShards && files.size() < kEvictionSample && has_time();
+         ++listed) {
+      const uint64_t in_shard = ListShard(folder_, shard, files);
+      ledger.Set(shard, in_shard);
+      sampled += in_shard;
+      shard = (shard + 1) % kShards;
+    }
+    // A cleaner has been here. What it freed in other shards may be room enough.
+    if (ledger.total() < believed) continue;
+
     // Going a little below the bound spares the next writes this search.
     const uint64_t goal = max_bytes_ - std::min(max_bytes_, sampled / 8);
-    for (size_t i = 0; i < (files.size() + 1) / 2 && total + change > goal; ++i) {
-      if (unlink(files[i].path.c_str()) == 0) change -= static_cast<int64_t>(files[i].bytes);
+    std::ranges::sort(files, {}, &File::used);
+    for (size_t i = 0; i < (files.size() + 1) / 2 && ledger.total() + bytes > goal; ++i) {
+      const File& file = files[i];
+      if (unlink(file.path.c_str()) == 0)
+        ledger.Change(file.shard, -static_cast<int64_t>(file.bytes));
     }
-    total = UpdateTotal([&](int64_t before) { return before + change; });
   }
 }
 
@@ -236,7 +272,7 @@ DiskStore::Usage DiskStore::Measure() const {
   Usage usage;
   for (int shard = 0; shard < kShards; ++shard) {
     std::vector<File> files;
-    ListShard(ShardPath(shard), files);
+    ListShard(folder_, shard, files);
     for (const File& file : files) {
       usage.entries += file.is_entry ? 1 : 0;
       usage.bytes += file.bytes;
@@ -249,7 +285,7 @@ DiskStore::Usage DiskStore::Purge() {
   Usage removed;
   for (int shard = 0; shard < kShards; ++shard) {
     std::vector<File> files;
-    ListShard(ShardPath(shard), files);
+    ListShard(folder_, shard, files);
     for (const File& file : files) {
       if (unlink(file.path.c_str()) != 0 && errno != ENOENT) FailOn("remove", file.path);
       removed.entries += file.is_entry ? 1 : 0;

@@ -1,11 +1,11 @@
 #pragma once
 
+#include <atomic>
 #include <filesystem>
-#include <functional>
 #include <map>
 #include <mutex>
 
-#include "kiln/base/file_descriptor.h"
+#include "kiln/cache/disk_ledger.h"
 #include "kiln/cache/options.h"
 #include "kiln/cache/store.h"
 
@@ -20,9 +20,10 @@ class DiskStore : public ArtifactStore {
   explicit DiskStore(const StoreOptions& options);
 
   Origin origin() const override { return Origin::kDisk; }
+  uint64_t bytes_received() const override { return received_; }
   std::optional<std::string> Get(const Key& key) override;
   std::optional<std::string> Add(const Key& key, const std::string& value) override;
-  void Remove(const Key& key) override;
+  bool Remove(const Key& key) override;
   bool Lease(const Key& key) override;
   void Release(const Key& key) override;
 
@@ -36,16 +37,16 @@ class DiskStore : public ArtifactStore {
   Usage Purge();
 
  private:
-  std::filesystem::path ShardPath(int shard) const;
   std::filesystem::path PathOf(const Key& key) const;
   void CheckFolder() const;
   FileDescriptor Create(const std::filesystem::path& path, int flags) const;
-  uint64_t UpdateTotal(const std::function<int64_t(int64_t)>& update) const;
-  void MakeRoom(int first_shard, uint64_t bytes) const;
+  [[noreturn]] void FailOn(const char* action, const std::filesystem::path& path) const;
+  void MakeRoom(DiskLedger& ledger, const Key& key, uint64_t bytes) const;
 
   const std::filesystem::path folder_;
   const bool trusted_;
   const uint64_t max_bytes_;
+  std::atomic<uint64_t> received_ = 0;
   std::mutex mutex_;
   std::map<Key, FileDescriptor> leases_;
 };

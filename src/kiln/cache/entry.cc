@@ -1,6 +1,8 @@
 #include "kiln/cache/entry.h"
 
-#include "kiln/base/format.h"
+#include <charconv>
+
+#include "kiln/base/error.h"
 
 namespace kiln {
 namespace {
@@ -17,6 +19,17 @@ std::string HeaderOf(const Entry& entry) {
 
 Key KeyParts::ToKey() const {
   return Sha256(Format("{}\n{}\n{}\n", ToHex(graph), target.ToString(), fingerprint));
+}
+
+Key ParseKey(std::string_view hex) {
+  Key key{};
+  bool valid = hex.size() == 2 * key.size();
+  for (size_t i = 0; valid && i < key.size(); ++i) {
+    const char* digits = hex.data() + 2 * i;
+    valid = std::from_chars(digits, digits + 2, key[i], 16).ptr == digits + 2;
+  }
+  if (!valid) Invalid("{} is not a key: give all of its {} hex digits", Quote(hex), 2 * key.size());
+  return key;
 }
 
 EntryPtr MakeEntry(const Key& key, std::string artifact) {

@@ -19,6 +19,9 @@ struct KeyParts {
   Key ToKey() const;
 };
 
+// From hex, as commands and logs show a key. Throws kInvalid.
+Key ParseKey(std::string_view hex);
+
 // An artifact as the caches hold it.
 struct Entry {
   Key key{};

@@ -1,18 +1,31 @@
 #include "kiln/cache/guarded_store.h"
 
 #include <future>
-#include <variant>
 
 namespace kiln {
 namespace {
 
-using Bytes = std::optional<std::string>;
-
 // Also bounds the threads that a hung file system can take from us for good.
-constexpr int kMaxThreads = 64;
+constexpr int kMaxThreads = 32;
 constexpr Duration kPatienceAtExit(100);
+// A compile waits for four calls, so a call is slow if four such would pass the deadline.
+constexpr int kCallsForACompile = 4;
+
+// A link that moves data at 256 KiB/s or more is alive, and its calls get that much longer.
+Clock::duration TimeToMove(uint64_t bytes) {
+  constexpr uint64_t kBytesPerMillisecond = 256;
+  return std::min(Duration(bytes / kBytesPerMillisecond), Duration(10'000));
+}
+
+std::optional<std::string> FlagOf(bool value) {
+  return value ? std::optional<std::string>("") : std::nullopt;
+}
 
 }  // namespace
+
+std::optional<bool> GuardedStore::Reply::AsFlag() const {
+  return kind == kDone ? std::optional(bytes.has_value()) : std::nullopt;
+}
 
 GuardedStore::GuardedStore(std::shared_ptr<ArtifactStore> store, CacheObserver& observer,
                            Duration retry, Duration deadline)
@@ -24,35 +37,40 @@ GuardedStore::GuardedStore(std::shared_ptr<ArtifactStore> store, CacheObserver& 
 
 // A system call on a hung mount, or a name lookup, cannot be interrupted. So the operation runs on
 // another thread, which we can walk away from.
-template <typename Result>
-std::optional<Result> GuardedStore::Call(Access access,
-                                         std::function<Result(ArtifactStore&)> operation) {
-  if (!Admit(access)) return std::nullopt;
-  using Outcome = std::variant<Result, Error>;
-  const auto promise = std::make_shared<std::promise<Outcome>>();
-  std::future<Outcome> future = promise->get_future();
+GuardedStore::Reply GuardedStore::Call(Access access, Operation operation, size_t bytes_sent) {
+  if (!Admit(access)) return {};
+  const auto promise = std::make_shared<std::promise<Reply>>();
+  std::future<Reply> future = promise->get_future();
+  const uint64_t received_before = store_->bytes_received();
   const Clock::time_point deadline = Clock::now() + deadline_;
   runner_.Post([store = store_, promise, deadline, operation = std::move(operation)] {
+    const Clock::time_point start = Clock::now();
+    Reply reply;
     try {
-      if (Clock::now() > deadline) Fail(ErrorCode::kUnavailable, "earlier calls are stuck");
-      promise->set_value(operation(*store));
+      if (start > deadline) Fail(ErrorCode::kUnavailable, "earlier calls are stuck");
+      reply = {.kind = Reply::kDone, .bytes = operation(*store)};
+    } catch (const BadEntry& error) {
+      reply = {.kind = Reply::kBadEntry, .message = error.what()};
     } catch (const std::exception& error) {
-      promise->set_value(Error(ErrorCode::kUnavailable, error.what()));
+      reply.message = error.what();
     }
+    reply.taken = Clock::now() - start;
+    promise->set_value(std::move(reply));
   });
 
-  if (future.wait_until(deadline) != std::future_status::ready) {
-    Settle(kRead, false);
-    Settle(kWrite, false);
-    observer_.OnStoreError(origin(), Format("no answer within {} ms", deadline_.count()));
-    return std::nullopt;
+  const auto allowance = [&] {
+    return TimeToMove(bytes_sent + store_->bytes_received() - received_before);
+  };
+  while (future.wait_until(deadline + allowance()) != std::future_status::ready) {
+    if (Clock::now() < deadline + allowance()) continue;
+    Bypass(Format("no answer within {} ms", deadline_.count()));
+    return {};
   }
-  Outcome outcome = future.get();
-  const Error* error = std::get_if<Error>(&outcome);
-  Settle(access, error == nullptr);
-  if (error == nullptr) return std::get<Result>(std::move(outcome));
-  observer_.OnStoreError(origin(), error->what());
-  return std::nullopt;
+  Reply reply = future.get();
+  observer_.OnStoreCall(origin(), std::chrono::duration<double>(reply.taken).count());
+  if (reply.kind != Reply::kDone) observer_.OnStoreError(origin(), reply.message);
+  Settle(access, reply, allowance());
+  return reply;
 }
 
 bool GuardedStore::Admit(Access access) {
@@ -65,45 +83,74 @@ bool GuardedStore::Admit(Access access) {
   return true;
 }
 
-void GuardedStore::Settle(Access access, bool healthy) {
-  const std::scoped_lock lock(mutex_);
-  bypassed_until_[access] = healthy ? std::nullopt : std::optional(Clock::now() + retry_);
+// One pause of the machine slows every call under way, so it takes slow calls one after another,
+// with no quick one between, to show that the store is slow.
+void GuardedStore::Settle(Access access, const Reply& reply, Clock::duration allowance) {
+  const Clock::time_point now = Clock::now();
+  std::unique_lock lock(mutex_);
+  if (reply.taken < deadline_ / kCallsForACompile + allowance) {
+    slow_since_.reset();
+  } else if (!slow_since_) {
+    slow_since_ = now;
+  } else if (now - reply.taken >= *slow_since_) {
+    lock.unlock();
+    return Bypass(Format("it is slow: calls take {} ms", reply.taken / Duration(1)));
+  } else {
+    return;
+  }
+  bypassed_until_[access] =
+      reply.kind == Reply::kFailed ? std::optional(now + retry_) : std::nullopt;
 }
 
-EntryPtr GuardedStore::Verify(const Key& key, std::string bytes) {
-  if (EntryPtr entry = Decode(key, std::move(bytes))) return entry;
-  observer_.OnStoreError(origin(), Format("the entry for {} is damaged", ToHex(key)));
-  Call<bool>(kWrite, [key](ArtifactStore& store) {
-    store.Remove(key);
-    return true;
-  });
+void GuardedStore::Bypass(const std::string& cause) {
+  {
+    const std::scoped_lock lock(mutex_);
+    bypassed_until_.fill(Clock::now() + retry_);
+  }
+  observer_.OnStoreError(origin(), cause);
+}
+
+// The entry in the reply, if any. One that is bad is removed.
+EntryPtr GuardedStore::Verify(const Key& key, Reply reply) {
+  if (reply.bytes) {
+    if (EntryPtr entry = Decode(key, std::move(*reply.bytes))) return entry;
+    observer_.OnStoreError(origin(), Format("the entry for {} is damaged", ToHex(key)));
+  }
+  if (reply.bytes || reply.kind == Reply::kBadEntry) Remove(key);
   return nullptr;
 }
 
 EntryPtr GuardedStore::Find(const Key& key) {
-  Bytes bytes =
-      Call<Bytes>(kRead, [key](ArtifactStore& store) { return store.Get(key); }).value_or(Bytes());
-  return bytes ? Verify(key, std::move(*bytes)) : nullptr;
+  return Verify(key, Call(kRead, [key](ArtifactStore& store) { return store.Get(key); }));
 }
 
 EntryPtr GuardedStore::Publish(const EntryPtr& entry) {
-  const auto add = [entry](ArtifactStore& store) { return store.Add(entry->key, Encode(*entry)); };
-  Bytes earlier = Call<Bytes>(kWrite, add).value_or(Bytes());
-  if (!earlier) return entry;
-  if (EntryPtr winner = Verify(entry->key, std::move(*earlier))) return winner;
-  Call<Bytes>(kWrite, add);
+  const auto add = [&] {
+    const auto operation = [entry](ArtifactStore& store) {
+      return store.Add(entry->key, Encode(*entry));
+    };
+    return Call(kWrite, operation, entry->artifact.size());
+  };
+  Reply reply = add();
+  if (!reply.bytes && reply.kind != Reply::kBadEntry) return entry;
+  if (EntryPtr winner = Verify(entry->key, std::move(reply))) return winner;
+  add();
   return entry;
 }
 
+std::optional<bool> GuardedStore::Remove(const Key& key) {
+  return Call(kWrite, [key](ArtifactStore& store) { return FlagOf(store.Remove(key)); }).AsFlag();
+}
+
 std::optional<bool> GuardedStore::Lease(const Key& key) {
-  return Call<bool>(kWrite, [key](ArtifactStore& store) { return store.Lease(key); });
+  return Call(kWrite, [key](ArtifactStore& store) { return FlagOf(store.Lease(key)); }).AsFlag();
 }
 
 void GuardedStore::Release(const Key& key) {
   // A full store can still release, and others are waiting.
-  Call<bool>(kRead, [key](ArtifactStore& store) {
+  Call(kRead, [key](ArtifactStore& store) {
     store.Release(key);
-    return true;
+    return Bytes();
   });
 }
 

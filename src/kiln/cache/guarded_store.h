@@ -10,8 +10,9 @@
 
 namespace kiln {
 
-// Makes a store harmless: nothing throws, nothing takes more than `deadline`, and entries are
-// verified. A store that fails is reported, and is then bypassed until `retry` has passed.
+// Makes a store harmless: nothing throws, nothing waits more than `deadline` for a silent store,
+// and entries are verified. A store that fails, or stays slow, is reported and then bypassed until
+// `retry` has passed. One bad entry is only removed.
 class GuardedStore {
  public:
   // Leaves room within the second that a silent store may cost a request.
@@ -26,19 +27,30 @@ class GuardedStore {
   // Returns the entry that won, so that all who share the store hand out the same bytes.
   EntryPtr Publish(const EntryPtr& entry);
 
-  // Empty if the store cannot say.
+  // Whether it held the key, or had the lease for us. Each is empty if the store cannot say.
+  std::optional<bool> Remove(const Key& key);
   std::optional<bool> Lease(const Key& key);
   void Release(const Key& key);
 
  private:
   // A full or read-only store still serves reads, so the two fail apart.
   enum Access : uint8_t { kRead, kWrite };
+  using Bytes = std::optional<std::string>;
+  struct Reply {
+    enum Kind : uint8_t { kDone, kBadEntry, kFailed } kind = kFailed;
+    Bytes bytes;
+    std::string message;
+    Clock::duration taken{};
 
-  template <typename Result>
-  std::optional<Result> Call(Access access, std::function<Result(ArtifactStore&)> operation);
+    std::optional<bool> AsFlag() const;
+  };
+  using Operation = std::function<Bytes(ArtifactStore&)>;
+
+  Reply Call(Access access, Operation operation, size_t bytes_sent = 0);
   bool Admit(Access access);
-  void Settle(Access access, bool healthy);
-  EntryPtr Verify(const Key& key, std::string bytes);
+  void Settle(Access access, const Reply& reply, Clock::duration allowance);
+  void Bypass(const std::string& cause);
+  EntryPtr Verify(const Key& key, Reply reply);
 
   const std::shared_ptr<ArtifactStore> store_;
   CacheObserver& observer_;
@@ -47,6 +59,7 @@ class GuardedStore {
   TaskRunner runner_;
   std::mutex mutex_;
   std::array<std::optional<Clock::time_point>, 2> bypassed_until_;  // By Access.
+  std::optional<Clock::time_point> slow_since_;
 };
 
 }  // namespace kiln

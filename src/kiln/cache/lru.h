@@ -44,6 +44,15 @@ class Lru {
     bytes_ += bytes;
   }
 
+  // Whether it was there.
+  bool Remove(const Digest& key) {
+    const std::scoped_lock lock(mutex_);
+    const auto found = index_.find(key);
+    if (found == index_.end()) return false;
+    Erase(found->second);
+    return true;
+  }
+
   size_t bytes() const {
     const std::scoped_lock lock(mutex_);
     return bytes_;

@@ -15,9 +15,11 @@ class CacheObserver {
   virtual ~CacheObserver() = default;
 
   // `error` is null if the compile succeeded.
-  virtual void OnCompile(const KeyParts& /*parts*/, double /*seconds*/, const Error* /*error*/) {}
+  virtual void OnCompile(const KeyParts& /*parts*/, const std::string& /*team*/, double /*seconds*/,
+                         const Error* /*error*/) {}
+  virtual void OnStoreCall(Origin /*store*/, double /*seconds*/) {}
   virtual void OnStoreError(Origin /*store*/, const std::string& /*message*/) {}
-  // `reason` is "died", "timeout", "memory" or "recycled".
+  // `reason` is "died", "stalled", "timeout", "memory" or "recycled".
   virtual void OnWorkerRestart(std::string_view /*reason*/) {}
 };
 

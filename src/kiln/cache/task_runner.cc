@@ -5,25 +5,51 @@
 #include <mutex>
 #include <thread>
 
-namespace kiln {
+#include "kiln/base/error.h"
 
-struct TaskRunner::State {
+namespace kiln {
+namespace {
+
+// Then a spare thread ends, since a worker may need its place under a limit on processes.
+constexpr Duration kLongestIdle(1'000);
+
+}  // namespace
+
+struct TaskRunner::State : std::enable_shared_from_this<State> {
   std::mutex mutex;
   std::condition_variable changed;
   std::multimap<Clock::time_point, std::function<void()>> tasks;  // By when they are due.
+  int max_threads = 0;
   int threads = 0;
   int busy = 0;
   bool stopping = false;
 
+  // One thread is kept free to take the next task, while more can be had.
+  void Staff() {
+    if (busy < threads || threads == max_threads) return;
+    try {
+      std::thread([self = shared_from_this()] { self->Serve(); }).detach();
+      ++threads;
+    } catch (const std::system_error& error) {
+      if (threads == 0) Fail(ErrorCode::kUnavailable, "cannot start a thread: {}", error.what());
+    }
+  }
+
   void Serve() {
     std::unique_lock lock(mutex);
-    while (!stopping || !tasks.empty()) {
-      if (tasks.empty()) {
-        changed.wait(lock);
-      } else if (const auto due = tasks.begin()->first; !stopping && due > Clock::now()) {
-        changed.wait_until(lock, due);
-      } else {
+    for (Clock::time_point retire = Clock::now() + kLongestIdle; !stopping || !tasks.empty();) {
+      const Clock::time_point due = tasks.empty() ? Clock::time_point::max() : tasks.begin()->first;
+      const Clock::time_point now = Clock::now();
+      const bool spare = threads - busy > 1;
+      if (stopping || due <= now) {
         RunFirst(lock);
+        retire = Clock::now() + kLongestIdle;
+      } else if (spare && now >= retire) {
+        break;
+      } else if (spare || !tasks.empty()) {
+        changed.wait_until(lock, spare ? std::min(due, retire) : due);
+      } else {
+        changed.wait(lock);
       }
     }
     --threads;
@@ -33,7 +59,10 @@ struct TaskRunner::State {
   void RunFirst(std::unique_lock<std::mutex>& lock) {
     std::function<void()> task = std::move(tasks.extract(tasks.begin()).mapped());
     ++busy;
-    if (!tasks.empty()) changed.notify_one();  // Another thread must now watch the clock.
+    if (!tasks.empty()) {
+      Staff();
+      changed.notify_one();  // Another thread must now watch the clock.
+    }
     lock.unlock();
     task();
     task = nullptr;
@@ -43,7 +72,11 @@ struct TaskRunner::State {
 };
 
 TaskRunner::TaskRunner(int max_threads, std::optional<Duration> patience)
-    : state_(std::make_shared<State>()), max_threads_(max_threads), patience_(patience) {}
+    : state_(std::make_shared<State>()), patience_(patience) {
+  const std::scoped_lock lock(state_->mutex);
+  state_->max_threads = max_threads;
+  state_->Staff();
+}
 
 void TaskRunner::Post(std::function<void()> task, Duration delay) {
   const std::shared_ptr<State> state = state_;  // The task may lead to our destruction.
@@ -54,10 +87,7 @@ void TaskRunner::Post(std::function<void()> task, Duration delay) {
     return;
   }
   state->tasks.emplace(Clock::now() + delay, std::move(task));
-  if (state->threads < max_threads_ && std::ssize(state->tasks) > state->threads - state->busy) {
-    std::thread([state] { state->Serve(); }).detach();
-    ++state->threads;
-  }
+  state->Staff();
   lock.unlock();
   state->changed.notify_one();
 }

@@ -11,11 +11,12 @@ namespace kiln {
 
 using Clock = std::chrono::steady_clock;
 
-// Runs tasks, which must not throw, on threads that it starts as they are needed.
+// Runs tasks, which must not throw, on threads that it starts as they are needed. Under a limit on
+// threads it makes do with those that it has.
 class TaskRunner {
  public:
   // With `patience`, Stop() leaves behind the tasks that are stuck for that long. Such tasks must
-  // own all that they use.
+  // own all that they use. Throws kUnavailable if not even one thread can start.
   explicit TaskRunner(int max_threads, std::optional<Duration> patience = std::nullopt);
   ~TaskRunner() { Stop(); }
   TaskRunner(const TaskRunner&) = delete;
@@ -30,7 +31,6 @@ class TaskRunner {
  private:
   struct State;
   std::shared_ptr<State> state_;
-  int max_threads_;
   std::optional<Duration> patience_;
 };
 

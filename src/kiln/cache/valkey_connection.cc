@@ -5,13 +5,14 @@
 #include <openssl/err.h>
 #include <openssl/ssl.h>
 #include <openssl/x509v3.h>
+#include <unistd.h>
 
 #include <algorithm>
+#include <cerrno>
 #include <climits>
-#include <cstdio>
 #include <vector>
 
-#include "kiln/base/error.h"
+#include "kiln/cache/store.h"
 
 namespace kiln {
 namespace {
@@ -26,45 +27,17 @@ constexpr timeval kSocketTimeout{.tv_sec = 1};
   Fail(ErrorCode::kUnavailable, "TLS to Valkey failed: {}", reason ? reason : "no answer");
 }
 
-ssize_t CheckTransfer(redisContext* context, int transferred) {
+size_t CheckTransfer(ssize_t transferred) {
   if (transferred > 0) return transferred;
+  const bool silent = transferred < 0 && errno == EAGAIN;
   ERR_clear_error();
-  context->err = REDIS_ERR_IO;
-  std::snprintf(context->errstr, sizeof context->errstr, "the TLS connection ended");
-  return -1;
-}
-
-ssize_t ReadTls(redisContext* context, char* buffer, size_t capacity) {
-  auto* tls = static_cast<SSL*>(context->privdata);
-  return CheckTransfer(context, SSL_read(tls, buffer, static_cast<int>(capacity)));
-}
-
-ssize_t WriteTls(redisContext* context, std::string_view bytes) {
-  auto* tls = static_cast<SSL*>(context->privdata);
-  const auto size = static_cast<int>(std::min<size_t>(bytes.size(), INT_MAX));
-  return CheckTransfer(context, SSL_write(tls, bytes.data(), size));
-}
-
-// Packaged builds of hiredis lack its TLS library, so this carries its bytes through OpenSSL.
-void* RunOverTls(redisContext* context, int count, const char** words, const size_t* lengths) {
-  char* request = nullptr;
-  const long long size = redisFormatCommandArgv(&request, count, words, lengths);
-  const std::unique_ptr<char, void (*)(char*)> owner(request, redisFreeCommand);
-  if (size < 0 || WriteTls(context, {request, static_cast<size_t>(size)}) != size) return nullptr;
-
-  void* reply = nullptr;
-  while (redisGetReplyFromReader(context, &reply) == REDIS_OK && reply == nullptr) {
-    char block[1 << 14];
-    const ssize_t got = ReadTls(context, block, sizeof block);
-    if (got < 0 || redisReaderFeed(context->reader, block, got) != REDIS_OK) break;
-  }
-  return reply;
+  Fail(ErrorCode::kUnavailable, "Valkey: {}", silent ? "no answer" : "the connection ended");
 }
 
 }  // namespace
 
-ValkeyConnection::ValkeyConnection(const ValkeyEndpoint& endpoint)
-    : context_(nullptr, redisFree), tls_(nullptr, SSL_free) {
+ValkeyConnection::ValkeyConnection(const ValkeyEndpoint& endpoint, std::atomic<uint64_t>& received)
+    : received_(&received), context_(nullptr, redisFree), tls_(nullptr, SSL_free) {
   redisOptions options{};
   REDIS_OPTIONS_SET_TCP(&options, endpoint.host.c_str(), endpoint.port);
   options.connect_timeout = &kSocketTimeout;
@@ -103,7 +76,28 @@ void ValkeyConnection::StartTls(const ValkeyEndpoint& endpoint) {
       SSL_set_fd(tls, context_->fd) != 1 || SSL_connect(tls) != 1) {
     FailTls(tls);
   }
-  context_->privdata = tls;
+}
+
+// We move the bytes ourselves, since packaged builds of hiredis lack its TLS library.
+void ValkeyConnection::Write(std::string_view bytes) {
+  while (!bytes.empty()) {
+    const auto size = static_cast<int>(std::min<size_t>(bytes.size(), INT_MAX));
+    bytes.remove_prefix(CheckTransfer(tls_ ? SSL_write(tls_.get(), bytes.data(), size)
+                                           : write(context_->fd, bytes.data(), size)));
+  }
+}
+
+void* ValkeyConnection::ReadReply() {
+  void* reply = nullptr;
+  while (redisReaderGetReply(context_->reader, &reply) == REDIS_OK) {
+    if (reply != nullptr) return reply;
+    char block[1 << 14];
+    const size_t got = CheckTransfer(tls_ ? SSL_read(tls_.get(), block, sizeof block)
+                                          : read(context_->fd, block, sizeof block));
+    *received_ += got;
+    if (redisReaderFeed(context_->reader, block, got) != REDIS_OK) break;
+  }
+  Fail(ErrorCode::kUnavailable, "Valkey: {}", Quote(context_->reader->errstr));
 }
 
 std::optional<std::string> ValkeyConnection::Run(std::initializer_list<std::string_view> command) {
@@ -113,15 +107,19 @@ std::optional<std::string> ValkeyConnection::Run(std::initializer_list<std::stri
     words.push_back(word.data());
     lengths.push_back(word.size());
   }
-  const auto run = tls_ ? RunOverTls : redisCommandArgv;
-  void* raw = run(context_.get(), static_cast<int>(words.size()), words.data(), lengths.data());
-  const std::unique_ptr<redisReply, void (*)(void*)> reply(static_cast<redisReply*>(raw),
+  char* request = nullptr;
+  const long long size = redisFormatCommandArgv(&request, static_cast<int>(words.size()),
+                                                words.data(), lengths.data());
+  if (size < 0) throw std::bad_alloc();
+  const std::unique_ptr<char, void (*)(char*)> owner(request, redisFreeCommand);
+  Write({request, static_cast<size_t>(size)});
+  const std::unique_ptr<redisReply, void (*)(void*)> reply(static_cast<redisReply*>(ReadReply()),
                                                            freeReplyObject);
-  if (!reply) Fail(ErrorCode::kUnavailable, "Valkey: {}", std::string_view(context_->errstr));
   if (reply->type == REDIS_REPLY_NIL) return std::nullopt;
   if (reply->type == REDIS_REPLY_INTEGER) return std::to_string(reply->integer);
   std::string text(reply->str == nullptr ? "" : reply->str, reply->len);
   if (reply->type != REDIS_REPLY_ERROR) return text;
+  if (text.starts_with("WRONGTYPE")) throw BadEntry(Format("Valkey: {}", Quote(text)));
   // An error can echo its command's arguments, which here hold the password.
   if (*command.begin() == "AUTH") Fail(ErrorCode::kUnavailable, "Valkey refused the password");
   Fail(ErrorCode::kUnavailable, "Valkey: {}", Quote(text));

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <atomic>
 #include <initializer_list>
 #include <memory>
 #include <optional>
@@ -24,14 +25,18 @@ struct ValkeyEndpoint {
 // the connection must be dropped. The process must ignore SIGPIPE.
 class ValkeyConnection {
  public:
-  explicit ValkeyConnection(const ValkeyEndpoint& endpoint);
+  // It adds to `received` as bytes arrive.
+  ValkeyConnection(const ValkeyEndpoint& endpoint, std::atomic<uint64_t>& received);
 
   // The reply as text, or empty for a nil.
   std::optional<std::string> Run(std::initializer_list<std::string_view> command);
 
  private:
   void StartTls(const ValkeyEndpoint& endpoint);
+  void Write(std::string_view bytes);
+  void* ReadReply();
 
+  std::atomic<uint64_t>* received_;
   std::unique_ptr<redisContext, void (*)(redisContext*)> context_;
   std::unique_ptr<ssl_st, void (*)(ssl_st*)> tls_;
 };

@@ -71,7 +71,7 @@ void ValkeyStore::ReadUrl(const std::string& url) {
 }
 
 ValkeyConnection ValkeyStore::Connect() {
-  ValkeyConnection connection(endpoint_);
+  ValkeyConnection connection(endpoint_, received_);
   const std::string password = password_file_ ? password_file_->Secret() : password_;
   if (!password.empty()) connection.Run({"AUTH", user_, password});
   if (!database_.empty()) connection.Run({"SELECT", database_});
@@ -111,7 +111,7 @@ std::optional<std::string> ValkeyStore::Add(const Key& key, const std::string& v
   return Run({"SET", ArtifactName(key), value, "NX", "GET", "EX", kArtifactLifeSeconds});
 }
 
-void ValkeyStore::Remove(const Key& key) { Run({"DEL", ArtifactName(key)}); }
+bool ValkeyStore::Remove(const Key& key) { return Run({"DEL", ArtifactName(key)}) == "1"; }
 
 bool ValkeyStore::Lease(const Key& key) {
   const std::string life = std::to_string(kLeaseLife.count());

@@ -25,9 +25,10 @@ class ValkeyStore : public ArtifactStore {
   ValkeyStore(const ValkeyOptions& options, bool insecure);
 
   Origin origin() const override { return Origin::kShared; }
+  uint64_t bytes_received() const override { return received_; }
   std::optional<std::string> Get(const Key& key) override;
   std::optional<std::string> Add(const Key& key, const std::string& value) override;
-  void Remove(const Key& key) override;
+  bool Remove(const Key& key) override;
   bool Lease(const Key& key) override;
   void Release(const Key& key) override;
 
@@ -44,6 +45,7 @@ class ValkeyStore : public ArtifactStore {
   std::string database_;
   std::string holder_;  // Marks this process's leases.
 
+  std::atomic<uint64_t> received_ = 0;
   std::mutex mutex_;
   std::vector<ValkeyConnection> idle_;
 };

@@ -1,10 +1,10 @@
 #pragma once
 
 #include <atomic>
-#include <functional>
 #include <optional>
 #include <string>
 #include <string_view>
+#include <variant>
 
 #include "kiln/base/process.h"
 #include "kiln/cache/observer.h"
@@ -28,23 +28,36 @@ struct WorkerReply {
 // for one thread.
 class Worker {
  public:
+  // A process that gets no CPU at all for this long is suspended or stuck.
+  static constexpr Duration kLongestStall{5'000};
+
   // A call gives up once `stopping` is set.
   Worker(const WorkerOptions& options, CacheObserver& observer, const std::atomic<bool>& stopping);
 
-  // Calls `heartbeat` about once a second while it waits. A death is retried once on a new process.
-  // Throws the worker's own error, or kInternal past a limit or after a second death.
-  WorkerReply Call(const WorkerRequest& request, const std::function<void()>& heartbeat = {});
+  // If the process is lost, the request is tried once more on a new one. Throws the worker's own
+  // error; kInternal if the graph is to blame, for passing a limit or crashing a healthy compiler
+  // twice; and kUnavailable if the machine is.
+  WorkerReply Call(const WorkerRequest& request);
 
   bool has_process() const { return process_.has_value(); }
 
  private:
+  // How a process was lost.
+  struct Loss {
+    std::string how;
+    bool crashed = false;  // By its own doing, with the request in hand.
+  };
+  using Received = std::variant<Message, Loss>;
+
   void Start();
   void Discard(std::string_view reason);
-  std::optional<Message> Exchange(const WorkerRequest& request,
-                                  const std::function<void()>& heartbeat);
-  std::optional<Message> Await(Clock::time_point deadline, const std::function<void()>& heartbeat);
+  Loss Died();
+  Loss Stalled(std::string how);
+  Received Exchange(const WorkerRequest& request);
+  Received Await();
+  bool CanCompile(const Target& target);
   void RecycleIfWorn();
-  uint64_t ResidentBytes() const;
+  Duration StallLimit() const;
 
   const WorkerOptions& options_;
   CacheObserver& observer_;

@@ -74,7 +74,8 @@ class CompileCommand : public Command {
  public:
   void Declare(Flags& flags) override {
     flags.Positional("GRAPH", paths_, "Graphs, recordings, or folders of them").Required();
-    DeclareTarget(flags, target_);
+    flags.Option("--target", "TARGET", targets_,
+                 "host (default), cuda, or one such as cuda:sm_90; may repeat");
     flags.Switch("--no-cache", no_cache_, "Read and write no cache, to time the compiler");
     inputs_.Declare(flags);
     DeclareClient(flags, options_);
@@ -83,15 +84,16 @@ class CompileCommand : public Command {
   // One bad file does not keep the others out of the cache.
   void Run() override {
     const std::vector<std::string> files = ExpandFolders(paths_);
-    const Target target = ResolveTarget(target_.empty() ? "host" : target_);
+    const std::vector<Target> targets = NamedTargets();
+    const size_t copies = std::max<size_t>(targets.size(), 1);
     Client client(options_);
-    Progress progress(files.size());
+    Progress progress(files.size() * copies);
     for (const std::string& file : files) {
       try {
-        Read(file, target);
+        Read(file, targets);
       } catch (const Error& error) {
         failures_.push_back(error);
-        progress.Advance("");
+        for (size_t i = 0; i < copies; ++i) progress.Advance("");
       }
     }
     for (const auto& [name, batch] : batches_)
@@ -100,7 +102,9 @@ class CompileCommand : public Command {
     if (failures_.empty()) return;
     const size_t others = failures_.size() - 1;
     Fail(failures_[0].code(), "{}{}", failures_[0].what(),
-         others == 0 ? "" : Format(" (and {} more of the {} graphs failed)", others, files.size()));
+         others == 0
+             ? ""
+             : Format(" (and {} more of the {} graphs failed)", others, files.size() * copies));
   }
 
  private:
@@ -109,14 +113,26 @@ class CompileCommand : public Command {
     std::vector<Program> programs;
   };
 
-  // A recording keeps its own target, unless the user names one.
-  void Read(const std::string& file, const Target& target) {
-    Recording item = file.ends_with(kRecordingExtension)
-                         ? ReadRecording(file)
-                         : Recording{ReadProgramFile(file, inputs_.TypeLookup()), target};
-    Batch& batch = batches_[(target_.empty() ? item.target : target).ToString()];
-    batch.files.push_back(file);
-    batch.programs.push_back(std::move(item.program));
+  std::vector<Target> NamedTargets() const {
+    std::vector<Target> targets;
+    for (const std::string& name : SplitAtCommas(targets_)) {
+      const Target target = ResolveTarget(name);
+      if (std::ranges::count(targets, target) == 0) targets.push_back(target);
+    }
+    return targets;
+  }
+
+  // A recording keeps its own target, unless the user names some.
+  void Read(const std::string& file, const std::vector<Target>& named) {
+    const Recording item =
+        file.ends_with(kRecordingExtension)
+            ? ReadRecording(file)
+            : Recording{ReadProgramFile(file, inputs_.TypeLookup()), Target::Host()};
+    for (const Target& target : named.empty() ? std::vector{item.target} : named) {
+      Batch& batch = batches_[target.ToString()];
+      batch.files.push_back(file);
+      batch.programs.push_back(item.program);
+    }
   }
 
   void CompileAll(Client& client, const Target& target, const Batch& batch, Progress& progress) {
@@ -136,7 +152,7 @@ class CompileCommand : public Command {
   }
 
   std::vector<std::string> paths_;
-  std::string target_;
+  std::vector<std::string> targets_;
   bool no_cache_ = false;
   InputFiles inputs_;
   ClientOptions options_;

@@ -4,6 +4,7 @@
 #include <string>
 #include <vector>
 
+#include "kiln/base/format.h"
 #include "kiln/base/setting.h"
 
 namespace kiln::cli {
@@ -17,9 +18,21 @@ struct Flag {
   std::function<void(const std::string& source, const std::string& text)> set;
   bool repeats = false;
   bool required = false;
+  std::function<std::string()> show;  // The value that it has now.
 
   void Required() { required = true; }
+  // "--cache-dir" gives "KILN_CACHE_DIR".
+  std::string Variable() const;
 };
+
+// A value as a user could write it.
+std::string ShowSetting(const std::string& value);
+std::string ShowSetting(int value);
+std::string ShowSetting(Duration value);
+std::string ShowSetting(ByteSize value);
+
+// The values of an option that repeats. A variable cannot, so commas part them too.
+std::vector<std::string> SplitAtCommas(const std::vector<std::string>& texts);
 
 // What a command accepts, as plain data: CLI11 is slow to compile, so only main.cc sees it. The
 // variables must outlive the parse.
@@ -32,7 +45,8 @@ class Flags {
     const auto set = [&value](const std::string& source, const std::string& text) {
       ParseSetting(source, text, value);
     };
-    return flags_.emplace_back(Flag{name, placeholder, help, set});
+    return flags_.emplace_back(
+        Flag{name, placeholder, help, set, false, false, [&value] { return ShowSetting(value); }});
   }
 
   // An option that may be given many times.
@@ -41,7 +55,8 @@ class Flags {
     const auto set = [&values](const std::string& /*source*/, const std::string& text) {
       values.push_back(text);
     };
-    return flags_.emplace_back(Flag{name, placeholder, help, set, /*repeats=*/true});
+    return flags_.emplace_back(Flag{name, placeholder, help, set, /*repeats=*/true, false,
+                                    [&values] { return Join(values, ","); }});
   }
 
   Flag& Switch(const std::string& name, bool& value, const std::string& help) {

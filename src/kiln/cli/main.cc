@@ -22,13 +22,6 @@ std::string warnings;
 
 bool IsPositional(const Flag& flag) { return !flag.name.starts_with("--"); }
 
-// "--cache-dir" gives "KILN_CACHE_DIR".
-std::string VariableOf(const Flag& flag) {
-  std::string variable = "KILN_";
-  for (const char c : flag.name.substr(2)) variable += c == '-' ? '_' : std::toupper(c);
-  return variable;
-}
-
 void AddFlag(CLI::App& parser, const Flag& flag) {
   const std::string help = flag.help + (flag.required ? " (required)" : "");
   if (!IsPositional(flag) && flag.placeholder.empty()) {
@@ -49,8 +42,8 @@ void ReadFlag(const CLI::App& parser, const Flag& flag) {
   const std::vector<std::string>& texts = parser.get_option(flag.name)->results();
   for (const std::string& text : texts) flag.set(flag.name, text);
   if (!texts.empty()) return;
-  if (const auto text = IsPositional(flag) ? std::nullopt : Environment(VariableOf(flag))) {
-    flag.set(VariableOf(flag), *text);
+  if (const auto text = IsPositional(flag) ? std::nullopt : Environment(flag.Variable())) {
+    flag.set(flag.Variable(), *text);
   } else if (flag.required) {
     Invalid("{} is required; see `kiln {} --help`", flag.name, parser.get_name());
   }

@@ -1,10 +1,25 @@
+#include "kiln/base/cpus.h"
 #include "kiln/base/error.h"
+#include "kiln/cache/disk_store.h"
 #include "kiln/cli/command.h"
 #include "kiln/cli/shared_flags.h"
+#include "kiln/cli/unknown_variables.h"
 #include "kiln/server/server.h"
 
 namespace kiln::cli {
 namespace {
+
+Quotas ParseQuotas(const std::vector<std::string>& texts) {
+  Quotas quotas;
+  for (const std::string& text : SplitAtCommas(texts)) {
+    const size_t equals = text.rfind('=');
+    int& quota =
+        equals == std::string::npos ? quotas.usual : quotas.by_team[text.substr(0, equals)];
+    ParseSetting("--quota", text.substr(equals + 1), quota);
+    if (quota == 0) Invalid("--quota: {} would allow no compile at all", Quote(text));
+  }
+  return quotas;
+}
 
 class ServeCommand : public Command {
  public:
@@ -22,7 +37,12 @@ class ServeCommand : public Command {
                  "After SIGTERM, go on accepting calls for this long (0)");
     flags.Option("--drain-timeout", "SECONDS", options_.drain_timeout,
                  "Then wait this long for calls to finish (120)");
+    flags.Option("--network-memory", "SIZE", options_.network_memory,
+                 "What connections and their requests may hold (1GiB)");
     DeclareSecurity(flags, options_.security);
+    flags.Option("--quota", "[TEAM=]N", quotas_,
+                 "Compiles that a team, or any other, may have under way; may repeat");
+    flags.Option("--operator", "TEAM", options_.operators, "A team that may purge; may repeat");
 
     DeclareWorkers(flags, options_.workers);
     flags.Option("--queue", "N", options_.workers.queue, "Compiles that may wait (4096)");
@@ -34,9 +54,20 @@ class ServeCommand : public Command {
     flags.Option("--store-retry", "SECONDS", options_.stores.store_retry,
                  "How long a store that failed is bypassed (10)");
     DeclareValkey(flags, options_.valkey);
+    flags_ = flags;
   }
 
-  void Run() override { server::Serve(options_); }
+  void Run() override {
+    options_.quotas = ParseQuotas(quotas_);
+    options_.operators = SplitAtCommas(options_.operators);
+    // The log shows what the defaults come to on this machine.
+    if (options_.workers.workers == 0) options_.workers.workers = UsableCpus();
+    options_.stores.cache_dir = DiskStore(options_.stores).folder();
+    for (const Flag& flag : flags_.all())
+      options_.settings.emplace_back(flag.name.substr(2), flag.show());
+    options_.unknown_variables = FindUnknownVariables(flags_);
+    server::Serve(options_);
+  }
 
  private:
   static void DeclareValkey(Flags& flags, ValkeyOptions& valkey) {
@@ -50,12 +81,20 @@ class ServeCommand : public Command {
       }
       valkey.url = text;
     };
+    // Without the user and the password.
+    url.show = [&valkey] {
+      const size_t at = valkey.url.rfind('@');
+      if (at == std::string::npos) return valkey.url;
+      return valkey.url.substr(0, valkey.url.find("//") + 2) + valkey.url.substr(at + 1);
+    };
     flags.Option("--valkey-password-file", "FILE", valkey.password_file, "Holds its password");
     flags.Option("--valkey-ca", "FILE", valkey.ca_file, "Who signs its certificate");
     flags.Option("--valkey-cert", "FILE", valkey.cert_file, "Our certificate, if it asks for one");
     flags.Option("--valkey-key", "FILE", valkey.key_file, "That certificate's key");
   }
 
+  Flags flags_;
+  std::vector<std::string> quotas_;
   server::ServerOptions options_;
 };
 

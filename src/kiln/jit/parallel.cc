@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <atomic>
 #include <exception>
+#include <system_error>
 #include <thread>
 #include <vector>
 
@@ -33,7 +34,10 @@ void RunSideBySide(size_t count, const std::function<void(size_t)>& job) {
     static const size_t cpus = UsableCpus();
     const size_t threads = std::min({count, cpus, kMaxThreads});
     std::vector<std::jthread> helpers;
-    for (size_t i = 1; i < threads; ++i) helpers.emplace_back(work);
+    try {
+      for (size_t i = 1; i < threads; ++i) helpers.emplace_back(work);
+    } catch (const std::system_error&) {  // NOLINT(bugprone-empty-catch): fewer threads will do.
+    }
     work();
   }
   for (const std::exception_ptr& failure : failures) {

@@ -20,6 +20,7 @@ namespace kiln::rpc {
 inline constexpr const char* kAuthorizationHeader = "authorization";
 inline constexpr std::string_view kBearer = "Bearer ";
 inline constexpr const char* kClientHeader = "kiln-client";
+inline constexpr const char* kWarmHeader = "kiln-warm";
 
 // During a call, a client pings this often and waits as long for the answer. gRPC's own threads
 // answer, so a slow compile is not mistaken for a silent connection.

@@ -21,7 +21,9 @@ std::string Serialize(std::span<const std::pair<size_t, FrontDesk::Answer>> resu
       result.mutable_failure()->set_code(status.error_code());
       result.mutable_failure()->set_message(status.error_message());
     } else {
-      std::get<FrontDesk::Served>(answer).WriteTo(*result.mutable_response());
+      const auto& served = std::get<FrontDesk::Served>(answer);
+      served.Describe(*result.mutable_response());
+      result.mutable_response()->set_artifact(served.found.entry->artifact);
     }
   }
   return message.SerializeAsString();
@@ -29,7 +31,9 @@ std::string Serialize(std::span<const std::pair<size_t, FrontDesk::Answer>> resu
 
 }  // namespace
 
-void Batch::Start(std::vector<std::string_view> requests) {
+void Batch::Start(Caller caller, std::vector<std::string_view> requests) {
+  caller_ = std::move(caller);
+  quota_ = desk_.QuotaOf(caller_.team);
   requests_ = std::move(requests);
   Advance(std::unique_lock(mutex_));
 }
@@ -37,17 +41,19 @@ void Batch::Start(std::vector<std::string_view> requests) {
 void Batch::OnSent(bool delivered) {
   std::unique_lock lock(mutex_);
   sending_ = false;
-  abandoned_ = !delivered;
+  abandoned_ |= !delivered;
   Advance(std::move(lock));
 }
 
 void Batch::Advance(std::unique_lock<std::mutex> lock) {
   if (std::exchange(starting_, true)) return;
-  while (!abandoned_ && started_ < requests_.size() && running_ + ready_.size() < kWindow) {
+  abandoned_ |= caller_.HasLeft();
+  while (!abandoned_ && started_ < requests_.size() && running_ < quota_ &&
+         running_ + ready_.size() < kWindow) {
     const size_t index = started_++;
     ++running_;
     lock.unlock();
-    desk_.Compile(requests_[index], client_, [this, index](FrontDesk::Answer answer) {
+    desk_.Compile(requests_[index], caller_, warm_, [this, index](FrontDesk::Answer answer) {
       std::unique_lock lock(mutex_);
       --running_;
       ready_.emplace_back(index, std::move(answer));

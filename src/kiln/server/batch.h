@@ -11,7 +11,7 @@ namespace kiln::server {
 
 // The stream that answers a CompileBatch call. It sends each result as it is ready, and results
 // that are ready together in one message. A window on the graphs under way keeps a long batch from
-// filling the queue, and a slow reader from filling memory.
+// filling the queue or its team's quota, and a slow reader from filling memory.
 class Batch {
  public:
   // A message costs far more than a result in it, and when a job starts, each compile that ends is
@@ -22,11 +22,10 @@ class Batch {
   virtual ~Batch() = default;
 
  protected:
-  Batch(FrontDesk& desk, Pacer& pacer, std::string client)
-      : desk_(desk), pacer_(pacer), client_(std::move(client)) {}
+  Batch(FrontDesk& desk, Pacer& pacer, bool warm) : desk_(desk), pacer_(pacer), warm_(warm) {}
 
   // The requests must live until Close().
-  void Start(std::vector<std::string_view> requests);
+  void Start(Caller caller, std::vector<std::string_view> requests);
   void OnSent(bool delivered);
 
   // Sends a serialized CompileBatchResponse, and later calls OnSent().
@@ -43,7 +42,9 @@ class Batch {
 
   FrontDesk& desk_;
   Pacer& pacer_;
-  const std::string client_;
+  const bool warm_;
+  Caller caller_;
+  size_t quota_ = 0;
   std::vector<std::string_view> requests_;
 
   std::mutex mutex_;

@@ -1,46 +1,45 @@
 #include "kiln/server/front_desk.h"
 
 #include "kiln/base/cpus.h"
+#include "kiln/base/rounding.h"
+#include "kiln/cache/failure.h"
 #include "kiln/cache/worker_protocol.h"
-#include "kiln/proto/convert.h"
-#include "kiln/rpc/wire.h"
-#include "kiln/runtime/artifact.h"
 #include "kiln/v1/compiler.pb.h"
 
 namespace kiln::server {
 namespace {
 
-constexpr size_t kMaxUndecodedBytes = size_t{256} << 20;
-constexpr size_t kBytesToWait = 1024;  // What a request holds beside its own bytes.
-// At least this many, so that one huge graph does not hold up the small ones.
-constexpr int kMinDecoders = 4;
+// Each node of a graph holds its own type, which may be 20,000 times the node's bytes.
+constexpr size_t kShortRequestBytes = 4096;
+constexpr int kMaxThreads = 4;
+constexpr int kMaxUnread = 1 << 17;
+constexpr int kWorkersForEachReader = 4;
+constexpr size_t kLeastMemoBytes = 1 << 20;
 
-Program ProgramOf(const v1::CompileRequest& request) {
-  Program program = FromProto(request.program());
-  if (request.options().input_strides().empty()) return program;
-  const size_t symbol_count = SignatureOf(program).symbols.size();
-  std::vector<Shape> all_strides;
-  for (const v1::Shape& input : request.options().input_strides()) {
-    Shape& strides = all_strides.emplace_back();
-    for (const v1::Extent& stride : input.extents())
-      strides.push_back(FromProto(stride, symbol_count));
-  }
-  return WithStrides(std::move(program), all_strides);
+WorkerOptions ReaderOptions(WorkerOptions options) {
+  options.workers = CeilDiv(options.workers, kWorkersForEachReader);
+  // When a job starts, all its ranks send one request before any has been read.
+  options.queue = kMaxUnread;
+  return options;
 }
 
-Target TargetOf(const std::string& name) {
-  if (name == "host" || name == "cuda") {
-    Invalid(
-        "the server cannot see the client's machine: name its target in full, such as "
-        "host:x86-64-v3 or cuda:sm_90");
-  }
-  return Target::Parse(name);
+double SecondsSince(Clock::time_point start) {
+  return std::chrono::duration<double>(Clock::now() - start).count();
 }
 
 }  // namespace
 
-void FrontDesk::Served::WriteTo(v1::CompileResponse& response) const {
-  response.set_artifact(found.entry->artifact);
+// A request that could not be answered at once.
+struct FrontDesk::Visit {
+  std::string_view request;
+  Digest digest;
+  Caller caller;
+  bool warm;
+  Done done;
+  Clock::time_point arrived;
+};
+
+void FrontDesk::Served::Describe(v1::CompileResponse& response) const {
   response.set_artifact_sha256(BytesOf(found.entry->digest));
   response.set_key(ToHex(found.entry->key));
   response.set_origin(static_cast<v1::Origin>(found.origin));
@@ -50,85 +49,106 @@ void FrontDesk::Served::WriteTo(v1::CompileResponse& response) const {
 FrontDesk::FrontDesk(Pipeline& pipeline, Telemetry& telemetry, size_t memo_bytes)
     : pipeline_(pipeline),
       telemetry_(telemetry),
-      memos_(memo_bytes),
-      decoders_(std::max(kMinDecoders, UsableCpus())) {}
+      memos_(std::max(memo_bytes, kLeastMemoBytes)),
+      threads_(std::min(kMaxThreads, UsableCpus())),
+      readers_(ReaderOptions(pipeline.pool().options()), telemetry) {}
 
-void FrontDesk::Compile(std::string_view request, const std::string& client,
-                        const std::function<void(Answer)>& done) {
+void FrontDesk::Compile(std::string_view request, const Caller& caller, bool warm, Done done) {
+  const Clock::time_point arrived = Clock::now();
   const Digest digest = Sha256(request);
-  if (std::optional<Memo> memo = memos_.Find(digest)) {
+  const MemoPtr memo = memos_.Find(digest).value_or(nullptr);
+  if (memo && memo->use_cache && !warm) {
     if (EntryPtr entry = pipeline_.cache().FindInMemory(memo->key)) {
-      telemetry_.OnAnswer(Origin::kMemory);
-      return done(Served{{std::move(entry), Origin::kMemory}, std::move(memo->fingerprint)});
+      telemetry_.OnAnswer(caller.team, Origin::kMemory, SecondsSince(arrived));
+      return done(Served{{std::move(entry), Origin::kMemory}, memo->parts.fingerprint});
     }
-    if (pipeline_.cache().Join(memo->key, Answerer(std::move(memo->fingerprint), done))) return;
   }
 
-  const auto work = [=, this] {
-    CompileJob job = JobOf(request);
-    job.client = client;
-    const std::string fingerprint = job.parts.fingerprint;
-    if (job.use_cache) memos_.Put(digest, {job.parts.ToKey(), fingerprint}, fingerprint.size());
-    pipeline_.cache().Get(std::move(job), Answerer(fingerprint, done));
-  };
-  Decode(request.size(), work, Answerer({}, done));
+  const auto visit =
+      std::make_shared<const Visit>(Visit{request, digest, caller, warm, std::move(done), arrived});
+  if (memo) return Fetch(visit, memo);
+  if (const std::optional<Error> refusal = unreadable_.Find(digest))
+    return Refuse(*visit, *refusal);
+  request.size() <= kShortRequestBytes ? ReadOnThread(visit) : ReadInReader(visit);
 }
 
-Cache::Done FrontDesk::Answerer(std::string fingerprint, std::function<void(Answer)> done) {
-  return
-      [this, fingerprint = std::move(fingerprint), done = std::move(done)](const Outcome& outcome) {
-        if (const Error* error = std::get_if<Error>(&outcome)) {
-          telemetry_.OnFailure(*error);
-          return done(*error);
-        }
-        telemetry_.OnAnswer(std::get<Found>(outcome).origin);
-        done(Served{std::get<Found>(outcome), fingerprint});
-      };
-}
-
-void FrontDesk::Explain(std::string_view request, const std::string& client,
-                        const std::function<void(Pipeline::Answer)>& done) {
-  const auto work = [=, this] {
-    v1::ExplainRequest message;
-    rpc::ParseWithinLimits(request, message);
-    const Target target = TargetOf(message.target());
-    pipeline_.Ask(client, {worker_protocol::kExplain, target, std::string(request)}, done);
-  };
-  Decode(request.size(), work, done);
-}
-
-void FrontDesk::Decode(size_t bytes, std::function<void()> work,
-                       std::function<void(const Error&)> refuse) {
-  bytes += kBytesToWait;
-  const size_t waiting = undecoded_bytes_ += bytes;
-  if (waiting > kMaxUndecodedBytes) {
-    undecoded_bytes_ -= bytes;
-    return refuse(Error(ErrorCode::kBusy, "too many requests wait to be read; try again later"));
+void FrontDesk::ReadOnThread(const VisitPtr& visit) {
+  if (++unread_ > kMaxUnread) {
+    --unread_;
+    return Refuse(*visit, {ErrorCode::kBusy, "too many requests wait to be read; try again later"});
   }
-  decoders_.Post([this, bytes, work = std::move(work), refuse = std::move(refuse)] {
-    try {
-      work();
-    } catch (const Error& error) {
-      refuse(error);
-    } catch (const std::exception& error) {
-      refuse(Error(ErrorCode::kInternal, error.what()));
-    }
-    undecoded_bytes_ -= bytes;
+  threads_.Post([this, visit] {
+    --unread_;
+    if (visit->caller.HasLeft()) return Refuse(*visit, Abandoned());
+    Read(visit, [&] { return RequestSummary::Of(visit->request); })();
   });
 }
 
-CompileJob FrontDesk::JobOf(std::string_view request) {
-  google::protobuf::Arena arena;
-  auto& message = *google::protobuf::Arena::Create<v1::CompileRequest>(&arena);
-  rpc::ParseWithinLimits(request, message);
-  if (message.artifact_abi() != 0 && message.artifact_abi() != kArtifactAbi) {
-    Fail(ErrorCode::kIncompatible, "the client loads artifact ABI {}, but this server makes ABI {}",
-         message.artifact_abi(), kArtifactAbi);
+void FrontDesk::ReadInReader(const VisitPtr& visit) {
+  const auto run = [this, visit](Worker& reader) {
+    return Read(visit, [&] {
+      const WorkerRequest request{worker_protocol::kSummarize, {}, std::string(visit->request)};
+      return RequestSummary::Parse(reader.Call(request).payload);
+    });
+  };
+  const auto refuse = [this, visit](const Error& error) { Refuse(*visit, error); };
+  readers_.Submit({visit->caller, run, refuse, visit->request.size()});
+}
+
+// Returns the next step. The same request may have been read while this one waited.
+std::function<void()> FrontDesk::Read(const VisitPtr& visit, const Summarize& summarize) {
+  std::optional<Error> refusal = unreadable_.Find(visit->digest);
+  MemoPtr memo = memos_.Find(visit->digest).value_or(nullptr);
+  try {
+    if (!memo && !refusal) {
+      const auto [graph, target, pin, use_cache] = summarize();
+      const KeyParts parts{graph, target, pipeline_.Fingerprint(target, pin)};
+      memo = std::make_shared<const Memo>(Memo{parts, parts.ToKey(), use_cache});
+      memos_.Put(visit->digest, memo, sizeof(Memo) + parts.fingerprint.size());
+    }
+  } catch (const std::exception& error) {
+    refusal = AsError(error);
+    unreadable_.Note(visit->digest, *refusal);
   }
-  const Target target = TargetOf(message.target());
-  CompileJob job = pipeline_.Prepare(ProgramOf(message), target, message.options().fingerprint());
-  job.use_cache = !message.options().bypass_cache();
-  return job;
+  if (refusal) return [this, visit, error = *refusal] { Refuse(*visit, error); };
+  return [this, visit, memo] { Fetch(visit, memo); };
+}
+
+void FrontDesk::Fetch(const VisitPtr& visit, const MemoPtr& memo) {
+  CompileJob job{.parts = memo->parts,
+                 .payload = [request = visit->request] { return std::string(request); },
+                 .caller = visit->caller,
+                 .use_cache = memo->use_cache,
+                 .warm = visit->warm,
+                 .verb = worker_protocol::kCompileRequest};
+  pipeline_.cache().Get(std::move(job), [this, visit, memo](const Outcome& outcome) {
+    if (const Error* error = std::get_if<Error>(&outcome)) return Refuse(*visit, *error);
+    const auto& found = std::get<Found>(outcome);
+    telemetry_.OnAnswer(visit->caller.team, found.origin, SecondsSince(visit->arrived));
+    visit->done(Served{found, memo->parts.fingerprint});
+  });
+}
+
+void FrontDesk::Refuse(const Visit& visit, const Error& error) {
+  visit.caller.HasLeft() ? telemetry_.OnAbandoned()
+                         : telemetry_.OnFailure(visit.caller.team, error);
+  visit.done(error);
+}
+
+// The worker reads the target from the request.
+void FrontDesk::Explain(std::string_view request, const Caller& caller,
+                        std::function<void(Pipeline::Answer)> done) {
+  pipeline_.Ask(caller, {worker_protocol::kExplain, {}, std::string(request)}, std::move(done));
+}
+
+void FrontDesk::DropAbandoned() {
+  readers_.DropAbandoned();
+  pipeline_.pool().DropAbandoned();
+}
+
+void FrontDesk::Stop() {
+  readers_.Stop();
+  pipeline_.cache().Stop();
 }
 
 }  // namespace kiln::server

@@ -4,33 +4,46 @@
 #include <absl/log/initialize.h>
 #include <absl/log/log_sink.h>
 #include <absl/log/log_sink_registry.h>
-#include <spdlog/logger.h>
-#include <spdlog/sinks/stdout_sinks.h>
+#include <poll.h>
+#include <unistd.h>
 
 #include <algorithm>
 #include <array>
+#include <atomic>
+#include <future>
 #include <nlohmann/json.hpp>
 
 #include "kiln/base/error.h"
+#include "kiln/cache/task_runner.h"
 
 namespace kiln::server {
 namespace {
 
 constexpr auto kLevelNames = std::to_array<std::string_view>({"debug", "info", "warning", "error"});
+constexpr size_t kMaxUnwrittenBytes = 4 << 20;
+constexpr Duration kLongestWait(1'000);
 
-spdlog::level::level_enum ToSpdlog(Level level) {
-  return static_cast<spdlog::level::level_enum>(spdlog::level::debug + static_cast<int>(level));
-}
+std::atomic<Level> threshold = Level::kInfo;
+std::atomic<size_t> unwritten_bytes = 0;
+std::atomic<uint64_t> dropped_lines = 0;
 
 // Never destroyed: gRPC's threads may log while the process exits.
-spdlog::logger& Logger() {
-  static auto* logger =
-      new spdlog::logger("kiln", std::make_shared<spdlog::sinks::stderr_sink_mt>());
-  return *logger;
+TaskRunner& Writer() {
+  static auto* writer = new TaskRunner(1);
+  return *writer;
 }
 
-std::string ToJsonText(const nlohmann::json& value) {
-  return value.dump(-1, ' ', false, nlohmann::json::error_handler_t::replace);
+// Not through stdio, whose lock a stalled write would hold while the process tries to exit.
+bool WriteLine(std::string_view line) {
+  while (!line.empty()) {
+    const ssize_t written = write(STDERR_FILENO, line.data(), line.size());
+    if (written >= 0) {
+      line.remove_prefix(written);
+    } else if (pollfd stream{STDERR_FILENO, POLLOUT}; errno != EAGAIN || poll(&stream, 1, -1) < 0) {
+      return false;
+    }
+  }
+  return true;
 }
 
 class GrpcSink : public absl::LogSink {
@@ -42,27 +55,45 @@ class GrpcSink : public absl::LogSink {
 
 }  // namespace
 
-void StartLogging(const std::string& level) {
+Logging::Logging(const std::string& level) {
   const auto* name = std::ranges::find(kLevelNames, level);
   if (name == kLevelNames.end()) {
     Invalid("--log-level: expected debug, info, warning or error, not {}", Quote(level));
   }
-  Logger().set_level(ToSpdlog(static_cast<Level>(name - kLevelNames.begin())));
-  Logger().set_pattern(R"({"time":"%Y-%m-%dT%H:%M:%S.%eZ","level":"%l",%v})",
-                       spdlog::pattern_time_type::utc);
+  Writer();
+  threshold = static_cast<Level>(name - kLevelNames.begin());
   absl::InitializeLog();
   absl::SetStderrThreshold(absl::LogSeverityAtLeast::kFatal);
   absl::AddLogSink(new GrpcSink);
 }
 
-void Log(Level level, std::string_view event, std::initializer_list<LogField> fields) {
-  if (!Logger().should_log(ToSpdlog(level))) return;
-  std::string text = "\"event\":" + ToJsonText(event);
+void Log(Level level, std::string_view event, const std::vector<LogField>& fields) {
+  if (level < threshold) return;
+  const auto now = std::chrono::floor<Duration>(std::chrono::system_clock::now());
+  nlohmann::ordered_json object{{"time", Format("{:%FT%T}Z", now)},
+                                {"level", kLevelNames[static_cast<size_t>(level)]},
+                                {"event", event}};
   for (const LogField& field : fields) {
-    const auto json = std::visit([](auto value) { return nlohmann::json(value); }, field.value);
-    text += Format(",\"{}\":{}", field.name, ToJsonText(json));
+    std::visit([&](auto value) { object[field.name] = value; }, field.value);
   }
-  Logger().log(ToSpdlog(level), spdlog::string_view_t(text));
+  std::string line = object.dump(-1, ' ', false, nlohmann::json::error_handler_t::replace) + '\n';
+  if (unwritten_bytes > kMaxUnwrittenBytes) {
+    ++dropped_lines;
+    return;
+  }
+  unwritten_bytes += line.size();
+  Writer().Post([line = std::move(line)] {
+    if (!WriteLine(line)) ++dropped_lines;
+    unwritten_bytes -= line.size();
+  });
 }
+
+void AwaitLog() {
+  const auto written = std::make_shared<std::promise<void>>();
+  Writer().Post([written] { written->set_value(); });
+  written->get_future().wait_for(kLongestWait);
+}
+
+uint64_t DroppedLogLines() { return dropped_lines; }
 
 }  // namespace kiln::server

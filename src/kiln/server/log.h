@@ -1,10 +1,10 @@
 #pragma once
 
 #include <cstdint>
-#include <initializer_list>
 #include <string>
 #include <string_view>
 #include <variant>
+#include <vector>
 
 namespace kiln::server {
 
@@ -15,10 +15,19 @@ struct LogField {
   std::variant<std::string_view, double> value;
 };
 
-// Sends our log and gRPC's to stderr, one JSON object to a line. Throws kInvalid unless `level` is
-// debug, info, warning or error.
-void StartLogging(const std::string& level);
+// Never waits for stderr. If its reader stalls, lines are kept up to a bound, and then dropped.
+void Log(Level level, std::string_view event, const std::vector<LogField>& fields = {});
+// Waits until the lines so far are written, but no more than a second.
+void AwaitLog();
+uint64_t DroppedLogLines();
 
-void Log(Level level, std::string_view event, std::initializer_list<LogField> fields = {});
+// Sends our log and gRPC's to stderr, one JSON object to a line. There is one for a
+// process.
+class Logging {
+ public:
+  // Throws kInvalid unless `level` is debug, info, warning or error.
+  explicit Logging(const std::string& level);
+  ~Logging() { AwaitLog(); }
+};
 
 }  // namespace kiln::server

@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "kiln/cache/options.h"
+#include "kiln/cache/quotas.h"
 #include "kiln/cache/valkey_store.h"
 #include "kiln/rpc/options.h"
 
@@ -15,6 +16,10 @@ struct ServerOptions {
   std::string metrics;              // HOST:PORT, or empty.
   std::string log_level = "info";
   SecurityOptions security;
+  std::vector<std::string> operators;  // The teams that may purge.
+  Quotas quotas;
+  // What connections may hold, with the requests that they are receiving or awaiting answers to.
+  ByteSize network_memory{1 << 30};
   StoreOptions stores;
   WorkerOptions workers;
   ValkeyOptions valkey;
@@ -24,6 +29,14 @@ struct ServerOptions {
   Duration drain_timeout{120'000};
   // As ClientOptions::local_fingerprint.
   std::function<std::string(const Target&)> fingerprint;
+
+  // For the log: each option with its value, and each KILN_ variable that is no option's.
+  std::vector<std::pair<std::string, std::string>> settings;
+  struct UnknownVariable {
+    std::string name;
+    std::string nearest;  // May be empty.
+  };
+  std::vector<UnknownVariable> unknown_variables;
 };
 
 // Prints its addresses on stdout once it is ready, and serves until SIGTERM or SIGINT. Call it on

@@ -1,10 +1,12 @@
 #include "kiln/server/service.h"
 
+#include <google/protobuf/io/coded_stream.h>
 #include <grpcpp/security/auth_context.h>
 
 #include "kiln/rpc/transport.h"
 #include "kiln/rpc/wire.h"
 #include "kiln/server/batch.h"
+#include "kiln/server/log.h"
 #include "kiln/v1/compiler.grpc.pb.h"
 
 namespace kiln::server {
@@ -28,11 +30,31 @@ std::string_view ViewOf(const grpc::Slice& slice) {
   return {reinterpret_cast<const char*>(slice.begin()), slice.size()};
 }
 
+// A slice of bytes that `owner` keeps alive.
+grpc::Slice SliceOf(std::shared_ptr<const std::string> owner) {
+  using Owner = decltype(owner);
+  auto* held = new Owner(std::move(owner));
+  const auto release = [](void* pointer) { delete static_cast<Owner*>(pointer); };
+  return {const_cast<char*>((*held)->data()), (*held)->size(), release, held};
+}
+
 ByteBuffer ToBuffer(std::string bytes) {
-  auto* owner = new std::string(std::move(bytes));
-  const auto release = [](void* text) { delete static_cast<std::string*>(text); };
-  const grpc::Slice slice(owner->data(), owner->size(), release, owner);
+  const grpc::Slice slice = SliceOf(std::make_shared<const std::string>(std::move(bytes)));
   return {&slice, 1};
+}
+
+// The artifact goes last, and is not copied, so a thousand slow readers hold it once.
+ByteBuffer ToBuffer(const FrontDesk::Served& served) {
+  constexpr uint8_t kArtifactTag = v1::CompileResponse::kArtifactFieldNumber << 3 | 2;
+  const EntryPtr& entry = served.found.entry;
+  v1::CompileResponse message;
+  served.Describe(message);
+  std::array<uint8_t, 11> prefix{kArtifactTag};
+  uint8_t* end = google::protobuf::io::CodedOutputStream::WriteVarint64ToArray(
+      entry->artifact.size(), &prefix[1]);
+  const std::array slices{grpc::Slice(message.SerializeAsString().append(prefix.data(), end)),
+                          SliceOf({entry, &entry->artifact})};
+  return {slices.data(), slices.size()};
 }
 
 std::optional<std::string_view> HeaderOf(const CallbackServerContext& context, const char* name) {
@@ -41,9 +63,8 @@ std::optional<std::string_view> HeaderOf(const CallbackServerContext& context, c
   return std::string_view(header->second.data(), header->second.size());
 }
 
-std::string ClientOf(const CallbackServerContext& context) {
-  const auto name = HeaderOf(context, rpc::kClientHeader);
-  return name ? std::string(name->substr(0, kMaxClientName)) : context.peer();
+bool Warms(const CallbackServerContext& context) {
+  return HeaderOf(context, rpc::kWarmHeader) == "1";
 }
 
 v1::ListOpsResponse DescribeOps() {
@@ -72,12 +93,11 @@ v1::ListOpsResponse DescribeOps() {
 
 class BatchReactor : public grpc::ServerWriteReactor<ByteBuffer>, private Batch {
  public:
-  BatchReactor(FrontDesk& desk, Pacer& pacer, std::string client)
-      : Batch(desk, pacer, std::move(client)) {}
+  BatchReactor(FrontDesk& desk, Pacer& pacer, bool warm) : Batch(desk, pacer, warm) {}
 
-  void Run(const ByteBuffer& request) {
+  void Run(Caller caller, const ByteBuffer& request) {
     request_ = Flatten(request);
-    Start(rpc::SplitBatch(ViewOf(request_)));
+    Start(std::move(caller), rpc::SplitBatch(ViewOf(request_)));
   }
 
  private:
@@ -94,55 +114,76 @@ class BatchReactor : public grpc::ServerWriteReactor<ByteBuffer>, private Batch 
 };
 
 using Generated = v1::Compiler;
-using RawService = Generated::WithRawCallbackMethod_Compile<
-    Generated::WithRawCallbackMethod_CompileBatch<Generated::WithRawCallbackMethod_Explain<
-        Generated::WithRawCallbackMethod_ListOps<Generated::Service>>>>;
+using RawService =
+    Generated::WithRawCallbackMethod_Compile<Generated::WithRawCallbackMethod_CompileBatch<
+        Generated::WithRawCallbackMethod_Explain<Generated::WithRawCallbackMethod_ListOps<
+            Generated::WithRawCallbackMethod_Purge<Generated::Service>>>>>;
 
 class Service : public RawService {
  public:
-  Service(FrontDesk& desk, Telemetry& telemetry, const TokenFile* tokens)
-      : desk_(desk), telemetry_(telemetry), tokens_(tokens) {}
+  Service(const Gatekeeper& gatekeeper, FrontDesk& desk, Cache& cache, Telemetry& telemetry)
+      : gatekeeper_(gatekeeper), desk_(desk), cache_(cache), telemetry_(telemetry) {}
 
   ServerUnaryReactor* Compile(CallbackServerContext* context, const ByteBuffer* request,
                               ByteBuffer* response) override {
     ServerUnaryReactor* reactor = context->DefaultReactor();
-    return Admit(*context, reactor, [&] {
-      const auto bytes = std::make_shared<grpc::Slice>(Flatten(*request));
-      const auto done = [bytes, reactor, response](const FrontDesk::Answer& answer) {
+    return Admit(*context, reactor, [&](const Caller& caller) {
+      auto bytes = std::make_shared<grpc::Slice>(Flatten(*request));
+      const std::string_view view = ViewOf(*bytes);
+      auto done = [bytes = std::move(bytes), reactor, response](const FrontDesk::Answer& answer) {
         if (const Error* error = std::get_if<Error>(&answer)) return Refuse(reactor, *error);
-        v1::CompileResponse message;
-        std::get<FrontDesk::Served>(answer).WriteTo(message);
-        Reply(reactor, response, message);
+        *response = ToBuffer(std::get<FrontDesk::Served>(answer));
+        reactor->Finish(grpc::Status::OK);
       };
-      desk_.Compile(ViewOf(*bytes), ClientOf(*context), done);
+      desk_.Compile(view, caller, Warms(*context), std::move(done));
     });
   }
 
   grpc::ServerWriteReactor<ByteBuffer>* CompileBatch(CallbackServerContext* context,
                                                      const ByteBuffer* request) override {
-    auto* reactor = new BatchReactor(desk_, pacer_, ClientOf(*context));
-    return Admit(*context, reactor, [&] { reactor->Run(*request); });
+    auto* reactor = new BatchReactor(desk_, pacer_, Warms(*context));
+    return Admit(*context, reactor, [&](const Caller& caller) { reactor->Run(caller, *request); });
   }
 
   ServerUnaryReactor* Explain(CallbackServerContext* context, const ByteBuffer* request,
                               ByteBuffer* response) override {
     ServerUnaryReactor* reactor = context->DefaultReactor();
-    return Admit(*context, reactor, [&] {
-      const auto bytes = std::make_shared<grpc::Slice>(Flatten(*request));
-      const auto done = [bytes, reactor, response](const Pipeline::Answer& answer) {
+    return Admit(*context, reactor, [&](const Caller& caller) {
+      const auto done = [reactor, response](const Pipeline::Answer& answer) {
         if (const Error* error = std::get_if<Error>(&answer)) return Refuse(reactor, *error);
         v1::ExplainResponse message;
         message.set_text(std::get<WorkerReply>(answer).payload);
         Reply(reactor, response, message);
       };
-      desk_.Explain(ViewOf(*bytes), ClientOf(*context), done);
+      desk_.Explain(ViewOf(Flatten(*request)), caller, done);
     });
   }
 
   ServerUnaryReactor* ListOps(CallbackServerContext* context, const ByteBuffer* /*request*/,
                               ByteBuffer* response) override {
     ServerUnaryReactor* reactor = context->DefaultReactor();
-    return Admit(*context, reactor, [&] { Reply(reactor, response, DescribeOps()); });
+    return Admit(*context, reactor,
+                 [&](const Caller&) { Reply(reactor, response, DescribeOps()); });
+  }
+
+  ServerUnaryReactor* Purge(CallbackServerContext* context, const ByteBuffer* request,
+                            ByteBuffer* response) override {
+    ServerUnaryReactor* reactor = context->DefaultReactor();
+    return Admit(*context, reactor, [&](const Caller& caller) {
+      gatekeeper_.CheckOperator(caller.team, context->peer());
+      v1::PurgeRequest asked;
+      rpc::ParseWithinLimits(ViewOf(Flatten(*request)), asked);
+      const Key key = ParseKey(asked.key());
+      Log(Level::kInfo, "purge", {{"key", ToHex(key)}, {"team", caller.team}});
+      cache_.Purge(key, [reactor, response](const Cache::Purged& purged) {
+        if (const Error* error = std::get_if<Error>(&purged)) return Refuse(reactor, *error);
+        v1::PurgeResponse message;
+        for (const Origin origin : std::get<std::vector<Origin>>(purged)) {
+          message.add_removed_from(static_cast<v1::Origin>(origin));
+        }
+        Reply(reactor, response, message);
+      });
+    });
   }
 
  private:
@@ -159,41 +200,34 @@ class Service : public RawService {
 
   template <typename Reactor, typename Begin>
   Reactor* Admit(const CallbackServerContext& context, Reactor* reactor, const Begin& begin) {
+    Caller caller{.has_left = [&context] { return context.IsCancelled(); }};
     try {
-      Authenticate(context);
-      begin();
+      caller.team = gatekeeper_.checks_callers()
+                        ? gatekeeper_.TeamOf(HeaderOf(context, rpc::kAuthorizationHeader),
+                                             context.auth_context().get())
+                        : Gatekeeper::kDefaultTeam;
+      const auto name = HeaderOf(context, rpc::kClientHeader);
+      caller.client = name ? std::string(name->substr(0, kMaxClientName)) : context.peer();
+      begin(caller);
     } catch (const Error& error) {
-      telemetry_.OnFailure(error);
+      telemetry_.OnFailure(caller.team, error);
       Refuse(reactor, error);
     }
     return reactor;
   }
 
-  // Without tokens, the handshake or the socket's permissions have already decided.
-  void Authenticate(const CallbackServerContext& context) {
-    if (!tokens_) return;
-    const auto presented = HeaderOf(context, rpc::kAuthorizationHeader);
-    if (!presented) {
-      // The handshake verifies any certificate that it is shown.
-      const auto tls = context.auth_context();
-      if (tls && !tls->FindPropertyValues("x509_pem_cert").empty()) return;
-      Fail(ErrorCode::kDenied, "it needs a token; pass --token-file");
-    }
-    tokens_->NameOf(
-        presented->substr(presented->starts_with(rpc::kBearer) ? rpc::kBearer.size() : 0));
-  }
-
+  const Gatekeeper& gatekeeper_;
   FrontDesk& desk_;
+  Cache& cache_;
   Telemetry& telemetry_;
-  const TokenFile* tokens_;
   Pacer pacer_{Batch::kTurn};
 };
 
 }  // namespace
 
-std::shared_ptr<grpc::Service> MakeService(FrontDesk& desk, Telemetry& telemetry,
-                                           const TokenFile* tokens) {
-  return std::make_shared<Service>(desk, telemetry, tokens);
+std::shared_ptr<grpc::Service> MakeService(const Gatekeeper& gatekeeper, FrontDesk& desk,
+                                           Cache& cache, Telemetry& telemetry) {
+  return std::make_shared<Service>(gatekeeper, desk, cache, telemetry);
 }
 
 }  // namespace kiln::server

@@ -3,7 +3,7 @@
 #include <memory>
 
 #include "kiln/server/front_desk.h"
-#include "kiln/server/token_file.h"
+#include "kiln/server/gatekeeper.h"
 
 namespace grpc {
 class Service;
@@ -12,7 +12,7 @@ class Service;
 namespace kiln::server {
 
 // kiln.v1.Compiler: it checks who calls, and passes the bytes on.
-std::shared_ptr<grpc::Service> MakeService(FrontDesk& desk, Telemetry& telemetry,
-                                           const TokenFile* tokens);
+std::shared_ptr<grpc::Service> MakeService(const Gatekeeper& gatekeeper, FrontDesk& desk,
+                                           Cache& cache, Telemetry& telemetry);
 
 }  // namespace kiln::server

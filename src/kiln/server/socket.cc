@@ -1,8 +1,12 @@
 #include "kiln/server/socket.h"
 
+#include <netinet/in.h>
 #include <sys/socket.h>
 #include <sys/stat.h>
 #include <sys/un.h>
+
+#include <cstdlib>
+#include <filesystem>
 
 #include "kiln/base/error.h"
 #include "kiln/base/file_descriptor.h"
@@ -33,6 +37,31 @@ void CheckSocketIsFree(const std::string& path) {
     Fail(ErrorCode::kUnavailable, "a server already listens on {}; stop it, or pass --listen",
          Quote(path));
   }
+}
+
+int CountConnections(const std::set<int>& ports, const std::set<std::string>& paths) {
+  int count = 0;
+  std::error_code ignored;
+  for (const auto& item : std::filesystem::directory_iterator("/proc/self/fd", ignored)) {
+    const auto fd = static_cast<int>(std::strtol(item.path().filename().c_str(), nullptr, 10));
+    union {
+      sockaddr any;
+      sockaddr_in ip;  // IPv6 has its port in the same place.
+      sockaddr_un local;
+      sockaddr_storage room;
+    } own{.room = {}};
+    int listens = 0;
+    socklen_t address_size = sizeof own;
+    socklen_t flag_size = sizeof listens;
+    if (getsockname(fd, &own.any, &address_size) != 0 ||
+        getsockopt(fd, SOL_SOCKET, SO_ACCEPTCONN, &listens, &flag_size) != 0 || listens != 0) {
+      continue;
+    }
+    const bool ours = own.any.sa_family == AF_UNIX ? paths.contains(own.local.sun_path)
+                                                   : ports.contains(ntohs(own.ip.sin_port));
+    count += ours ? 1 : 0;
+  }
+  return count;
 }
 
 }  // namespace kiln::server

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <set>
 #include <string>
 
 namespace kiln::server {
@@ -10,5 +11,8 @@ std::string DefaultAddress();
 // Throws if a server listens on the socket, or if the path is a file of another kind. gRPC would
 // take a live server's socket without a word.
 void CheckSocketIsFree(const std::string& path);
+
+// How many clients this process has on these TCP ports and Unix sockets. gRPC does not tell.
+int CountConnections(const std::set<int>& ports, const std::set<std::string>& paths);
 
 }  // namespace kiln::server

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <atomic>
+#include <ctime>
 #include <functional>
 #include <memory>
 #include <string>
@@ -14,17 +16,31 @@ class Telemetry : public CacheObserver {
   Telemetry();
   ~Telemetry() override;
 
-  void OnAnswer(Origin origin);
-  void OnFailure(const Error& error);
-  void OnCompile(const KeyParts& parts, double seconds, const Error* error) override;
+  void OnAnswer(const std::string& team, Origin origin, double seconds);
+  // `team` is empty if the caller did not get in.
+  void OnFailure(const std::string& team, const Error& error);
+  void OnAbandoned();
+  void OnCompile(const KeyParts& parts, const std::string& team, double seconds,
+                 const Error* error) override;
+  void OnStoreCall(Origin store, double seconds) override;
   void OnStoreError(Origin store, const std::string& message) override;
   void OnWorkerRestart(std::string_view reason) override;
+  // When what is wrong with a file of credentials changes. `flaw` is empty once nothing is.
+  void OnReload(std::string_view file, const std::string& flaw);
+
+  void SetExpiry(std::string_view file, time_t expiry);
+  void SetReady(bool ready);
+
+  // Counts the events that cast doubt on this machine's workers.
+  uint64_t worker_mishaps() const { return worker_mishaps_; }
 
   struct Levels {
     int workers = 0;
     int compiles_in_flight = 0;
     size_t queue_depth = 0;
     size_t memory_cache_bytes = 0;
+    int connections = 0;
+    int max_connections = 0;
   };
   struct Endpoint {
     int port = 0;
@@ -37,6 +53,7 @@ class Telemetry : public CacheObserver {
  private:
   struct Metrics;
   std::shared_ptr<Metrics> metrics_;
+  std::atomic<uint64_t> worker_mishaps_ = 0;
 };
 
 }  // namespace kiln::server

@@ -1,1 +1,1 @@
-kiln_library(worker PRIVATE kiln::jit kiln::cache kiln::proto)
+kiln_library(worker PRIVATE kiln::jit kiln::cache kiln::rpc)

@@ -6,25 +6,30 @@
 
 #include "kiln/base/error.h"
 #include "kiln/base/process.h"
+#include "kiln/cache/failure.h"
 #include "kiln/cache/worker_protocol.h"
 #include "kiln/jit/compiler.h"
 #include "kiln/jit/toolchain/fingerprint.h"
 #include "kiln/proto/convert.h"
+#include "kiln/rpc/wire.h"
 #include "kiln/runtime/artifact.h"
 #include "kiln/v1/compiler.pb.h"
 #include "kiln/worker/explain.h"
+#include "kiln/worker/request.h"
 
 namespace kiln {
 namespace {
 
-template <typename Proto>
-Proto Parse(const std::string& bytes) {
-  Proto message;
+Program ParseProgram(const std::string& bytes) {
+  v1::Program message;
   KILN_CHECK(message.ParseFromString(bytes));
-  return message;
+  return FromProto(message);
 }
 
-std::string AnswerExplain(const v1::ExplainRequest& request, const Target& target) {
+std::string AnswerExplain(const std::string& bytes) {
+  v1::ExplainRequest request;
+  rpc::ParseWithinLimits(bytes, request);
+  const Target target = TargetOfRequest(request.target());
   const Program canonical = Canonicalize(FromProto(request.program()));
   if (request.picture()) return DrawKernels(canonical, target);
   if (request.has_other()) {
@@ -34,30 +39,25 @@ std::string AnswerExplain(const v1::ExplainRequest& request, const Target& targe
 }
 
 std::string Answer(const std::string& verb, const Target& target, const std::string& payload) {
-  if (verb == worker_protocol::kCompile) {
-    return Compile(FromProto(Parse<v1::Program>(payload)), target);
-  }
-  if (verb == worker_protocol::kExplain) {
-    return AnswerExplain(Parse<v1::ExplainRequest>(payload), target);
-  }
+  if (verb == worker_protocol::kCompile) return Compile(ParseProgram(payload), target);
+  if (verb == worker_protocol::kCompileRequest)
+    return Compile(DecodeRequest(payload).canonical, target);
+  if (verb == worker_protocol::kSummarize) return RequestSummary::Of(payload).Serialize();
+  if (verb == worker_protocol::kExplain) return AnswerExplain(payload);
   if (verb == worker_protocol::kWarmUp) WarmUp(target);
   return {};
 }
 
 Message Reply(const Message& request) {
-  const auto failure = [&](ErrorCode code, const char* message) {
-    return Message{request[0], std::to_string(static_cast<int>(code)), "", message};
-  };
   try {
     const std::string& verb = request[1];
     const Target target = Target::Parse(request[2]);
     // An explanation needs no NVRTC, and a CUDA fingerprint does.
     std::string fingerprint = verb == worker_protocol::kExplain ? "" : Fingerprint(target.kind);
     return {request[0], "0", std::move(fingerprint), Answer(verb, target, request[3])};
-  } catch (const Error& error) {
-    return failure(error.code(), error.what());
-  } catch (const std::exception& error) {
-    return failure(ErrorCode::kInternal, error.what());
+  } catch (const std::exception& exception) {
+    const Error error = AsError(exception);
+    return {request[0], std::to_string(static_cast<int>(error.code())), "", error.what()};
   }
 }
 

@@ -3,6 +3,7 @@
 #include <future>
 
 #include "kiln/cache/disk_store.h"
+#include "kiln/cache/failure.h"
 #include "kiln/cache/worker_protocol.h"
 #include "kiln/proto/convert.h"
 #include "kiln/v1/graph.pb.h"
@@ -23,7 +24,7 @@ std::vector<std::shared_ptr<ArtifactStore>> StoresOf(const Pipeline::Options& op
 
 Pipeline::Pipeline(const Options& options, CacheObserver& observer)
     : identify_(options.fingerprint),
-      pool_(options.workers, observer),
+      pool_(options.workers, observer, options.quotas),
       cache_(options.stores, StoresOf(options), pool_, observer) {}
 
 std::string Pipeline::Fingerprint(const Target& target, const std::string& pin) {
@@ -52,19 +53,18 @@ CompileJob Pipeline::Prepare(const Program& program, const Target& target, const
   return {.parts = {HashCanonical(*canonical), target, std::move(fingerprint)}, .payload = payload};
 }
 
-void Pipeline::Ask(const std::string& client, WorkerRequest request,
-                   std::function<void(Answer)> done) {
+void Pipeline::Ask(Caller caller, WorkerRequest request, std::function<void(Answer)> done) {
   const size_t bytes = request.payload.size();
   auto run = [request = std::move(request), done](Worker& worker) -> std::function<void()> {
     Answer answer;
     try {
       answer = worker.Call(request);
-    } catch (const Error& error) {
-      answer = error;
+    } catch (const std::exception& error) {
+      answer = AsError(error);
     }
     return [done, answer = std::move(answer)] { done(answer); };
   };
-  pool_.Submit(client, {std::move(run), std::move(done), bytes});
+  pool_.Submit({std::move(caller), std::move(run), std::move(done), bytes});
 }
 
 WorkerReply Pipeline::AskAndWait(WorkerRequest request) {

@@ -20,6 +20,7 @@ class Pipeline {
     std::shared_ptr<ArtifactStore> shared_store;  // May be null.
     // If empty, a worker is asked, once for each kind of target.
     std::function<std::string(const Target&)> fingerprint;
+    Quotas quotas;
   };
 
   Pipeline(const Options& options, CacheObserver& observer);
@@ -33,7 +34,7 @@ class Pipeline {
 
   // Runs a request on a worker, past every cache. Calls `done` once, on any thread.
   using Answer = std::variant<WorkerReply, Error>;
-  void Ask(const std::string& client, WorkerRequest request, std::function<void(Answer)> done);
+  void Ask(Caller caller, WorkerRequest request, std::function<void(Answer)> done);
   WorkerReply AskAndWait(WorkerRequest request);
 
   Cache& cache() { return cache_; }
