@@ -1,4 +1,4 @@
-# From the repository's root: docker build --file docker/Dockerfile --tag kiln .
+# From the repository's root: docker build --file docker/Dockerfile --tag kiln:VERSION .
 
 # Any image with bash and pixi or a conda client.
 ARG BUILDER=condaforge/miniforge3

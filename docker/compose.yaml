@@ -23,17 +23,20 @@ x-replica: &replica
   stop_grace_period: 130s
 
 services:
+  # Each has an image of its own, so one can be rebuilt while the other keeps its jobs' build.
   kiln-1:
     <<: *replica
+    image: kiln:${BLUE_TAG:-blue}
     ports: ["127.0.0.1:50051:50051", "127.0.0.1:9091:9090"]
 
   kiln-2:
     <<: *replica
+    image: kiln:${GREEN_TAG:-green}
     ports: ["127.0.0.1:50052:50051", "127.0.0.1:9092:9090"]
 
   kiln-valkey:
     <<: *confined
-    image: valkey/valkey:9
+    image: valkey/valkey:9.1
     user: "65532:65532"
     command: [valkey-server, /etc/valkey/config/valkey.conf]
     volumes:

@@ -1,9 +1,44 @@
 #!/usr/bin/env bash
-# Usage: make-credentials.sh FOLDER [NAME...]
-# Fills a new FOLDER with server/, valkey/ and client/: the secrets that each of those may hold.
-# Clients may then reach the service as kiln, localhost, or any DNS NAME given.
+# make-credentials.sh FOLDER [NAME...]
+#   Fills a new FOLDER with server/, valkey/ and client/: the secrets that each of those may hold.
+#   Clients may then reach the service as kiln, localhost, or any DNS NAME given.
+# make-credentials.sh --renew FOLDER
+#   Signs its certificates again for a year, under the same authority. Clients need no change.
+# make-credentials.sh --team FOLDER TEAM
+#   Gives TEAM a token of its own, in FOLDER/team-TEAM.
 set -euo pipefail
-folder=${1:?usage: make-credentials.sh FOLDER [NAME...]}
+usage="usage: make-credentials.sh FOLDER [NAME...] | --renew FOLDER | --team FOLDER TEAM"
+
+renew() {
+  for holder in server valkey; do
+    # The key and the names stay, so one rename makes the change.
+    openssl x509 -in $holder/cert.pem -CA ca.pem -CAkey ca.key -days 365 -out renewed.pem
+    chmod a+r renewed.pem
+    mv renewed.pem $holder/cert.pem
+  done
+}
+
+add_team() {
+  if [[ ! $1 =~ ^[A-Za-z0-9._-]{1,64}$ ]]; then
+    echo "a team's name is up to 64 letters, digits, dots, dashes and underscores" >&2
+    exit 2
+  fi
+  local token
+  token=$(openssl rand -hex 32)
+  mkdir "team-$1"
+  cp ca.pem "team-$1"
+  echo "$token" >"team-$1/token"
+  chmod --recursive a+rX "team-$1"
+  # The file may have been edited since, and have no newline at its end.
+  printf '\n%s name=%s\n' "$token" "$1" >>server/token
+}
+
+case ${1:?$usage} in
+  --renew) cd -- "${2:?$usage}"; renew; exit ;;
+  --team) cd -- "${2:?$usage}"; add_team "${3:?$usage}"; exit ;;
+  -*) echo "$usage" >&2; exit 2 ;;
+esac
+folder=$1
 shift
 
 # Containers run as other users, so the files are readable and this folder alone guards them.

@@ -1,11 +1,13 @@
 # Needs the Secrets kiln-server and kiln-valkey, and the image's name in your registry.
-# docs/operating.md has the steps.
+# docs/deploying.md has the steps.
 apiVersion: kustomize.config.k8s.io/v1beta1
 kind: Kustomization
 
 resources:
-  - kiln.yaml
-  - scaling.yaml
+  # Each runs one tagged build. A release replaces the older, so running jobs keep theirs.
+  - blue
+  - green
+  - service.yaml
   - valkey.yaml
 
 labels:

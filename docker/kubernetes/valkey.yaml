@@ -21,7 +21,7 @@ spec:
         seccompProfile: {type: RuntimeDefault}
       containers:
         - name: valkey
-          image: valkey/valkey:9
+          image: valkey/valkey:9.1
           command: [valkey-server, /etc/valkey/config/valkey.conf]
           ports:
             - {name: valkey, containerPort: 6379}

@@ -38,11 +38,11 @@ spec:
           ports:
             - {name: grpc, containerPort: 50051}
             - {name: metrics, containerPort: 9090}
-          # The CPU limit sets the number of workers. Memory must cover 4 GiB for each, and 2 GiB
-          # for the server, or one huge compile could end the whole replica.
+          # The CPU limit sets the number of workers. Memory must cover 4 GiB for each and for a
+          # reader, and 4 GiB for the server, or one huge compile could end the whole replica.
           resources:
             requests: {cpu: "4", memory: 4Gi, ephemeral-storage: 5Gi}
-            limits: {cpu: "4", memory: 18Gi}
+            limits: {cpu: "4", memory: 24Gi}
           # Kubernetes' own gRPC probe cannot speak TLS.
           startupProbe:
             exec: &health
@@ -54,8 +54,9 @@ spec:
             exec: *health
             periodSeconds: 5
             timeoutSeconds: 6
+          # A replica that is not ready may mend without a restart, as when its certificate is renewed.
           livenessProbe:
-            exec: *health
+            httpGet: {path: /metrics, port: metrics}
             periodSeconds: 15
             timeoutSeconds: 6
             failureThreshold: 4
@@ -71,15 +72,3 @@ spec:
           secret: {secretName: kiln-server}
         - name: state
           emptyDir: {sizeLimit: 5Gi}
----
-# Headless, so that the name gives every replica's address and clients do the balancing.
-apiVersion: v1
-kind: Service
-metadata:
-  name: kiln
-spec:
-  clusterIP: None
-  selector: {app.kubernetes.io/name: kiln}
-  ports:
-    - {name: grpc, port: 50051}
-    - {name: metrics, port: 9090}
