@@ -157,7 +157,7 @@ nb::tuple Launcher::Launch(nb::handle self, const nb::tuple& tensors,
   const std::pmr::vector<Number> numbers = ToNumbers(scalars, loans);
   const Operands inputs = Borrow(tensors, Access::kRead, "input", names_.inputs, loans);
   std::optional<Call> call;
-  const std::shared_ptr<const Kernel> kernel = Select(self, tensors, inputs.views, call);
+  const std::shared_ptr<const Kernel> kernel = Select(self, tensors, inputs.views, numbers, call);
 
   const bool allocates = out.is_none();
   nb::tuple results = allocates ? nb::tuple() : AsTuple(out);
@@ -224,11 +224,12 @@ nb::tuple Launcher::Adopt(const nb::tuple& results, nb::handle like) const {
 
 std::shared_ptr<const Kernel> Launcher::Select(nb::handle self, const nb::tuple& tensors,
                                                std::span<const DLTensor> inputs,
+                                               std::span<const Number> scalars,
                                                std::optional<Call>& call) {
   // The next launch raises a fault, whichever layout it has.
   for (size_t i = 1; i < kernels_.size(); ++i) kernels_[i]->Poll();
   for (auto kernel = kernels_.begin(); kernel != kernels_.end(); ++kernel) {
-    if (call.emplace(**kernel, inputs).strides_match()) {
+    if (call.emplace(**kernel, inputs, scalars).strides_match()) {
       std::rotate(kernels_.begin(), kernel, kernel + 1);
       return kernels_.front();
     }
@@ -239,7 +240,7 @@ std::shared_ptr<const Kernel> Launcher::Select(nb::handle self, const nb::tuple&
   std::shared_ptr<Kernel> kernel = Load({artifact.c_str(), artifact.size()});
   kernels_.insert(kernels_.begin(), kernel);
   if (kernels_.size() > kMostLayouts) kernels_.pop_back();
-  call.emplace(*kernel, inputs);
+  call.emplace(*kernel, inputs, scalars);
   return kernel;
 }
 

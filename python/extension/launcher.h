@@ -47,7 +47,8 @@ class Launcher {
   std::shared_ptr<Kernel> Load(std::string_view artifact) const;
   // Leaves `call` bound to the kernel that it returns.
   std::shared_ptr<const Kernel> Select(nb::handle self, const nb::tuple& tensors,
-                                       std::span<const DLTensor> inputs, std::optional<Call>& call);
+                                       std::span<const DLTensor> inputs,
+                                       std::span<const Number> scalars, std::optional<Call>& call);
   nb::tuple Adopt(const nb::tuple& results, nb::handle like) const;
   nb::tuple AllocateOutputs(const Call& call, const Library& library, DLDevice device,
                             Operands& outputs);

@@ -37,6 +37,7 @@ class Kernel(_kiln.Launcher):
         self.fallbacks = header["fallbacks"]
         self._job = job
         self._options = options
+        self._strides: dict[tuple[int, int], set[int]] = {}  # Those met, by input and axis.
 
     def __repr__(self) -> str:
         inputs, outputs = ", ".join(self.input_names), ", ".join(self.output_names)
@@ -44,8 +45,20 @@ class Kernel(_kiln.Launcher):
 
     def _compile_for(self, tensors: tuple[Any, ...]) -> bytes:
         """The launcher calls this when it meets a new layout."""
-        job = self._job._replace(examples=_kiln.describe(tensors))
-        return _agent.ask("compile", job, **self._options).payload
+        examples = _kiln.describe(tensors)
+        for earlier in (self._job.examples or [], examples):
+            self._note_strides(earlier)
+        for position, example in enumerate(examples):
+            axes = range(len(example["strides"]))
+            example["varying"] = [len(self._strides.get((position, x), ())) > 1 for x in axes]
+        return _agent.ask("compile", self._job._replace(examples=examples), **self._options).payload
+
+    def _note_strides(self, examples: Sequence["_kiln.Example"]) -> None:
+        """A stride is compiled in until it changes, and is then bound at launch."""
+        for position, example in enumerate(examples):
+            for axis, stride in enumerate(example["strides"]):
+                if stride > 1:
+                    self._strides.setdefault((position, axis), set()).add(stride)
 
 
 def compile(

@@ -1,5 +1,5 @@
 from collections.abc import Sequence
-from typing import Any, SupportsFloat, TypedDict
+from typing import Any, NotRequired, SupportsFloat, TypedDict
 
 ARTIFACT_ABI: int
 VERSION: str
@@ -9,6 +9,7 @@ class Example(TypedDict):
     shape: list[int]
     strides: list[int]
     gpu: int | None
+    varying: NotRequired[list[bool]]
 
 def describe(arrays: tuple[Any, ...], /) -> list[Example]: ...
 def copy_to_gpu(array: Any, gpu: int, /) -> Any: ...

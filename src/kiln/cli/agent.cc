@@ -26,7 +26,8 @@ std::vector<Example> ReadExamples(const json& list) {
   std::vector<Example> examples;
   for (const json& example : list) {
     examples.push_back({ParseDType(example.at("dtype").get<std::string>()).value(),
-                        example.at("shape"), example.at("strides")});
+                        example.at("shape"), example.at("strides"),
+                        example.value("varying", std::vector<bool>())});
   }
   return examples;
 }
@@ -41,7 +42,7 @@ Program ReadProgram(const json& graph, std::string_view source) {
   if (!is_region) return FitToExamples(ParseJson(source), examples, graph.at("bind"));
   std::vector<TensorType> types;
   types.reserve(examples.size());
-  for (const auto& [dtype, shape, strides] : examples) {
+  for (const auto& [dtype, shape, strides, varying] : examples) {
     types.push_back({dtype, Shape(shape.begin(), shape.end())});
   }
   return FitToExamples(ParseRegion(source, types), examples, /*bind=*/false);

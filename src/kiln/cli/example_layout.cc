@@ -11,6 +11,8 @@ namespace {
 
 // A row that holds up to this many views side by side, as after splitting a fused projection.
 constexpr int64_t kMostChunks = 4;
+// The widest access that needs alignment.
+constexpr int64_t kAlignedBytes = 16;
 
 void CheckExamples(const ProgramSignature& signature, std::span<const Example> examples) {
   if (examples.size() != signature.inputs.size()) {
@@ -28,8 +30,8 @@ void CheckExamples(const ProgramSignature& signature, std::span<const Example> e
 
 // Strides that equal the example's at its own extents. An axis that steps over a whole inner axis
 // is taken to do so at any extent, so a transposed or split tensor needs one kernel for all sizes.
-Shape GeneralStrides(const Shape& shape, const Example& example) {
-  const auto& [dtype, extents, strides] = example;
+Shape GeneralStrides(const Shape& shape, const Example& example, Program& program) {
+  const auto& [dtype, extents, strides, varying] = example;
   DLTensor view = DenseTensor(nullptr, dtype, extents);
   view.strides = const_cast<int64_t*>(strides.data());
   if (strides.empty() || IsRowMajor(view)) return {};
@@ -44,12 +46,15 @@ Shape GeneralStrides(const Shape& shape, const Example& example) {
   for (const size_t axis : axes) {
     general[axis] = strides[axis];
     if (strides[axis] <= 0) continue;
-    if (inner && strides[axis] % strides[*inner] == 0) {
-      const int64_t steps = strides[axis] / strides[*inner];
-      const int64_t chunks = steps / extents[*inner];
-      if (steps % extents[*inner] == 0 && chunks <= kMostChunks) {
-        general[axis] = general[*inner] * shape[*inner] * chunks;
-      }
+    const bool varies = axis < varying.size() && varying[axis];
+    const int64_t span = inner ? strides[*inner] * extents[*inner] : 0;
+    const int64_t chunks = span > 0 && strides[axis] % span == 0 ? strides[axis] / span : 0;
+    if (chunks > 0 && chunks <= (varies ? 1 : kMostChunks)) {
+      general[axis] = general[*inner] * shape[*inner] * chunks;
+    } else if (varies && strides[axis] > 1) {
+      // Aligned rows keep a kernel of their own, with wide accesses.
+      const int64_t aligned = kAlignedBytes / SizeOf(dtype);
+      general[axis] = AddStrideSymbol(program) * (strides[axis] % aligned == 0 ? aligned : 1);
     }
     inner = axis;
   }
@@ -66,7 +71,7 @@ Program FitToExamples(const Program& program, std::span<const Example> examples,
 
   std::vector<Shape> strides;
   for (const auto& input : SignatureOf(fitted).inputs) {
-    strides.push_back(GeneralStrides(input.type.shape, examples[strides.size()]));
+    strides.push_back(GeneralStrides(input.type.shape, examples[strides.size()], fitted));
   }
   if (std::ranges::all_of(strides, &Shape::empty)) return fitted;
   return WithStrides(std::move(fitted), strides);

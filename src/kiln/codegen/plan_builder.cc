@@ -7,6 +7,7 @@
 
 #include "kiln/base/error.h"
 #include "kiln/codegen/cuda/assertion.h"
+#include "kiln/graph/symbol_uses.h"
 
 namespace kiln {
 namespace {
@@ -24,10 +25,16 @@ uint32_t FindOrAppend(std::vector<T>& items, const T& item) {
 
 }  // namespace
 
-PlanBuilder::PlanBuilder(const Target& target, uint32_t symbol_count, const LaunchDemands& demands)
-    : target_(target) {
+PlanBuilder::PlanBuilder(const Target& target, uint32_t symbol_count) : target_(target) {
+  program_.plan.symbol_count = symbol_count;
+}
+
+void PlanBuilder::BindToScalar(SymbolId symbol, uint32_t slot) {
+  program_.plan.bindings.push_back({SymbolBinding::Kind::kScalar, symbol, slot});
+}
+
+void PlanBuilder::AddDemands(const LaunchDemands& demands) {
   Plan& plan = program_.plan;
-  plan.symbol_count = symbol_count;
   plan.scalar_count = demands.scalar_count;
   for (const auto& [non_negative, reason] : demands.bounds) {
     plan.requirements.push_back({SlotOf(non_negative), reason});
@@ -115,8 +122,15 @@ BufferId PlanBuilder::AddBuffer(Argument::Kind kind, size_t position, const Tens
 BufferId PlanBuilder::AddInput(const TensorType& type, const Shape& strides) {
   std::vector<TensorSpec>& inputs = program_.plan.inputs;
   inputs.push_back(SpecOf(type));
-  for (const Extent& stride : strides) inputs.back().strides.push_back(SlotOf(stride));
-  return AddBuffer(Argument::Kind::kInput, inputs.size() - 1, type);
+  const auto position = static_cast<uint32_t>(inputs.size() - 1);
+  for (uint32_t axis = 0; axis < strides.size(); ++axis) {
+    inputs.back().strides.push_back(SlotOf(strides[axis]));
+    const std::optional<SymbolId> symbol = StrideSymbol(type.shape[axis], strides[axis]);
+    if (!symbol || *symbol >= program_.plan.symbol_count) continue;
+    program_.plan.bindings.push_back(
+        {SymbolBinding::Kind::kStride, *symbol, position, axis, strides[axis].KnownFactor()});
+  }
+  return AddBuffer(Argument::Kind::kInput, position, type);
 }
 
 BufferId PlanBuilder::AddOutput(const TensorType& type) {

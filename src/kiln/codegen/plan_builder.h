@@ -37,7 +37,10 @@ class KernelBuilder;
 // Collects buffers, launch-time arithmetic and kernels, in the order in which they run.
 class PlanBuilder {
  public:
-  PlanBuilder(const Target& target, uint32_t symbol_count, const LaunchDemands& demands);
+  PlanBuilder(const Target& target, uint32_t symbol_count);
+
+  void BindToScalar(SymbolId symbol, uint32_t slot);
+  void AddDemands(const LaunchDemands& demands);
 
   const Target& target() const { return target_; }
 

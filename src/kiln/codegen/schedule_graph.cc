@@ -8,6 +8,7 @@
 #include "kiln/codegen/lower/graph_lowering.h"
 #include "kiln/codegen/schedule/aliases.h"
 #include "kiln/codegen/schedule/schedule_kernel.h"
+#include "kiln/graph/substitute.h"
 
 namespace kiln {
 namespace {
@@ -53,9 +54,35 @@ void AddInlinedNodes(const Graph& graph, std::vector<KernelSummary>& summaries) 
   }
 }
 
-ScheduledProgram ScheduleWith(const Graph& graph, const Target& target, int most_folds) {
+// The symbols that a launch binds. In a canonical graph the quotients follow them.
+size_t BoundSymbolCount(const Graph& graph) {
+  const auto is_quotient = [](const auto& entry) {
+    return std::holds_alternative<Quotient>(entry.second);
+  };
+  return graph.symbols.size() - std::ranges::count_if(graph.definitions, is_quotient);
+}
+
+// Hands the definitions to the plan, so that later passes see only symbols.
+Graph PlanDefinitions(const Graph& graph, PlanBuilder& plan) {
+  Shape planned;
+  for (SymbolId id = 0; id < graph.symbols.size(); ++id) planned.push_back(Extent::Symbol(id));
+  const auto lookup = [&](SymbolId id) { return planned[id]; };
+  for (const auto& [symbol, definition] : graph.definitions) {
+    if (const auto* quotient = std::get_if<Quotient>(&definition)) {
+      planned[symbol] = plan.FloorDiv(quotient->dividend.Substitute(lookup),
+                                      quotient->divisor.Substitute(lookup));
+    } else {
+      plan.BindToScalar(symbol, std::get<ScalarExtent>(definition).slot);
+    }
+  }
+  return SubstituteSymbols(graph, planned);
+}
+
+ScheduledProgram ScheduleWith(const Graph& canonical, const Target& target, int most_folds) {
   Terms terms;
-  PlanBuilder plan(target, graph.symbols.size(), graph.demands);
+  PlanBuilder plan(target, BoundSymbolCount(canonical));
+  const Graph graph = PlanDefinitions(canonical, plan);
+  plan.AddDemands(graph.demands);
   const std::vector<Section> stages = GraphLowering(graph, terms, plan).Run();
   const std::vector<FusedSection> kernels = Fuse(terms, plan, stages, most_folds);
   AllowAliases(terms, plan, kernels);

@@ -8,6 +8,7 @@
 #include "kiln/graph/analysis.h"
 #include "kiln/graph/node_checker.h"
 #include "kiln/graph/size_limits.h"
+#include "kiln/graph/symbol_uses.h"
 
 namespace kiln {
 namespace {
@@ -30,6 +31,19 @@ void DemandCounts(Graph& graph) {
     };
     if (live[value] && std::ranges::none_of(node.operands, has_shape)) {
       DemandCount(node.type.shape, graph.demands);
+    }
+  }
+}
+
+void DemandDefinitions(Graph& graph) {
+  LaunchDemands& demands = graph.demands;
+  for (const auto& [symbol, definition] : graph.definitions) {
+    if (const auto* quotient = std::get_if<Quotient>(&definition)) {
+      demands.bounds.push_back({quotient->dividend, "an extent divides a negative number"});
+      demands.bounds.push_back({quotient->divisor - 1, "an extent's divisor is not positive"});
+    } else {
+      const auto slot = static_cast<uint32_t>(std::get<ScalarExtent>(definition).slot);
+      demands.scalar_count = std::max(demands.scalar_count, slot + 1);
     }
   }
 }
@@ -68,7 +82,7 @@ ValueId GraphAssembler::AddNode(Op op, std::vector<ValueId> operands, const Attr
     operand_nodes.push_back(&Checked(operand).node);
     in_body |= op != Op::kScan && values_[operand].in_body;
   }
-  auto bounds = NodeChecker(node, spec, operand_nodes, symbols_.names()).Check();
+  auto bounds = NodeChecker(node, spec, operand_nodes, symbols_).Check();
   if (op == Op::kScan) CheckScanBody(node);
   if (op == Op::kView) node.type = ViewType(node);
 
@@ -117,7 +131,6 @@ std::optional<ValueId> GraphAssembler::Find(const std::string& name) const {
 }
 
 Graph GraphAssembler::Finish(const std::vector<ValueId>& outputs) && {
-  CheckSymbolsAreBound();
   if (outputs.empty()) Invalid("the graph has no outputs");
   for (const ValueId output : outputs) {
     if (Checked(output).in_body) {
@@ -125,7 +138,9 @@ Graph GraphAssembler::Finish(const std::vector<ValueId>& outputs) && {
     }
   }
 
-  Graph graph{.symbols = symbols_.names(), .demands = std::move(demands_)};
+  Graph graph{.symbols = symbols_.names(),
+              .demands = std::move(demands_),
+              .definitions = symbols_.definitions()};
   graph.nodes.reserve(node_count_);
   const size_t input_count = values_.size() - node_count_;
   std::vector<ValueId> ids;
@@ -144,6 +159,8 @@ Graph GraphAssembler::Finish(const std::vector<ValueId>& outputs) && {
     }
   }
   for (const ValueId output : outputs) graph.outputs.push_back(ids[output]);
+  CheckSymbolsAreBound(graph);
+  DemandDefinitions(graph);
   if (!graph.symbols.empty()) DemandCounts(graph);
   Normalize(graph.demands);
   return graph;
@@ -205,21 +222,6 @@ TensorType GraphAssembler::ViewType(const Node& view) const {
   return type;
 }
 
-void GraphAssembler::CheckSymbolsAreBound() const {
-  std::vector<bool> bare(symbols_.names().size());
-  for (const Value& value : values_) {
-    if (!value.strides) continue;
-    for (const Extent& extent : value.node.type.shape) {
-      if (const auto symbol = extent.AsSymbol()) bare[*symbol] = true;
-    }
-  }
-  for (size_t symbol = 0; symbol < bare.size(); ++symbol) {
-    if (bare[symbol]) continue;
-    Invalid("the symbol {} appears bare in no input's shape, so nothing binds it",
-            Quote(symbols_.names()[symbol]));
-  }
-}
-
 std::string GraphAssembler::Show(ValueId value) const {
   const std::string& name = At(value).name;
   return name.empty() ? Format("value {}", value) : Quote(name);
@@ -227,7 +229,7 @@ std::string GraphAssembler::Show(ValueId value) const {
 
 GraphAssembler Reassemble(const Graph& graph) {
   GraphAssembler assembler;
-  for (const std::string& symbol : graph.symbols) assembler.symbols().Declare(symbol);
+  assembler.symbols() = SymbolTable(graph.symbols, graph.definitions);
   for (const Input& input : graph.inputs) assembler.AddInput(input);
   for (const Node& node : graph.nodes) {
     const ValueId value = assembler.AddNode(node.op, node.operands, SpecOf(node));

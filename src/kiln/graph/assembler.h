@@ -53,7 +53,6 @@ class GraphAssembler {
   void CheckScanBody(const Node& scan);
   void CheckPlaceholder(ValueId placeholder, const Node& scan) const;
   TensorType ViewType(const Node& view) const;
-  void CheckSymbolsAreBound() const;
   std::string Show(ValueId value) const;
 
   SymbolTable symbols_;

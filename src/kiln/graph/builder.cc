@@ -13,6 +13,12 @@ GraphBuilder::~GraphBuilder() = default;
 
 Extent GraphBuilder::Symbol(const std::string& name) { return assembler_->symbols().Declare(name); }
 
+Extent GraphBuilder::ScalarExtent(int64_t slot) { return assembler_->symbols().Scalar(slot); }
+
+Extent GraphBuilder::Divide(const Extent& dividend, const Extent& divisor) {
+  return assembler_->symbols().Divide(dividend, divisor);
+}
+
 ops::Value GraphBuilder::Input(const std::string& name, DType dtype,
                                const std::vector<Dimension>& shape) {
   const auto add = [&] {

@@ -39,6 +39,9 @@ class GraphBuilder {
 
   // A symbol, for use in extents. Some input's shape must have it bare by the time of Build().
   Extent Symbol(const std::string& name);
+  // Extents that are not polynomials: a launch scalar, and a quotient that is rounded down.
+  Extent ScalarExtent(int64_t slot);
+  Extent Divide(const Extent& dividend, const Extent& divisor);
   ops::Value Input(const std::string& name, DType dtype, const std::vector<Dimension>& shape);
   ops::Value Const(const Number& value, DType dtype, Shape shape = {});
   ops::Value RuntimeScalar(int64_t slot, DType dtype);

@@ -29,6 +29,8 @@ class Encoder {
   void Put(const Extent::Term& term) { PutAll(term.coefficient, term.symbols); }
   void Put(const Extent& extent) { PutAll(extent.constant(), extent.terms()); }
   void Put(const std::pair<Extent, Extent>& pad) { PutAll(pad.first, pad.second); }
+  void Put(const ScalarExtent& scalar) { Put(scalar.slot); }
+  void Put(const Quotient& quotient) { PutAll(quotient.dividend, quotient.divisor); }
   void Put(const Input& input) { PutAll(input.type.dtype, input.type.shape, input.strides); }
   void Put(const LaunchDemands::Bound& bound) { Put(bound.non_negative); }
   void Put(const LaunchDemands::IntegerScalar& scalar) { PutAll(scalar.slot, scalar.dtype); }
@@ -39,7 +41,7 @@ class Encoder {
 
   template <typename... Ts>
   void Put(const std::variant<Ts...>& choice) {
-    std::visit([&](auto value) { PutAll(choice.index(), value); }, choice);
+    std::visit([&](const auto& value) { PutAll(choice.index(), value); }, choice);
   }
 
   template <typename T>
@@ -170,21 +172,11 @@ class Merger {
   std::vector<uint64_t> prints_;
 };
 
-// Numbers symbols by their first bare appearance among the inputs.
-std::vector<Extent> CanonicalSymbols(const Graph& graph) {
-  std::vector<Extent> renamed(graph.symbols.size());
-  SymbolId next = 0;
-  for (const Input& input : graph.inputs) {
-    for (const Extent& extent : input.type.shape) {
-      const std::optional<SymbolId> symbol = extent.AsSymbol();
-      if (symbol && renamed[*symbol] == 0) renamed[*symbol] = Extent::Symbol(next++);
-    }
-  }
-  return renamed;
-}
-
 Graph MergeLiveNodes(const Graph& graph) {
-  Graph merged{.symbols = graph.symbols, .inputs = graph.inputs, .demands = graph.demands};
+  Graph merged{.symbols = graph.symbols,
+               .inputs = graph.inputs,
+               .demands = graph.demands,
+               .definitions = graph.definitions};
   merged.nodes.reserve(graph.nodes.size());
   Merger merger(merged);
   const std::vector<bool> live = LiveValues(graph);
@@ -241,10 +233,8 @@ void NameByPosition(Graph& graph) {
 }  // namespace
 
 Graph Canonicalize(const Graph& graph) {
-  const std::vector<Extent> symbols = CanonicalSymbols(graph);
-  const bool in_order = std::ranges::is_sorted(symbols);
-  Graph canonical =
-      in_order ? MergeLiveNodes(graph) : MergeLiveNodes(SubstituteSymbols(graph, symbols));
+  Graph canonical = HasCanonicalSymbols(graph) ? MergeLiveNodes(graph)
+                                               : MergeLiveNodes(WithCanonicalSymbols(graph));
   for (Input& input : canonical.inputs) DropDenseStrides(input);
   SortNodes(canonical);
   NameByPosition(canonical);
@@ -257,6 +247,7 @@ std::string CanonicalBytes(const Graph& canonical) {
   const LaunchDemands& demands = canonical.demands;
   encoder.PutAll(canonical.inputs, canonical.nodes, canonical.outputs, demands.bounds,
                  demands.scalar_count, demands.integer_scalars);
+  for (const auto& [symbol, definition] : canonical.definitions) encoder.PutAll(symbol, definition);
   return std::move(encoder.bytes());
 }
 

@@ -1,8 +1,10 @@
 #pragma once
 
 #include <cstdint>
+#include <map>
 #include <optional>
 #include <string>
+#include <variant>
 #include <vector>
 
 #include "kiln/base/dtype.h"
@@ -95,6 +97,24 @@ struct LaunchDemands {
   std::vector<IntegerScalar> integer_scalars;  // Each must be whole and fit its dtype.
 };
 
+// A launch scalar as an extent.
+struct ScalarExtent {
+  int64_t slot = 0;
+  auto operator<=>(const ScalarExtent&) const = default;
+};
+
+// Rounded down. Its operands use only earlier symbols.
+struct Quotient {
+  Extent dividend;
+  Extent divisor;
+  auto operator<=>(const Quotient&) const = default;
+};
+
+// What is not a polynomial stands in extents as a symbol with a definition. No input binds it, and
+// like any symbol it is never negative.
+using Definition = std::variant<ScalarExtent, Quotient>;
+using Definitions = std::map<SymbolId, Definition>;
+
 // A valid tensor graph. Whatever makes one has checked it.
 struct Graph {
   std::vector<std::string> symbols;  // Names, by SymbolId.
@@ -102,6 +122,7 @@ struct Graph {
   std::vector<Node> nodes;
   std::vector<ValueId> outputs;  // A canonical graph may list a value twice.
   LaunchDemands demands;
+  Definitions definitions;
 
   bool IsInput(ValueId value) const { return value < inputs.size(); }
   const Node& NodeOf(ValueId value) const { return nodes[value - inputs.size()]; }

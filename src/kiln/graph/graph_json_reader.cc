@@ -118,7 +118,7 @@ class GraphReader {
   static void ReadInto(const Json& json, bool& flag) { flag = ReadFlag(json); }
   static void ReadInto(const Json& json, int64_t& integer) { integer = ReadInteger(json); }
   static void ReadInto(const Json& json, Number& number) { number = ReadNumber(json); }
-  void ReadInto(const Json& json, Extent& extent) const { extent = ReadExtent(json, symbol_); }
+  void ReadInto(const Json& json, Extent& extent) const { extent = ReadExtent(json, symbols_); }
 
   template <typename Enum>
     requires std::is_enum_v<Enum>
@@ -132,7 +132,7 @@ class GraphReader {
   }
 
   void ReadInto(const Json& json, std::pair<Extent, Extent>& pad) const {
-    const Shape pair = ReadShape(json, symbol_);
+    const Shape pair = ReadShape(json, symbols_);
     if (pair.size() != 2) Invalid("expected [before, after], not {} entries", pair.size());
     pad = {pair[0], pair[1]};
   }
@@ -165,9 +165,7 @@ class GraphReader {
 
   GraphAssembler assembler_;
   std::optional<Op> op_;  // Of the node being read.
-  const SymbolLookup symbol_ = [this](const std::string& name) {
-    return assembler_.symbols().Find(name);
-  };
+  const SymbolScope symbols_{assembler_.symbols()};
 };
 
 }  // namespace

@@ -50,12 +50,13 @@ Graph Spell(const Graph& graph) {
 
 class GraphWriter {
  public:
-  explicit GraphWriter(const Graph& graph) : graph_(graph) {}
+  explicit GraphWriter(const Graph& graph)
+      : graph_(graph), symbols_(SpellSymbols(graph.symbols, graph.definitions)) {}
 
   std::string Text() const {
     std::vector<std::string> inputs;
     inputs.reserve(graph_.inputs.size());
-    for (const Input& input : graph_.inputs) inputs.push_back(WriteInput(input, graph_.symbols));
+    for (const Input& input : graph_.inputs) inputs.push_back(WriteInput(input, symbols_));
     std::vector<std::string> nodes;
     nodes.reserve(graph_.nodes.size());
     for (const Node& node : graph_.nodes) nodes.push_back(WriteNode(node));
@@ -84,7 +85,7 @@ class GraphWriter {
   static std::string Write(bool flag) { return flag ? "true" : "false"; }
   static std::string Write(int64_t integer) { return std::to_string(integer); }
   static std::string Write(const Number& number) { return WriteNumber(number); }
-  std::string Write(const Extent& extent) const { return WriteExtent(extent, graph_.symbols); }
+  std::string Write(const Extent& extent) const { return WriteExtent(extent, symbols_); }
   std::string Write(const std::pair<Extent, Extent>& pad) const {
     return Write(Shape{pad.first, pad.second});
   }
@@ -107,6 +108,7 @@ class GraphWriter {
   }
 
   const Graph& graph_;
+  std::vector<std::string> symbols_;
 };
 
 }  // namespace

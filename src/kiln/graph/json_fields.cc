@@ -98,16 +98,25 @@ class DocumentBuilder {
 }
 
 // Recurses no deeper than kMaxJsonDepth allows.
-Extent ReadPolynomial(const Json& json, const SymbolLookup& symbol) {
-  if (json.is_string()) return symbol(ReadString(json));
+Extent ReadFormula(const Json& json, const SymbolScope& scope) {
+  if (json.is_string()) {
+    const std::string& name = ReadString(json);
+    return scope.declares ? scope.table.Declare(name) : scope.table.Find(name);
+  }
   if (json.is_number_integer()) return Extent(0) + ReadInteger(json);
   if (!json.is_object() || json.size() != 1) {
-    WrongType(json, R"(an integer, a symbol, {"add": [...]} or {"mul": [...]})");
+    WrongType(json, R"(an integer, a symbol, or an object with "add", "mul", "div" or "scalar")");
   }
-  CheckKeys(json, {"add", "mul"});
+  CheckKeys(json, {"add", "mul", "div", "scalar"});
+  if (json.contains("scalar")) return scope.table.Scalar(ReadInteger(json.front()));
+  Shape parts;
+  for (const Json& part : ReadList(json.front())) parts.push_back(ReadFormula(part, scope));
+  if (json.contains("div")) {
+    if (parts.size() != 2) Invalid("expected [dividend, divisor], not {} entries", parts.size());
+    return scope.table.Divide(parts[0], parts[1]);
+  }
   const bool adds = json.contains("add");
-  Shape parts = {adds ? 0 : 1};
-  for (const Json& part : ReadList(json.front())) parts.push_back(ReadPolynomial(part, symbol));
+  parts.insert(parts.begin(), adds ? 0 : 1);
   if (adds) return FoldInPairs(std::move(parts), std::plus());
   return FoldInPairs(std::move(parts), std::multiplies());
 }
@@ -194,17 +203,17 @@ Number ReadNumber(const Json& json) {
   WrongType(json, R"(a number, "inf", "-inf" or "nan")");
 }
 
-Extent ReadExtent(const Json& json, const SymbolLookup& symbol) {
-  Extent extent = ReadPolynomial(json, symbol);
+Extent ReadExtent(const Json& json, const SymbolScope& scope) {
+  Extent extent = ReadFormula(json, scope);
   if (json.is_object() && extent.AsConstant().value_or(0) < 0) {
     Invalid("an extent comes to {}", extent.constant());
   }
   return extent;
 }
 
-Shape ReadShape(const Json& json, const SymbolLookup& symbol) {
+Shape ReadShape(const Json& json, const SymbolScope& scope) {
   Shape shape;
-  for (const Json& extent : ReadList(json)) shape.push_back(ReadExtent(extent, symbol));
+  for (const Json& extent : ReadList(json)) shape.push_back(ReadExtent(extent, scope));
   return shape;
 }
 
@@ -218,7 +227,7 @@ Input ReadInput(const Json& json, SymbolTable& symbols) {
   CheckName(input.name);
   input.type.dtype =
       InContext([] { return "dtype"; }, [&] { return ParseWord<DType>(ReadString(dtype)); });
-  const SymbolLookup declare = [&](const std::string& symbol) { return symbols.Declare(symbol); };
+  const SymbolScope declare{symbols, /*declares=*/true};
   input.type.shape = InContext([] { return "shape"; }, [&] { return ReadShape(shape, declare); });
   return input;
 }
@@ -236,11 +245,26 @@ std::string WriteExtent(const Extent& extent, std::span<const std::string> symbo
   for (const Extent::Term& term : extent.terms()) {
     std::vector<std::string> factors;
     if (term.coefficient != 1) factors.push_back(std::to_string(term.coefficient));
-    for (const SymbolId symbol : term.symbols) factors.push_back('"' + symbols[symbol] + '"');
+    for (const SymbolId symbol : term.symbols) factors.push_back(symbols[symbol]);
     terms.push_back(WriteOperation("mul", factors));
   }
   if (extent.constant() != 0 || terms.empty()) terms.push_back(std::to_string(extent.constant()));
   return WriteOperation("add", terms);
+}
+
+std::vector<std::string> SpellSymbols(std::span<const std::string> names,
+                                      const Definitions& definitions) {
+  std::vector<std::string> spelled;
+  for (const std::string& name : names) spelled.push_back('"' + name + '"');
+  for (const auto& [symbol, definition] : definitions) {
+    if (const auto* quotient = std::get_if<Quotient>(&definition)) {
+      spelled[symbol] =
+          Format(R"({{"div": {}}})", WriteShape({quotient->dividend, quotient->divisor}, spelled));
+    } else {
+      spelled[symbol] = Format(R"({{"scalar": {}}})", std::get<ScalarExtent>(definition).slot);
+    }
+  }
+  return spelled;
 }
 
 std::string WriteShape(const Shape& shape, std::span<const std::string> symbols) {

@@ -1,7 +1,6 @@
 #pragma once
 
 #include <cstdint>
-#include <functional>
 #include <initializer_list>
 #include <nlohmann/json_fwd.hpp>
 #include <span>
@@ -32,14 +31,20 @@ bool ReadFlag(const Json& json);
 int64_t ReadInteger(const Json& json);
 Number ReadNumber(const Json& json);
 
-using SymbolLookup = std::function<Extent(const std::string& name)>;
+struct SymbolScope {
+  SymbolTable& table;
+  bool declares = false;  // Whether a new name is a new symbol, or a mistake.
+};
 // A bare integer may be negative: the caller knows whether that has a meaning.
-Extent ReadExtent(const Json& json, const SymbolLookup& symbol);
-Shape ReadShape(const Json& json, const SymbolLookup& symbol);
+Extent ReadExtent(const Json& json, const SymbolScope& scope);
+Shape ReadShape(const Json& json, const SymbolScope& scope);
 Input ReadInput(const Json& json, SymbolTable& symbols);
 
 // Names need no escaping, so writers give text. It is laid out to be read, an entry to a line.
 std::string WriteNumber(const Number& number);
+// The text of each symbol, which the functions below take as `symbols`.
+std::vector<std::string> SpellSymbols(std::span<const std::string> names,
+                                      const Definitions& definitions = {});
 std::string WriteExtent(const Extent& extent, std::span<const std::string> symbols);
 std::string WriteShape(const Shape& shape, std::span<const std::string> symbols);
 std::string WriteInput(const Input& input, std::span<const std::string> symbols);

@@ -7,6 +7,7 @@
 
 #include "kiln/graph/attribute_spec.h"
 #include "kiln/graph/graph.h"
+#include "kiln/graph/symbol_table.h"
 
 namespace kiln {
 
@@ -16,7 +17,7 @@ class NodeChecker {
  public:
   // `node` has its op and operands, and `operands` are the values that those name.
   NodeChecker(Node& node, const AttributeSpec& spec, std::span<const Node* const> operands,
-              std::span<const std::string> symbols)
+              const SymbolTable& symbols)
       : node_(node), spec_(spec), operands_(operands), symbols_(symbols) {}
 
   std::vector<LaunchDemands::Bound> Check() &&;
@@ -63,14 +64,16 @@ class NodeChecker {
 
   const Shape& ShapeOf(size_t operand) const { return operands_[operand]->type.shape; }
   DType DTypeOf(size_t operand) const { return operands_[operand]->type.dtype; }
-  std::string Show(const Extent& extent) const { return extent.ToString(symbols_); }
-  std::string Show(std::span<const Extent> shape) const { return ToString(shape, symbols_); }
+  std::string Show(const Extent& extent) const { return extent.ToString(symbols_.names()); }
+  std::string Show(std::span<const Extent> shape) const {
+    return ToString(shape, symbols_.names());
+  }
   std::string ShowOperand(size_t operand) const;
 
   Node& node_;
   const AttributeSpec& spec_;
   std::span<const Node* const> operands_;
-  std::span<const std::string> symbols_;
+  const SymbolTable& symbols_;
   std::vector<LaunchDemands::Bound> bounds_;
 };
 

@@ -20,6 +20,7 @@
 #include "kiln/graph/json_fields.h"
 #include "kiln/graph/size_limits.h"
 #include "kiln/graph/substitute.h"
+#include "kiln/graph/symbol_uses.h"
 #include "kiln/graph/wire/region.h"
 
 namespace kiln {
@@ -47,34 +48,41 @@ const std::vector<std::string>& SymbolsOf(const Program& program) {
   return std::visit([](const auto& form) -> const auto& { return form.symbols; }, program);
 }
 
-std::vector<int64_t> SolveSymbols(const Program& program,
-                                  std::span<const std::vector<int64_t>> shapes) {
-  const std::vector<Input>& inputs = InputsOf(program);
-  const std::vector<std::string>& symbols = SymbolsOf(program);
+// A graph with no more than the program's inputs and symbols.
+Graph InterfaceOf(const Program& program) {
+  Graph interface{.symbols = SymbolsOf(program), .inputs = InputsOf(program)};
+  if (const auto* graph = std::get_if<Graph>(&program)) interface.definitions = graph->definitions;
+  return interface;
+}
+
+std::vector<std::optional<int64_t>> SolveSymbols(const Graph& interface,
+                                                 std::span<const std::vector<int64_t>> shapes) {
+  const std::vector<Input>& inputs = interface.inputs;
   if (shapes.size() != inputs.size()) {
     Invalid("{} examples are given for {} inputs", shapes.size(), inputs.size());
   }
-  std::vector<int64_t> values(symbols.size(), -1);
+  std::vector<std::optional<int64_t>> values(interface.symbols.size());
   for (size_t i = 0; i < inputs.size(); ++i) {
     const Shape& declared = inputs[i].type.shape;
     for (size_t axis = 0; axis < std::min(declared.size(), shapes[i].size()); ++axis) {
       const std::optional<SymbolId> symbol = declared[axis].AsSymbol();
-      if (symbol && values[*symbol] < 0) values[*symbol] = shapes[i][axis];
+      if (!symbol || values[*symbol] || interface.definitions.contains(*symbol)) continue;
+      values[*symbol] = shapes[i][axis];
     }
   }
+  const Graph fixed = FixSymbols(interface, values);
   for (size_t i = 0; i < inputs.size(); ++i) {
     const Shape& declared = inputs[i].type.shape;
-    const Shape given(shapes[i].begin(), shapes[i].end());
-    Shape bound = declared;
-    for (Extent& extent : bound) {
-      extent = extent.Substitute(
-          [&](SymbolId id) { return values[id] < 0 ? Extent::Symbol(id) : values[id]; });
-    }
-    if (bound != given) {
-      Invalid("input {} has shape {}, but is declared {}{}", Quote(inputs[i].name), ToString(given),
-              ToString(declared, symbols),
-              bound == declared ? "" : ", here " + ToString(bound, symbols));
-    }
+    const Shape& bound = fixed.inputs[i].type.shape;
+    // Only a launch can check an extent that depends on a scalar.
+    const auto fits = [](const Extent& extent, int64_t size) {
+      return size >= 0 && extent.AsConstant().value_or(size) == size;
+    };
+    if (std::ranges::equal(bound, shapes[i], fits)) continue;
+    Invalid("input {} has shape {}, but is declared {}{}", Quote(inputs[i].name),
+            ToString(Shape(shapes[i].begin(), shapes[i].end())),
+            ToString(declared, interface.symbols),
+            bound == declared ? "" : ", here " + ToString(bound, fixed.symbols));
   }
   return values;
 }
@@ -149,11 +157,23 @@ Digest HashCanonical(const Program& canonical) {
 }
 
 Program BindSymbols(const Program& program, std::span<const std::vector<int64_t>> input_shapes) {
-  const std::vector<int64_t> values = SolveSymbols(program, input_shapes);
-  if (const auto* kernel = std::get_if<EventKernel>(&program)) return BindSymbols(*kernel, values);
-  Graph graph = SubstituteSymbols(std::get<Graph>(program), Shape(values.begin(), values.end()));
-  graph.symbols.clear();
-  return graph;
+  const Graph interface = InterfaceOf(program);
+  const std::vector<std::optional<int64_t>> values = SolveSymbols(interface, input_shapes);
+  if (const auto* graph = std::get_if<Graph>(&program)) return FixSymbols(*graph, values);
+  Graph fixed = FixSymbols(interface, values);
+  EventKernel kernel = std::get<EventKernel>(program);
+  kernel.symbols = std::move(fixed.symbols);
+  kernel.inputs = std::move(fixed.inputs);
+  Check(kernel);
+  return kernel;
+}
+
+Extent AddStrideSymbol(Program& program) {
+  auto& symbols = std::visit([](auto& form) -> auto& { return form.symbols; }, program);
+  std::string name = Format("stride{}", symbols.size());
+  while (std::ranges::count(symbols, name) != 0) name += '_';
+  symbols.push_back(std::move(name));
+  return Extent::Symbol(symbols.size() - 1);
 }
 
 Program WithStrides(Program program, std::span<const Shape> input_strides) {
@@ -174,6 +194,7 @@ Program WithStrides(Program program, std::span<const Shape> input_strides) {
     }
     DropDenseStrides(inputs[i]);
   }
+  CheckSymbolsAreBound(InterfaceOf(program));
   return program;
 }
 

@@ -45,12 +45,17 @@ std::string ToHex(const Digest& digest);
 Digest HashCanonical(const Program& canonical);
 inline Digest Hash(const Program& program) { return HashCanonical(Canonicalize(program)); }
 
-// Specialises a program to one shape for each input. The result has no symbols.
+// Specialises a program to one shape for each input. Only the symbols of launch scalars and
+// strides stay.
 Program BindSymbols(const Program& program, std::span<const std::vector<int64_t>> input_shapes);
 
 // Says how each input is laid out: one stride for each axis, in elements, as extents over the
 // program's own symbols (so set them before Canonicalize). An empty entry means row-major.
 Program WithStrides(Program program, std::span<const Shape> input_strides);
+
+// A new symbol for WithStrides, so that one kernel serves any positive stride. A launch binds it
+// from a stride that is a fixed multiple of it. The multiple tells the compiler of alignment.
+Extent AddStrideSymbol(Program& program);
 
 struct ProgramSignature {
   struct Tensor {

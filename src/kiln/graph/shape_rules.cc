@@ -204,7 +204,12 @@ Shape NodeChecker::ReshapeShape() {
     }
     *open = *quotient;
   }
-  if (ElementCount(NonNegative(shape)) != count) {
+  const Extent excess = ElementCount(NonNegative(shape)) - count;
+  if (symbols_.HasDefined(excess)) {
+    // Only a launch can tell whether a division is exact.
+    for (const Extent& side : {excess, -excess})
+      Demand(side, "a reshape changes the element count");
+  } else if (excess != 0) {
     Invalid("shape {} does not hold the {} elements of {}", Show(shape), Show(count),
             ShowOperand(0));
   }

@@ -1,11 +1,13 @@
 #pragma once
 
+#include <map>
+#include <span>
 #include <string>
 #include <string_view>
 #include <unordered_map>
 #include <vector>
 
-#include "kiln/base/extent.h"
+#include "kiln/graph/graph.h"
 
 namespace kiln {
 
@@ -23,17 +25,41 @@ Extent FoldInPairs(Shape parts, Combine combine) {
   return parts[0];
 }
 
-// Numbers a program's symbols in the order in which they are met.
+// Visits a symbol once for each time that it is a factor.
+void ForEachSymbol(const Extent& extent, const auto& visit) {
+  for (const Extent::Term& term : extent.terms()) {
+    for (const SymbolId symbol : term.symbols) visit(symbol);
+  }
+}
+
+// Numbers a program's symbols in the order in which they are met. Bad ones throw kInvalid.
 class SymbolTable {
  public:
+  SymbolTable() = default;
+  // Keeps the numbers. A defined symbol is named for its definition, whatever `names` says.
+  SymbolTable(std::span<const std::string> names, const Definitions& definitions);
+
   Extent Declare(const std::string& name);
   // Throws kInvalid if no input has declared the symbol.
   Extent Find(const std::string& name) const;
+  Extent Scalar(int64_t slot);
+  // Rounds down. The result is in a normal form: (2n + 6) // 4 and (n + 1) // 2 + 1 are one extent.
+  Extent Divide(const Extent& dividend, const Extent& divisor);
+
   const std::vector<std::string>& names() const { return names_; }
+  const Definitions& definitions() const { return definitions_; }
+  // Whether the extent has a launch scalar or a quotient.
+  bool HasDefined(const Extent& extent) const;
 
  private:
+  Extent Intern(const Definition& definition);
+  SymbolId Append(const Definition& definition);
+
   std::vector<std::string> names_;
+  std::vector<size_t> sizes_;  // How many symbols spell each.
   std::unordered_map<std::string, SymbolId> ids_;
+  Definitions definitions_;
+  std::map<Definition, SymbolId> defined_;
 };
 
 }  // namespace kiln

@@ -5,6 +5,7 @@
 #include "kiln/base/error.h"
 #include "kiln/graph/assembler.h"
 #include "kiln/graph/context.h"
+#include "kiln/graph/substitute.h"
 #include "kiln/graph/wire/fuel.h"
 #include "kiln/proto/tensor_proto.h"
 
@@ -98,6 +99,36 @@ ValueId ReadNode(const v1::Node& node, const std::vector<ValueId>& values,
   return value;
 }
 
+Definitions ReadDefinitions(const v1::Graph& message) {
+  Definitions definitions;
+  for (const v1::Definition& entry : message.definitions()) {
+    const SymbolId symbol = entry.symbol();
+    if (std::cmp_greater_equal(symbol, message.symbols_size()) || definitions.contains(symbol) ||
+        entry.value_case() == v1::Definition::VALUE_NOT_SET) {
+      Invalid("symbol {} is not listed, or has not exactly one definition", symbol);
+    }
+    definitions[symbol] = ScalarExtent{entry.scalar()};
+    if (entry.has_quotient()) {
+      definitions[symbol] = Quotient{FromProto(entry.quotient().dividend(), symbol),
+                                     FromProto(entry.quotient().divisor(), symbol)};
+    }
+  }
+  return definitions;
+}
+
+void WriteDefinitions(const Definitions& definitions, v1::Graph& message) {
+  for (const auto& [symbol, definition] : definitions) {
+    v1::Definition* entry = message.add_definitions();
+    entry->set_symbol(symbol);
+    if (const auto* quotient = std::get_if<Quotient>(&definition)) {
+      ToProto(quotient->dividend, entry->mutable_quotient()->mutable_dividend());
+      ToProto(quotient->divisor, entry->mutable_quotient()->mutable_divisor());
+    } else {
+      entry->set_scalar(std::get<ScalarExtent>(definition).slot);
+    }
+  }
+}
+
 LaunchDemands ReadDemands(const v1::LaunchDemands& message, size_t symbol_count) {
   LaunchDemands demands{.scalar_count = message.scalar_count()};
   for (Extent& bound : FromProto(message.non_negative(), symbol_count)) {
@@ -185,7 +216,7 @@ void WriteDemands(const LaunchDemands& demands, v1::LaunchDemands& to) {
 
 Graph FromProto(const v1::Graph& message) {
   GraphAssembler assembler;
-  assembler.symbols() = SymbolsFromProto(message.symbols());
+  assembler.symbols() = SymbolsFromProto(message.symbols(), ReadDefinitions(message));
   const size_t symbol_count = message.symbols_size();
   // The message's numbers are not the assembler's, since a wire node may take several nodes.
   std::vector<ValueId> values;
@@ -200,7 +231,10 @@ Graph FromProto(const v1::Graph& message) {
   const auto outputs =
       InContext([] { return "outputs"; }, [&] { return Lookup(message.outputs(), values); });
   assembler.AddDemands(ReadDemands(message.demands(), symbol_count));
-  return std::move(assembler).Finish(outputs);
+  Graph graph = std::move(assembler).Finish(outputs);
+  // A client need not send quotients in their normal form.
+  if (graph.definitions.empty()) return graph;
+  return FixSymbols(std::move(graph));
 }
 
 void ToProto(const Graph& graph, v1::Graph* message) {
@@ -215,6 +249,7 @@ void ToProto(const Graph& graph, v1::Graph* message) {
   }
   message->mutable_outputs()->Assign(graph.outputs.begin(), graph.outputs.end());
   WriteDemands(graph.demands, *message->mutable_demands());
+  WriteDefinitions(graph.definitions, *message);
 }
 
 }  // namespace kiln

@@ -64,15 +64,13 @@ void ToProto(const Input& input, v1::Input* message) {
   ToProto(input.strides, message->mutable_strides());
 }
 
-SymbolTable SymbolsFromProto(const google::protobuf::RepeatedPtrField<std::string>& names) {
-  SymbolTable symbols;
-  for (const std::string& given : names) {
-    const size_t position = symbols.names().size();
-    const std::string name = given.empty() ? Format("s{}", position) : given;
-    if (symbols.Declare(name).AsSymbol() != position)
-      Invalid("the symbol {} is listed twice", Quote(name));
+SymbolTable SymbolsFromProto(const google::protobuf::RepeatedPtrField<std::string>& names,
+                             const Definitions& definitions) {
+  std::vector<std::string> filled;
+  for (const std::string& name : names) {
+    filled.push_back(name.empty() ? Format("s{}", filled.size()) : name);
   }
-  return symbols;
+  return {filled, definitions};
 }
 
 }  // namespace kiln

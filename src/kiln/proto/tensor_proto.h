@@ -25,6 +25,7 @@ Input FromProto(const v1::Input& message, size_t symbol_count);
 void ToProto(const Input& input, v1::Input* message);
 
 // An empty name becomes s0, s1 and so on.
-SymbolTable SymbolsFromProto(const google::protobuf::RepeatedPtrField<std::string>& names);
+SymbolTable SymbolsFromProto(const google::protobuf::RepeatedPtrField<std::string>& names,
+                             const Definitions& definitions = {});
 
 }  // namespace kiln

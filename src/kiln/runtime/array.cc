@@ -48,7 +48,7 @@ std::vector<Array> RunOnArrays(const Kernel& kernel, std::span<const Array> inpu
   for (const Array& input : inputs) placed.push_back(input.To(device));
   const std::vector<DLTensor> input_views = views_of(placed);
 
-  Call call(kernel, input_views);
+  Call call(kernel, input_views, scalars);
   std::vector<Array> outputs;
   for (const TensorSpec& spec : kernel.plan().outputs) {
     outputs.emplace_back(spec.dtype, call.output_shape(outputs.size()), device);

@@ -33,6 +33,9 @@ class Writer {
     }
   }
 
+  static flat::SymbolBinding Write(const SymbolBinding& b) {
+    return {b.unit, b.symbol, b.index, b.axis, Byte(b.kind)};
+  }
   static flat::Formula Write(const Formula& f) { return {f.a, f.b, Byte(f.op)}; }
   static flat::ScalarSpec Write(const ScalarSpec& s) { return {s.slot, Byte(s.dtype)}; }
   static flat::Argument Write(const Argument& a) { return {a.index, Byte(a.kind)}; }
@@ -54,9 +57,10 @@ class Writer {
                             s.body_steps, s.work, s.thread_scratch, Write(s.tensor_maps));
   }
   Offset<flat::Plan> Write(const Plan& p) {
-    return flat::CreatePlan(builder_, p.symbol_count, Write(p.formulas), Write(p.requirements),
-                            Write(p.inputs), Write(p.outputs), p.scalar_count, Write(p.scalars),
-                            p.scratch_bytes, Write(p.steps), Write(p.faults), Write(p.aliases));
+    return flat::CreatePlan(builder_, p.symbol_count, Write(p.bindings), Write(p.formulas),
+                            Write(p.requirements), Write(p.inputs), Write(p.outputs),
+                            p.scalar_count, Write(p.scalars), p.scratch_bytes, Write(p.steps),
+                            Write(p.faults), Write(p.aliases));
   }
   Offset<flat::Import> Write(const HostImage::Import& i) {
     return flat::CreateImport(builder_, Write(i.name), i.offset);
@@ -91,6 +95,9 @@ struct Reader {
     return result;
   }
 
+  static SymbolBinding Read(const flat::SymbolBinding* b) {
+    return {SymbolBinding::Kind{b->kind()}, b->symbol(), b->index(), b->axis(), b->unit()};
+  }
   static Formula Read(const flat::Formula* f) { return {Formula::Op{f->op()}, f->a(), f->b()}; }
   static ScalarSpec Read(const flat::ScalarSpec* s) { return {s->slot(), DType{s->dtype()}}; }
   static Argument Read(const flat::Argument* a) { return {Argument::Kind{a->kind()}, a->index()}; }
@@ -109,6 +116,7 @@ struct Reader {
   }
   static Plan Read(const flat::Plan* p) {
     return {.symbol_count = p->symbol_count(),
+            .bindings = Read(p->bindings()),
             .formulas = Read(p->formulas()),
             .requirements = Read(p->requirements()),
             .inputs = Read(p->inputs()),

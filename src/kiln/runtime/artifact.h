@@ -9,7 +9,7 @@
 namespace kiln {
 
 // Changes whenever a runtime could misread another version's artifact.
-inline constexpr uint32_t kArtifactAbi = 1;
+inline constexpr uint32_t kArtifactAbi = 2;
 
 inline constexpr size_t kScratchAlignment = 256;
 

@@ -69,12 +69,20 @@ class PlanChecker {
   }
 
   void CheckSymbolsAreBound() const {
-    Expect(plan_.symbol_count <= plan_.inputs.size() * KILN_MAX_RANK, "the number of symbols");
+    Expect(plan_.symbol_count <= (plan_.inputs.size() * KILN_MAX_RANK) + plan_.bindings.size(),
+           "the number of symbols");
     std::vector<bool> bound(plan_.symbol_count);
     for (const TensorSpec& input : plan_.inputs) {
       for (const Slot slot : input.shape) {
         if (slot < bound.size()) bound[slot] = true;
       }
+    }
+    for (const auto& [kind, symbol, index, axis, unit] : plan_.bindings) {
+      const bool is_scalar = kind == SymbolBinding::Kind::kScalar && index < plan_.scalar_count;
+      const bool is_stride = kind == SymbolBinding::Kind::kStride && index < plan_.inputs.size() &&
+                             axis < plan_.inputs[index].shape.size() && unit > 0;
+      Expect(symbol < bound.size() && (is_scalar || is_stride), "a symbol's binding");
+      bound[symbol] = true;
     }
     Expect(std::ranges::count(bound, false) == 0, "the number of symbols");
   }

@@ -128,18 +128,28 @@ KilnStatus kiln_input_type(const KilnKernel* kernel, size_t input, KilnTensorTyp
 
 KilnStatus kiln_output_types(const KilnKernel* kernel, const DLTensor* inputs, size_t input_count,
                              KilnTensorType* types) {
-  return Guard([&] {
-    const kiln::Call call(Required(kernel, "kernel"), ListOf(inputs, input_count, "inputs"));
-    const auto results = ListOf(types, kernel->plan().outputs.size(), "types");
-    for (size_t i = 0; i < results.size(); ++i) results[i] = call.output_type(i);
-  });
+  if (types == nullptr) return Guard([&] { Required(types, "types"); });
+  return kiln_launch_sizes(kernel, inputs, input_count, nullptr, types, nullptr);
 }
 
 KilnStatus kiln_scratch_size(const KilnKernel* kernel, const DLTensor* inputs, size_t input_count,
                              size_t* bytes) {
+  if (bytes == nullptr) return Guard([&] { Required(bytes, "bytes"); });
+  return kiln_launch_sizes(kernel, inputs, input_count, nullptr, nullptr, bytes);
+}
+
+KilnStatus kiln_launch_sizes(const KilnKernel* kernel, const DLTensor* inputs, size_t input_count,
+                             const KilnLaunchOptions* options, KilnTensorType* types,
+                             size_t* scratch_bytes) {
   return Guard([&] {
-    const kiln::Call call(Required(kernel, "kernel"), ListOf(inputs, input_count, "inputs"));
-    Required(bytes, "bytes") = call.scratch_bytes();
+    std::vector<kiln::Number> numbers;
+    if (options != nullptr) kiln::Convert(*options, numbers);
+    const kiln::Call call(Required(kernel, "kernel"), ListOf(inputs, input_count, "inputs"),
+                          numbers);
+    for (size_t i = 0; types != nullptr && i < kernel->plan().outputs.size(); ++i) {
+      types[i] = call.output_type(i);
+    }
+    if (scratch_bytes != nullptr) *scratch_bytes = call.scratch_bytes();
   });
 }
 

@@ -80,11 +80,35 @@ void CheckShape(const Operand& operand, const Plan& plan, std::span<const int64_
   }
 }
 
-// A symbol takes the first extent that it stands for. Returns whether any has a new value.
-bool BindSymbols(const Plan& plan, std::span<const DLTensor> inputs, Workspace& workspace) {
+int64_t ScalarAsExtent(const Plan& plan, std::span<const Number> scalars, uint32_t slot) {
+  CheckCount("scalar", scalars.size(), plan.scalar_count);
+  const std::optional<uint64_t> bits = ToIntegerBits(scalars[slot], kU64);
+  if (!bits || *bits >> 48 != 0) {
+    Invalid("scalar {} is {}, but as an extent it must be a whole number from 0 to 2^48 - 1", slot,
+            ToString(scalars[slot]));
+  }
+  return static_cast<int64_t>(*bits);
+}
+
+// Gives -1 if the stride does not matter. One that no symbol fits is left for Place() to find.
+int64_t StrideInUnits(const DLTensor& tensor, uint32_t axis, int64_t unit) {
+  const std::span<const int64_t> shape = ShapeOf(tensor);
+  if (shape[axis] == 1 || std::ranges::count(shape, 0) != 0) return -1;
+  const int64_t stride = tensor.strides != nullptr ? tensor.strides[axis]
+                                                   : *CheckedElementCount(shape.subspan(axis + 1));
+  return std::max<int64_t>(stride / unit, 1);
+}
+
+// Returns whether any symbol has a new value.
+bool BindSymbols(const Plan& plan, std::span<const DLTensor> inputs,
+                 std::span<const Number> scalars, Workspace& workspace) {
   if (plan.symbol_count == 0) return false;
   std::vector<int64_t>& symbols = workspace.symbols;
   symbols.assign(plan.symbol_count, -1);
+  for (const auto& [kind, symbol, index, axis, unit] : plan.bindings) {
+    if (kind == SymbolBinding::Kind::kScalar)
+      symbols[symbol] = ScalarAsExtent(plan, scalars, index);
+  }
   for (size_t i = 0; i < inputs.size(); ++i) {
     const std::span<const Slot> slots = plan.inputs[i].shape;
     for (size_t axis = 0; axis < slots.size(); ++axis) {
@@ -92,6 +116,10 @@ bool BindSymbols(const Plan& plan, std::span<const DLTensor> inputs, Workspace& 
       if (slot < symbols.size() && symbols[slot] < 0) symbols[slot] = inputs[i].shape[axis];
     }
   }
+  for (const auto& [kind, symbol, index, axis, unit] : plan.bindings) {
+    if (symbols[symbol] < 0) symbols[symbol] = StrideInUnits(inputs[index], axis, unit);
+  }
+  std::ranges::replace(symbols, -1, 1);
   if (std::equal(symbols.begin(), symbols.end(), workspace.table.begin())) return false;
   std::ranges::copy(symbols, workspace.table.begin());
   return true;
@@ -268,7 +296,7 @@ void Call::Recycle::operator()(Workspace* workspace) const {
   idle.reset(workspace);
 }
 
-Call::Call(const Kernel& kernel, std::span<const DLTensor> inputs)
+Call::Call(const Kernel& kernel, std::span<const DLTensor> inputs, std::span<const Number> scalars)
     : kernel_(kernel), inputs_(inputs), workspace_(TakeWorkspace()), misfit_(inputs.size()) {
   const Plan& plan = kernel.plan();
   Workspace& workspace = *workspace_;
@@ -285,7 +313,7 @@ Call::Call(const Kernel& kernel, std::span<const DLTensor> inputs)
   // The table counts as known only once every check has passed.
   const bool same_kernel = std::exchange(workspace.kernel_id, 0) == kernel.id_;
   workspace.table.resize(plan.symbol_count + plan.formulas.size());
-  const bool fresh = BindSymbols(plan, inputs, workspace) || !same_kernel;
+  const bool fresh = BindSymbols(plan, inputs, scalars, workspace) || !same_kernel;
   if (fresh && !EvaluateFormulas(plan, workspace.table)) {
     Invalid("the inputs' shapes make an extent overflow 64 bits");
   }

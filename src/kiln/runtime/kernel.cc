@@ -33,7 +33,7 @@ Kernel::~Kernel() = default;
 
 void Kernel::Launch(std::span<const DLTensor> inputs, std::span<const DLTensor> outputs,
                     const LaunchOptions& options) const {
-  Call(*this, inputs).Run(outputs, options);
+  Call(*this, inputs, options.scalars).Run(outputs, options);
 }
 
 void Kernel::Check() const {

@@ -106,8 +106,10 @@ class Kernel {
 // arguments and stays on one thread.
 class Call {
  public:
-  // Checks the inputs' dtypes and shapes, and binds the symbols. It reads no data.
-  Call(const Kernel& kernel, std::span<const DLTensor> inputs);
+  // Checks the inputs' dtypes and shapes, and binds the symbols. It reads no data. A graph with
+  // scalars in its extents needs `scalars` here, and the same ones in Run().
+  Call(const Kernel& kernel, std::span<const DLTensor> inputs,
+       std::span<const Number> scalars = {});
   Call(const Call&) = delete;
   Call& operator=(const Call&) = delete;
 

@@ -100,6 +100,12 @@ KILN_API KilnStatus kiln_output_types(const KilnKernel* kernel, const DLTensor* 
 KILN_API KilnStatus kiln_scratch_size(const KilnKernel* kernel, const DLTensor* inputs,
                                       size_t input_count, size_t* bytes);
 
+/* Both of those at once, for the scalars of `options`, which a graph with scalars in its extents
+ * needs. Any of the last three arguments may be null. */
+KILN_API KilnStatus kiln_launch_sizes(const KilnKernel* kernel, const DLTensor* inputs,
+                                      size_t input_count, const KilnLaunchOptions* options,
+                                      KilnTensorType* types, size_t* scratch_bytes);
+
 /* Outputs are row-major and may overlap inputs. `options` may be null. On a GPU this only
  * enqueues, and a fault is reported by the next launch or by kiln_check. */
 KILN_API KilnStatus kiln_launch(const KilnKernel* kernel, const DLTensor* inputs,

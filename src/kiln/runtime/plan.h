@@ -9,8 +9,8 @@
 
 namespace kiln {
 
-// A launch works out a table of 64-bit integers: first the symbols, bound from the inputs' shapes,
-// then one entry for each formula. A Slot is a position in that table.
+// A launch works out a table of 64-bit integers: first the symbols, then one entry for each
+// formula. A Slot is a position in that table.
 using Slot = uint32_t;
 
 struct Formula {
@@ -32,9 +32,22 @@ struct Formula {
   auto operator<=>(const Formula&) const = default;
 };
 
+// A symbol takes the first extent of an input that it stands for, or else the value named here.
+struct SymbolBinding {
+  enum class Kind : uint8_t {
+    kScalar,  // Launch scalar `index`.
+    kStride,  // The stride of input `index` along `axis`, in units of `unit` elements.
+  };
+  Kind kind = Kind::kScalar;
+  Slot symbol = 0;
+  uint32_t index = 0;
+  uint32_t axis = 0;
+  int64_t unit = 1;
+};
+
 struct TensorSpec {
   DType dtype = kF32;
-  std::vector<Slot> shape;    // Every symbol's own slot appears in some input's shape.
+  std::vector<Slot> shape;
   std::vector<Slot> strides;  // In elements. Empty means row-major, as all outputs are.
   uint32_t alignment = 1;     // In bytes. The runtime stages a tensor that has less.
 };
@@ -104,6 +117,7 @@ struct Step {
 // Everything about a compiled graph except its code. It holds positions and never names.
 struct Plan {
   uint32_t symbol_count = 0;
+  std::vector<SymbolBinding> bindings;
   std::vector<Formula> formulas;
   std::vector<Requirement> requirements;
   std::vector<TensorSpec> inputs;

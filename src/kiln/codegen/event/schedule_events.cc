@@ -5,7 +5,8 @@
 namespace kiln {
 
 ScheduledProgram Schedule(const EventKernel& kernel, const Target& target) {
-  PlanBuilder plan(target, kernel.symbols.size(), kernel.demands);
+  PlanBuilder plan(target, kernel.symbols.size());
+  plan.AddDemands(kernel.demands);
   const event::EventProgram program(kernel);
   const event::PlanParts parts{plan, program, event::DeclareColumns(plan, kernel),
                                event::Invariants(plan, program)};

@@ -134,7 +134,8 @@ void AppendExtent(const Extent& extent, Words& words) {
   words.push_back(extent.terms().size());
   for (const Extent::Term& term : extent.terms()) {
     words.push_back(term.coefficient);
-    words.push_back(term.symbols.size());  // A kernel has one symbol at most.
+    words.push_back(term.symbols.size());
+    words.insert(words.end(), term.symbols.begin(), term.symbols.end());
   }
 }
 
@@ -153,7 +154,8 @@ EventKernel Canonicalize(const EventKernel& kernel) {
     last_parameter = distinct.Add({.op = InstructionOp::kParameter, .index = count - 1});
   }
 
-  EventKernel canonical{kernel.precision, kernel.symbols, kernel.inputs, {}, kernel.outputs};
+  const Graph columns = WithCanonicalSymbols({.symbols = kernel.symbols, .inputs = kernel.inputs});
+  EventKernel canonical{kernel.precision, columns.symbols, columns.inputs, {}, kernel.outputs};
   DepthFirstCopy order(distinct.instructions());
   for (size_t i = 0; i < canonical.outputs.size(); ++i) {
     canonical.outputs[i].name = Format("out{}", i);
@@ -165,7 +167,10 @@ EventKernel Canonicalize(const EventKernel& kernel) {
     canonical.inputs[i].name = Format("in{}", i);
     DropDenseStrides(canonical.inputs[i]);
   }
-  std::ranges::fill(canonical.symbols, "events");
+  for (SymbolId symbol = 0; symbol < canonical.symbols.size(); ++symbol) {
+    const bool counts_events = canonical.EventCount().AsSymbol() == symbol;
+    canonical.symbols[symbol] = counts_events ? "events" : Format("s{}", symbol);
+  }
   Check(canonical);
   return canonical;
 }

@@ -203,7 +203,9 @@ EventKernel ReadEventKernel(const Json& document) {
 }
 
 std::string ToJson(const EventKernel& kernel) {
-  const auto write_input = [&](const Input& input) { return WriteInput(input, kernel.symbols); };
+  const auto write_input = [&](const Input& input) {
+    return WriteInput(input, SpellSymbols(kernel.symbols));
+  };
   return Format(R"({{
   "precision": "{}",
   "inputs": {},

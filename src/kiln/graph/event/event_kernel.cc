@@ -8,6 +8,7 @@
 #include "kiln/graph/node_checker.h"
 #include "kiln/graph/size_limits.h"
 #include "kiln/graph/symbol_table.h"
+#include "kiln/graph/symbol_uses.h"
 
 namespace kiln {
 namespace {
@@ -65,10 +66,8 @@ void CheckInputs(const EventKernel& kernel) {
                 CheckInput(kernel, input);
               });
   }
-  if (kernel.symbols.size() != (kernel.EventCount().IsConstant() ? 0 : 1)) {
-    Invalid("the only symbol that an event kernel may have is its number of events");
-  }
   for (const std::string& symbol : kernel.symbols) CheckName(symbol, "symbol");
+  CheckSymbolsAreBound({.symbols = kernel.symbols, .inputs = kernel.inputs});
 }
 
 void CheckWeights(const EventKernel& kernel, const EventOutput& output) {
@@ -163,18 +162,6 @@ void Check(EventKernel& kernel) {
                 CheckOutput(kernel, output, ancestry);
               });
   }
-}
-
-EventKernel BindSymbols(const EventKernel& kernel, std::span<const int64_t> values) {
-  EventKernel bound = kernel;
-  bound.symbols.clear();
-  const auto value_of = [&](SymbolId symbol) { return Extent(values[symbol]); };
-  for (Input& input : bound.inputs) {
-    for (Extent& extent : input.type.shape) extent = extent.Substitute(value_of);
-    for (Extent& stride : input.strides) stride = stride.Substitute(value_of);
-  }
-  Check(bound);
-  return bound;
 }
 
 }  // namespace kiln

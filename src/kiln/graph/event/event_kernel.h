@@ -47,7 +47,7 @@ struct EventOutput {
 // one fills in the fields down to `outputs`, and then calls Check().
 struct EventKernel {
   DType precision = kF64;
-  std::vector<std::string> symbols;  // The name of the number of events, unless that is fixed.
+  std::vector<std::string> symbols;  // The number of events unless it is fixed, and free strides.
   std::vector<Input> inputs;
   std::vector<KernelInstruction> instructions;
   std::vector<EventOutput> outputs;
@@ -76,8 +76,5 @@ std::string ToJson(const EventKernel& kernel);
 EventKernel Canonicalize(const EventKernel& kernel);
 // The bytes to hash for a canonical kernel. They hold no name.
 std::string CanonicalBytes(const EventKernel& canonical);
-
-// Fixes the number of events. `values` is indexed by SymbolId.
-EventKernel BindSymbols(const EventKernel& kernel, std::span<const int64_t> values);
 
 }  // namespace kiln

@@ -100,7 +100,9 @@ Graph Rename(Graph canonical, const Graph& original, const Interface& interface)
     const Shape& shape = original.inputs[i].type.shape;
     for (size_t axis = 0; axis < shape.size(); ++axis) {
       const std::optional<SymbolId> symbol = canonical.inputs[i].type.shape[axis].AsSymbol();
-      if (symbol) canonical.symbols[*symbol] = original.symbols[*shape[axis].AsSymbol()];
+      if (symbol && !canonical.definitions.contains(*symbol)) {
+        canonical.symbols[*symbol] = original.symbols[*shape[axis].AsSymbol()];
+      }
     }
   }
   for (Node& node : canonical.nodes) node.name.clear();
