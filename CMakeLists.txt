@@ -10,7 +10,7 @@ include(cmake/Settings.cmake)
 include(cmake/Library.cmake)
 
 # Each folder may use only those before it.
-set(folders base runtime graph proto)
+set(folders base agent runtime graph proto)
 if(KILN_BUILD_FUZZERS)
   add_compile_options(-fsanitize=fuzzer-no-link,address,undefined -fno-sanitize-recover=all)
   add_link_options(-fsanitize=address,undefined)

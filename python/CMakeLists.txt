@@ -6,7 +6,7 @@ find_package(nanobind CONFIG REQUIRED)
 
 file(GLOB sources CONFIGURE_DEPENDS extension/*.cc)
 nanobind_add_module(_kiln STABLE_ABI NB_STATIC NB_SUPPRESS_WARNINGS NOMINSIZE NB_DOMAIN kiln ${sources})
-target_link_libraries(_kiln PRIVATE kiln::runtime)
+target_link_libraries(_kiln PRIVATE kiln::agent kiln::runtime)
 target_compile_definitions(_kiln PRIVATE KILN_VERSION="${PROJECT_VERSION}")
 target_include_directories(_kiln SYSTEM PRIVATE ${Python_NumPy_INCLUDE_DIRS})
 # It shares no C++ symbol with the process, whose libstdc++ may be older than ours.

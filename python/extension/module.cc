@@ -1,15 +1,11 @@
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
-#include <sched.h>
-#include <unistd.h>
 
-#include <filesystem>
-
+#include "agent.h"
 #include "bernoulli.h"
 #include "gpu_array.h"
 #include "kiln/base/error.h"
-#include "kiln/base/process.h"
 #include "kiln/runtime/artifact.h"
 #include "launcher.h"
 
@@ -124,61 +120,6 @@ void DrawIntoArray(nb::handle generator, double p, nb::handle mask) {
   DrawBernoulli(generator, p, {bytes, ByteCount(kU8, ShapeOf(view))});
 }
 
-// All of the environment that a child `kiln` reads its options from.
-nb::bytes Settings() {
-  std::error_code ignored;
-  std::string settings = std::filesystem::current_path(ignored);  // Their paths may be relative.
-  for (char** entry = environ; *entry != nullptr; ++entry) {
-    const std::string_view text = *entry;
-    if (text.starts_with("KILN_") || text.starts_with("XDG_CACHE_HOME="))
-      settings.append(text) += '\0';
-  }
-  return nb::bytes(settings.data(), settings.size());
-}
-
-bool Send(ChildProcess& child, const std::vector<nb::bytes>& parts) {
-  std::vector<std::string_view> views;
-  views.reserve(parts.size());
-  for (const nb::bytes& part : parts) views.push_back(ViewOf(part));
-  const nb::gil_scoped_release unlocked;
-  return child.pipe().Send(views);
-}
-
-// A cache hit takes the agent less time than a sleeping core takes to wake.
-void AwaitQuickReply(const Pipe& pipe) {
-  const auto deadline = std::chrono::steady_clock::now() + std::chrono::milliseconds(1);
-  while (!pipe.WaitReadable({}) && std::chrono::steady_clock::now() < deadline) sched_yield();
-}
-
-std::optional<Message> ReceiveInterruptibly(Pipe& pipe) {
-  while (true) {
-    {
-      const nb::gil_scoped_release unlocked;
-      AwaitQuickReply(pipe);
-      if (pipe.WaitReadable(std::chrono::milliseconds(100))) return pipe.Receive();
-    }
-    if (PyErr_CheckSignals() != 0) throw nb::python_error();
-  }
-}
-
-nb::object Receive(ChildProcess& child) {
-  const std::optional<Message> message = ReceiveInterruptibly(child.pipe());
-  if (!message) return nb::none();
-  nb::list parts;
-  for (const std::string& part : *message) parts.append(nb::bytes(part.data(), part.size()));
-  return parts;
-}
-
-void BindAgent(nb::module_& module) {
-  nb::class_<ChildProcess>(module, "Agent")
-      .def("__init__",
-           [](ChildProcess* self) { new (self) ChildProcess(FindKilnProgram(), {"agent"}); })
-      .def("send", Send)
-      .def("receive", Receive)
-      .def("stop", &ChildProcess::Stop)
-      .def_prop_ro("pid", &ChildProcess::pid);
-}
-
 void BindLauncher(nb::module_& module) {
   using Names = std::vector<std::string>;
   static const std::array<PyType_Slot, 2> kSlots = {
@@ -213,7 +154,6 @@ NB_MODULE(_kiln, module) {  // NOLINT(performance-unnecessary-value-param)
   module.def("copy_to_numpy",
              [](nb::handle array) { return Transfer(array, NumPy(), kiln::kCpuDevice); });
   module.def("draw_bernoulli", DrawIntoArray);
-  module.def("settings", Settings);
   module.def("resolve_target", [](const std::string& text, int gpu) {
     return kiln::ResolveTarget(text, gpu).ToString();
   });

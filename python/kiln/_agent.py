@@ -2,7 +2,6 @@
 
 import json
 import os
-import threading
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -22,45 +21,26 @@ class Reply(NamedTuple):
 
 
 class _Connection:
-    """Starts the child on demand, and again if it has died or kiln's settings have changed."""
+    """Starts the child on demand, and again if it has ended or kiln's settings have changed.
+
+    It holds no lock, so a signal handler may enter it. A request keeps its own child alive.
+    """
 
     def __init__(self) -> None:
-        self.forget()
+        self._child: _kiln.Agent | None = None
 
     def forget(self) -> None:
-        self._lock = threading.Lock()
-        self._child: _kiln.Agent | None = None
-        self._settings = b""
+        self._child = None
 
     def exchange(self, request: Sequence[bytes], reply_count: int) -> list[list[bytes]]:
-        with self._lock:
-            for _ in range(2):
-                child = self._take_child()
-                replies = _converse(child, request, reply_count)
-                if replies is not None:
-                    self._child = child
-                    return replies
-                ending = child.stop()
-        raise errors.InternalError(f"the kiln program ended twice without an answer ({ending})")
-
-    def _take_child(self) -> _kiln.Agent:
-        child, self._child = self._child, None
-        settings = _kiln.settings()
-        if child is None or settings != self._settings:
-            child, self._settings = _kiln.Agent(), settings
-        return child
-
-
-def _converse(child: _kiln.Agent, request: Sequence[bytes], count: int) -> list[list[bytes]] | None:
-    try:
-        replies: list[list[bytes]] = []
-        if child.send(request):
-            while len(replies) < count and (reply := child.receive()) is not None:
-                replies.append(reply)
-        return replies if len(replies) == count else None
-    except BaseException:
-        child.stop()  # After Ctrl-C, no late reply may pass for the next request's.
-        raise
+        for _ in range(2):
+            child = self._child
+            if child is None or not child.is_current:
+                child = self._child = _kiln.Agent()
+            replies = child.ask(request, reply_count)
+            if replies is not None:
+                return replies
+        raise errors.InternalError(f"the kiln program twice gave no answer ({child.ending})")
 
 
 _connection = _Connection()

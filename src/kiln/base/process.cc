@@ -49,6 +49,35 @@ std::pair<FileDescriptor, FileDescriptor> MakeSocketPair() {
   Fail(ErrorCode::kUnavailable, "cannot make a pipe: {}", std::strerror(errno));
 }
 
+// One byte that carries a file descriptor across a socket.
+struct DescriptorMessage {
+  explicit DescriptorMessage(int descriptor) {
+    cmsghdr* rights = CMSG_FIRSTHDR(&header);
+    rights->cmsg_len = CMSG_LEN(sizeof descriptor);
+    rights->cmsg_level = SOL_SOCKET;
+    rights->cmsg_type = SCM_RIGHTS;
+    std::memcpy(CMSG_DATA(rights), &descriptor, sizeof descriptor);
+  }
+  DescriptorMessage(const DescriptorMessage&) = delete;
+  DescriptorMessage& operator=(const DescriptorMessage&) = delete;
+
+  int descriptor() const {
+    int descriptor = -1;
+    if (const cmsghdr* rights = CMSG_FIRSTHDR(&header)) {
+      std::memcpy(&descriptor, CMSG_DATA(rights), sizeof descriptor);
+    }
+    return descriptor;
+  }
+
+  char byte = 0;
+  iovec data{&byte, 1};
+  alignas(cmsghdr) std::array<char, CMSG_SPACE(sizeof(int))> control{};
+  msghdr header{.msg_iov = &data,
+                .msg_iovlen = 1,
+                .msg_control = control.data(),
+                .msg_controllen = control.size()};
+};
+
 // The shared library or the program into which this file was linked.
 std::filesystem::path FileOfThisCode() {
   Dl_info info{};
@@ -116,9 +145,27 @@ bool Pipe::WaitFor(short events, Clock::time_point deadline) const {
   while (true) {
     const auto left = std::chrono::ceil<std::chrono::milliseconds>(deadline - Clock::now());
     pollfd watched{.fd = socket_.get(), .events = events};
-    if (poll(&watched, 1, std::clamp<int64_t>(left.count(), 0, INT_MAX)) > 0) return true;
-    if (Clock::now() >= deadline) return false;
+    const int64_t longest = keep_waiting_ ? kTick.count() : INT_MAX;
+    if (poll(&watched, 1, std::clamp<int64_t>(left.count(), 0, longest)) > 0) return true;
+    if (Clock::now() >= deadline || (keep_waiting_ && !keep_waiting_())) return false;
   }
+}
+
+std::optional<Pipe> Pipe::Branch() const {
+  auto [ours, theirs] = MakeSocketPair();
+  DescriptorMessage message(theirs.get());
+  if (sendmsg(socket_.get(), &message.header, MSG_NOSIGNAL | MSG_DONTWAIT) != 1) return std::nullopt;
+  return Pipe(std::move(ours));
+}
+
+std::optional<Pipe> Pipe::AcceptBranch() const {
+  while (WaitFor(POLLIN, kNever)) {
+    DescriptorMessage message(-1);
+    if (recvmsg(socket_.get(), &message.header, MSG_CMSG_CLOEXEC) != 1) break;
+    // With no descriptor to spare, the kernel closes the branch, which its other end sees.
+    if (message.descriptor() >= 0) return Pipe(FileDescriptor(message.descriptor()));
+  }
+  return std::nullopt;
 }
 
 bool Pipe::ReadExactly(void* data, size_t size, Clock::time_point deadline) {

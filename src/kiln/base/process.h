@@ -3,6 +3,7 @@
 #include <sys/types.h>
 
 #include <chrono>
+#include <functional>
 #include <initializer_list>
 #include <optional>
 #include <span>
@@ -42,11 +43,23 @@ class Pipe {
   // True once a message has begun to arrive or the other end has gone. It consumes nothing.
   bool WaitReadable(std::chrono::milliseconds timeout) const;
 
+  // Every wait then calls `keep_waiting` at least once a kTick, and fails if it returns false. It
+  // may throw.
+  static constexpr std::chrono::milliseconds kTick{50};
+  void WhileWaiting(std::function<bool()> keep_waiting) { keep_waiting_ = std::move(keep_waiting); }
+
+  // A further pipe between the same two processes, whose other end AcceptBranch() returns. Both are
+  // empty if the other end has gone. A pipe that is branched carries no messages, and any thread
+  // may branch it.
+  std::optional<Pipe> Branch() const;
+  std::optional<Pipe> AcceptBranch() const;
+
  private:
   bool WaitFor(short events, Clock::time_point deadline) const;
   bool ReadExactly(void* data, size_t size, Clock::time_point deadline);
 
   FileDescriptor socket_;
+  std::function<bool()> keep_waiting_;
 };
 
 // A child in a process group of its own, so that Ctrl-C reaches only the parent. Its stdin is a

@@ -1,13 +1,17 @@
 // The child process through which the Python package reaches the C++ SDK. It keeps gRPC, Protobuf
 // and LLVM out of a process that may hold a framework's own copies of them.
 //
-// A request is a JSON header, then the bytes of each graph that the header lists. Each graph gets
-// one reply: a JSON header with its index, then an artifact or a text. python/kiln/_agent.py is the
-// other end.
+// Each branch of the pipe to the parent has a thread, and carries one request at a time. A request
+// is a JSON header, then the bytes of each graph that the header lists. Each graph gets one reply: a
+// JSON header with its index, then an artifact or a text. An empty request is a ping, and is sent
+// back. agent/agent.h and python/kiln/_agent.py are the other end.
 
+#include <iostream>
 #include <map>
+#include <mutex>
 #include <nlohmann/json.hpp>
 #include <optional>
+#include <thread>
 
 #include "kiln/base/process.h"
 #include "kiln/cli/command.h"
@@ -54,6 +58,9 @@ json NamesOf(const std::vector<ProgramSignature::Tensor>& tensors) {
   return names;
 }
 
+// The parent closed the branch, so the rest of the request is for nobody.
+struct Abandoned : std::exception {};
+
 // One request, and the replies that it is still owed.
 class Exchange {
  public:
@@ -93,8 +100,7 @@ class Exchange {
     answered_[index] = true;
     header["index"] = index;
     const std::string text = header.dump(-1, ' ', false, json::error_handler_t::replace);
-    // If the parent has gone, the pipe is about to end this process.
-    std::ignore = pipe_.Send({text, payload});
+    if (!pipe_.Send({text, payload})) throw Abandoned();
   }
 
   Pipe& pipe_;
@@ -109,18 +115,41 @@ class AgentCommand : public Command {
   void Declare(Flags& /*flags*/) override {}
 
   void Run() override {
-    Pipe pipe = Pipe::ToParent();
-    while (const std::optional<Message> request = pipe.Receive()) {
-      Exchange exchange(pipe, *request);
-      try {
-        Serve(exchange);
-      } catch (const Error& error) {
-        exchange.RefuseTheRest(error);
+    // Other threads may still use this object, so the process ends without destroying it.
+    try {
+      const Pipe trunk = Pipe::ToParent();
+      while (std::optional<Pipe> branch = trunk.AcceptBranch()) {
+        std::thread(&AgentCommand::ServeBranch, this, std::move(*branch)).detach();
       }
+    } catch (const std::system_error& error) {
+      std::cerr << Format("kiln: the agent cannot start a thread: {}\n", error.what());
+      _exit(1);
     }
+    _exit(0);
   }
 
  private:
+  void ServeBranch(Pipe pipe) {
+    try {
+      while (const std::optional<Message> request = pipe.Receive()) {
+        if (request->empty()) {
+          std::ignore = pipe.Send(std::span<const std::string_view>());
+          continue;
+        }
+        Exchange exchange(pipe, *request);
+        try {
+          Serve(exchange);
+        } catch (const Error& error) {
+          exchange.RefuseTheRest(error);
+        }
+      }
+    } catch (const Abandoned&) {
+      return;
+    } catch (const std::exception& error) {
+      std::cerr << Format("kiln: {}\n", error.what());  // The parent sees the branch close.
+    }
+  }
+
   void Serve(Exchange& exchange) {
     const json& header = exchange.header();
     if (const uint32_t abi = header.at("abi"); abi != kArtifactAbi) {
@@ -170,12 +199,14 @@ class AgentCommand : public Command {
 
   Client& ClientFor(const json& header) {
     const json& server = header.at("server");
+    const std::scoped_lock lock(mutex_);
     if (const auto found = clients_.find(server); found != clients_.end()) return found->second;
     ClientOptions options = OwnClientOptions();
     if (!server.is_null()) options.server = server;
     return clients_.try_emplace(server, options).first->second;
   }
 
+  std::mutex mutex_;
   std::map<json, Client> clients_;  // By server; null is the environment's.
 };
 
