@@ -109,7 +109,7 @@ void Ranks(int count, bool batched, std::span<const std::string> replicas) {
   const double seconds = SecondsOnThreads(count, [&](int rank) {
     try {
       clients[rank] = std::make_unique<Client>(
-          ClientOptions{.server = replicas[rank % replicas.size()], .no_fallback = true});
+          ClientOptions{.server = replicas[rank % replicas.size()], .no_fallback = true, .always_ask = true});
       if (batched) return Batch(*clients[rank], kernels);
       for (const Program& kernel : kernels) clients[rank]->CompileArtifact(kernel, Target::Host());
     } catch (const Error& error) {
@@ -153,7 +153,7 @@ double PerSecond(const Action& action) {
 }
 
 void Hits() {
-  const ClientOptions options{.no_fallback = true};
+  const ClientOptions options{.no_fallback = true, .always_ask = true};
   Client client(options);
   const std::vector<Program> kernels = Kernels(0, kKernels);
   Batch(client, kernels);
@@ -185,7 +185,7 @@ void Hits() {
 // Gets, loads and unloads distinct kernels. Prints a line after each thousand.
 void Churn(int count) {
   constexpr int kStep = 1000;
-  Client client({.no_fallback = true});
+  Client client({.no_fallback = true, .always_ask = true});
   for (int first = 0; first < count; first += kStep) {
     client.CompileBatch(Kernels(first, kStep), Target::Host(), [](size_t, CompileOutcome outcome) {
       const Kernel loaded(*std::get<Compiled>(outcome).artifact);

@@ -26,6 +26,8 @@ class Kernel(_kiln.Launcher):
     """The artifact's cache key, in hex."""
     origin: str
     """Where it came from: compiled, joined, memory, disk or shared."""
+    fingerprint: str
+    """The build of the compiler that made it."""
     fallbacks: int
     """How many graphs had been compiled locally by then, because the service was unreachable."""
 
@@ -34,6 +36,7 @@ class Kernel(_kiln.Launcher):
         super().__init__(reply.payload, header["inputs"], header["outputs"])
         self.key = header["key"]
         self.origin = header["origin"]
+        self.fingerprint = header["fingerprint"]
         self.fallbacks = header["fallbacks"]
         self._job = job
         self._options = options

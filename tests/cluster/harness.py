@@ -218,9 +218,9 @@ class Cluster(contextlib.AbstractContextManager):
         path.write_text(json.dumps(scale_graph(factor)))
         return path
 
-    def start(self, command, env=None, stderr=subprocess.PIPE):
+    def start(self, command, env=None, stderr=subprocess.PIPE, stdin=None):
         words = [str(word) for word in command]
-        options = {"cwd": self.folder, "env": self.env | (env or {}), "text": True}
+        options = {"cwd": self.folder, "env": self.env | (env or {}), "text": True, "stdin": stdin}
         process = subprocess.Popen(words, stdout=subprocess.PIPE, stderr=stderr, **options)
         self.processes.append(process)
         return process

@@ -1,13 +1,14 @@
 import itertools
 import os
 import signal
-import socket
+import subprocess
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from harness import KILN, free_port, wait_for, within
+from ranks import other_build
 
 
 def test_a_silent_connection_is_noticed_and_a_slow_compile_is_not_abandoned(cluster, valkey):
@@ -56,27 +57,37 @@ def test_a_full_queue_is_waited_out(cluster):
 
 
 def behind_one_name(cluster, second_program=KILN):
-    """`localhost` stands for two addresses. Returns a server on each, and the flags for both."""
-    try:
-        socket.create_server(("::1", 0), family=socket.AF_INET6).close()
-    except OSError:
-        pytest.skip("there is no IPv6 loopback")
+    """Returns a server on each of a name's two addresses, and a function that compiles through it."""
+    hosts = cluster.folder / "hosts"
+    hosts.write_text("127.0.0.1 replicas.test\n127.0.0.2 replicas.test\n")
+    (conf := cluster.folder / "host.conf").write_text("multi on\n")
+    script = f'mount --bind {hosts} /etc/hosts && RESOLV_HOST_CONF={conf} exec "$@"'
+    inside = ["unshare", "--map-root-user", "--mount", "sh", "-c", script, "sh"]
+    if subprocess.run([*inside, "true"], capture_output=True).returncode != 0:
+        pytest.skip("this user cannot mount a file of its own")
     port = free_port()
     replicas = [
         cluster.serve("--insecure", listen=f"127.0.0.1:{port}"),
-        cluster.serve("--insecure", listen=f"[::1]:{port}", program=[second_program]),
+        cluster.serve("--insecure", listen=f"127.0.0.2:{port}", program=[second_program]),
     ]
-    return replicas, ["--server", f"localhost:{port}", "--insecure"]
+
+    def compile(*arguments):
+        flags = ["--server", f"replicas.test:{port}", "--insecure"]
+        client = cluster.start([*inside, KILN, "compile", *arguments, *flags])
+        error = client.communicate(timeout=30)[1]
+        assert client.returncode == 0, error
+
+    return replicas, compile
 
 
 def test_clients_spread_over_a_names_replicas_and_each_keeps_to_one(cluster):
-    replicas, flags = behind_one_name(cluster)
+    replicas, compile = behind_one_name(cluster)
     recorded = cluster.folder / "recorded"
     for target in ("host:x86-64", "host:x86-64-v3", "host:x86-64-v4"):
         cluster.kiln("compile", cluster.graph(2), "--target", target, "--record", recorded)
 
     def all_were_asked():
-        cluster.kiln("compile", recorded, *flags)  # A call for each target.
+        compile(recorded)  # A call for each target.
         counts = [replica.metric("kiln_requests_total") for replica in replicas]
         assert [count % 3 for count in counts] == [0, 0]
         return all(counts)
@@ -84,19 +95,16 @@ def test_clients_spread_over_a_names_replicas_and_each_keeps_to_one(cluster):
     wait_for(all_were_asked)
     replicas[0].process.kill()
     for _ in range(4):
-        cluster.launch(None, 3, *flags).check()
+        compile(cluster.graph(3))
 
 
 def test_a_pinned_client_finds_its_build_among_a_names_replicas(cluster):
-    program, build = other_build(cluster, cluster.serve().fingerprint)
-    (unsuitable, _), flags = behind_one_name(cluster, program)
-
-    def was_turned_away_first():
-        cluster.launch(None, 2, *flags, "--fingerprint", build).check()
-        return unsuitable.metric('kiln_request_errors_total{cause="incompatible"}')
-
-    wait_for(was_turned_away_first)
-    assert unsuitable.metric("kiln_requests_total") == 0
+    own = cluster.serve().fingerprint
+    program, other = other_build(cluster, own)
+    replicas, compile = behind_one_name(cluster, program)
+    for pin in (own, other, other):
+        compile(cluster.graph(2), "--fingerprint", pin)
+    assert [replica.metric("kiln_requests_total") for replica in replicas] == [1, 2]
 
 
 def test_a_drain_finishes_what_it_has_and_reports_not_ready(cluster):
@@ -122,16 +130,6 @@ def test_a_drain_has_a_limit(cluster):
     with within(3):
         server.stop()
     launch.failure()
-
-
-def other_build(cluster, fingerprint):
-    """A copy of the program with another build id. Returns its path and that id."""
-    old = fingerprint.split("/")[0].removeprefix("kiln-")
-    new = old[::-1]
-    path = cluster.new_folder("build") / "kiln"
-    path.write_bytes(KILN.read_bytes().replace(old.encode(), new.encode()))
-    path.chmod(0o700)
-    return path, f"kiln-{new}"
 
 
 def test_a_rolling_upgrade_under_load_fails_no_request(cluster, valkey):

@@ -183,10 +183,12 @@ class AgentCommand : public Command {
       const ProgramSignature signature = SignatureOf(exchange.programs()[i]);
       exchange.Answer(i,
                       {{"key", compiled.key},
+                       {"fingerprint", compiled.fingerprint},
                        {"origin", NameOf(compiled.origin)},
                        {"inputs", NamesOf(signature.inputs)},
                        {"outputs", NamesOf(signature.outputs)},
-                       {"fallbacks", client.fallback_count()}},
+                       {"fallbacks", client.fallback_count()},
+                       {"build", client.build()}},
                       *compiled.artifact);
     };
     client.CompileBatch(exchange.programs(), TargetOf(header), on_result,
@@ -203,6 +205,7 @@ class AgentCommand : public Command {
     if (const auto found = clients_.find(server); found != clients_.end()) return found->second;
     ClientOptions options = OwnClientOptions();
     if (!server.is_null()) options.server = server;
+    options.build = header.at("build");
     return clients_.try_emplace(server, options).first->second;
   }
 

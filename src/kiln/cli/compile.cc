@@ -8,7 +8,9 @@
 
 #include "kiln/cli/command.h"
 #include "kiln/cli/inputs.h"
+#include "kiln/cli/output_files.h"
 #include "kiln/cli/shared_flags.h"
+#include "kiln/client/bundle.h"
 #include "kiln/client/client.h"
 #include "kiln/client/recording.h"
 
@@ -77,6 +79,7 @@ class CompileCommand : public Command {
     flags.Option("--target", "TARGET", targets_,
                  "host (default), cuda, or one such as cuda:sm_90; may repeat");
     flags.Switch("--no-cache", no_cache_, "Read and write no cache, to time the compiler");
+    flags.Option("--export", "FILE", export_, "Write the kernels as a bundle, for --bundle");
     inputs_.Declare(flags);
     DeclareClient(flags, options_);
   }
@@ -99,7 +102,7 @@ class CompileCommand : public Command {
     for (const auto& [name, batch] : batches_)
       CompileAll(client, Target::Parse(name), batch, progress);
 
-    if (failures_.empty()) return;
+    if (failures_.empty()) return Export();
     const size_t others = failures_.size() - 1;
     Fail(failures_[0].code(), "{}{}", failures_[0].what(),
          others == 0
@@ -144,6 +147,7 @@ class CompileCommand : public Command {
         return progress.Advance("");
       }
       const auto& compiled = std::get<Compiled>(outcome);
+      if (!export_.empty()) bundle_.Add(Hash(batch.programs[index]), target, compiled);
       const std::chrono::duration<double, std::milli> waited = Clock::now() - start;
       progress.Advance(Format("{} {:<8} {:8.1f} {}\n", compiled.key, NameOf(compiled.origin),
                               waited.count(), file));
@@ -151,6 +155,15 @@ class CompileCommand : public Command {
     client.CompileBatch(batch.programs, target, report, {.cache = !no_cache_});
   }
 
+  void Export() const {
+    if (export_.empty()) return;
+    OutputFiles files;
+    files.Write(export_, [&](std::ostream& stream) { bundle_.WriteTo(stream); });
+    files.Commit();
+  }
+
+  std::string export_;
+  Bundle bundle_;
   std::vector<std::string> paths_;
   std::vector<std::string> targets_;
   bool no_cache_ = false;

@@ -31,9 +31,12 @@ ClientOptions OwnClientOptions() {
 void DeclareClient(Flags& flags, ClientOptions& options) {
   options = OwnClientOptions();
   options.no_fallback = true;
+  options.always_ask = true;
   options.on_warning = DeferWarning;
   DeclareServer(flags, options);
   flags.Option("--fingerprint", "TEXT", options.fingerprint, "Accept only this compiler build");
+  flags.Option("--job", "ID", options.job, "Ranks with one id get one build (the launcher's id)");
+  flags.Option("--bundle", "FILE", options.bundle, "Take kernels from here, with no compiler");
   flags.Option("--record", "DIR", options.record, "Save each graph here, for `kiln compile`");
   DeclareStores(flags, options.stores);
   DeclareWorkers(flags, options.workers);

@@ -15,7 +15,7 @@ void DeclareTarget(Flags& flags, std::string& target);
 ClientOptions OwnClientOptions();
 
 // --server and all that goes with it, and the groups below. `options` starts as OwnClientOptions(),
-// with no fallback: a command that names a server always asks it.
+// with no fallback and no kept kernels: a command that names a server always asks it.
 void DeclareClient(Flags& flags, ClientOptions& options);
 
 // Only what reaching a server takes.

@@ -72,6 +72,9 @@ class Client {
   // How many graphs were compiled locally because the service could not be used.
   uint64_t fallback_count() const;
 
+  // The fingerprint of the service's build that the job uses. Empty until it has one.
+  std::string build() const;
+
  private:
   class Impl;
   std::unique_ptr<Impl> impl_;

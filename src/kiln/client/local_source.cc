@@ -40,21 +40,12 @@ CompileOutcome ToCompileOutcome(const Outcome& outcome, const std::string& finge
   return Compiled{{entry, &entry->artifact}, ToHex(entry->key), origin, fingerprint};
 }
 
-class LocalSource : public Source, private CacheObserver {
+class PipelineSource : public LocalSource, private CacheObserver {
  public:
-  LocalSource(const ClientOptions& options, Warn warn)
+  PipelineSource(const ClientOptions& options, Warn warn)
       : pin_(options.fingerprint),
         warn_(std::move(warn)),
         pipeline_({options.stores, options.workers, nullptr, options.local_fingerprint}, *this) {}
-
-  Compiled Compile(const Program& program, const Target& target,
-                   const CompileOptions& options) override {
-    const auto mailbox = std::make_shared<Mailbox>();
-    Start(program, target, options, 0, mailbox);
-    CompileOutcome outcome = mailbox->Take().second;
-    if (const Error* error = std::get_if<Error>(&outcome)) throw *error;
-    return std::get<Compiled>(std::move(outcome));
-  }
 
   void CompileBatch(std::span<const Program> programs, std::vector<size_t> indexes,
                     const Target& target, const CompileOptions& options,
@@ -77,6 +68,10 @@ class LocalSource : public Source, private CacheObserver {
   void Prestart(const Target& target) override { pipeline_.pool().Prestart(1, target); }
 
   void CheckHealth() override { pipeline_.AskAndWait({worker_protocol::kWarmUp, Target::Host()}); }
+
+  std::string Fingerprint(const Target& target) override {
+    return pipeline_.Fingerprint(target, pin_);
+  }
 
  private:
   void Start(const Program& program, const Target& target, const CompileOptions& options,
@@ -106,8 +101,8 @@ class LocalSource : public Source, private CacheObserver {
 
 }  // namespace
 
-std::unique_ptr<Source> MakeLocalSource(const ClientOptions& options, Warn warn) {
-  return std::make_unique<LocalSource>(options, std::move(warn));
+std::unique_ptr<LocalSource> MakeLocalSource(const ClientOptions& options, Warn warn) {
+  return std::make_unique<PipelineSource>(options, std::move(warn));
 }
 
 }  // namespace kiln

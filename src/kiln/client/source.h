@@ -11,8 +11,6 @@ class Source {
  public:
   virtual ~Source() = default;
 
-  virtual Compiled Compile(const Program& program, const Target& target,
-                           const CompileOptions& options) = 0;
   // Reports each of `indexes` once, on this thread.
   virtual void CompileBatch(std::span<const Program> programs, std::vector<size_t> indexes,
                             const Target& target, const CompileOptions& options,
@@ -21,16 +19,24 @@ class Source {
   virtual std::string Explain(const std::string& request, const Target& target) = 0;
   virtual void Prestart(const Target& target) = 0;
   virtual void CheckHealth() = 0;
+  virtual uint64_t fallback_count() const { return 0; }
+  virtual std::string build() const { return {}; }
+};
+
+// Worker processes and caches on this machine.
+class LocalSource : public Source {
+ public:
+  // Throws if there is no compiler for the target here, or if it is not the pinned one.
+  virtual std::string Fingerprint(const Target& target) = 0;
 };
 
 // Hears of trouble that does not fail a request. `topic` tells repeats from news.
 using Warn = std::function<void(const std::string& topic, const std::string& message)>;
 
-// Worker processes and caches on this machine.
-std::unique_ptr<Source> MakeLocalSource(const ClientOptions& options, Warn warn);
+std::unique_ptr<LocalSource> MakeLocalSource(const ClientOptions& options, Warn warn);
 
-// The service, with retries. An error with IsTransient() means that those have run out.
-std::unique_ptr<Source> MakeRemoteSource(const ClientOptions& options);
+// What this node was served, then the service, then a local compiler.
+std::unique_ptr<Source> MakeServiceSource(const ClientOptions& options, Warn warn);
 
 // Whether another replica, a later try or a local compiler might do better.
 inline bool IsTransient(const Error& error) {

@@ -89,6 +89,11 @@ Error ToError(const grpc::Status& status) {
   return {row == kStatuses.end() ? ErrorCode::kInternal : row->first, status.error_message()};
 }
 
+grpc::Status AsTransportStatus(const grpc::Status& status) {
+  if (status.ok() || ToError(status).code() != ErrorCode::kInternal) return status;
+  return Unavailable(status.error_message());
+}
+
 std::optional<std::string> SocketPath(const std::string& address) {
   if (address.starts_with("unix:")) {
     std::string path = address.substr(address.starts_with("unix:///") ? 7 : 5);

@@ -22,14 +22,21 @@ inline constexpr std::string_view kBearer = "Bearer ";
 inline constexpr const char* kClientHeader = "kiln-client";
 inline constexpr const char* kWarmHeader = "kiln-warm";
 
-// During a call, a client pings this often and waits as long for the answer. gRPC's own threads
-// answer, so a slow compile is not mistaken for a silent connection.
+// Marks a status as the server's own. gRPC gives INTERNAL for a proxy's reset too.
+inline constexpr const char* kVerdictTrailer = "kiln-verdict";
+
+// The server allows pings at this period, which the clients of release 0.1 send during a call.
 inline constexpr int kKeepaliveMs = 4'000;
 // gRPC has no macro for it, and its default of a minute also governs keepalive pings.
 inline constexpr const char* kPingTimeoutArgument = "grpc.http2.ping_timeout_ms";
 
 grpc::Status ToStatus(const Error& error);
 Error ToError(const grpc::Status& status);
+inline grpc::Status Unavailable(const std::string& message) {
+  return {grpc::StatusCode::UNAVAILABLE, message};
+}
+// For a status without kVerdictTrailer, which cannot mean that the graph beat the compiler.
+grpc::Status AsTransportStatus(const grpc::Status& status);
 
 // The path in unix:PATH, or empty for HOST:PORT. Anything else throws kInvalid.
 std::optional<std::string> SocketPath(const std::string& address);

@@ -3,6 +3,7 @@
 #include <google/protobuf/descriptor.h>
 #include <google/protobuf/io/coded_stream.h>
 #include <google/protobuf/message.h>
+#include <google/protobuf/unknown_field_set.h>
 
 #include <array>
 
@@ -54,8 +55,7 @@ class Inspector {
     ForEachField(bytes, [&](int number, std::optional<std::string_view> payload) {
       const FieldDescriptor* field = type.FindFieldByNumber(number);
       if (field == nullptr) {
-        Invalid("{} has no field {}; is the client newer than the server?", type.full_name(),
-                number);
+        Invalid("{} has no field {}; {}", type.full_name(), number, kNewerClientHint);
       }
       if (!payload) return;
       if (++fields_ > kMaxDelimitedFields) {
@@ -92,6 +92,15 @@ std::vector<std::string_view> SplitBatch(std::string_view bytes) {
     requests.push_back(*payload);
   });
   return requests;
+}
+
+// Serialized messages that follow each other read as one, with their repeated fields joined.
+void AppendToBatch(std::string_view request, std::string& batch) {
+  google::protobuf::UnknownFieldSet fields;
+  fields.AddLengthDelimited(1, request);
+  std::string framed;
+  KILN_CHECK(fields.SerializeToString(&framed));
+  batch += framed;
 }
 
 }  // namespace kiln::rpc

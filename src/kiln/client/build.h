@@ -1,0 +1,37 @@
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <string_view>
+
+#include "kiln/base/target.h"
+
+// A build is named by the longest fingerprint that it has: CUDA's, which begins with the host's.
+namespace kiln::client {
+
+// The build that a job uses. Each move to another adds one to the generation.
+struct JobBuild {
+  std::string build;
+  uint32_t generation = 0;
+
+  bool Supersedes(const JobBuild& other) const {
+    return !build.empty() && (other.build.empty() || generation > other.generation);
+  }
+};
+
+// Whether `pin` is empty, the fingerprint, or its first parts.
+inline bool Matches(std::string_view fingerprint, std::string_view pin) {
+  return pin.empty() || fingerprint == pin ||
+         (fingerprint.starts_with(pin) && fingerprint[pin.size()] == '/');
+}
+
+// What to ask for, to get this build's kernels for a target.
+inline std::string PinFor(const std::string& build, const Target& target) {
+  return target.is_cuda() ? build : build.substr(0, build.find("/nvrtc-"));
+}
+
+inline bool CompilesFor(const std::string& build, const Target& target) {
+  return !target.is_cuda() || build != PinFor(build, Target());
+}
+
+}  // namespace kiln::client

@@ -1,0 +1,156 @@
+"""What a client does about replicas, links and proxies that are slow or half broken."""
+
+import contextlib
+import json
+import os
+import shutil
+import signal
+import threading
+from pathlib import Path
+
+import pytest
+from harness import KILN, free_port, scale_graph, wait_for, within
+from links import Link
+from ranks import Rank
+
+
+@pytest.fixture
+def linked(cluster):
+    """A server, and a link to it."""
+    server = cluster.serve("--insecure", listen=f"127.0.0.1:{(port := free_port())}")
+    with contextlib.closing(Link(port)) as link:
+        yield server, link
+
+
+def padded_graph(unused_nodes):
+    graph = scale_graph(2)
+    unused = ({"name": f"v{i}", "op": "neg", "inputs": ["y"]} for i in range(unused_nodes))
+    return graph | {"nodes": [*graph["nodes"], *unused]}
+
+
+def home_and_other(rank, servers):
+    rank.compile(2)
+    return sorted(servers, key=lambda server: -server.metric("kiln_requests_total"))
+
+
+def test_a_path_that_goes_silent_after_the_handshake_ends_in_a_fallback(cluster, linked):
+    _, link = linked
+    link.loses_full_packets = True
+    rank = Rank(cluster, link, insecure=1, connect_timeout=1)
+    with within(15):
+        assert rank.compile(padded_graph(200))["fallbacks"] == 1
+    assert "silent" in rank.warnings()
+
+
+def test_a_slow_link_that_moves_data_is_not_abandoned(cluster, linked):
+    server, link = linked
+    big = cluster.folder / "big.json"
+    big.write_text(json.dumps(padded_graph(12_000)))
+    small = [cluster.graph(factor) for factor in range(2, 12)]
+    download = Link(link.ports[0])
+    link.bytes_per_second, download.bytes_per_second = 25_000, 2_000
+    flags = ["--insecure", "--connect-timeout", 0, "--server"]
+    for client in (
+        cluster.start([KILN, "compile", big, *flags, link.address]),
+        cluster.start([KILN, "compile", *small, *flags, download.address]),
+    ):
+        output, error = client.communicate(timeout=60)
+        assert client.returncode == 0, error
+        assert float(output.split()[-2]) > 6000, "the link is too fast to show anything"
+    assert server.metric("kiln_requests_total") == 11
+    download.close()
+
+
+def test_a_slow_replica_gets_company_and_loses_its_client(cluster):
+    servers = [cluster.serve(), cluster.serve()]
+    rank = Rank(cluster, *servers, no_fallback=1)
+    home, other = home_and_other(rank, servers)
+    home.freeze_worker()
+    with within(10):
+        rank.compile(3)
+    with within(2):
+        rank.compile(4)
+    assert other.metric("kiln_requests_total") == 2
+
+
+@pytest.mark.parametrize("graphs", [[3], [3, 4, 5]], ids=["one", "batch"])
+def test_dying_workers_send_a_request_to_another_replica_and_then_to_the_fallback(cluster, graphs):
+    servers, sick, done = [cluster.serve(), cluster.serve()], [], threading.Event()
+    rank = Rank(cluster, *servers, connect_timeout=0.3)
+
+    def reap():
+        while not done.wait(0.001):
+            for worker in (worker for server in sick for worker in server.workers()):
+                with contextlib.suppress(ProcessLookupError):
+                    os.kill(worker, signal.SIGKILL)
+
+    threading.Thread(target=reap).start()
+    try:
+        for fallbacks, server in enumerate(home_and_other(rank, servers)):
+            server.freeze_worker()
+            sick.append(server)
+            kernels = rank.ask(*(graph + 10 * fallbacks for graph in graphs)).kernels()
+            assert max(kernel["fallbacks"] for kernel in kernels) <= fallbacks * len(graphs)
+    finally:
+        done.set()
+
+
+def test_the_service_is_used_again_after_an_outage(cluster):
+    address = f"unix:{cluster.folder}/s"
+    rank, factors = Rank(cluster, address, connect_timeout=0.1), iter(range(3, 10_000))
+    assert rank.compile(2)["fallbacks"] == 1
+    server = cluster.serve(listen=address)
+    wait_for(lambda: rank.compile(next(factors)) and server.metric("kiln_requests_total"))
+    assert len(rank.warnings().splitlines()) == 1
+
+
+def test_fallback_workers_are_bounded_for_the_node(cluster):
+    settings = {"node": cluster.new_folder("node"), "workers": 2, "connect_timeout": 0}
+    ranks = [Rank(cluster, f"unix:{cluster.folder}/none", **settings) for _ in range(5)]
+    mark, counts, done = f"KILN_CACHE_DIR={settings['node']}\0".encode(), [], threading.Event()
+
+    def is_our_worker(process):
+        with contextlib.suppress(OSError):
+            is_worker = (process / "cmdline").read_bytes().endswith(b"\0worker\0")
+            return is_worker and mark in (process / "environ").read_bytes()
+
+    def count():
+        while not done.wait(0.01):
+            found = list(filter(is_our_worker, Path("/proc").glob("[0-9]*")))
+            counts.append(len(list(filter(is_our_worker, found))))  # Those that overlap.
+
+    threading.Thread(target=count).start()
+    try:
+        for number, rank in enumerate(ranks, 1):
+            rank.ask(*range(100 * number, 100 * number + 20))
+        assert [len(rank.kernels()) for rank in ranks] == [20] * 5
+    finally:
+        done.set()
+    assert 1 <= max(counts) <= 2
+
+
+NGINX = """daemon off; master_process off; pid {0}/pid; error_log {0}/log; events {{}}
+http {{
+  access_log off;
+  client_body_temp_path {0}; proxy_temp_path {0}; fastcgi_temp_path {0};
+  uwsgi_temp_path {0}; scgi_temp_path {0};
+  server {{ listen unix:{0}/s http2; location / {{ grpc_pass {1}; }} }}
+}}"""
+
+
+@pytest.mark.skipif(not shutil.which("nginx"), reason="nginx is not installed")
+@pytest.mark.parametrize("end", [signal.SIGKILL, signal.SIGSTOP], ids=["dead", "stalled"])
+def test_a_replica_that_fails_behind_a_proxy_is_not_the_graphs_fault(cluster, end):
+    server, folder = cluster.serve(), cluster.new_folder("nginx")
+    (folder / "conf").write_text(NGINX.format(folder, server.address))
+    cluster.start(["nginx", "-e", folder / "log", "-c", folder / "conf"])
+    wait_for((folder / "s").exists)
+    rank = Rank(cluster, f"unix:{folder}/s", always_ask=1, connect_timeout=0.3)
+    rank.compile(2)
+    server.freeze_worker()
+    rank.ask(2, 3)
+    wait_for(lambda: server.metric("kiln_requests_total") == 2)
+    server.await_compile()
+    server.process.send_signal(end)
+    with within(15):
+        assert [kernel["fallbacks"] for kernel in rank.kernels()] == [0, 1]
