@@ -108,8 +108,8 @@ void Ranks(int count, bool batched, std::span<const std::string> replicas) {
   std::vector<std::unique_ptr<Client>> clients(count);
   const double seconds = SecondsOnThreads(count, [&](int rank) {
     try {
-      clients[rank] = std::make_unique<Client>(
-          ClientOptions{.server = replicas[rank % replicas.size()], .no_fallback = true, .always_ask = true});
+      clients[rank] = std::make_unique<Client>(ClientOptions{
+          .server = replicas[rank % replicas.size()], .no_fallback = true, .always_ask = true});
       if (batched) return Batch(*clients[rank], kernels);
       for (const Program& kernel : kernels) clients[rank]->CompileArtifact(kernel, Target::Host());
     } catch (const Error& error) {

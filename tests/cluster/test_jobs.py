@@ -71,7 +71,9 @@ def test_ranks_agree_through_a_load_balancer(cluster, valkey):
     serve_other(cluster, old, *flags, listen=f"127.0.0.1:{(second := free_port())}")
     balancer = Link(first, second)
     flags = ["--server", balancer.address, "--insecure", "--job", 7, "--disk-cache", 0]
-    assert len({cluster.kiln("compile", cluster.graph(2), *flags).split()[0] for _ in range(6)}) == 1
+    assert (
+        len({cluster.kiln("compile", cluster.graph(2), *flags).split()[0] for _ in range(6)}) == 1
+    )
     balancer.close()
 
 

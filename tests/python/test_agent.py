@@ -5,6 +5,7 @@ import os
 import signal
 import subprocess
 import sys
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -28,6 +29,11 @@ def added(*values):
 
 def agent_pid():
     return kiln._agent._connection._child.pid
+
+
+def freeze_agent():
+    os.kill(agent_pid(), signal.SIGSTOP)
+    return os.waitid(os.P_PID, agent_pid(), os.WSTOPPED | os.WNOWAIT).si_pid
 
 
 def children_of(pid):
@@ -105,7 +111,7 @@ def test_an_interrupt_abandons_its_own_request_alone(worker):
 def test_an_interrupt_ends_the_wait_for_a_frozen_child(nodes):
     graph = added(*[1] * nodes)
     kiln.canonical_hash(graph)
-    os.kill(agent_pid(), signal.SIGSTOP)
+    freeze_agent()
     with alarm(interrupt), pytest.raises(KeyboardInterrupt):
         kiln.canonical_hash(graph)
     assert kiln.compile(added(5))(X)[0][0] == 5
@@ -114,19 +120,22 @@ def test_an_interrupt_ends_the_wait_for_a_frozen_child(nodes):
 def test_a_frozen_child_is_replaced(monkeypatch):
     monkeypatch.setenv("KILN_TIMEOUT", "2")
     kiln.compile(added(1))
-    frozen = agent_pid()
-    os.kill(frozen, signal.SIGSTOP)
+    frozen = freeze_agent()
     assert kiln.compile(added(6))(X)[0][0] == 6
     assert frozen not in children_of(os.getpid())
 
 
-def test_a_compile_past_its_limit_is_not_called_invalid(monkeypatch, request):
-    monkeypatch.setenv("KILN_TIMEOUT", "2")  # The child answers pings, so it outlasts this.
-    monkeypatch.setenv("KILN_COMPILE_TIMEOUT", "3")
-    request.getfixturevalue("worker")
-    pid = agent_pid()
-    with contextlib.suppress(kiln.InternalError, kiln.UnavailableError):
-        assert kiln.compile(added(7))(X)[0][0] == 7  # A new worker may rescue it.
+def test_a_compile_past_its_limit_is_not_called_invalid(monkeypatch):
+    monkeypatch.setenv("KILN_COMPILE_TIMEOUT", "0.001")
+    with pytest.raises((kiln.InternalError, kiln.UnavailableError)):
+        kiln.compile(added(*range(2000)))
+
+
+def test_a_slow_compile_is_not_taken_for_a_frozen_child(monkeypatch, request):
+    monkeypatch.setenv("KILN_TIMEOUT", "2")
+    worker, pid = request.getfixturevalue("worker"), agent_pid()
+    threading.Timer(3, os.kill, [worker, signal.SIGCONT]).start()
+    assert kiln.compile(added(7))(X)[0][0] == 7
     assert agent_pid() == pid
 
 

@@ -14,8 +14,8 @@ namespace {
 using Clock = Pipe::Clock;
 
 constexpr Duration kPingPeriod(500);
-// A child that leaves a ping unanswered for KILN_TIMEOUT, within these bounds, is frozen. Before its
-// first answer it has longer, since it may be loading from a slow file system.
+// A child that leaves a ping unanswered for KILN_TIMEOUT, within these bounds, is frozen. Before
+// its first answer it has longer, since it may be loading from a slow file system.
 constexpr Duration kShortestSilence(2'000);
 constexpr Duration kLongestSilence(10'000);
 constexpr Duration kLongestStart(120'000);

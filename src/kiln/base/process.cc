@@ -154,7 +154,8 @@ bool Pipe::WaitFor(short events, Clock::time_point deadline) const {
 std::optional<Pipe> Pipe::Branch() const {
   auto [ours, theirs] = MakeSocketPair();
   DescriptorMessage message(theirs.get());
-  if (sendmsg(socket_.get(), &message.header, MSG_NOSIGNAL | MSG_DONTWAIT) != 1) return std::nullopt;
+  if (sendmsg(socket_.get(), &message.header, MSG_NOSIGNAL | MSG_DONTWAIT) != 1)
+    return std::nullopt;
   return Pipe(std::move(ours));
 }
 

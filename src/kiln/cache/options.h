@@ -29,6 +29,8 @@ struct WorkerOptions {
   int recycle_after = Setting("KILN_RECYCLE_AFTER", 1000);
   // The `kiln` program. Empty means the one beside this library, else the one on PATH.
   std::string program = Setting("KILN_PROGRAM");
+  // Whether `workers` bounds all of this user's processes on the node that say so, together.
+  bool node_wide = false;
 };
 
 }  // namespace kiln

@@ -6,6 +6,7 @@
 #include <cstdlib>
 #include <ctime>
 #include <fstream>
+#include <thread>
 
 #include "kiln/cache/failure.h"
 #include "kiln/cache/worker_protocol.h"
@@ -13,6 +14,9 @@
 
 namespace kiln {
 namespace {
+
+constexpr Duration kLongestTurn(1'000);
+constexpr Duration kLongestIdleInSlot(30'000);
 
 // Memory is watched from outside. RLIMIT_AS would count the address space that NVRTC, malloc's
 // arenas and thread stacks reserve and never use, and would show only as an unexplained crash.
@@ -61,6 +65,7 @@ Worker::Worker(const WorkerOptions& options, CacheObserver& observer,
     : options_(options), observer_(observer), stopping_(stopping) {}
 
 WorkerReply Worker::Call(const WorkerRequest& request) {
+  if (options_.node_wide) TakeTurn();
   // A worker that died while idle is not this request's doing.
   if (process_ && greeted_ && process_->pipe().WaitReadable({})) Discard("died");
 
@@ -86,6 +91,22 @@ bool Worker::CanCompile(const Target& target) {
   const Received received = Exchange({worker_protocol::kWarmUp, target});
   const auto* reply = std::get_if<Message>(&received);
   return reply != nullptr && (*reply)[1] == "0";
+}
+
+void Worker::TakeTurn() {
+  if (slot_ && slot_->held_for() > kLongestTurn && slot_->IsWanted()) {
+    process_.reset();
+    slot_.reset();
+    std::this_thread::sleep_for(2 * NodeSlot::kPoll);  // Or we would be first in line again.
+  }
+  if (!slot_) slot_.emplace(options_.workers, options_.compile_timeout, stopping_);
+  called_at_ = Clock::now();
+}
+
+void Worker::YieldSlot() {
+  if (!slot_->IsWanted() && Clock::now() < called_at_ + kLongestIdleInSlot) return;
+  process_.reset();
+  slot_.reset();
 }
 
 void Worker::Start() {

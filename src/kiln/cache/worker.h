@@ -7,6 +7,7 @@
 #include <variant>
 
 #include "kiln/base/process.h"
+#include "kiln/cache/node_slot.h"
 #include "kiln/cache/observer.h"
 #include "kiln/cache/options.h"
 #include "kiln/cache/task_runner.h"
@@ -41,6 +42,11 @@ class Worker {
 
   bool has_process() const { return process_.has_value(); }
 
+  // With `node_wide`, a process runs only in one of the node's slots. While an idle worker has one,
+  // call this often: it gives both up if another wants the slot, or after a while.
+  bool has_slot() const { return slot_.has_value(); }
+  void YieldSlot();
+
  private:
   // How a process was lost.
   struct Loss {
@@ -49,6 +55,7 @@ class Worker {
   };
   using Received = std::variant<Message, Loss>;
 
+  void TakeTurn();
   void Start();
   void Discard(std::string_view reason);
   Loss Died();
@@ -62,6 +69,8 @@ class Worker {
   const WorkerOptions& options_;
   CacheObserver& observer_;
   const std::atomic<bool>& stopping_;
+  std::optional<NodeSlot> slot_;
+  Clock::time_point called_at_;
   std::optional<ChildProcess> process_;
   bool greeted_ = false;
   int calls_ = 0;  // To this process.

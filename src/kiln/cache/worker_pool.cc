@@ -133,7 +133,13 @@ void WorkerPool::Serve(Seat& seat, std::optional<Target> warm_up) {
   while (!stopping_) {
     if (prepared_.empty() && (queue_.empty() || preparing_ >= kMaxPreparing)) {
       MarkIdle(seat, worker.has_process());
-      seat.wake.wait(lock);
+      if (!worker.has_slot()) {
+        seat.wake.wait(lock);
+      } else if (seat.wake.wait_for(lock, NodeSlot::kPoll) == std::cv_status::timeout) {
+        lock.unlock();
+        worker.YieldSlot();
+        lock.lock();
+      }
       continue;
     }
     std::erase(idle_, &seat);

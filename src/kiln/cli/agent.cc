@@ -2,8 +2,8 @@
 // and LLVM out of a process that may hold a framework's own copies of them.
 //
 // Each branch of the pipe to the parent has a thread, and carries one request at a time. A request
-// is a JSON header, then the bytes of each graph that the header lists. Each graph gets one reply: a
-// JSON header with its index, then an artifact or a text. An empty request is a ping, and is sent
+// is a JSON header, then the bytes of each graph that the header lists. Each graph gets one reply:
+// a JSON header with its index, then an artifact or a text. An empty request is a ping, and is sent
 // back. agent/agent.h and python/kiln/_agent.py are the other end.
 
 #include <iostream>

@@ -65,7 +65,8 @@ class Client::Impl {
     if (!bundle_) return std::nullopt;
     try {
       std::optional<Compiled> found = bundle_->Find(Hash(program), target);
-      if (found && client::Matches(found->fingerprint, options_.fingerprint)) return std::move(*found);
+      if (found && client::Matches(found->fingerprint, options_.fingerprint))
+        return std::move(*found);
     } catch (const Error& error) {
       return error;
     }

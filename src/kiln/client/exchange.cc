@@ -82,9 +82,10 @@ class Driver {
 
   Error TimedOut() const {
     if (attempts_.empty() && error_) return *error_;
-    return {ErrorCode::kUnavailable,
-            Format("the server {} failed: Deadline of {} s passed with no answer (--timeout)",
-                   Quote(options_.server), std::chrono::duration<double>(options_.timeout).count())};
+    return {
+        ErrorCode::kUnavailable,
+        Format("the server {} failed: Deadline of {} s passed with no answer (--timeout)",
+               Quote(options_.server), std::chrono::duration<double>(options_.timeout).count())};
   }
 
   void StartAttempts() {
@@ -180,10 +181,14 @@ class Driver {
     }
     if (on_wait_) on_wait_(false);
 
-    const auto left = std::chrono::duration_cast<Duration>(options_.connect_timeout - failing_for());
-    census_ = replicas_.Survey(pin_, std::clamp(left, kShortestSurvey, kLongestSilence), kSurveyGrace);
+    const auto left =
+        std::chrono::duration_cast<Duration>(options_.connect_timeout - failing_for());
+    census_ =
+        replicas_.Survey(pin_, std::clamp(left, kShortestSurvey, kLongestSilence), kSurveyGrace);
     surveyed_ = true;
-    const auto may_serve = [&](const Sighting& s) { return s.build.empty() || Matches(s.build, pin_); };
+    const auto may_serve = [&](const Sighting& s) {
+      return s.build.empty() || Matches(s.build, pin_);
+    };
     if (!census_.sightings.empty() && std::ranges::none_of(census_.sightings, may_serve)) {
       error_ = Unserved(census_, pin_);
     } else if (!error_) {

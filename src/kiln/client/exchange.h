@@ -35,8 +35,8 @@ struct Failure {
 using OnWait = std::function<void(bool healthy)>;
 
 // Takes an errand from replica to replica of the pinned build until it is done. A replica that is
-// slow gets company, and one that is broken gets a successor. It gives up at an error that is final,
-// after `connect_timeout` of failures, or after `timeout` with no answer.
+// slow gets company, and one that is broken gets a successor. It gives up at an error that is
+// final, after `connect_timeout` of failures, or after `timeout` with no answer.
 std::optional<Failure> Exchange(Errand& errand, Replicas& replicas, const std::string& pin,
                                 const ClientOptions& options, const OnWait& on_wait = {});
 

@@ -19,7 +19,8 @@ constexpr Duration kGraceWithoutId(250);
 // With no id there is nobody to agree with, so kernels that the node has need not wait for longer.
 constexpr Duration kPatienceWithKernels(500);
 
-// The build that arrived last among those that are ready, or else among all. Empty if there is none.
+// The build that arrived last among those that are ready, or else among all. Empty if there is
+// none.
 template <typename Filter>
 std::string NewestBuild(const Census& census, const Filter& is_suitable) {
   struct Standing {

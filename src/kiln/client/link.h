@@ -82,7 +82,7 @@ class Call {
   Call& operator=(const Call&) = delete;
 
   struct News {
-    std::vector<std::string> replies;  // Since the last look.
+    std::vector<std::string> replies;    // Since the last look.
     std::optional<grpc::Status> status;  // Once it has ended.
   };
   News Look();
@@ -93,8 +93,9 @@ class Call {
   std::shared_ptr<Reactor> reactor_;
 };
 
-// Tells a replica that is slow to compile, or a link that is slow to carry, from one that is broken.
-// It keeps a health check under way beside a long call, so that a live link has bytes to bring.
+// Tells a replica that is slow to compile, or a link that is slow to carry, from one that is
+// broken. It keeps a health check under way beside a long call, so that a live link has bytes to
+// bring.
 class Watchdog {
  public:
   Watchdog(std::shared_ptr<Link> link, size_t request_bytes, std::shared_ptr<Bell> bell);

@@ -63,7 +63,8 @@ class ListeningEngine : public EventEngine {
   }
 
   absl::StatusOr<std::unique_ptr<Listener>> CreateListener(
-      Listener::AcceptCallback on_accept, OnStatus on_shutdown, const events::EndpointConfig& config,
+      Listener::AcceptCallback on_accept, OnStatus on_shutdown,
+      const events::EndpointConfig& config,
       std::unique_ptr<events::MemoryAllocatorFactory> factory) override {
     return inner_->CreateListener(std::move(on_accept), std::move(on_shutdown), config,
                                   std::move(factory));

@@ -38,7 +38,9 @@ NodeCache::NodeCache(const ClientOptions& options, Warn warn)
   disk_.emplace(std::make_shared<DiskStore>(options.stores), observer, options.stores.store_retry);
 }
 
-Key NodeCache::KeyOf(std::string_view name) const { return Sha256(std::string(scope_).append(name)); }
+Key NodeCache::KeyOf(std::string_view name) const {
+  return Sha256(std::string(scope_).append(name));
+}
 
 std::optional<Compiled> NodeCache::Find(const Key& key) {
   if (std::optional<Compiled> compiled = memory_.Find(key)) return compiled;
@@ -84,7 +86,8 @@ void NodeCache::Release(const Key& key) {
 
 void NodeCache::Remember(const Key& key, Compiled compiled) {
   compiled.origin = Origin::kMemory;
-  const size_t bytes = compiled.artifact->size() + compiled.key.size() + compiled.fingerprint.size();
+  const size_t bytes =
+      compiled.artifact->size() + compiled.key.size() + compiled.fingerprint.size();
   memory_.Put(key, std::move(compiled), bytes);
 }
 

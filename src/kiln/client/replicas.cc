@@ -212,8 +212,8 @@ void Replicas::Conclude(Inquiry& inquiry, const std::string& pin, Census& census
   }
 }
 
-// Every rank goes through the replicas in one order, and carries on what each answers. So ranks that
-// claim at the same moment agree, even if they see different replicas.
+// Every rank goes through the replicas in one order, and carries on what each answers. So ranks
+// that claim at the same moment agree, even if they see different replicas.
 JobBuild Replicas::Claim(const Census& census, JobBuild claim) {
   std::vector<Sighting> order = census.sightings;
   std::erase_if(order, [](const Sighting& seen) { return seen.build.empty(); });

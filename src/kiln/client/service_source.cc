@@ -16,7 +16,8 @@ constexpr Duration kProbePeriod(2'000);
 constexpr Duration kQuickProbe(500);
 // A service that looked well while it failed a request is left alone for this long.
 constexpr Duration kDistrust(30'000);
-// A job whose own build can compile here waits this many connect timeouts for it to be served again.
+// A job whose own build can compile here waits this many connect timeouts for it to be served
+// again.
 constexpr int kPatienceWithOwnCompiler = 12;
 
 // The keys that this process fetches for its node.
@@ -149,7 +150,8 @@ class ServiceSource : public Source {
       if (last.empty() || !node_.Find(KeyOf(request, index, PinFor(last, target)))) continue;
       job_.Adopt(last);
       TendInBackground();
-      return warn_("kept", Format("using the kernels that this node kept, because {}", cause.what()));
+      return warn_("kept",
+                   Format("using the kernels that this node kept, because {}", cause.what()));
     }
     const std::string local = LocalFingerprint(target);
     for (const auto& [index, hash] : request.hashes) {
@@ -228,7 +230,8 @@ class ServiceSource : public Source {
       const bool compiles_here = CompilesOwnBuild(target);
       const Job::Fate fate = job_.Reconsider(build, failure->census, target, Patience(target));
       if (fate == Job::Fate::kMoved || (fate == Job::Fate::kOrphaned && !compiles_here)) continue;
-      if (failure->census.Serves(pin) && compiles_here) outage.probe_from = Clock::now() + kDistrust;
+      if (failure->census.Serves(pin) && compiles_here)
+        outage.probe_from = Clock::now() + kDistrust;
       return outage;
     }
   }
@@ -275,7 +278,12 @@ class ServiceSource : public Source {
 
   LocalSource& local() {
     const std::scoped_lock lock(mutex_);
-    if (!local_) local_ = MakeLocalSource(options_, warn_);
+    if (!local_) {
+      // An outage sends every rank of the node here at once.
+      ClientOptions shared = options_;
+      shared.workers.node_wide = true;
+      local_ = MakeLocalSource(shared, warn_);
+    }
     return *local_;
   }
 
@@ -338,7 +346,8 @@ class ServiceSource : public Source {
       } else if (Clock::now() > outage->probe_from) {
         Probe(outage->target);
       }
-    } catch (const Error&) {  // NOLINT(bugprone-empty-catch): a request will meet it, and report it.
+    } catch (
+        const Error&) {  // NOLINT(bugprone-empty-catch): a request will meet it, and report it.
     }
     background_.Post([this] { Tend(); }, kProbePeriod);
   }

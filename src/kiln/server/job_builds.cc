@@ -23,7 +23,8 @@ int64_t UnixMs() {
 // Other clients will show it to their users.
 void CheckFingerprint(const std::string& text) {
   const auto is_visible = [](char c) { return c > ' ' && c <= '~'; };
-  if (text.empty() || text.size() > kMaxFingerprintBytes || !std::ranges::all_of(text, is_visible)) {
+  if (text.empty() || text.size() > kMaxFingerprintBytes ||
+      !std::ranges::all_of(text, is_visible)) {
     Invalid("the claim's {} is not a fingerprint", Quote(text));
   }
 }
@@ -38,7 +39,8 @@ std::string LongestFingerprint(Pipeline& pipeline) {
 
 }  // namespace
 
-JobBuilds::JobBuilds(Pipeline& pipeline, std::shared_ptr<ArtifactStore> shared, Duration store_retry)
+JobBuilds::JobBuilds(Pipeline& pipeline, std::shared_ptr<ArtifactStore> shared,
+                     Duration store_retry)
     : claims_(kClaimBytes) {
   identity_.set_fingerprint(LongestFingerprint(pipeline));
   identity_.set_artifact_abi(kArtifactAbi);
@@ -82,11 +84,13 @@ std::optional<JobBuilds::Claim> JobBuilds::Remember(const Key& job,
 std::optional<JobBuilds::Claim> JobBuilds::Share(const Key& job, const std::optional<Claim>& held) {
   const EntryPtr entry = shared_->Find(job);
   std::optional<Claim> stored = Decode(entry);
-  if (held && (!stored || held->generation > stored->generation ||
-               (held->generation == stored->generation && held->fingerprint == stored->fingerprint &&
-                held->renewed_ms - stored->renewed_ms > kClaimLifeMs / 4))) {
+  if (held &&
+      (!stored || held->generation > stored->generation ||
+       (held->generation == stored->generation && held->fingerprint == stored->fingerprint &&
+        held->renewed_ms - stored->renewed_ms > kClaimLifeMs / 4))) {
     if (entry) shared_->Remove(job);
-    const std::string text = Format("{} {} {}", held->fingerprint, held->generation, held->renewed_ms);
+    const std::string text =
+        Format("{} {} {}", held->fingerprint, held->generation, held->renewed_ms);
     stored = Decode(shared_->Publish(MakeEntry(job, text)));
   }
   if (!stored || (held && held->generation > stored->generation)) return held;

@@ -210,12 +210,14 @@ void Serve(const ServerOptions& options) {
   const auto gatekeeper =
       std::make_shared<Gatekeeper>(options.security, addresses, options.operators);
   Telemetry telemetry;
-  Pipeline pipeline(PipelineOptions(options), telemetry);
+  const Pipeline::Options pipeline_options = PipelineOptions(options);
+  Pipeline pipeline(pipeline_options, telemetry);
   // Not sooner: a secret that was given in place of its file's name has been refused by now.
   LogSettings(options);
   FrontDesk desk(pipeline, telemetry, options.stores.memory_cache.bytes / kMemoShareOfMemory);
   Readiness readiness(pipeline, gatekeeper, telemetry);
-  const auto service = MakeService(*gatekeeper, desk, pipeline.cache(), telemetry);
+  JobBuilds jobs(pipeline, pipeline_options.shared_store, options.stores.store_retry);
+  const auto service = MakeService(*gatekeeper, desk, pipeline.cache(), jobs, telemetry);
   const std::string fingerprint = StartWorkers(pipeline);
 
   std::vector<Listener> listeners;

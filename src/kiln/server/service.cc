@@ -114,15 +114,16 @@ class BatchReactor : public grpc::ServerWriteReactor<ByteBuffer>, private Batch 
 };
 
 using Generated = v1::Compiler;
-using RawService =
-    Generated::WithRawCallbackMethod_Compile<Generated::WithRawCallbackMethod_CompileBatch<
-        Generated::WithRawCallbackMethod_Explain<Generated::WithRawCallbackMethod_ListOps<
-            Generated::WithRawCallbackMethod_Purge<Generated::Service>>>>>;
+using RawService = Generated::WithRawCallbackMethod_Compile<
+    Generated::WithRawCallbackMethod_CompileBatch<Generated::WithRawCallbackMethod_Explain<
+        Generated::WithRawCallbackMethod_ListOps<Generated::WithRawCallbackMethod_Purge<
+            Generated::WithRawCallbackMethod_Join<Generated::Service>>>>>>;
 
 class Service : public RawService {
  public:
-  Service(const Gatekeeper& gatekeeper, FrontDesk& desk, Cache& cache, Telemetry& telemetry)
-      : gatekeeper_(gatekeeper), desk_(desk), cache_(cache), telemetry_(telemetry) {}
+  Service(const Gatekeeper& gatekeeper, FrontDesk& desk, Cache& cache, JobBuilds& jobs,
+          Telemetry& telemetry)
+      : gatekeeper_(gatekeeper), desk_(desk), cache_(cache), jobs_(jobs), telemetry_(telemetry) {}
 
   ServerUnaryReactor* Compile(CallbackServerContext* context, const ByteBuffer* request,
                               ByteBuffer* response) override {
@@ -186,6 +187,16 @@ class Service : public RawService {
     });
   }
 
+  ServerUnaryReactor* Join(CallbackServerContext* context, const ByteBuffer* request,
+                           ByteBuffer* response) override {
+    ServerUnaryReactor* reactor = context->DefaultReactor();
+    return Admit(*context, reactor, [&](const Caller& caller) {
+      v1::JoinRequest asked;
+      rpc::ParseWithinLimits(ViewOf(Flatten(*request)), asked);
+      jobs_.Join(caller.team, asked, std::bind_front(Reply, reactor, response));
+    });
+  }
+
  private:
   template <typename Reactor>
   static void Refuse(Reactor* reactor, const Error& error) {
@@ -199,7 +210,8 @@ class Service : public RawService {
   }
 
   template <typename Reactor, typename Begin>
-  Reactor* Admit(const CallbackServerContext& context, Reactor* reactor, const Begin& begin) {
+  Reactor* Admit(CallbackServerContext& context, Reactor* reactor, const Begin& begin) {
+    context.AddTrailingMetadata(rpc::kVerdictTrailer, "1");
     Caller caller{.has_left = [&context] { return context.IsCancelled(); }};
     try {
       caller.team = gatekeeper_.checks_callers()
@@ -219,6 +231,7 @@ class Service : public RawService {
   const Gatekeeper& gatekeeper_;
   FrontDesk& desk_;
   Cache& cache_;
+  JobBuilds& jobs_;
   Telemetry& telemetry_;
   Pacer pacer_{Batch::kTurn};
 };
@@ -226,8 +239,8 @@ class Service : public RawService {
 }  // namespace
 
 std::shared_ptr<grpc::Service> MakeService(const Gatekeeper& gatekeeper, FrontDesk& desk,
-                                           Cache& cache, Telemetry& telemetry) {
-  return std::make_shared<Service>(gatekeeper, desk, cache, telemetry);
+                                           Cache& cache, JobBuilds& jobs, Telemetry& telemetry) {
+  return std::make_shared<Service>(gatekeeper, desk, cache, jobs, telemetry);
 }
 
 }  // namespace kiln::server

@@ -4,6 +4,7 @@
 
 #include "kiln/server/front_desk.h"
 #include "kiln/server/gatekeeper.h"
+#include "kiln/server/job_builds.h"
 
 namespace grpc {
 class Service;
@@ -13,6 +14,6 @@ namespace kiln::server {
 
 // kiln.v1.Compiler: it checks who calls, and passes the bytes on.
 std::shared_ptr<grpc::Service> MakeService(const Gatekeeper& gatekeeper, FrontDesk& desk,
-                                           Cache& cache, Telemetry& telemetry);
+                                           Cache& cache, JobBuilds& jobs, Telemetry& telemetry);
 
 }  // namespace kiln::server
