@@ -34,6 +34,17 @@ TEST_CASE("a store that stays slow is bypassed until it is quick again") {
   CHECK(guard.Find(KeyOf(1)) != nullptr);
 }
 
+TEST_CASE("a store that was silent comes back for a write, with no read before it") {
+  const auto store = std::make_shared<FaultyStore>();
+  Counts counts;
+  GuardedStore guard(store, counts, /*retry=*/Duration(50), /*deadline=*/Duration(200));
+  store->fault = kSilent;
+  CHECK(guard.Find(KeyOf(1)) == nullptr);
+  CHECK(guard.Remove(KeyOf(1), GuardedStore::Manner::kInsist) == std::nullopt);
+  store->fault = kNone;
+  Await([&] { return guard.Remove(KeyOf(1)).has_value(); });
+}
+
 TEST_CASE("a slow link that moves data is waited for") {
   const auto store = std::make_shared<FaultyStore>();
   Counts counts;
@@ -130,6 +141,9 @@ TEST_CASE("warming fills a store that lost the key, and purging empties them all
   const auto shared = std::make_shared<FaultyStore>();
   Rig rig(FakeWorkers(1), {DiskIn(folder), shared});
   const Key key = rig.Get("a").entry->key;
+  shared->fault = kDown;
+  rig.Get("finds it down");
+  shared->fault = kNone;
   shared->Remove(key);
   fs::remove(PathOf(folder, key));
   CompileJob job = Rig::JobOf("a");

@@ -133,7 +133,8 @@ def test_the_calls_that_need_no_token_have_a_budget_too(cluster):
     with contextlib.suppress(OSError):  # The server may close the connection.
         with_streams(server, "/grpc.health.v1.Health/Check", 40, send_much)
     assert memory_mib(pid, "VmHWM") < idle_memory + 160
-    cluster.launch(server, 2, *token).check()
+    # gRPC takes no new connection for about 5 s after it ran out.
+    cluster.launch(server, 2, *token, "--connect-timeout", 20).check()
 
 
 @pytest.mark.skipif(SANITIZED, reason="a sanitizer needs threads of its own")

@@ -54,9 +54,8 @@ spec:
             exec: *health
             periodSeconds: 5
             timeoutSeconds: 6
-          # A replica that is not ready may mend without a restart, as when its certificate is renewed.
           livenessProbe:
-            httpGet: {path: /metrics, port: metrics}
+            exec: *health
             periodSeconds: 15
             timeoutSeconds: 6
             failureThreshold: 4

@@ -93,7 +93,7 @@ Cache::Done Cache::ThenFillStores(Done done) {
       return done(outcome);
     }
     store_calls_.Post([this, done, found = *found] {
-      Publish(found.entry);
+      Publish(found.entry, Manner::kInsist);
       done(found);
     });
   };
@@ -193,7 +193,8 @@ Outcome Cache::Compile(const Flight& flight, Worker& worker) {
 void Cache::Conclude(const FlightPtr& flight, Outcome outcome) {
   if (!flight->job.use_cache) return Finish(*flight, outcome);
   store_calls_.Post([this, flight, outcome = std::move(outcome)]() mutable {
-    if (Found* found = std::get_if<Found>(&outcome)) found->entry = Publish(found->entry);
+    if (Found* found = std::get_if<Found>(&outcome))
+      found->entry = Publish(found->entry, Manner::kUsual);
     Finish(*flight, outcome);
     ReleaseLease(*flight);
   });
@@ -237,7 +238,7 @@ void Cache::Purge(const Key& key, std::function<void(const Purged&)> done) {
     std::vector<Origin> held;
     std::optional<Origin> unreached;
     for (GuardedStore& store : std::views::reverse(stores_)) {
-      const std::optional<bool> removed = store.Remove(key);
+      const std::optional<bool> removed = store.Remove(key, Manner::kInsist);
       if (!removed) unreached = store.origin();
       if (removed.value_or(false)) held.push_back(store.origin());
     }
@@ -260,8 +261,8 @@ std::optional<Found> Cache::FindInStores(const Key& key) {
 }
 
 // Returns the entry that won.
-EntryPtr Cache::Publish(EntryPtr entry) {
-  for (GuardedStore& store : std::views::reverse(stores_)) entry = store.Publish(entry);
+EntryPtr Cache::Publish(EntryPtr entry, Manner manner) {
+  for (GuardedStore& store : std::views::reverse(stores_)) entry = store.Publish(entry, manner);
   return entry;
 }
 

@@ -70,6 +70,7 @@ class Cache {
  private:
   struct Flight;
   using FlightPtr = std::shared_ptr<Flight>;
+  using Manner = GuardedStore::Manner;
 
   FlightPtr Begin(CompileJob job, Done done);
   Done ThenFillStores(Done done);
@@ -85,7 +86,7 @@ class Cache {
   void Close(const Flight& flight);
 
   std::optional<Found> FindInStores(const Key& key);
-  EntryPtr Publish(EntryPtr entry);
+  EntryPtr Publish(EntryPtr entry, Manner manner);
   bool TakeLease(Flight& flight);
   void KeepLease(const std::weak_ptr<Flight>& flight);
   void ReleaseLease(Flight& flight);

@@ -37,8 +37,9 @@ GuardedStore::GuardedStore(std::shared_ptr<ArtifactStore> store, CacheObserver& 
 
 // A system call on a hung mount, or a name lookup, cannot be interrupted. So the operation runs on
 // another thread, which we can walk away from.
-GuardedStore::Reply GuardedStore::Call(Access access, Operation operation, size_t bytes_sent) {
-  if (!Admit(access)) return {};
+GuardedStore::Reply GuardedStore::Call(Access access, Operation operation, Manner manner,
+                                       size_t bytes_sent) {
+  if (!Admit(access, manner)) return {};
   const auto promise = std::make_shared<std::promise<Reply>>();
   std::future<Reply> future = promise->get_future();
   const uint64_t received_before = store_->bytes_received();
@@ -73,10 +74,11 @@ GuardedStore::Reply GuardedStore::Call(Access access, Operation operation, size_
   return reply;
 }
 
-bool GuardedStore::Admit(Access access) {
+bool GuardedStore::Admit(Access access, Manner manner) {
   const std::scoped_lock lock(mutex_);
-  if (access == kWrite && bypassed_until_[kRead]) return false;
-  std::optional<Clock::time_point>& until = bypassed_until_[access];
+  if (manner == Manner::kInsist && !stalls_) return true;
+  std::optional<Clock::time_point>& until =
+      bypassed_until_[bypassed_until_[kRead] ? kRead : access];
   if (!until) return true;
   if (Clock::now() < *until) return false;
   until = Clock::now() + retry_;  // One caller probes; the rest stay away until it succeeds.
@@ -98,14 +100,19 @@ void GuardedStore::Settle(Access access, const Reply& reply, Clock::duration all
   } else {
     return;
   }
-  bypassed_until_[access] =
-      reply.kind == Reply::kFailed ? std::optional(now + retry_) : std::nullopt;
+  stalls_ = false;
+  if (reply.kind == Reply::kFailed) {
+    bypassed_until_[access] = now + retry_;
+  } else {
+    bypassed_until_[access] = bypassed_until_[kRead] = std::nullopt;
+  }
 }
 
 void GuardedStore::Bypass(const std::string& cause) {
   {
     const std::scoped_lock lock(mutex_);
     bypassed_until_.fill(Clock::now() + retry_);
+    stalls_ = true;
   }
   observer_.OnStoreError(origin(), cause);
 }
@@ -124,12 +131,12 @@ EntryPtr GuardedStore::Find(const Key& key) {
   return Verify(key, Call(kRead, [key](ArtifactStore& store) { return store.Get(key); }));
 }
 
-EntryPtr GuardedStore::Publish(const EntryPtr& entry) {
+EntryPtr GuardedStore::Publish(const EntryPtr& entry, Manner manner) {
   const auto add = [&] {
     const auto operation = [entry](ArtifactStore& store) {
       return store.Add(entry->key, Encode(*entry));
     };
-    return Call(kWrite, operation, entry->artifact.size());
+    return Call(kWrite, operation, manner, entry->artifact.size());
   };
   Reply reply = add();
   if (!reply.bytes && reply.kind != Reply::kBadEntry) return entry;
@@ -138,8 +145,10 @@ EntryPtr GuardedStore::Publish(const EntryPtr& entry) {
   return entry;
 }
 
-std::optional<bool> GuardedStore::Remove(const Key& key) {
-  return Call(kWrite, [key](ArtifactStore& store) { return FlagOf(store.Remove(key)); }).AsFlag();
+std::optional<bool> GuardedStore::Remove(const Key& key, Manner manner) {
+  return Call(
+             kWrite, [key](ArtifactStore& store) { return FlagOf(store.Remove(key)); }, manner)
+      .AsFlag();
 }
 
 std::optional<bool> GuardedStore::Lease(const Key& key) {

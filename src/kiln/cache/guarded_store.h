@@ -23,12 +23,15 @@ class GuardedStore {
 
   Origin origin() const { return store_->origin(); }
 
+  // An operator's call insists: it goes to a bypassed store too, unless that would make it wait.
+  enum class Manner : uint8_t { kUsual, kInsist };
+
   EntryPtr Find(const Key& key);
   // Returns the entry that won, so that all who share the store hand out the same bytes.
-  EntryPtr Publish(const EntryPtr& entry);
+  EntryPtr Publish(const EntryPtr& entry, Manner manner = Manner::kUsual);
 
-  // Whether it held the key, or had the lease for us. Each is empty if the store cannot say.
-  std::optional<bool> Remove(const Key& key);
+  // Whether it held the key, and whether it granted the lease. Empty if the store cannot say.
+  std::optional<bool> Remove(const Key& key, Manner manner = Manner::kUsual);
   std::optional<bool> Lease(const Key& key);
   void Release(const Key& key);
 
@@ -46,8 +49,9 @@ class GuardedStore {
   };
   using Operation = std::function<Bytes(ArtifactStore&)>;
 
-  Reply Call(Access access, Operation operation, size_t bytes_sent = 0);
-  bool Admit(Access access);
+  Reply Call(Access access, Operation operation, Manner manner = Manner::kUsual,
+             size_t bytes_sent = 0);
+  bool Admit(Access access, Manner manner);
   void Settle(Access access, const Reply& reply, Clock::duration allowance);
   void Bypass(const std::string& cause);
   EntryPtr Verify(const Key& key, Reply reply);
@@ -60,6 +64,7 @@ class GuardedStore {
   std::mutex mutex_;
   std::array<std::optional<Clock::time_point>, 2> bypassed_until_;  // By Access.
   std::optional<Clock::time_point> slow_since_;
+  bool stalls_ = false;  // Whether it is bypassed for being slow or silent.
 };
 
 }  // namespace kiln
