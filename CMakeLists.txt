@@ -5,15 +5,21 @@ option(KILN_BUILD_COMPILER "Build the kiln program, which needs LLVM and NVRTC; 
 option(KILN_BUILD_PYTHON "Build the Python package" ON)
 option(KILN_BUILD_TESTS "Build the tests, examples and benchmarks" ${PROJECT_IS_TOP_LEVEL})
 option(KILN_BUILD_FUZZERS "Build only the readers and their libFuzzer program (needs Clang)" OFF)
+set(KILN_SANITIZE "" CACHE STRING "What to pass to -fsanitize, such as thread")
+# The rest is built as usual, so that ccache has it from the default build.
+set(KILN_SANITIZED_FOLDERS base cache rpc client worker server cli CACHE STRING
+  "The folders of src/kiln that KILN_SANITIZE applies to")
 
 include(cmake/Settings.cmake)
 include(cmake/Library.cmake)
+include(cmake/Sanitize.cmake)
 
 # Each folder may use only those before it.
 set(folders base agent runtime graph proto)
 if(KILN_BUILD_FUZZERS)
   add_compile_options(-fsanitize=fuzzer-no-link,address,undefined -fno-sanitize-recover=all)
   add_link_options(-fsanitize=address,undefined)
+  add_compile_definitions(${KILN_SANITIZER_DEFINITIONS})
 else()
   list(APPEND folders cache rpc client)
 endif()
@@ -21,7 +27,11 @@ if(KILN_BUILD_COMPILER)
   list(APPEND folders codegen jit worker server cli)
 endif()
 foreach(folder IN LISTS folders)
-  add_subdirectory(src/kiln/${folder})
+  if(folder IN_LIST KILN_SANITIZED_FOLDERS)
+    kiln_sanitized_subdirectory(src/kiln/${folder})
+  else()
+    add_subdirectory(src/kiln/${folder})
+  endif()
 endforeach()
 
 if(KILN_BUILD_PYTHON)
@@ -37,6 +47,6 @@ include(cmake/Install.cmake)
 
 if(KILN_BUILD_TESTS AND KILN_BUILD_COMPILER)
   enable_testing()
-  add_subdirectory(tests)
+  kiln_sanitized_subdirectory(tests)
   add_subdirectory(bench)
 endif()

@@ -14,8 +14,4 @@ endif()
 
 # Abseil's headers must match its release-mode library, whatever our build type.
 add_compile_definitions(NDEBUG)
-# Under a sanitizer, its and gRPC's would lay out hash tables and mutexes unlike their libraries.
-if(KILN_BUILD_FUZZERS OR CMAKE_CXX_FLAGS_RELEASE MATCHES "-fsanitize")
-  add_compile_definitions(NDEBUG_SANITIZER GRPC_ASAN_SUPPRESSED)
-endif()
 add_compile_options(-Wall -Wextra -Wno-missing-field-initializers)
