@@ -7,6 +7,7 @@
 
 #include <algorithm>
 #include <atomic>
+#include <filesystem>
 #include <fstream>
 #include <iostream>
 #include <latch>
@@ -15,6 +16,7 @@
 
 #include "kiln/cache/entry.h"
 #include "kiln/client/client.h"
+#include "kiln/client/recording.h"
 #include "kiln/graph/builder.h"
 #include "kiln/proto/convert.h"
 #include "kiln/rpc/transport.h"
@@ -48,6 +50,17 @@ Program KernelNumber(int number) {
 std::vector<Program> Kernels(int first, int count) {
   std::vector<Program> kernels;
   for (int i = first; i < first + count; ++i) kernels.push_back(KernelNumber(i));
+  return kernels;
+}
+
+// What a rank asks for at its start: the graphs in the folder RECORDINGS, if that is set.
+std::vector<Program> KernelsOfJob() {
+  const std::optional<std::string> folder = Environment("RECORDINGS");
+  if (!folder) return Kernels(0, kKernels);
+  std::vector<Program> kernels;
+  for (const auto& item : std::filesystem::directory_iterator(*folder)) {
+    kernels.push_back(ReadRecording(item.path()).program);
+  }
   return kernels;
 }
 
@@ -91,19 +104,20 @@ double ResidentMib() {
 void Alone() {
   Client client({.server = "", .workers = {.workers = 1}});
   client.CheckHealth();
-  const std::vector<Program> kernels = Kernels(0, kKernels);
+  const std::vector<Program> kernels = KernelsOfJob();
   size_t bytes = 0;
   const double seconds = SecondsOf([&] {
     for (const Program& kernel : kernels) {
       bytes += client.CompileArtifact(kernel, Target::Host(), {.cache = false}).artifact->size();
     }
   });
-  std::cout << Format(R"({{"seconds": {}, "artifact_bytes": {}}})", seconds, bytes / kKernels);
+  std::cout << Format(R"({{"seconds": {}, "artifact_bytes": {}}})", seconds,
+                      bytes / kernels.size());
 }
 
 // Each rank is a thread with its own client, and its own connection to one of the replicas.
 void Ranks(int count, bool batched, std::span<const std::string> replicas) {
-  const std::vector<Program> kernels = Kernels(0, kKernels);
+  const std::vector<Program> kernels = KernelsOfJob();
   std::atomic<int> errors = 0;
   std::vector<std::unique_ptr<Client>> clients(count);
   const double seconds = SecondsOnThreads(count, [&](int rank) {

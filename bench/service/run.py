@@ -1,16 +1,19 @@
 """Measures the service: a job's start, the cost of a hit, and memory over many compiles.
 
-./dev python -m bench.service.run [start] [hits] [memory]
+./dev python -m bench.service.run [start] [hits] [memory] [kernels] [--recordings FOLDER]
+
+bench/record_training.py makes such a folder. Without one, `start` asks for 200 small kernels.
 """
 
 import argparse
 import json
 import resource
+import statistics
 import tempfile
 from pathlib import Path
 from typing import Any
 
-from tests.cluster.harness import BUILD, Authority, Cluster, Valkey, is_running, memory_mib
+from tests.cluster.harness import BUILD, KILN, Authority, Cluster, Valkey, is_running, memory_mib
 
 LOAD = BUILD / "bin/service_bench"
 
@@ -20,15 +23,38 @@ def load(cluster: Cluster, *arguments: object, env: dict[str, str] | None = None
     return json.loads(process.communicate()[0])
 
 
+def spread(values: list[float]) -> str:
+    return f"median {statistics.median(values):.3g}, most {max(values):.3g}, all {sum(values):.4g}"
+
+
+def kernels(cluster: Cluster, options: argparse.Namespace) -> None:
+    """The sizes and compile times of a model's kernels, on one worker."""
+    if not options.recordings:
+        return print("kernels: skipped, since it needs --recordings")
+    requests = [path.stat().st_size / 1000 for path in options.recordings.iterdir()]
+    print(f"{len(requests)} graphs, KB: {spread(requests)}")
+    for target in ("host", "cuda:sm_90"):
+        server = cluster.serve()
+        command = [KILN, "compile", options.recordings, "--target", target]
+        cluster.start([*command, "--server", server.address], stderr=None).communicate()
+        worker = max(memory_mib(pid, "VmHWM") for pid in server.workers())
+        server.stop()
+        seconds = [e["seconds"] for e in server.events() if e["event"] == "compiled"]
+        sizes = [entry.stat().st_size / 1000 for entry in server.entries()]
+        print(f"{target}: {len(sizes)} artifacts, KB: {spread(sizes)}")
+        print(f"  seconds to compile: {spread(seconds)}; the worker's peak: {worker:.0f} MiB")
+
+
 def start(cluster: Cluster, options: argparse.Namespace) -> None:
-    """Ranks ask three cold replicas, over TLS with a token, for the same 200 kernels."""
-    alone = load(cluster, "alone")
+    """Ranks ask three cold replicas, over TLS with a token, for the same kernels."""
+    env = {"RECORDINGS": str(options.recordings or "")}
+    alone = load(cluster, "alone", env=env)
     print(
         f"one rank alone: {alone['seconds']:.2f} s, {alone['artifact_bytes']} bytes an artifact;"
         f" {options.ranks} ranks: {options.ranks * alone['seconds']:.0f} CPU seconds"
     )
     authority, token = Authority(cluster.folder / "pki"), cluster.secret_file()
-    env = {"KILN_TLS_CA": str(authority.ca), "KILN_TOKEN_FILE": str(token)}
+    env |= {"KILN_TLS_CA": str(authority.ca), "KILN_TOKEN_FILE": str(token)}
     env["KILN_CONNECT_TIMEOUT"] = options.connect_timeout
     for mode in options.modes:
         flags = [*Valkey(cluster).start().flags, *authority.identity, "--token-file", token]
@@ -77,7 +103,7 @@ def memory(cluster: Cluster, options: argparse.Namespace) -> None:
 
 
 def main() -> None:
-    benchmarks = {"start": start, "hits": hits, "memory": memory}
+    benchmarks = {"start": start, "hits": hits, "memory": memory, "kernels": kernels}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", choices=benchmarks)
     parser.add_argument("--ranks", type=int, default=1024)
@@ -85,11 +111,14 @@ def main() -> None:
     modes = ["batched", "one-by-one"]
     parser.add_argument("--modes", nargs="+", choices=modes, default=modes)
     parser.add_argument("--compiles", type=int, default=10_000)
+    parser.add_argument("--recordings", type=lambda text: Path(text).resolve())
     options = parser.parse_args()
     most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
     for name in options.names or benchmarks:
         with tempfile.TemporaryDirectory() as folder, Cluster(Path(folder)) as cluster:
+            # The ranks here share a machine, but stand for ranks on many.
+            cluster.env["KILN_ALWAYS_ASK"] = "1"
             benchmarks[name](cluster, options)
 
 
