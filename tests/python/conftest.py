@@ -48,3 +48,15 @@ def backend(request):
     return SimpleNamespace(
         target="cuda", put=lambda x: torch.tensor(x, device="cuda"), get=lambda x: x.cpu().numpy()
     )
+
+
+@pytest.fixture(params=["cpu", "cuda"])
+def device(request):
+    """A device of PyTorch's, with nothing compiled for it yet."""
+    torch = pytest.importorskip("torch")
+    if request.param == "cuda" and not torch.cuda.is_available():
+        pytest.skip("PyTorch has no GPU")
+    torch.compiler.reset()
+    torch.manual_seed(0)
+    pytest.importorskip("kiln.torch").report(clear=True)
+    return request.param

@@ -14,18 +14,9 @@ import kiln
 torch = pytest.importorskip("torch")
 
 import kiln.torch  # noqa: E402
+from torch_checks import check, compiled, in_aten, outcome  # noqa: E402
 
 F = torch.nn.functional
-
-
-@pytest.fixture(params=["cpu", "cuda"])
-def device(request):
-    if request.param == "cuda" and not torch.cuda.is_available():
-        pytest.skip("PyTorch has no GPU")
-    torch.compiler.reset()
-    torch.manual_seed(0)
-    kiln.torch.report(clear=True)
-    return request.param
 
 
 class Perceptron(torch.nn.ModuleList):
@@ -36,37 +27,6 @@ class Perceptron(torch.nn.ModuleList):
         for layer in self:
             x = F.gelu(layer(x))
         return x
-
-
-def compiled(function, **options):
-    return torch.compile(function, backend="kiln", fullgraph=True, **options)
-
-
-def in_aten():
-    """What ran in ATen and why, besides the products, which go wherever they are faster."""
-    ops = (entry for graph in kiln.torch.report() for entry in graph.aten_ops)
-    return {op: why for op, why in ops if "vendor" not in why}
-
-
-def outcome(function, inputs):
-    """The outputs, the inputs afterwards, the gradients and the next random number."""
-    inputs = copy.deepcopy(inputs)
-    torch.manual_seed(1)
-    outputs = function(*inputs)
-    outputs = list(outputs) if isinstance(outputs, tuple) else [outputs]
-    losses = [(y * y.detach().cos()).sum() for y in outputs if y.requires_grad]
-    if losses:
-        sum(losses).backward()
-    gradients = [getattr(x, "grad", None) for x in inputs]
-    return outputs, inputs, gradients, torch.rand(1, device=outputs[0].device)
-
-
-def check(function, *inputs, aten=(), using=None, **tolerances):
-    actual = outcome(using or compiled(function), inputs)
-    expected = outcome(function, inputs)
-    torch.testing.assert_close(actual, expected, equal_nan=True, **tolerances)
-    assert [y.stride() for y in actual[0]] == [y.stride() for y in expected[0]]
-    assert set(in_aten()) == set(aten), in_aten()
 
 
 def test_promotion_and_integer_sums(device):
@@ -104,6 +64,64 @@ def test_negative_indices_wrap_only_where_pytorch_wraps_them(device):
             compiled(lambda x, i: F.embedding(i, x[0]))(x, index)
         with pytest.raises(IndexError):
             compiled(lambda x, i: x[i * 0, i + 5])(x, index)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize("is_tensor", [False, True])
+def test_scalars_are_rounded_where_eager_mode_rounds_them(device, dtype, is_tensor):
+    def function(x, y, s):
+        results = x + s, x - s, s - x, x * s, torch.mul(s, x), x / s, x % s, x.fmod(s), s % y
+        return *results, y.add(x, alpha=0.1003), x.abs() ** s, y.lerp(x, s)
+
+    x, y = (torch.randn(2, 500, device=device) * 0.2).to(dtype).unbind()
+    s = torch.tensor(0.1003) if is_tensor else 0.1003
+    for ours, theirs in zip(compiled(function)(x, y, s), function(x, y, s), strict=True):
+        assert ours.ne(theirs).sum() <= 10  # The last bit of an f32 may tip a rounding.
+
+
+def test_a_bad_class_is_refused():
+    with pytest.raises(RuntimeError, match="one_hot"):
+        compiled(lambda x: F.one_hot(x, 4) * 2)(torch.tensor([1, 4]))
+
+
+def test_a_rolled_image_keeps_its_layout(device):
+    image = torch.randn(2, 5, 3, 4, device=device).to(memory_format=torch.channels_last)
+    check(
+        lambda x: (x.roll((1, -1), (2, 3)), x.roll(1, 0).as_strided((9,), (1,)) + 0),
+        image,
+        aten={"as_strided"},
+    )
+
+
+def test_a_long_chain_of_views(device):
+    def function(x):
+        for _ in range(400):
+            x = x[1:]
+        return x.sum()
+
+    check(function, torch.ones(500, device=device))
+
+
+def test_custom_ops_may_have_any_name(device):
+    def define(name):
+        op = torch.library.custom_op(
+            f"kiln_{device}::{name}",
+            lambda x: x + 1,
+            mutates_args=(),
+            schema="(Tensor x) -> Tensor",
+        )
+        op.register_fake(torch.empty_like)
+        return op
+
+    names = ["route", "_route", "_kernel0", "math", "_inputs", "op_route"]
+    ops = list(map(define, names))
+
+    def function(x):
+        for op in ops:
+            x = op(x).sin()
+        return x
+
+    check(function, torch.ones(2, device=device), aten=names)
 
 
 def test_gradients_at_ties_and_bounds(device):
@@ -276,7 +294,8 @@ def test_a_region_that_the_compiler_refuses_runs_in_aten(device):
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setitem(kiln.torch._table.TABLE, torch.ops.aten.cos, lambda c, x: x.op("nonsense"))
-        check(function, torch.randn(3, 4, device=device), aten={"cos", "sum", "add"})
+        with pytest.warns(UserWarning, match="leaves a region to ATen.*nonsense"):
+            check(function, torch.randn(3, 4, device=device), aten={"cos", "sum", "add"})
     assert "nonsense" in in_aten()["cos"]
 
 

@@ -11,13 +11,6 @@ import kiln
 torch = pytest.importorskip("torch")
 
 
-@pytest.fixture(params=["cpu", "cuda"])
-def device(request):
-    if request.param == "cuda" and not torch.cuda.is_available():
-        pytest.skip("PyTorch has no GPU")
-    return request.param
-
-
 def compile_for(device, graph):
     return kiln.compile(graph, target="cuda" if device == "cuda" else "host")
 

@@ -1,23 +1,25 @@
 """The function that Dynamo calls with each graph that it captures."""
 
 import functools
-import hashlib
 import warnings
 from collections.abc import Callable, Sequence
-from pathlib import Path
 from typing import Any
-from unittest import mock
 
-import torch
 from torch import fx
-from torch._dynamo.backends.common import aot_autograd
-from torch._functorch.aot_autograd import SerializableAOTDispatchCompiler
-from torch._functorch.partitioners import min_cut_rematerialization_partition
-from torch._inductor import codecache
 
+from kiln.torch import _private
+from kiln.torch._aliasing import guard_overlaps
 from kiln.torch._decompositions import decompositions
-from kiln.torch._program import Planner, Program, link_waiting, waiting
-from kiln.torch._rewrites import align_products, densify_attention_masks, unroll_foreach
+from kiln.torch._partition import partition
+from kiln.torch._program import Batch, Planner, Program, RefusedPlan
+from kiln.torch._rewrites import (
+    align_products,
+    check_one_hot_classes,
+    densify_attention_masks,
+    unroll_foreach,
+)
+from kiln.torch._streams import split_at_barriers, uses_streams
+from kiln.torch._trace_cache import float_guards, key_of
 
 
 def backend(
@@ -26,60 +28,43 @@ def backend(
     """What `torch.compile(backend="kiln")` names."""
     if settings:
         warnings.warn(f"kiln ignores Inductor's settings: {settings}", stacklevel=1)
+    if uses_streams(module):
+        run: Callable[..., Any] = split_at_barriers(module, backend).forward
+        return run
     densify_attention_masks(module)
-    trace = aot_autograd(
-        fw_compiler=_compiler("forward"),
-        bw_compiler=_compiler("backward"),
-        inference_compiler=_compiler("inference"),
-        partition_fn=_partition,
-        decompositions=decompositions(),
-        keep_inference_input_mutations=True,
-    )
-    tag = f"{torch.compiler.config.cache_key_tag} kiln {_source_digest()}"
-    with (
-        # The cache's key would import all of Inductor's code generators, which a hit never needs.
-        mock.patch.object(codecache, "init_backend_registration", create=True),
-        torch.compiler.config.patch(cache_key_tag=tag),
-        torch._functorch.config.patch(
-            bundled_autograd_cache=True,
-            # Otherwise checkpointed dropout on a GPU draws from a generator of its own.
-            graphsafe_rng_functionalization=False,
-            # So that one batch holds the kernels of both passes.
-            force_non_lazy_backward_lowering=True,
-        ),
-    ):
-        try:
-            compiled: Callable[..., Any] = trace(module, example_inputs)
-            link_waiting()
-        finally:
-            waiting.clear()
-    return compiled
+    check_one_hot_classes(module)
+    try:
+        return _compile(module, example_inputs, key_of(module, example_inputs))
+    except RefusedPlan:
+        return _compile(module, example_inputs, key=None)
 
 
-def _compiler(kind: str) -> Any:
-    def compile_graph(module: fx.GraphModule, _: Sequence[Any]) -> Program:
+def _compile(module: fx.GraphModule, inputs: Sequence[Any], key: str | None) -> Callable[..., Any]:
+    def compile_pass(kind: str, graph: fx.GraphModule) -> Program:
         if kind == "inference":
-            align_products(module.graph)
-        # No saved tensor is overwritten, so PyTorch need not forbid retain_graph=True.
-        if donated := torch._guards.TracingContext.get().fw_metadata.bw_donated_idxs:
-            donated.clear()
-        unroll_foreach(module.graph)
-        program = Program(Planner(kind, module))
+            align_products(graph.graph)
+        unroll_foreach(graph.graph)
+        program = batch.add(Planner(kind, graph))
         if kind != "forward":
-            link_waiting()  # The plans must be final before PyTorch caches them.
+            batch.link()  # The plans must be final before PyTorch stores them.
         return program
 
-    return SerializableAOTDispatchCompiler(Program, compile_graph)
+    def may_store() -> bool:
+        return float_guards() == assumed and all(x.plan.is_portable for x in batch.programs)
 
-
-def _partition(joint: fx.GraphModule, *args: Any, **kwargs: Any) -> Any:
-    align_products(joint.graph)
-    return min_cut_rematerialization_partition(joint, *args, **kwargs)
-
-
-@functools.cache
-def _source_digest() -> str:
-    """Keeps our entries in PyTorch's cache apart from Inductor's and from other versions'."""
-    folder = Path(__file__).parent
-    files = sorted([*folder.glob("*.py"), *folder.parent.glob("*.py")])
-    return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()
+    assumed = float_guards()
+    arguments = dict([*enumerate(inputs), *module.named_parameters(), *module.named_buffers()])
+    with Batch() as batch:
+        compiled = _private.trace(
+            module,
+            inputs,
+            decompositions=decompositions(),
+            partition=functools.partial(partition, arguments),
+            compile_pass=compile_pass,
+            output_type=Program,
+            key=key,
+            may_store=may_store,
+        )
+        batch.link()
+    written = {position for program in batch.programs for position in program.plan.written}
+    return guard_overlaps(compiled, module, inputs, written)

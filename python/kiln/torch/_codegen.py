@@ -4,15 +4,17 @@ Every tensor that ATen or the caller sees has the strides that PyTorch traced. S
 is one `_reinterpret` of its base, and costs nothing at all if only regions use it.
 """
 
+import keyword
 import operator
+from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
 import sympy
 import torch
 from torch import fx
-from torch.utils._sympy.printers import PythonPrinter
 
+from kiln.torch import _private
 from kiln.torch._export import Export, Request
 from kiln.torch._placement import Placement, fake, is_update
 from kiln.torch._regions import Region
@@ -23,6 +25,9 @@ aten = torch.ops.aten
 
 # These bindings take microseconds less than torch.ops, and their results are always row-major.
 _PRODUCTS = {aten.mm.default: "mm", aten.addmm.default: "addmm", aten.bmm.default: "bmm"}
+
+# These address their first argument's memory directly, so they see its layout.
+_STRIDED = (aten.as_strided.default, aten.as_strided_copy.default, aten.as_strided_scatter.default)
 
 
 class Code:
@@ -61,21 +66,35 @@ class Code:
         self._lines.append([])
         self._emit(f"[{', '.join(map(self._variable, inputs))}] = _inputs")
         self._emit("_inputs.clear()")
-        for symbol, code in self._placement.symbols.items():
-            self._emit(f"{symbol} = {code}")
+        symbols = defaultdict(list)
+        for symbol, (node, code) in self._placement.symbols.items():
+            symbols[node].append((symbol, code))
+        for node in dict.fromkeys([*inputs, *self._placement.prologue]):
+            if node.op != "placeholder":
+                self._call(node)
+            for symbol, code in symbols[node]:
+                self._emit(f"{symbol} = {self._variable(node)}{code}")
 
     def _call(self, node: fx.Node) -> None:
         if node.op == "output":
             self._emit(f"return {self._spell(node.args[0])}")
             return
+        if node.target in _STRIDED:
+            self._check_strides(self._placement.base(node.all_input_nodes[0]))
         if node.op == "get_attr":
             code = self._constant(operator.attrgetter(node.target)(self._module))
         elif node.target is operator.getitem:
             code = f"{self._spell(node.args[0])}[{self._spell(node.args[1])}]"
+        elif node.target is aten._local_scalar_dense.default:
+            code = f"{self._spell(node.args[0])}.item()"
         else:
-            keywords = [f"{name}={self._spell(value)}" for name, value in node.kwargs.items()]
+            keywords = [self._keyword(name, value) for name, value in node.kwargs.items()]
             code = f"{self._callee(node)}({', '.join([*map(self._spell, node.args), *keywords])})"
         self._emit(f"{self._variable(node)} = {code}")
+
+    def _keyword(self, name: str, value: Any) -> str:
+        is_plain = name.isidentifier() and not keyword.iskeyword(name)
+        return f"{name}={self._spell(value)}" if is_plain else f"**{self._spell({name: value})}"
 
     def _callee(self, node: fx.Node) -> str:
         is_draw = node.target is aten.bernoulli.p and fake(node).is_cpu and not node.kwargs
@@ -83,33 +102,32 @@ class Code:
             return "_draw_mask"
         if node.target in _PRODUCTS:
             code = f"torch.{_PRODUCTS[node.target]}"
-        elif isinstance(node.target, torch._ops.OpOverload | torch._ops.OpOverloadPacket):
+        elif _private.is_op(node.target):
             code = f"operator.attrgetter({str(node.target)!r})(torch.ops)"
-        elif node.target.__module__ == "_operator":
+        elif getattr(node.target, "__module__", None) == "_operator":
             code = f"operator.{node.target.__name__}"
         else:
             return self._constant(node.target)
-        return self._prelude.setdefault(code, f"_{node.name}")
+        return self._prelude.setdefault(code, f"op_{node.name}")
 
     def _launch(self, region: Region) -> None:
         export = Export(self._placement, region)
         self.requests.setdefault(export.request, []).append(region)
         kernel = f"_kernel{list(self.requests).index(export.request)}"
         arguments = [self._variable(node) for node in export.inputs]
-        arguments += [self._empty([0, *x], torch.uint8, export.device) for x in export.carriers]
         if export.scalars:
-            numbers = [
-                f"{self._spell(x)}.item()" if isinstance(x, fx.Node) else self._spell(x)
-                for x in export.scalars
-            ]
-            arguments.append(f"scalars=[{', '.join(numbers)}]")
+            arguments.append(f"scalars=[{', '.join(map(self._scalar, export.scalars))}]")
         # With no input to follow, a kernel would not know where to allocate.
-        if any(map(is_update, region.outputs)) or not (export.inputs or export.carriers):
+        if any(map(is_update, region.outputs)) or not export.inputs:
             arguments.append(f"out=[{', '.join(map(self._destination, region.outputs))}]")
         results = ", ".join(map(self._variable, region.outputs))
         self._emit(f"[{results}] = {kernel}({', '.join(arguments)})")
         for node in region.outputs:
             self._dress(node)
+
+    def _scalar(self, source: fx.Node | sympy.Expr) -> str:
+        is_tensor = isinstance(source, fx.Node) and not self._placement.is_number(source)
+        return self._spell(source) + (".item()" if is_tensor else "")
 
     def _destination(self, node: fx.Node) -> str:
         tensor = fake(node)
@@ -125,25 +143,29 @@ class Code:
     def _dress(self, node: fx.Node) -> None:
         """Gives a kernel's row-major output the dtype and strides that PyTorch expects."""
         tensor = fake(node)
+        name = self._variable(node)
         if is_update(node):
             if node.users:
-                self._emit(f"{node.name} = {node.all_input_nodes[0].name}")
+                self._emit(f"{name} = {self._variable(node.all_input_nodes[0])}")
             return
         if tensor.dtype == torch.bool:
-            self._emit(f"{node.name} = {node.name}.view(torch.bool)")
+            self._emit(f"{name} = {name}.view(torch.bool)")
         is_row_major = all(map(same, tensor.stride(), row_major_strides(tensor.shape)))
         if not is_row_major and memory_order(tensor) is not None:
-            self._emit(f"{node.name} = {self._reinterpreted(node, tensor.shape, tensor.stride())}")
+            self._emit(f"{name} = {self._reinterpreted(node, tensor.shape, tensor.stride())}")
 
     def _view(self, node: fx.Node) -> str:
         base = self._placement.base(node)
+        self._check_strides(base)
+        offset = fake(node).storage_offset() - fake(base).storage_offset()
+        return self._reinterpreted(base, fake(node).shape, fake(node).stride(), offset)
+
+    def _check_strides(self, base: fx.Node) -> None:
         is_trusted = self._placement.is_computed(base) or base.target in _PRODUCTS
         if not is_trusted and base not in self._checked:
             self._checked.add(base)
-            name, strides = base.name, self._spell(fake(base).stride())
+            name, strides = self._variable(base), self._spell(fake(base).stride())
             self._emit(f"if {name}.stride() != {strides}: {name} = _restride({name}, {strides})")
-        offset = fake(node).storage_offset() - fake(base).storage_offset()
-        return self._reinterpreted(base, fake(node).shape, fake(node).stride(), offset)
 
     def _reinterpreted(
         self, base: fx.Node, shape: Sequence[Any], strides: Sequence[Any], offset: Any = 0
@@ -157,11 +179,11 @@ class Code:
 
     def _spell(self, value: Any) -> str:
         if isinstance(value, fx.Node):
-            if self._placement.is_size(value):
+            if self._placement.is_number(value) and value not in self._placement.prologue:
                 return self._spell(fake(value))
             return self._view(value) if value in self._placement.views else self._variable(value)
         if isinstance(value, (*SYMBOLIC, sympy.Basic)):
-            return str(PythonPrinter().doprint(expression(value)))
+            return _private.python_code(expression(value))
         if isinstance(value, list):
             return f"[{', '.join(map(self._spell, value))}]"
         if isinstance(value, tuple):
@@ -178,8 +200,9 @@ class Code:
         return name
 
     def _variable(self, node: fx.Node) -> str:
-        self._last_use[node.name] = len(self._lines) - 1
-        return str(node.name)
+        name = f"v_{node.name}"  # An op of the user's could have the name of any global.
+        self._last_use[name] = len(self._lines) - 1
+        return name
 
     def _emit(self, line: str) -> None:
         self._lines[-1].append(line)

@@ -9,8 +9,8 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch._decomp import get_decompositions
 
+from kiln.torch import _private
 from kiln.torch._sizes import memory_order, same
 
 aten = torch.ops.aten
@@ -48,6 +48,16 @@ def _cat(pieces: Sequence[torch.Tensor], dim: int = 0) -> Any:
         return NotImplemented
     dtype = functools.reduce(torch.promote_types, (piece.dtype for piece in pieces))
     return torch.cat([piece.to(dtype) for piece in kept], dim)
+
+
+def _roll(x: torch.Tensor, shifts: Sequence[int], dims: Sequence[int] = ()) -> Any:
+    """On the host eager mode joins two slices, which keeps channels last. A trace does not."""
+    if not (x.is_cpu and dims) or _private.suggest_memory_format(x) == torch.contiguous_format:
+        return NotImplemented
+    for shift, dim in zip(shifts, dims, strict=True):
+        start = -shift % torch.sym_max(x.shape[dim], 1)
+        x = torch.cat([aten.slice(x, dim, start), aten.slice(x, dim, 0, start)], dim)
+    return x
 
 
 def _dropout(x: torch.Tensor, p: float, train: bool | None) -> Any:
@@ -90,9 +100,10 @@ def _nll_loss_backward(
 def decompositions() -> dict[Any, Callable[..., Any]]:
     ops = [getattr(aten, name) for name in _PYTORCHS_OWN.split()]
     return {
-        **get_decompositions([*ops, aten.split.Tensor, aten.unsafe_split.Tensor]),
+        **_private.get_decompositions([*ops, aten.split.Tensor, aten.unsafe_split.Tensor]),
         aten.split_with_sizes.default: _split,
         aten.cat.default: _cat,
+        aten.roll.default: _roll,
         aten.native_dropout.default: _dropout,
         aten.nll_loss_backward.default: _nll_loss_backward,
         aten.nll_loss2d_backward.default: _nll_loss_backward,

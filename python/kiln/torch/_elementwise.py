@@ -5,16 +5,22 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch._prims_common import ELEMENTWISE_TYPE_PROMOTION_KIND, elementwise_dtypes
 
 from kiln.builder import Value
+from kiln.torch import _private
+from kiln.torch._sizes import surely
 from kiln.torch._table import TABLE, Call, Operand, Tensor, require, translates
 
 aten, prims = torch.ops.aten, torch.ops.prims
 
 
 def _arithmetic(op: str, c: Call, *operands: Operand) -> Value:
-    return c.g.op(op, *map(c.widen, operands))
+    return c.g.op(op, *map(c.rounded, operands))
+
+
+def _term(c: Call, x: Operand) -> Value:
+    """An operand of a sum, or the first of a product or quotient. A GPU keeps all of a scalar."""
+    return c.widen(x) if c.device.type == "cuda" else c.rounded(x)
 
 
 def _rounding(op: str, c: Call, x: Tensor) -> Value:
@@ -23,9 +29,7 @@ def _rounding(op: str, c: Call, x: Tensor) -> Value:
 
 def _comparison(op: str, c: Call, a: Operand, b: Operand) -> Value:
     fakes = (x.fake if isinstance(x, Tensor) else x for x in (a, b))
-    _, common = elementwise_dtypes(
-        *fakes, type_promotion_kind=ELEMENTWISE_TYPE_PROMOTION_KIND.DEFAULT
-    )
+    common = _private.common_dtype(*fakes)
     return c.g.op(op, c.cast(a, common), c.cast(b, common))
 
 
@@ -39,7 +43,9 @@ def _remainder(op: str, c: Call, a: Operand, b: Operand) -> Value:
 
 
 def _require_safe_divisor(c: Call, divisor: Operand) -> None:
-    is_safe = c.dtype.is_floating_point or (isinstance(divisor, int) and divisor != 0)
+    is_safe = c.dtype.is_floating_point or (
+        not isinstance(divisor, Tensor) and surely(divisor != 0)
+    )
     require(is_safe, "an integer divisor that may be zero, which PyTorch reports")
 
 
@@ -51,7 +57,7 @@ def _add_family(entry: Callable[..., Value], same_names: str, **others: str) -> 
 _add_family(
     _arithmetic,
     "neg abs sign relu sqrt rsqrt exp expm1 log log1p sin cos tanh erf atan lgamma sigmoid silu "
-    "mul maximum minimum atan2 hypot copysign",
+    "maximum minimum atan2 hypot copysign",
     reciprocal="recip",
     sgn="sign",
     clamp_min="maximum",
@@ -69,19 +75,24 @@ _add_family(_remainder, "fmod", remainder="rem")
 TABLE[aten.round.default] = partial(_rounding, "round")
 
 
-def _scaled(c: Call, value: Value, factor: Operand) -> Value:
-    return value if isinstance(factor, int | float) and factor == 1 else value * c.widen(factor)
+def _scaled(value: Value, factor: Operand, spell: Callable[[Operand], Value]) -> Value:
+    return value if isinstance(factor, int | float) and factor == 1 else value * spell(factor)
 
 
 @translates(aten.add)
 def _add(c: Call, a: Operand, b: Operand, alpha: Operand = 1) -> Value:
-    total = c.widen(a) + _scaled(c, c.widen(b), alpha)
+    total = _term(c, a) + _scaled(_term(c, b), alpha, partial(_term, c))
     return total.ne(0) if c.dtype == torch.bool else total
 
 
 @translates(aten.sub)
 def _sub(c: Call, a: Operand, b: Operand, alpha: Operand = 1) -> Value:
-    return c.widen(a) - _scaled(c, c.widen(b), alpha)
+    return _term(c, a) - _scaled(_term(c, b), alpha, partial(_term, c))
+
+
+@translates(aten.mul)
+def _mul(c: Call, a: Operand, b: Operand) -> Value:
+    return _term(c, a).op("mul", c.widen(b))
 
 
 @translates(aten.rsub)
@@ -92,7 +103,7 @@ def _rsub(c: Call, a: Operand, b: Operand, alpha: Operand = 1) -> Value:
 @translates(aten.div)
 def _div(c: Call, a: Operand, b: Operand, rounding_mode: str | None = None) -> Value:
     _require_safe_divisor(c, b)
-    x, y = c.widen(a), c.widen(b)
+    x, y = _term(c, a), c.widen(b)
     if c.dtype.is_floating_point:
         require(rounding_mode is None, "a rounded quotient of floats")
     elif rounding_mode == "floor":
@@ -107,31 +118,37 @@ def _floor_divide(c: Call, a: Operand, b: Operand) -> Value:
 
 @translates(aten.addcmul)
 def _addcmul(c: Call, x: Tensor, a: Tensor, b: Tensor, value: Operand = 1) -> Value:
-    return c.widen(x) + _scaled(c, c.widen(a), value) * c.widen(b)
+    return c.widen(x) + _scaled(c.widen(a), value, c.widen) * c.widen(b)
 
 
 @translates(aten.addcdiv)
 def _addcdiv(c: Call, x: Tensor, a: Tensor, b: Tensor, value: Operand = 1) -> Value:
-    return c.widen(x) + _scaled(c, c.widen(a), value) / c.widen(b)
+    return c.widen(x) + _scaled(c.widen(a), value, c.widen) / c.widen(b)
+
+
+@translates(_private.fma)
+def _fma(c: Call, a: Operand, b: Operand, addend: Operand) -> Value:
+    return c.widen(a) * c.widen(b) + c.widen(addend)
 
 
 @translates(aten.lerp)
 def _lerp(c: Call, start: Tensor, end: Tensor, weight: Operand) -> Value:
-    a, b, w = c.widen(start), c.widen(end), c.widen(weight)
+    a, b = c.widen(start), c.widen(end)
+    w = _term(c, weight) if isinstance(weight, Tensor) else c.widen(weight)
     is_near_start = w.abs() < 0.5
     return c.g.where(is_near_start, a, b) + c.g.where(is_near_start, w, w - 1) * (b - a)
 
 
 @translates(aten.pow)
 def _pow(c: Call, base: Operand, exponent: Operand) -> Value:
-    x, is_float = c.widen(base), c.dtype.is_floating_point
+    x, is_float = c.rounded(base), c.dtype.is_floating_point
     if isinstance(exponent, int | float):
         if abs(exponent) == 0.5:
             return x.sqrt() if exponent > 0 else x.rsqrt()
         if exponent in range(-2 if is_float else 0, 5):
             return x ** int(exponent)
     require(is_float, "a power of integers")
-    return x ** c.widen(exponent)
+    return x ** c.rounded(exponent)
 
 
 @translates(aten.clamp)

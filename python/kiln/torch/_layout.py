@@ -40,8 +40,11 @@ def _expand(c: Call, x: Tensor, *_: Any, **__: Any) -> Value:
 
 
 def _from_front(position: Size | None, extent: Size) -> Any:
-    if position is None or surely(position >= 0):
-        return 0 if position is None else position
+    """Clamps the position to the axis, as a slice does."""
+    if position is None:
+        return 0
+    if surely(position >= 0):
+        return position if surely(position <= extent) else torch.sym_min(position, extent)
     require(surely(position < 0), "a position whose sign is not known")
     return (
         extent + position if surely(extent + position >= 0) else torch.sym_max(extent + position, 0)
@@ -108,7 +111,9 @@ def _select_scatter(c: Call, base: Tensor, source: Tensor, dim: int, index: Size
 
 @translates(aten.cat)
 def _cat(c: Call, pieces: Sequence[Tensor], dim: int = 0) -> Value:
-    return c.g.concat([c.cast(piece) for piece in pieces], dim)
+    whole = c.g.concat([c.cast(piece) for piece in pieces], dim)
+    is_evident = same(sum(piece.shape[dim] for piece in pieces), c.shape[dim])
+    return whole if is_evident else whole.slice(dim, 0, c.shape[dim])
 
 
 @translates(aten.constant_pad_nd)
@@ -134,11 +139,17 @@ def _flip(c: Call, x: Tensor, dims: Sequence[int]) -> Value:
 
 
 @translates(aten.roll)
-def _roll(c: Call, x: Tensor, shifts: Sequence[int], dims: Sequence[int] = ()) -> Value:
-    require(all(isinstance(shift, int) for shift in shifts), "a shift that varies")
-    rolled = x if dims else x.reshape([x.fake.numel()])
+def _roll(c: Call, x: Tensor, shifts: Sequence[Size], dims: Sequence[int] = ()) -> Value:
+    shape = x.shape if dims else [math.prod(x.shape)]
+    rolled = x.reshape(shape)
     for shift, dim in zip(shifts, dims or [0], strict=True):
-        rolled = rolled.roll(axis_of(x, dim), shift)
+        axis = axis_of(x, dim)
+        if isinstance(shift, int):
+            rolled = rolled.roll(axis, shift)
+        else:
+            tail, extent = shift % shape[axis], shape[axis]
+            pieces = [rolled.slice(axis, extent - tail, tail), rolled.slice(axis, 0, extent - tail)]
+            rolled = c.g.concat(pieces, axis)
     return rolled.reshape(c.shape)
 
 
@@ -154,9 +165,12 @@ def _repeat(c: Call, x: Tensor, repeats: Sequence[Any]) -> Value:
     return tiled
 
 
-def _triangle(op: str, c: Call, x: Tensor, diagonal: int = 0) -> Value:
-    require(isinstance(diagonal, int), "a diagonal that varies")
-    return x.op(op, diagonal=diagonal)
+def _triangle(op: str, c: Call, x: Tensor, diagonal: Size = 0) -> Value:
+    if isinstance(diagonal, int):
+        return x.op(op, diagonal=diagonal)
+    above = c.g.iota(x.shape[-1], "i64") - c.g.iota(x.shape[-2], "i64").unsqueeze(1)
+    is_kept = above.op("ge" if op == "triu" else "le", c.cast(diagonal, torch.int64))
+    return c.g.where(is_kept, x, c.cast(0))
 
 
 TABLE[aten.triu] = partial(_triangle, "triu")

@@ -2,7 +2,7 @@
 
 import operator
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import sympy
@@ -10,13 +10,19 @@ import torch
 from torch import fx
 
 from kiln.builder import Value
-from kiln.torch import _elementwise, _indexing, _layout, _reductions  # noqa: F401 (they fill TABLE)
+from kiln.torch import (  # noqa: F401 (they fill TABLE)
+    _elementwise,
+    _indexing,
+    _layout,
+    _private,
+    _reductions,
+)
 from kiln.torch._products import LEFT_TO_VENDOR
 from kiln.torch._sizes import (
     SYMBOLIC,
+    SizeNames,
     expression,
     geometry,
-    guarded_equalities,
     memory_order,
     same,
     symbols_of,
@@ -29,6 +35,7 @@ from kiln.torch._table import (
     Sketch,
     Tensor,
     Unsupported,
+    post_order,
     require,
     retyped,
 )
@@ -49,7 +56,7 @@ def is_update(node: fx.Node) -> bool:
 
 
 class Placement:
-    """Each node is a graph input, a size, an op for ATen, or translated.
+    """Each node is a graph input, a number that the inputs give, an op for ATen, or translated.
 
     A translated node is a view, which costs nothing and is repeated wherever it is used, or it is
     computed by a region. An op with several results is translated at its getitem nodes.
@@ -59,7 +66,11 @@ class Placement:
         self.nodes: list[fx.Node] = list(graph.nodes)
         self.position = {node: position for position, node in enumerate(self.nodes)}
         self.sketch = Sketch()
-        self.symbols: dict[sympy.Symbol, str] = {}  # Each with the Python code that reads it.
+        self.sizes = SizeNames()
+        # Each with the node that shows it, and the Python code that follows that node's name.
+        self.symbols: dict[sympy.Symbol, tuple[fx.Node, str]] = {}
+        self.floats: dict[sympy.Expr, fx.Node] = {}  # The first node of each float that varies.
+        self.prologue: dict[fx.Node, None] = {}  # Arithmetic on floats, which runs before all else.
         self.values: dict[fx.Node, Value] = {}
         self.views: set[fx.Node] = set()
         self.reasons: dict[fx.Node, str] = {}  # Why ATen runs each of its nodes.
@@ -68,20 +79,23 @@ class Placement:
 
         for node in graph.find_nodes(op="placeholder"):
             self._bind_symbols(node)
-        self.equalities = guarded_equalities(self.symbols)
         for node in self.nodes:
-            if node.op != "placeholder" and not self.is_size(node):
+            if self._is_float_of_inputs(node):
+                self._add_float(node)
+            elif node.op != "placeholder" and not self.is_number(node):
                 try:
                     require(node not in refusals, refusals.get(node, ""))
                     self._translate(node)
                 except Unsupported as reason:
                     self.reasons[node] = str(reason)
         self._keep_sparse_layouts()
-        self.barriers = {node for node in self.reasons if _mutates(node)}
+        self.barriers = {node for node in self.reasons if _private.mutates(node.target)}
         self._repeated = {node for node in self.values if self._is_cheaper_to_repeat(node)}
 
-    def is_size(self, node: fx.Node) -> bool:
-        """Whether the node is a number that follows from the inputs' sizes."""
+    def is_number(self, node: fx.Node) -> bool:
+        """Whether the node is a number that is known as soon as a run starts."""
+        if isinstance(fake(node), torch.SymFloat):
+            return node in self.prologue
         return isinstance(fake(node), SYMBOLIC) and symbols_of([fake(node)]) <= self.symbols.keys()
 
     def is_computed(self, node: fx.Node) -> bool:
@@ -91,6 +105,12 @@ class Placement:
         """Whether every region that uses the node works it out afresh."""
         return node in self.views or node in self._repeated
 
+    def checks_indices(self, node: fx.Node) -> bool:
+        parts = (
+            x for x in post_order([self.values[node]], self._own_parts) if not isinstance(x, Tensor)
+        )
+        return any(self.sketch.definitions[x][2].get("oob") == "error" for x in parts)
+
     def base(self, node: fx.Node) -> fx.Node:
         while node in self.views:
             node = node.all_input_nodes[0]
@@ -99,36 +119,47 @@ class Placement:
     def reads(self, node: fx.Node) -> list[fx.Node]:
         """The nodes that must have been computed for this one."""
         if node in self.reasons:
-            found = [self.base(x) for x in node.all_input_nodes if not self.is_size(x)]
+            found = [self.base(x) for x in node.all_input_nodes if not self.is_number(x)]
         else:
-            found = list(self._leaves(self.values[node], set()))
+            tensors = (
+                x for x in post_order([self.values[node]], self._parts) if isinstance(x, Tensor)
+            )
+            found = [x.node for x in tensors if not self.is_inlined(x.node)]
         return list(dict.fromkeys(found))
 
-    def _leaves(self, value: Value, seen: set[Value]) -> Iterator[fx.Node]:
-        if value in seen:
-            return
-        seen.add(value)
+    def _parts(self, value: Value) -> Sequence[Value]:
         if not isinstance(value, Tensor):
-            for operand in self.sketch.definitions[value][1]:
-                yield from self._leaves(operand, seen)
-        elif self.is_inlined(value.node):
-            yield from self._leaves(self.values[value.node], seen)
-        else:
-            yield value.node
+            return self.sketch.definitions[value][1]
+        return [self.values[value.node]] if self.is_inlined(value.node) else []
 
     def _bind_symbols(self, node: fx.Node) -> None:
         value, sources = fake(node), []
         if isinstance(value, SYMBOLIC):
-            sources = [(value, node.name)]
+            sources = [(value, "")]
         elif isinstance(value, torch.Tensor) and value.layout == torch.strided:
             calls = [
                 f"{name}({axis})" for name in ("size", "stride") for axis in range(value.dim())
             ]
-            codes = [f"{node.name}.{call}" for call in (*calls, "storage_offset()")]
+            codes = [f".{call}" for call in (*calls, "storage_offset()")]
             sources = list(zip(geometry(value), codes, strict=True))
         for number, code in sources:
             if isinstance(number, SYMBOLIC) and expression(number).is_Symbol:
-                self.symbols.setdefault(expression(number), code)
+                self.symbols.setdefault(expression(number), (node, code))
+
+    def _is_float_of_inputs(self, node: fx.Node) -> bool:
+        """Dynamo passes a float that varies as a tensor on the host, which the graph reads back."""
+        if not isinstance(fake(node), torch.SymFloat):
+            return False
+        if node.target is aten._local_scalar_dense.default:
+            source = node.all_input_nodes[0]
+            return bool(fake(source).is_cpu and source.op == "placeholder")
+        return all(map(self.is_number, node.all_input_nodes))
+
+    def _add_float(self, node: fx.Node) -> None:
+        """Python works these out, since SymPy would reorder the arithmetic."""
+        self.prologue[node] = None
+        self.floats.setdefault(expression(fake(node)), node)
+        self._bind_symbols(node)
 
     def _translate(self, node: fx.Node) -> None:
         if node.target is operator.getitem and node.args[0] in self._tuples:
@@ -152,7 +183,7 @@ class Placement:
         if is_update(node):
             self._check_update(node)
 
-        call = Call(self.sketch, results[0])
+        call = Call(self.sketch, results[0], self.sizes.of(results[0].shape))
         args, kwargs = fx.map_arg((node.args, node.kwargs), lambda x: self._operand(x, call))
         value = TABLE[key](call, *args, **kwargs)
         if isinstance(value, tuple):
@@ -165,7 +196,7 @@ class Placement:
     def _check(self, tensor: Any) -> None:
         require(isinstance(tensor, torch.Tensor), "an operand that is not a tensor")
         is_plain = tensor.layout == torch.strided and not tensor.is_neg()
-        require(is_plain and not tensor._is_zerotensor(), "a tensor that is not plain")
+        require(is_plain and not _private.is_zero_tensor(tensor), "a tensor that is not plain")
         require(tensor.device.type in ("cpu", "cuda"), f"a tensor on {tensor.device.type}")
         require(tensor.dtype in DTYPES, f"a tensor of {tensor.dtype}")
         require(tensor.dim() <= _MAX_RANK, f"more than {_MAX_RANK} axes")
@@ -174,12 +205,14 @@ class Placement:
 
     def _operand(self, node: fx.Node, call: Call) -> Any:
         if isinstance(fake(node), SYMBOLIC):
-            require(self.is_size(node), "a number that depends on data")
+            require(self.is_number(node), "a number that depends on data")
+            if not symbols_of([fake(node)]) and fake(node).node.hint is not None:
+                return fake(node).node.hint  # A guard has fixed it.
         if isinstance(fake(node), (*SYMBOLIC, int, float)):
             return fake(node)
         if node not in self._tensors:
             self._check(fake(node))
-            self._tensors[node] = Tensor(self.sketch, node)
+            self._tensors[node] = Tensor(self.sketch, node, self.sizes.of(fake(node).shape))
         tensor = self._tensors[node]
         is_launch_scalar = tensor.rank == 0 and tensor.fake.device.type == "cpu"
         require(tensor.fake.device == call.device or is_launch_scalar, "a move between devices")
@@ -207,15 +240,8 @@ class Placement:
         if node.target in _CASTS and not self.barriers:
             source, result = fake(node.all_input_nodes[0]), fake(node)
             return bool(source.itemsize < result.itemsize and source.device == result.device)
-        return not is_update(node) and not _uses_tensors(self.sketch, self.values[node])
+        parts = post_order([self.values[node]], self._own_parts)
+        return not is_update(node) and not any(isinstance(x, Tensor) for x in parts)
 
-
-def _uses_tensors(sketch: Sketch, value: Value) -> bool:
-    return isinstance(value, Tensor) or any(
-        _uses_tensors(sketch, operand) for operand in sketch.definitions[value][1]
-    )
-
-
-def _mutates(node: fx.Node) -> bool:
-    schema = getattr(node.target, "_schema", None)
-    return schema is not None and bool(schema.is_mutable)
+    def _own_parts(self, value: Value) -> Sequence[Value]:
+        return [] if isinstance(value, Tensor) else self._parts(value)

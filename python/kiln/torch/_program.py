@@ -7,24 +7,26 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from types import CodeType
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple, Self
 
-import torch
 from torch import fx
-from torch._functorch._aot_autograd.autograd_cache import BypassAOTAutogradCache
-from torch._inductor.output_code import OutputCode
 
 from kiln import _agent, _kiln, errors
 from kiln._compiler import Kernel
 from kiln._source import Source
+from kiln.torch import _private
 from kiln.torch._codegen import Code
 from kiln.torch._export import Request
+from kiln.torch._partition import written_arguments
 from kiln.torch._placement import Placement
 from kiln.torch._regions import Region, schedule
-from kiln.torch._report import GraphReport, count_ops, history, op_node
+from kiln.torch._report import GraphReport, count_ops, history, indexing_ops, op_node
 from kiln.torch._runtime import GLOBALS
+from kiln.torch._trace_cache import is_library_code, source_digest
 
 type Outcomes = dict[Request, Kernel | errors.Error]
+
+_warned: set[Request] = set()
 
 
 class Plan(NamedTuple):
@@ -32,7 +34,22 @@ class Plan(NamedTuple):
 
     report: GraphReport
     constants: dict[str, Any]
-    requests: list[Request]
+    requests: dict[Request, str]  # Each with the ops to blame for an index out of range.
+    written: set[int]  # The positions of the arguments that a call writes.
+    is_degraded: bool  # Whether it leaves to ATen what a later compile may accept.
+
+    @property
+    def is_portable(self) -> bool:
+        """Whether another process may use it."""
+        code = [x for x in self.constants.values() if callable(x)]
+        has_subgraph = any(
+            isinstance(x, fx.GraphModule) or _private.is_higher_order(x) for x in code
+        )
+        return not (self.is_degraded or has_subgraph) and all(map(is_library_code, code))
+
+
+class RefusedPlan(errors.InternalError):
+    """A stored plan needs a kernel that cannot be had now."""
 
 
 class Planner:
@@ -53,37 +70,42 @@ class Planner:
         graphs = [request.graph for request in code.requests]
         counts = count_ops(placement, regions)
         report = GraphReport(self._kind, *counts, len(regions), graphs, code.source)
-        return Plan(report, code.constants, list(code.requests))
+        requests = {request: indexing_ops(placement, x) for request, x in code.requests.items()}
+        written = {x for x in written_arguments(self._module.graph) if isinstance(x, int)}
+        return Plan(report, code.constants, requests, written, bool(self._refusals))
 
     def plan_without(self, refused: Mapping[Request, errors.Error]) -> Plan:
         for request, error in refused.items():
-            if isinstance(error, errors.InternalError):
-                warnings.warn(f"kiln leaves a region to ATen: {error}", stacklevel=1)
-            elif not isinstance(error, errors.InvalidError):
+            if not isinstance(error, errors.InternalError | errors.InvalidError):
                 raise error
+            if request not in _warned:
+                _warned.add(request)
+                warnings.warn(f"kiln leaves a region to ATen: {error}", stacklevel=1)
             nodes = (op_node(node) for region in self._regions[request] for node in region.nodes)
             self._refusals |= dict.fromkeys(nodes, f"the compiler refused its region: {error}")
         return self.plan()
 
 
-class Program(OutputCode):  # type: ignore[misc]
-    """What AOTAutograd calls, and caches. It runs once `link_waiting` has given it its kernels."""
+class Program(_private.OutputCode):  # type: ignore[misc]
+    """What AOTAutograd calls, and stores. It runs once a batch has given it its kernels."""
 
-    def __init__(self, planner: Planner) -> None:
+    def __init__(self, plan: Plan, seconds: float = 0) -> None:
         self._boxed_call = True
-        start = time.perf_counter()
-        self.plan = planner.plan()
-        self._seconds = time.perf_counter() - start
-        waiting.append((self, planner))
+        self.plan = plan
+        self._seconds = seconds
 
     def __call__(self, inputs: list[Any]) -> Any:
-        if torch.autograd.profiler._is_profiler_enabled:
-            return self._run_labelled(inputs)
-        return self._run(inputs)
+        run = self._run_labelled if _private.is_profiling() else self._run
+        if not _private.is_autocast_enabled():
+            return run(inputs)
+        with _private.without_autocast():  # The trace holds all its casts.
+            return run(inputs)
 
     def link(self, kernels: Sequence[Kernel], asked_at: float) -> None:
-        name = f"{torch._guards.CompileContext.current_compile_id()} {self.plan.report.name}"
+        name = f"{_private.compile_id()} {self.plan.report.name}"
         code = compile(self.plan.report.source, f"<kiln {name}>", "exec")
+        for kernel, ops in zip(kernels, self.plan.requests.values(), strict=True):
+            kernel._assert_faults(ops)
         self._run = self._define(code, kernels)
         self._run_labelled = self._define(
             code, [_labelled(x, f"kiln::{name} {number}") for number, x in enumerate(kernels)]
@@ -93,16 +115,20 @@ class Program(OutputCode):  # type: ignore[misc]
         report.seconds = self._seconds + time.perf_counter() - asked_at
         history.append(report)
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        if self.plan.is_degraded:
+            raise errors.InternalError("kiln does not store a graph that has a refused region")
+        return _stored_program, (source_digest(), self.plan)
+
     def prepare_for_serialization(self) -> None:
-        """PyTorch calls this on a copy."""
-        if any(map(callable, self.plan.constants.values())):
-            raise BypassAOTAutogradCache("the graph holds a subgraph or a Python function")
-        del self._run, self._run_labelled
+        """`__reduce__` leaves out the kernels."""
 
     def post_compile(self, *_: Any) -> None:
-        """PyTorch calls this on a hit in its cache."""
-        self._seconds = 0
-        waiting.append((self, None))
+        """PyTorch calls this on a program from its cache, or from a file of `aot_compile`."""
+        batch = Batch.current or Batch()
+        batch.wait_for_kernels(self)
+        if batch is not Batch.current:
+            batch.link()
 
     def _define(self, code: CodeType, kernels: Sequence[Any]) -> Callable[[list[Any]], Any]:
         scope: dict[str, Any] = {f"_kernel{number}": x for number, x in enumerate(kernels)}
@@ -112,27 +138,56 @@ class Program(OutputCode):  # type: ignore[misc]
         return run
 
 
-waiting: list[tuple[Program, Planner | None]] = []
-"""Programs that have no kernels yet. Dynamo's compile lock guards it."""
+def _stored_program(digest: str, plan: Plan) -> Program:
+    if digest != source_digest():
+        raise errors.IncompatibleError("another version of kiln compiled this: compile it again")
+    return Program(plan)
 
 
-def link_waiting() -> None:
-    """Asks for all their kernels at once. A region that the compiler refuses goes to ATen."""
-    outcomes: Outcomes = {}
-    while waiting:
+class Batch:
+    """The programs of one compile, which ask for their kernels together."""
+
+    current: ClassVar["Batch | None"] = None  # Dynamo's compile lock guards it.
+
+    def __init__(self) -> None:
+        self.programs: list[Program] = []
+        self._waiting: list[tuple[Program, Planner | None]] = []
+        self._outer = Batch.current
+
+    def __enter__(self) -> Self:
+        Batch.current = self
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        Batch.current = self._outer
+
+    def add(self, planner: Planner) -> Program:
         start = time.perf_counter()
-        wanted = dict.fromkeys(x for program, _ in waiting for x in program.plan.requests)
-        outcomes |= _fetch([request for request in wanted if request not in outcomes])
-        program, planner = waiting[0]
-        results = {request: outcomes[request] for request in program.plan.requests}
-        refused = {key: x for key, x in results.items() if isinstance(x, errors.Error)}
-        if not refused:
-            program.link([x for x in results.values() if isinstance(x, Kernel)], start)
-            del waiting[0]
-        elif planner is not None:
-            program.plan = planner.plan_without(refused)
-        else:
-            raise next(iter(refused.values()))
+        program = Program(planner.plan(), time.perf_counter() - start)
+        self.wait_for_kernels(program, planner)
+        return program
+
+    def wait_for_kernels(self, program: Program, planner: Planner | None = None) -> None:
+        self.programs.append(program)
+        self._waiting.append((program, planner))
+
+    def link(self) -> None:
+        """Asks for all their kernels at once. A region that the compiler refuses goes to ATen."""
+        outcomes: Outcomes = {}
+        while self._waiting:
+            start = time.perf_counter()
+            wanted = dict.fromkeys(x for each, _ in self._waiting for x in each.plan.requests)
+            outcomes |= _fetch([request for request in wanted if request not in outcomes])
+            program, planner = self._waiting[0]
+            results = {request: outcomes[request] for request in program.plan.requests}
+            refused = {key: x for key, x in results.items() if isinstance(x, errors.Error)}
+            if not refused:
+                program.link([x for x in results.values() if isinstance(x, Kernel)], start)
+                del self._waiting[0]
+            elif planner is not None:
+                program.plan = planner.plan_without(refused)
+            else:
+                raise RefusedPlan(str(next(iter(refused.values()))))
 
 
 def _fetch(requests: Sequence[Request]) -> Outcomes:
@@ -155,7 +210,7 @@ def _fetch(requests: Sequence[Request]) -> Outcomes:
 
 def _labelled(kernel: Kernel, label: str) -> Callable[..., Any]:
     def launch(*tensors: Any, **options: Any) -> Any:
-        with torch._C._profiler._RecordFunctionFast(label):
+        with _private.profiled(label):
             return kernel(*tensors, **options)
 
     return launch

@@ -4,9 +4,11 @@ import operator
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 from torch import fx
 
+from kiln.torch import _private
 from kiln.torch._placement import Placement
 from kiln.torch._regions import Region
 
@@ -66,11 +68,17 @@ def count_ops(
     ours = dict.fromkeys(op_node(node) for region in regions for node in region.nodes)
     inlined = [x for x in placement.values if x not in placement.views and placement.is_inlined(x)]
     theirs = [
-        (_name(node), reason)
+        (_name(node.target), reason)
         for node, reason in placement.reasons.items()
         if node.op == "call_function" and node.target is not operator.getitem
     ]
-    return Counter(map(_name, ours | dict.fromkeys(inlined))), Counter(theirs)
+    return Counter(_name(node.target) for node in ours | dict.fromkeys(inlined)), Counter(theirs)
+
+
+def indexing_ops(placement: Placement, regions: Sequence[Region]) -> str:
+    """The ops that check indices, under the names that they had before PyTorch decomposed them."""
+    nodes = (node for region in regions for node in region.nodes if placement.checks_indices(node))
+    return ", ".join(sorted({_name(_private.original_op(node)) for node in nodes}))
 
 
 def op_node(node: fx.Node) -> fx.Node:
@@ -78,6 +86,6 @@ def op_node(node: fx.Node) -> fx.Node:
     return node.all_input_nodes[0] if node.target is operator.getitem else node
 
 
-def _name(node: fx.Node) -> str:
-    op = getattr(node.target, "overloadpacket", node.target)
+def _name(target: Any) -> str:
+    op = getattr(target, "overloadpacket", target)
     return str(getattr(op, "__name__", op))

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import fx
 
+from kiln.torch import _private
 from kiln.torch._placement import fake
 from kiln.torch._sizes import example, same
 
@@ -39,7 +40,7 @@ def densify_attention_masks(module: fx.GraphModule) -> None:
         mask = given.get("attn_mask")
         if not isinstance(mask, fx.Node) or given.get("dropout_p", 0) != 0:
             continue
-        tensor = mask.meta["example_value"]
+        tensor = _private.example_value(mask)
         if tensor.is_cuda and tensor.dim() > 0 and same(tensor.stride(-1), 0):
             with module.graph.inserting_before(node):
                 dense = module.graph.call_method("contiguous", (mask,))
@@ -47,12 +48,28 @@ def densify_attention_masks(module: fx.GraphModule) -> None:
             module.recompile()
 
 
+def check_one_hot_classes(module: fx.GraphModule) -> None:
+    """PyTorch traces `one_hot` as a comparison, which gives a bad class a row of zeros."""
+    graph = module.graph
+    for node in graph.find_nodes(op="call_function", target=torch.nn.functional.one_hot):
+        given = dict(zip(("tensor", "num_classes"), node.args, strict=False)) | node.kwargs
+        classes, count = given.get("tensor", given.get("input")), given.get("num_classes", -1)
+        if count == -1:
+            continue
+        with graph.inserting_before(node):
+            sides = (graph.call_method(op, (classes, x)) for op, x in (("ge", 0), ("lt", count)))
+            are_valid = graph.call_method("all", (graph.call_function(operator.and_, (*sides,)),))
+            message = "one_hot: a class is negative, or not below num_classes"
+            graph.call_function(_private.assert_async, (are_valid, message))
+        module.recompile()
+
+
 def unroll_foreach(graph: fx.Graph) -> None:
     """Gives each tensor of an optimizer's list ops a node of its own, without tracing again."""
     for node in list(graph.nodes):
         op = _PER_TENSOR.get(getattr(node.target, "overloadpacket", None))
         takes_value = op in (aten.addcdiv, aten.addcmul)
-        if op is None or (takes_value and node.target._overloadname == "Tensor"):
+        if op is None or (takes_value and _private.overload_name(node.target) == "Tensor"):
             continue
         if any(user.target is not operator.getitem for user in node.users):
             continue
@@ -93,13 +110,15 @@ def align_products(graph: fx.Graph) -> None:
         if node.kwargs or any(fake(bias).shape != result.shape[1:] for bias in biases):
             continue
         with graph.inserting_before(node):
-            biases = [_add(node, aten.constant_pad_nd.default, bias, [0, n]) for bias in biases]
-            product = _add(node, node.target, *biases, _pad(node, a, m, k), _pad(node, b, k, n))
+            biases = [add_node(node, aten.constant_pad_nd.default, bias, [0, n]) for bias in biases]
+            product = add_node(node, node.target, *biases, _pad(node, a, m, k), _pad(node, b, k, n))
             for axis, extra in enumerate((m, n)):
                 if extra:
-                    product = _add(node, aten.slice.Tensor, product, axis, 0, result.shape[axis])
+                    product = add_node(
+                        node, aten.slice.Tensor, product, axis, 0, result.shape[axis]
+                    )
             if n:
-                product = _add(node, aten.clone.default, product)
+                product = add_node(node, aten.clone.default, product)
         node.replace_all_uses_with(product)
         graph.erase_node(node)
     graph.eliminate_dead_code()
@@ -113,12 +132,16 @@ def _pad(like: fx.Node, matrix: fx.Node, rows: int, columns: int) -> fx.Node:
     """Pads under any transposes, so that products that share a matrix share its padded copy."""
     if rows == columns == 0:
         return matrix
-    if matrix.target is aten.t.default:
-        return _add(like, aten.t.default, _pad(like, matrix.all_input_nodes[0], columns, rows))
-    return _add(like, aten.constant_pad_nd.default, matrix, [0, columns, 0, rows])
+    is_flipped = False
+    while matrix.target is aten.t.default:
+        matrix, is_flipped = matrix.all_input_nodes[0], not is_flipped
+    pads = [0, rows, 0, columns] if is_flipped else [0, columns, 0, rows]
+    padded = add_node(like, aten.constant_pad_nd.default, matrix, pads)
+    return add_node(like, aten.t.default, padded) if is_flipped else padded
 
 
-def _add(like: fx.Node, op: Any, *args: Any) -> fx.Node:
+def add_node(like: fx.Node, op: Any, *args: Any) -> fx.Node:
+    """A call at the graph's insertion point, with the tags of `like`."""
     node = like.graph.call_function(op, args)
     node.meta.update(like.meta)
     node.meta.pop("tensor_meta", None)

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 import torch
 
 from kiln import _kiln
+from kiln.torch import _private
 
 
 def _restride(tensor: torch.Tensor, strides: Sequence[int]) -> torch.Tensor:
@@ -25,7 +26,7 @@ def draw_mask(
     like: torch.Tensor, p: float, generator: torch.Generator = torch.default_generator
 ) -> torch.Tensor:
     """`aten.bernoulli.p` for bools on the host: the same bits, several times as fast."""
-    with torch._C._profiler._RecordFunctionFast("kiln::draw_mask"):
+    with _private.profiled("kiln::draw_mask"):
         mask = like.new_empty(like.shape)
         _kiln.draw_bernoulli(generator, p, mask)
     return mask
@@ -35,7 +36,7 @@ def draw_mask(
 def draws_as_aten() -> bool:
     """PyTorch can be built to draw through MKL instead."""
     ours, theirs = torch.Generator().manual_seed(0), torch.Generator().manual_seed(0)
-    with torch._subclasses.fake_tensor.unset_fake_temporarily():
+    with _private.real_tensors():
         blank = torch.empty(1000, dtype=torch.bool, device="cpu")
         is_same = draw_mask(blank, 0.5, ours).equal(blank.bernoulli_(0.5, generator=theirs))
         return bool(is_same and ours.get_state().equal(theirs.get_state()))
@@ -46,6 +47,6 @@ GLOBALS = {
     "operator": operator,
     "torch": torch,
     "_draw_mask": draw_mask,
-    "_reinterpret": torch._C._dynamo.guards._reinterpret_tensor,
+    "_reinterpret": _private.reinterpret,
     "_restride": _restride,
 }

@@ -1,12 +1,14 @@
 """Questions about sizes that may be symbolic. None of them adds a guard, so none recompiles."""
 
 import math
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import sympy
 import torch
 from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+from kiln.torch import _private
 
 type Size = int | torch.SymInt
 
@@ -43,12 +45,31 @@ def symbols_of(numbers: Iterable[Any]) -> set[sympy.Symbol]:
     return {symbol for number in symbolic for symbol in expression(number).free_symbols}
 
 
-def guarded_equalities(known: Collection[sympy.Symbol]) -> list[tuple[sympy.Expr, sympy.Expr]]:
-    """Sizes that Dynamo's guards keep equal, such as two batches' tokens. The simpler is second."""
-    shapes = torch._guards.TracingContext.get().fake_mode.shape_env
-    guards = (shapes.replace(guard.expr) for guard in shapes.guards) if known else ()
-    pairs = (x.args for x in guards if isinstance(x, sympy.Eq) and x.free_symbols <= set(known))
-    return [tuple(sympy.ordered(pair))[::-1] for pair in pairs]
+def is_never_negative(number: sympy.Expr) -> bool:
+    return bool(_private.shape_env().bound_sympy(number).lower >= 0)
+
+
+class SizeNames:
+    """Gives one spelling to sizes that only guards keep equal, such as n and 2 * (n // 2)."""
+
+    def __init__(self) -> None:
+        self.merged: set[sympy.Symbol] = set()  # Those in a size that has several spellings.
+        self._names: dict[sympy.Expr, Size] = {}
+        self._by_example: dict[int, list[Size]] = {}
+
+    def of(self, shape: Iterable[Size]) -> list[Size]:
+        return [size if isinstance(size, int) else self._name(size) for size in shape]
+
+    def _name(self, size: torch.SymInt) -> Size:
+        if expression(size) not in self._names:
+            rivals = self._by_example.setdefault(example(size), [example(size)])
+            name = next((rival for rival in rivals if surely(size == rival)), size)
+            if name is size:
+                rivals.append(size)
+            elif not same(name, size):
+                self.merged |= symbols_of([name, size])
+            self._names[expression(size)] = name
+        return self._names[expression(size)]
 
 
 def geometry(tensor: torch.Tensor) -> tuple[Size, ...]:

@@ -1,6 +1,6 @@
 """The table from ATen's ops to kiln's, and what its entries are written with."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -8,7 +8,7 @@ from torch import fx
 
 from kiln._dtypes import stored
 from kiln.builder import GraphBuilder, Value
-from kiln.torch._sizes import SYMBOLIC
+from kiln.torch._sizes import SYMBOLIC, Size
 
 # Complex and fp8 tensors stay in ATen: PyTorch's special values and overflows differ from kiln's.
 DTYPES = {
@@ -53,12 +53,28 @@ class Sketch(GraphBuilder):
 class Tensor(Value):
     """An FX node's result as an operand. A region either computes it or takes it as an input."""
 
-    def __init__(self, sketch: Sketch, node: fx.Node) -> None:
+    def __init__(self, sketch: Sketch, node: fx.Node, shape: list[Size]) -> None:
         self.node = node
         self.fake: torch.Tensor = node.meta["val"]
-        self.shape: list[Any] = list(self.fake.shape)
+        self.shape: list[Any] = shape
         self.rank = len(self.shape)
         super().__init__(sketch, DTYPES[self.fake.dtype])
+
+
+def post_order(roots: Iterable[Value], operands: Callable[[Value], Sequence[Value]]) -> list[Value]:
+    """The roots and all that they use, each once and after its operands."""
+    order, seen = [], set()
+    path: list[tuple[Value | None, Any]] = [(None, iter(roots))]
+    while path:
+        value, rest = path[-1]
+        if (following := next((x for x in rest if x not in seen), None)) is not None:
+            seen.add(following)
+            path.append((following, iter(operands(following))))
+            continue
+        path.pop()
+        if value is not None:
+            order.append(value)
+    return order
 
 
 type Operand = Tensor | float | torch.SymInt | torch.SymFloat
@@ -67,10 +83,10 @@ type Operand = Tensor | float | torch.SymInt | torch.SymFloat
 class Call:
     """One call of an op. `dtype` and `shape` are what PyTorch gives its first result."""
 
-    def __init__(self, sketch: Sketch, result: torch.Tensor) -> None:
+    def __init__(self, sketch: Sketch, result: torch.Tensor, shape: list[Size]) -> None:
         self.g = sketch
         self.dtype: torch.dtype = result.dtype
-        self.shape: list[Any] = list(result.shape)
+        self.shape: list[Any] = shape
         self.device: torch.device = result.device
 
     def cast(self, x: Operand, dtype: torch.dtype | None = None) -> Value:
@@ -88,10 +104,12 @@ class Call:
 
     def widen(self, x: Operand, dtype: torch.dtype | None = None) -> Value:
         """An operand in the type that PyTorch computes in. Host scalars are not rounded."""
-        dtype = dtype or self.dtype
-        wide = torch.float32 if dtype in (torch.float16, torch.bfloat16) else dtype
         is_scalar = not isinstance(x, Tensor) or (x.rank == 0 and x.fake.is_cpu)
-        return self.cast(x, wide) if is_scalar else retyped(self.cast(x, dtype), wide)
+        return self.cast(x, _wide(dtype or self.dtype)) if is_scalar else self.rounded(x, dtype)
+
+    def rounded(self, x: Operand, dtype: torch.dtype | None = None) -> Value:
+        """As `widen`, for the ops that first round a scalar to the result's dtype."""
+        return retyped(self.cast(x, dtype), _wide(dtype or self.dtype))
 
     def _number(self, number: Any, dtype: torch.dtype) -> Value:
         require(not isinstance(number, complex), "a complex number")
@@ -106,6 +124,10 @@ class Call:
         limits = torch.iinfo(dtype)
         require(limits.min <= number <= limits.max, "a number that its dtype cannot hold")
         return self.g.const(int(number), DTYPES[dtype])
+
+
+def _wide(dtype: torch.dtype) -> torch.dtype:
+    return torch.float32 if dtype in (torch.float16, torch.bfloat16) else dtype
 
 
 def retyped(value: Value, dtype: torch.dtype) -> Value:

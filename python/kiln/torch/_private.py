@@ -1,0 +1,269 @@
+"""Every use of PyTorch's private APIs, so that a new release of it has one file to check."""
+
+import contextlib
+import hashlib
+import math
+import uuid
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+from unittest import mock
+
+import sympy
+import torch
+from torch import fx
+from torch._decomp import get_decompositions
+from torch._dynamo import graph_bytecode_inputs
+from torch._dynamo.backends.common import aot_autograd
+from torch._functorch import compile_utils, partitioners
+from torch._functorch._aot_autograd import autograd_cache, descriptors, graph_compile
+from torch._functorch.aot_autograd import SerializableAOTDispatchCompiler
+from torch._inductor import codecache, inductor_prims
+from torch._inductor.output_code import OutputCode
+from torch._prims_common import (
+    ELEMENTWISE_TYPE_PROMOTION_KIND,
+    elementwise_dtypes,
+    suggest_memory_format,
+)
+from torch.utils._sympy.functions import FloorDiv
+from torch.utils._sympy.printers import PythonPrinter
+
+__all__ = ["FloorDiv", "OutputCode", "get_decompositions", "suggest_memory_format"]
+
+assert_async = torch._assert_async
+fma = inductor_prims.fma
+is_autocast_enabled = torch._C._is_any_autocast_enabled
+profiled = torch._C._profiler._RecordFunctionFast
+real_tensors = torch._subclasses.fake_tensor.unset_fake_temporarily
+reinterpret = torch._C._dynamo.guards._reinterpret_tensor
+storage_id = torch._C._storage_id
+without_autocast = torch._C._DisableAutocast
+
+
+def trace(
+    module: fx.GraphModule,
+    inputs: Sequence[Any],
+    *,
+    decompositions: Mapping[Any, Callable[..., Any]],
+    partition: Callable[..., Any],
+    compile_pass: Callable[[str, fx.GraphModule], OutputCode],
+    output_type: type[OutputCode],
+    key: str | None,
+    may_store: Callable[[], bool],
+) -> Callable[..., Any]:
+    """Runs AOTAutograd, or takes its result from PyTorch's cache.
+
+    `key` is added to PyTorch's own, and without one the cache is not used. `may_store` is asked
+    once the passes are compiled.
+    """
+
+    def compiler(kind: str) -> Any:
+        def compile_graph(graph: fx.GraphModule, _: Sequence[Any]) -> OutputCode:
+            # No saved tensor is overwritten, so PyTorch need not forbid retain_graph=True.
+            if donated := torch._guards.TracingContext.get().fw_metadata.bw_donated_idxs:
+                donated.clear()
+            return compile_pass(kind, graph)
+
+        return SerializableAOTDispatchCompiler(output_type, compile_graph)
+
+    their_key, their_save = autograd_cache.autograd_cache_key, autograd_cache.AOTAutogradCache.save
+
+    def cache_key(*args: Any, **kwargs: Any) -> tuple[str, list[str]]:
+        theirs, lines = their_key(*args, **kwargs)
+        # A key without the prefix is a "random" one, which repeats in a job that seeds Python.
+        ours = key if key and theirs.startswith("a") else uuid.uuid4().hex
+        return "a" + hashlib.sha256(f"{theirs} {ours}".encode()).hexdigest(), lines
+
+    def save(*args: Any, **kwargs: Any) -> None:
+        if key and may_store():
+            their_save(*args, **kwargs)
+
+    run = aot_autograd(
+        fw_compiler=compiler("forward"),
+        bw_compiler=compiler("backward"),
+        inference_compiler=compiler("inference"),
+        partition_fn=partition,
+        decompositions=decompositions,
+        keep_inference_input_mutations=True,
+    )
+    # Dynamo's compile lock keeps other backends from seeing these.
+    with (
+        # The cache's key would import all of Inductor's code generators, which a hit never needs.
+        mock.patch.object(codecache, "init_backend_registration", create=True),
+        mock.patch.object(autograd_cache, "autograd_cache_key", cache_key),
+        mock.patch.object(autograd_cache.AOTAutogradCache, "save", staticmethod(save)),
+        # That pass bakes in most floats. Left alone, they reach kernels as launch scalars.
+        mock.patch.object(graph_compile, "tensorify_python_scalars"),
+        # A draw that nothing uses must still advance the generator.
+        torch._inductor.config.patch(fallback_random=True),
+        torch._functorch.config.patch(
+            bundled_autograd_cache=True,
+            # Otherwise checkpointed dropout on a GPU draws from a generator of its own.
+            graphsafe_rng_functionalization=False,
+            # So that one batch holds the kernels of both passes.
+            force_non_lazy_backward_lowering=True,
+            # As in eager mode, where the forward pass's autocast does not reach the backward one.
+            backward_pass_autocast="off",
+        ),
+    ):
+        compiled: Callable[..., Any] = run(module, inputs)
+    return compiled
+
+
+def min_cut_partition(
+    joint: fx.GraphModule, *args: Any, draws: Sequence[fx.Node], **kwargs: Any
+) -> tuple[fx.GraphModule, fx.GraphModule]:
+    """PyTorch's partitioner, kept from repeating the `draws` and from merging two of them."""
+    for node in draws:
+        if not (is_backward(node) or is_checkpointed(node)):  # A checkpoint replays its draws.
+            node.meta["recompute"] = torch.utils.checkpoint.CheckpointPolicy.MUST_SAVE
+    ops = [*compile_utils.rand_ops, *{compile_utils.get_aten_target(node) for node in draws}]
+    choose = partitioners.choose_saved_values_set
+
+    def choose_with_draws(graph: fx.Graph, facts: Any, memory_budget: float = 1) -> Any:
+        # A budget of 0 would save the inputs and nothing else.
+        return choose(graph, facts, memory_budget or (math.ulp(1.0) if draws else 0))
+
+    with (
+        mock.patch.object(compile_utils, "rand_ops", ops),
+        mock.patch.object(partitioners, "choose_saved_values_set", choose_with_draws),
+    ):
+        forward, backward = partitioners.min_cut_rematerialization_partition(joint, *args, **kwargs)
+    # It leaves an unused copy of a draw in the backward pass, if the operands are there.
+    backward.graph.eliminate_dead_code(lambda x: x.is_impure(impure_random=is_backward(x)))
+    backward.recompile()
+    return forward, backward
+
+
+def is_backward(node: fx.Node) -> bool:
+    return node.meta.get("partitioner_tag") in ("is_backward", "must_be_in_backward")
+
+
+def is_checkpointed(node: fx.Node) -> bool:
+    return bool(partitioners.must_recompute(node))
+
+
+def argument_of(placeholder: fx.Node) -> int | str | None:
+    """What a traced input is, or is a part of: a position in the call, or a module's attribute."""
+    return _argument(placeholder.meta.get("desc"))
+
+
+def arguments_written_afterwards(graph: fx.Graph) -> set[int | str | None]:
+    """Those whose new values the graph returns, for PyTorch to copy."""
+    outputs = map(_whole, graph.output_node().meta.get("desc") or ())
+    writes = (x for x in outputs if isinstance(x, descriptors.InputMutationAOTOutput))
+    return {_argument(write.mutated_input) for write in writes}
+
+
+def _argument(descriptor: Any) -> int | str | None:
+    whole = _whole(descriptor)
+    is_plain = isinstance(whole, descriptors.PlainAOTInput)
+    return int(whole.idx) if is_plain else getattr(whole, "target", None)
+
+
+def _whole(descriptor: Any) -> Any:
+    while outer := getattr(descriptor, "base", None) or getattr(descriptor, "base_of", None):
+        descriptor = outer
+    return descriptor
+
+
+def overlapping(tensors: list[torch.Tensor]) -> set[int]:
+    """The positions of those that may share elements, among tensors of one storage."""
+    return set(torch._C._dynamo.guards.compute_overlapping_tensors(tensors, symbolic=False))
+
+
+def tracing_settings() -> list[Any]:
+    """The switches without a public getter that choose which ops a trace holds."""
+    return [
+        [
+            (device, torch.is_autocast_enabled(device), torch.get_autocast_dtype(device))
+            for device in torch._C._autocast_supported_devices()
+        ],
+        torch._C._get_sdp_priority_order(),
+        torch._C._is_view_replay_enabled(),
+        torch.fx.experimental._config.save_config_portable(),
+    ]
+
+
+def shape_env() -> Any:
+    """PyTorch's record of the symbols of the graph that is being compiled, and their guards."""
+    return torch._guards.TracingContext.get().fake_mode.shape_env
+
+
+def example_value(node: fx.Node) -> Any:
+    """The fake value of a node of Dynamo's graph."""
+    return node.meta.get("example_value")
+
+
+def original_op(node: fx.Node) -> Any:
+    """The op that was decomposed into this node, or its own."""
+    return node.meta.get("original_aten", node.target)
+
+
+def compile_id() -> str:
+    return str(torch._guards.CompileContext.current_compile_id() or "loaded")
+
+
+def is_profiling() -> bool:
+    return bool(torch.autograd.profiler._is_profiler_enabled)
+
+
+def python_code(number: sympy.Basic) -> str:
+    return str(PythonPrinter().doprint(number))
+
+
+def common_dtype(*operands: Any) -> torch.dtype:
+    kind = ELEMENTWISE_TYPE_PROMOTION_KIND.DEFAULT
+    return elementwise_dtypes(*operands, type_promotion_kind=kind)[1]
+
+
+def is_op(target: Any) -> bool:
+    """Whether `torch.ops` has it under its own name."""
+    return isinstance(target, torch._ops.OpOverload | torch._ops.OpOverloadPacket)
+
+
+def namespace_of(op: Any) -> str:
+    return str(op).partition(".")[0]
+
+
+def is_higher_order(target: Any) -> bool:
+    return isinstance(target, torch._ops.HigherOrderOperator)
+
+
+def mutates(target: Any) -> bool:
+    schema = getattr(target, "_schema", None)
+    return schema is not None and bool(schema.is_mutable)
+
+
+def overload_name(op: Any) -> str:
+    return str(op._overloadname)
+
+
+def is_zero_tensor(tensor: torch.Tensor) -> bool:
+    return bool(tensor._is_zerotensor())
+
+
+def stream_number(node: fx.Node) -> int | None:
+    """The stream that a node of Dynamo's graph runs on, if the function chose one."""
+    number: int | None = (node.meta.get("custom") or {}).get("stream")
+    return number
+
+
+def on_stream(number: int | None) -> contextlib.AbstractContextManager[Any]:
+    if number is None:
+        return contextlib.nullcontext()
+    stream: torch.Stream = graph_bytecode_inputs.get_external_object_by_index(number)
+    return stream  # type: ignore[no-any-return]
+
+
+@contextlib.contextmanager
+def keeping_streams() -> Iterator[None]:
+    """A graph names streams and events by their places in one table, which a nested call resets."""
+    table = graph_bytecode_inputs.index_to_external_object_weakref
+    entries = dict(table)
+    alive = [entry() for entry in entries.values()]
+    try:
+        yield
+    finally:
+        table.clear()
+        table.update(entries)
+        graph_bytecode_inputs.keep_alive[:] = alive

@@ -1,0 +1,101 @@
+"""The backward pass sees what the forward pass saw."""
+
+import pytest
+
+torch = pytest.importorskip("torch")
+
+from torch_checks import check, compiled, outcome  # noqa: E402
+
+F = torch.nn.functional
+BUDGETS = [1.0, 0.3, 0.0]
+
+
+@pytest.mark.parametrize("budget", BUDGETS)
+def test_inputs_that_the_forward_pass_writes(device, budget):
+    def function(x, step, scale, activation):
+        y = x * (step / 10) * (scale.t() + 1).exp() * (activation * 2).sin()
+        step += 1
+        with torch.no_grad():
+            scale.mul_(3)
+        activation += 1
+        return y
+
+    def outer(inner):
+        return lambda x, step, scale: inner(x, step, scale, x * 1.5)
+
+    x, scale = torch.randn(2, 4, 4, device=device).unbind()
+    inputs = (
+        x.clone().requires_grad_(),
+        torch.tensor(5.0, device=device),
+        scale.clone().requires_grad_(),
+    )
+    with torch._functorch.config.patch(activation_memory_budget=budget):
+        check(outer(function), *inputs, using=outer(compiled(function)))
+
+
+def test_a_buffer_that_is_written_between_the_passes(device):
+    class Warmup(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("step", torch.full([4], 5.0, device=device))
+
+        def forward(self, x):
+            return x * (self.step / 10)
+
+    def twice(prepare):
+        def function(x):
+            model = Warmup()
+            first = prepare(model)(x)
+            model.step += 1
+            second = prepare(model)(x)
+            model.step.data.zero_()
+            return first, second
+
+        return function
+
+    x = torch.randn(4, device=device, requires_grad=True)
+    check(twice(lambda model: model), x, using=twice(compiled))
+
+
+@torch.library.custom_op("kiln_test::noise", mutates_args=())
+def noise(x: torch.Tensor) -> torch.Tensor:
+    return torch.rand_like(x)
+
+
+noise.register_fake(torch.empty_like)
+
+
+@pytest.mark.parametrize("budget", BUDGETS)
+def test_random_numbers_are_drawn_once(device, budget):
+    def function(a, w):
+        h = a @ w
+        torch.rand(3, device=device)
+        return (
+            F.dropout(h, 0.5),
+            h * h.new_empty(64, 1).bernoulli_(0.5),
+            h * (torch.rand(h.shape, device=device) > 0.5),
+            h * torch.randn_like(a) * torch.randn_like(a),
+            h * torch.empty_like(a).uniform_() * torch.empty_like(a).exponential_(),
+            h * noise(a.detach()) * noise(a.detach()),
+        )
+
+    inputs = [torch.randn(64, 64, device=device, requires_grad=True) for _ in range(2)]
+    with torch._functorch.config.patch(activation_memory_budget=budget):
+        actual = outcome(compiled(function), inputs)
+    torch.testing.assert_close(actual, outcome(function, inputs), rtol=1e-3, atol=1e-2)
+
+
+def test_autocast_does_not_reach_the_backward_pass(device):
+    def function(a):
+        with torch.autocast(device, enabled=False):
+            return (a.sin() @ a.cos()).sum()
+
+    a = torch.randn(8, 8, device=device, requires_grad=True)
+    (expected,) = torch.autograd.grad(function(a), a)
+    ours = compiled(function)
+    with torch.autocast(device, torch.bfloat16):
+        inside = ours(a)
+    torch.testing.assert_close(torch.autograd.grad(inside, a)[0], expected)
+    outside = ours(a)
+    with torch.autocast(device, torch.bfloat16):
+        torch.testing.assert_close(torch.autograd.grad(outside, a)[0], expected)
