@@ -5,6 +5,7 @@
 #include <array>
 #include <cstddef>
 #include <memory_resource>
+#include <optional>
 #include <vector>
 
 #include "kiln/runtime/kernel.h"
@@ -31,8 +32,8 @@ class Loans {
   }
   std::span<const nb::object> objects() const { return objects_; }
 
-  // The stream that will use borrowed GPU arrays. Their libraries order their own work before it.
-  void* stream = nullptr;
+  // The CUDA stream, if any, that will use the arrays. Their libraries order their work before it.
+  std::optional<void*> stream;
 
  private:
   std::array<std::byte, 4096> buffer_;
@@ -86,6 +87,8 @@ bool IsTorch(const Library* library);
 // PyTorch's current stream on a GPU, and its memory for that stream.
 void* TorchStream(DLDevice gpu);
 Allocator TorchAllocator(DLDevice gpu, Loans& loans);
+// Throws if PyTorch is tracing: it would take a kernel's outputs for constants.
+void CheckTorchIsNotTracing();
 // Gives this thread PyTorch's number of OpenMP threads, if PyTorch is in use. PyTorch itself does
 // that only in the thread's first parallel op.
 void AdoptTorchThreadCount();

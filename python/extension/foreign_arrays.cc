@@ -19,17 +19,17 @@ std::optional<int> GpuOf(nb::handle array) {
   return nb::cast<int>(nb::int_(device[1]));
 }
 
-nb::object Export(nb::handle array, cuda::Stream stream) {
+nb::object Export(nb::handle array, std::optional<cuda::Stream> stream) {
   if (!nb::hasattr(array, "__dlpack__")) {
     Invalid("is of type {}, not an array from NumPy, PyTorch or a library with DLPack",
             nb::inst_name(array).c_str());
   }
   const nb::dict options;
   std::optional<cuda::ContextScope> scope;  // It says whose default stream is meant.
-  if (const std::optional<int> gpu = GpuOf(array)) {
-    scope.emplace(cuda::Device::Get(*gpu), stream);
+  if (const std::optional<int> gpu = stream ? GpuOf(array) : std::nullopt) {
+    scope.emplace(cuda::Device::Get(*gpu), *stream);
     // DLPack forbids 0, and has 1 for the same stream.
-    options["stream"] = std::max<uintptr_t>(reinterpret_cast<uintptr_t>(stream), 1);
+    options["stream"] = std::max<uintptr_t>(reinterpret_cast<uintptr_t>(*stream), 1);
   }
   try {
     return array.attr("__dlpack__")(nb::arg("max_version") = nb::make_tuple(1, 0), **options);

@@ -10,12 +10,13 @@ namespace kiln::python {
 
 GpuArray::~GpuArray() {
   if (!array_) return;
-  const nb::gil_scoped_release unlocked;  // Freeing waits for the GPU.
+  const nb::gil_scoped_release unlocked;  // Freeing may wait for the GPU.
   array_.reset();
 }
 
-DLTensor GpuArray::ViewOn(cuda::Stream stream) const {
-  if (const std::shared_ptr<cuda::Event> event = written.lock()) event->Precede(stream);
+DLTensor GpuArray::ViewOn(std::optional<cuda::Stream> stream) const {
+  const std::shared_ptr<cuda::Event> event = written.lock();
+  if (event && stream) event->Precede(*stream);
   return array_->view();
 }
 
@@ -39,10 +40,9 @@ void BindGpuArray(nb::module_& module) {
   const auto to_capsule = [](nb::pointer_and_handle<GpuArray> self, const nb::kwargs& options) {
     // In DLPack, None is the legacy default stream, and -1 asks for no ordering.
     const nb::object stream = options.attr("get")("stream");
-    const DLTensor view = stream.equal(nb::int_(-1))
-                              ? self.p->array_->view()
-                              : self.p->ViewOn(stream.is_none() ? nullptr : ToStream(stream));
-    return ToDLPackObject(view, self.h).attr("__dlpack__")(**options);
+    std::optional<cuda::Stream> consumer;
+    if (!stream.equal(nb::int_(-1))) consumer = stream.is_none() ? nullptr : ToStream(stream);
+    return ToDLPackObject(self.p->ViewOn(consumer), self.h).attr("__dlpack__")(**options);
   };
   nb::class_<GpuArray>(module, "GpuArray")
       .def("__dlpack__", to_capsule)

@@ -3,6 +3,7 @@
 #include <nanobind/nanobind.h>
 
 #include <memory>
+#include <optional>
 
 #include "kiln/runtime/array.h"
 #include "kiln/runtime/cuda/context.h"
@@ -19,7 +20,8 @@ class GpuArray {
   GpuArray(GpuArray&&) = default;
   ~GpuArray();
 
-  DLTensor ViewOn(cuda::Stream stream) const;
+  // Makes the stream, if there is one, wait until the array is written.
+  DLTensor ViewOn(std::optional<cuda::Stream> stream) const;
 
   // Its owner lets it go once it is done.
   std::weak_ptr<cuda::Event> written;

@@ -83,7 +83,7 @@ std::shared_ptr<cuda::Event> RunOnGpu(const GpuLaunch& launch, const Kernel& ker
                                       Loans& loans) {
   const auto& [gpu, has_torch, has_foreign, names_stream] = launch;
   const cuda::Stream torchs = has_torch ? TorchStream(gpu) : nullptr;
-  const cuda::Stream stream = names_stream || has_foreign ? loans.stream : torchs;
+  const cuda::Stream stream = names_stream || has_foreign ? loans.stream.value_or(nullptr) : torchs;
   options.stream = stream;
   if (has_torch && stream == torchs) options.allocator = TorchAllocator(gpu, loans);
 
@@ -153,7 +153,8 @@ nb::tuple Launcher::Launch(nb::handle self, const nb::tuple& tensors,
                            const LaunchKeywords& keywords) {
   const auto [scalars, out, stream] = keywords;
   Loans loans;
-  if (!stream.is_none()) loans.stream = ToStream(stream);
+  const cuda::Stream named_stream = stream.is_none() ? nullptr : ToStream(stream);
+  if (this->kernel().target().is_cuda()) loans.stream = named_stream;
   const std::pmr::vector<Number> numbers = ToNumbers(scalars, loans);
   const Operands inputs = Borrow(tensors, Access::kRead, "input", names_.inputs, loans);
   std::optional<Call> call;
@@ -165,6 +166,8 @@ nb::tuple Launcher::Launch(nb::handle self, const nb::tuple& tensors,
   const Library* library = inputs.library != nullptr ? inputs.library : outputs.library;
   if (library == nullptr) library = &DefaultLibrary(kernel->target());
   const DLDevice device = DeviceOf(kernel->target(), *library, inputs, outputs);
+  const bool has_torch = IsTorch(library) || IsTorch(outputs.library);
+  if (has_torch) CheckTorchIsNotTracing();
   if (allocates) results = AllocateOutputs(*call, *library, device, outputs);
 
   const LaunchOptions options{.scalars = numbers};
@@ -172,7 +175,7 @@ nb::tuple Launcher::Launch(nb::handle self, const nb::tuple& tensors,
     if (device.device_type == kDLCUDA) {
       const GpuLaunch launch{
           .gpu = device,
-          .has_torch = IsTorch(library) || IsTorch(outputs.library),
+          .has_torch = has_torch,
           .has_foreign = inputs.foreign || outputs.foreign || library == &Foreign(),
           .names_stream = !stream.is_none()};
       const auto event = RunOnGpu(launch, *kernel, std::move(*call), outputs.views, options, loans);

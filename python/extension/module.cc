@@ -90,6 +90,7 @@ nb::list Describe(const nb::tuple& arrays) {
 // Copies a row-major array into a new one of `library`'s. One of the two is on a GPU.
 nb::object Transfer(nb::handle array, const Library& library, DLDevice device) {
   Loans loans;
+  loans.stream = nullptr;  // The default stream.
   const Operands source = Borrow(nb::make_tuple(array), Access::kInspect, "array", {}, loans);
   const DLTensor& from = source.views[0];
   const std::optional<DType> dtype = FromDLPack(from.dtype);

@@ -47,6 +47,8 @@ struct Functions {
   static const Functions& Get();
 
   bool (*grad_is_enabled)();
+  void* const& (*jit_tracer)();  // The start of a shared_ptr.
+  int64_t (*dispatch_mode_count)();
   bool (*requires_grad)(void* impl);
   const Tensor& (*tangent)(void* impl, uint64_t level, const Tensor& self);
   bool (*is_neg)(const Tensor&);

@@ -246,6 +246,18 @@ Allocator TorchAllocator(DLDevice gpu, Loans& loans) {
   return {Scratch::Allocate, Scratch::Release, memory.new_object<Scratch>(library->api(), gpu)};
 }
 
+void CheckTorchIsNotTracing() {
+  const torch_abi::Functions& abi = torch_abi::Functions::Get();
+  const auto makes_fx = [] {
+    const nb::module_ proxies = nb::module_::import_("torch.fx.experimental.proxy_tensor");
+    return !proxies.attr("get_proxy_mode")().is_none();
+  };
+  if (abi.jit_tracer() != nullptr || (abi.dispatch_mode_count() > 0 && makes_fx())) {
+    Invalid(
+        "PyTorch is tracing, and cannot see into a kernel: call it in a torch.library.custom_op");
+  }
+}
+
 void AdoptTorchThreadCount() {
   thread_local bool adopted = false;
   if (adopted || tensor_type == nullptr) return;

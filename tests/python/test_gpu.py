@@ -96,3 +96,18 @@ def test_a_fault_is_reported_once(torch, reporter):
         kernel(table, good) if reporter == "next launch" else kernel.check()
     assert kernel(table, good)[0].item() == 1
     kernel.check()
+
+
+def test_dropped_outputs_are_freed(torch):
+    def is_allocated(address):
+        driver, kind = ctypes.CDLL("libcuda.so.1"), ctypes.c_int()
+        return driver.cuPointerGetAttribute(ctypes.byref(kind), 2, ctypes.c_uint64(address)) == 0
+
+    kernel = kiln.compile(flip(), target="cuda")
+    for length, free in [(1 << 27, lambda: None), (1 << 22, kernel.check)]:
+        y = torch.from_dlpack(kernel(kiln.to_gpu(np.zeros(length, np.float32)))[0])
+        address = y.data_ptr()
+        assert is_allocated(address)
+        del y
+        free()
+        assert not is_allocated(address)

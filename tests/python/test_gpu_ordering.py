@@ -25,7 +25,7 @@ def torch():
     torch = pytest.importorskip("torch")
     torch.cuda._sleep(1)
     torch.zeros(1000, device="cuda").fill_(1).clone()
-    torch.cuda.synchronize()
+    kiln.compile(flip(), target="cuda").check()  # It waits, and frees what earlier tests dropped.
     return torch
 
 
@@ -60,20 +60,24 @@ def test_a_self_made_context_is_used_and_may_end_first(torch):
     driver, context = ctypes.CDLL("libcuda.so.1"), ctypes.c_void_p()
     kernel, faulty = (kiln.compile(graph(), target="cuda") for graph in (centre, lookup))
     values = np.arange(3_000_001, dtype=np.float32) % 3
+    primary = ctypes.c_void_p()
+    assert driver.cuCtxGetCurrent(ctypes.byref(primary)) == 0
     assert driver.cuCtxCreate_v2(ctypes.byref(context), 0, 0) == 0
     try:
-        x, ids = kiln.to_gpu(values), kiln.to_gpu([-1])
+        x = kiln.to_gpu(values)
         (y,) = kernel(x)
-        assert driver.cuCtxPopCurrent_v2(ctypes.byref(ctypes.c_void_p())) == 0
-        torch.cuda._sleep(BUSY_CYCLES)  # On the primary context's default stream.
-        assert driver.cuCtxPushCurrent_v2(context) == 0
-        kernel(x, out=y)
         with pytest.raises(kiln.FaultError):
-            faulty(x, ids)
-        np.testing.assert_allclose(kiln.to_numpy(y), values - 1, atol=1e-5)
+            faulty(x, kiln.to_gpu([-1]))
+        assert driver.cuCtxSetCurrent(primary) == 0
+        torch.cuda._sleep(2 * BUSY_CYCLES)
+        assert driver.cuCtxSetCurrent(context) == 0
+        kernel(x, out=y)  # It waits for the default stream, but not for the primary context's.
+        assert driver.cuCtxSetCurrent(primary) == 0
+        assert not torch.cuda.current_stream().query()
     finally:
         assert driver.cuCtxDestroy_v2(context) == 0
-    assert not torch.cuda.current_stream().query()
+        assert driver.cuCtxSetCurrent(primary) == 0
+    np.testing.assert_allclose(kiln.to_numpy(y), values - 1, atol=1e-5)
     kernel.check()
     np.testing.assert_allclose(kiln.to_numpy(kernel(x)[0]), values - 1, atol=1e-5)
 
@@ -127,9 +131,10 @@ def test_no_launch_waits_for_another_stream(torch):
     del freed
     gc.collect()
     stream = busy_stream(torch)
-    outputs = fresh(x) + fresh(own)
+    for _ in range(3):
+        fresh(x)
+        fresh(own)
     assert not stream.query()
-    assert len(outputs) == 2
 
 
 def test_other_threads_run_while_a_launch_waits_for_room(torch):

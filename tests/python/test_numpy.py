@@ -111,6 +111,9 @@ def test_a_fault_is_raised_and_leaves_the_kernel_usable():
     with pytest.raises(kiln.FaultError):
         kernel(MATRIX[0], np.array([0, 8]))
     assert kernel(MATRIX[0], np.array([7]))[0].tolist() == [7]
+    kernel._assert_faults("mine")
+    with pytest.raises(kiln.FaultError, match="mine: an index"):
+        kernel(MATRIX[:, 0], np.array([6]))
 
 
 def test_a_bare_dlpack_array_gets_dlpack_outputs():

@@ -147,6 +147,20 @@ def test_function_transforms_are_refused(transform):
         function(torch.ones(2, 3))
 
 
+@pytest.mark.filterwarnings("ignore:.*torch.jit.*")
+def test_a_trace_never_takes_outputs_for_constants():
+    from torch.fx.experimental.proxy_tensor import make_fx
+
+    kernel, x = kiln.compile(flip()), torch.ones(2)
+    op = torch.library.custom_op(
+        "tests::flip", lambda x: kernel(x)[0], mutates_args=(), schema="(Tensor x) -> Tensor"
+    )
+    for trace in (lambda f: torch.jit.trace(f, x), lambda f: make_fx(f)(x)):
+        with pytest.raises(kiln.InvalidError, match="tracing"):
+            trace(lambda x: kernel(x)[0])
+        assert trace(lambda x: op(x))(torch.arange(2.0)).tolist() == [1, 0]
+
+
 def test_a_subclass_that_only_tags_a_tensor_is_taken():
     class Tagged(torch.Tensor):
         pass

@@ -28,7 +28,7 @@ class Executor {
   // Throws a fault from a launch that had already returned.
   virtual void Poll() {}
   // See Kernel.
-  virtual void AssertFaults(const std::string& /*label*/) {}
+  virtual void AssertFaults(const std::string& label) = 0;
 };
 
 std::unique_ptr<Executor> MakeHostExecutor(const Artifact& artifact);

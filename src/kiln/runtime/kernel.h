@@ -88,8 +88,8 @@ class Kernel {
   void Check() const;
   // The same without waiting.
   void Poll() const;
-  // Makes a fault on a GPU a device-side assertion, as PyTorch's are: it prints `label` and the
-  // fault, and ends the context. Call it before any launch.
+  // Starts each fault's message with `label`. On a GPU a fault then is a device-side assertion, as
+  // PyTorch's are, which prints the message and ends the context. Call it before any launch.
   void AssertFaults(const std::string& label);
 
  private:

@@ -52,12 +52,16 @@ class CudaQueue final : public Queue {
   }
 
   uint64_t Allocate(size_t bytes) override {
+    const cuda::CaptureExemption exemption;
     CUdeviceptr address = 0;
     driver_.Check(driver_.cuMemAllocFromPoolAsync(&address, bytes, loaded_.device.Pool(), stream_),
                   "allocate scratch memory");
     return address;
   }
-  void Release(uint64_t address) override { driver_.cuMemFreeAsync(address, stream_); }
+  void Release(uint64_t address) override {
+    const cuda::CaptureExemption exemption;
+    driver_.cuMemFreeAsync(address, stream_);
+  }
 
   void Copy(uint64_t to, uint64_t from, size_t bytes) override {
     driver_.Check(driver_.cuMemcpyAsync(to, from, bytes, stream_), "copy a tensor");

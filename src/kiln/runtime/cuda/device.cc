@@ -15,6 +15,8 @@ namespace kiln::cuda {
 namespace {
 
 constexpr int kOldestSm = 75;
+constexpr size_t kMostDropped = 1024;
+constexpr size_t kMostDroppedBytes = 256 << 20;
 
 CUdevice HandleOf(int ordinal) {
   const Driver& driver = Driver::Get();
@@ -114,22 +116,41 @@ PinnedMemory Device::AllocatePinned(size_t bytes) {
   return std::exchange(pinned_, {pinned_.host + bytes, pinned_.device + bytes});
 }
 
-std::shared_ptr<std::byte> Device::Allocate(size_t bytes) const {
+std::shared_ptr<std::byte> Device::Allocate(size_t bytes) {
   const Driver& driver = Driver::Get();
   const ContextScope scope(context_);
   const CaptureExemption exemption;
   CUdeviceptr address = 0;
-  driver.Check(driver.cuMemAlloc(&address, std::max<size_t>(bytes, 1)),
-               Format("allocate {} bytes on GPU {}", bytes, ordinal_));
-  const auto release = [&driver, address, context = context_](std::byte*) {
-    // The process may be a fork, or ending.
-    if (!Driver::IsUsable() || driver.cuCtxPushCurrent(context) != CUDA_SUCCESS) return;
-    const CaptureExemption exemption;
-    driver.cuMemFree(address);
-    CUcontext popped = nullptr;
-    driver.cuCtxPopCurrent(&popped);
-  };
-  return {reinterpret_cast<std::byte*>(address), release};
+  const auto allocate = [&] { return driver.cuMemAlloc(&address, std::max<size_t>(bytes, 1)); };
+  if (allocate() != CUDA_SUCCESS) {
+    FreeDropped();
+    driver.Check(allocate(), Format("allocate {} bytes on GPU {}", bytes, ordinal_));
+  }
+  return {reinterpret_cast<std::byte*>(address),
+          [this, address, bytes](std::byte*) { Drop(address, bytes); }};
+}
+
+void Device::Drop(uint64_t address, size_t bytes) {
+  if (!Driver::IsUsable()) return;
+  std::unique_lock lock(dropped_mutex_);
+  dropped_.push_back(address);
+  dropped_bytes_ += bytes;
+  const bool is_much = dropped_.size() > kMostDropped || dropped_bytes_ > kMostDroppedBytes;
+  lock.unlock();
+  if (is_much) FreeDropped();
+}
+
+void Device::FreeDropped() {
+  std::unique_lock lock(dropped_mutex_);
+  const std::vector<uint64_t> dropped = std::exchange(dropped_, {});
+  dropped_bytes_ = 0;
+  lock.unlock();
+  const Driver& driver = Driver::Get();
+  if (driver.cuCtxPushCurrent(context_) != CUDA_SUCCESS) return;  // The process is ending.
+  const CaptureExemption exemption;
+  for (const uint64_t address : dropped) driver.cuMemFree(address);
+  CUcontext popped = nullptr;
+  driver.cuCtxPopCurrent(&popped);
 }
 
 void Device::Copy(void* to, const void* from, size_t bytes) const {

@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <memory>
 #include <mutex>
+#include <vector>
 
 #include "kiln/base/target.h"
 
@@ -42,8 +43,10 @@ class Device {
   // For every context on the GPU. It is never freed, and the host's side outlives the contexts.
   PinnedMemory AllocatePinned(size_t bytes);
 
-  // Freeing it waits for the GPU, since the streams that use it are unknown.
-  std::shared_ptr<std::byte> Allocate(size_t bytes) const;
+  // The streams that use it are unknown, so the driver waits for them all to free it. What is let
+  // go is therefore set aside, until FreeDropped() or until there is much of it.
+  std::shared_ptr<std::byte> Allocate(size_t bytes);
+  void FreeDropped();
   // Copies between host or device addresses, on the default stream, and waits.
   void Copy(void* to, const void* from, size_t bytes) const;
   // Waits for every stream of the primary context, of its green ones, and of the current one.
@@ -51,6 +54,8 @@ class Device {
 
  private:
   explicit Device(int ordinal);
+
+  void Drop(uint64_t address, size_t bytes);
 
   int ordinal_;
   int sm_;
@@ -61,6 +66,9 @@ class Device {
   std::mutex mutex_;
   PinnedMemory pinned_;  // The unused end of the last page.
   size_t pinned_bytes_ = 0;
+  std::mutex dropped_mutex_;
+  std::vector<uint64_t> dropped_;
+  size_t dropped_bytes_ = 0;
 };
 
 }  // namespace kiln::cuda

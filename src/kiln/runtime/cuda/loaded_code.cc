@@ -108,6 +108,7 @@ void Retire(std::unique_ptr<LoadedCode> loaded) {
 void WaitAndUnloadRetired(Device& device) {
   const ContextScope scope(device, nullptr);
   device.Wait();
+  device.FreeDropped();
   UnloadRetired(device);
   Retired& retired = RetiredOn(device);
   const std::scoped_lock lock(retired.mutex);

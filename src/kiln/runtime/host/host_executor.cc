@@ -75,12 +75,15 @@ class HostExecutor final : public Executor {
     HostQueue queue(image_, launch);
     RunPlan(launch, queue);
     if (queue.fault() != 0) {
-      throw Error(ErrorCode::kFault, FaultMessage(launch.plan.faults, queue.fault()));
+      throw Error(ErrorCode::kFault, prefix_ + FaultMessage(launch.plan.faults, queue.fault()));
     }
   }
 
+  void AssertFaults(const std::string& label) override { prefix_ = label + ": "; }
+
  private:
   host::LoadedImage image_;
+  std::string prefix_;
 };
 
 }  // namespace
