@@ -28,7 +28,8 @@ Functions Find(nb::handle torch) {
   };
   Functions functions{};
   bind(functions.grad_is_enabled, "aoti_torch_grad_mode_is_enabled");
-  bind(functions.jit_tracer, "_ZN5torch3jit6tracer15getTracingStateEv");
+  functions.jit_tracer = reinterpret_cast<decltype(functions.jit_tracer)>(
+      dlsym(library, "_ZN5torch3jit6tracer15getTracingStateEv"));
   bind(functions.dispatch_mode_count, "_ZN3c104impl20TorchDispatchModeTLS9stack_lenEv");
   bind(functions.requires_grad, "_ZNK3c1010TensorImpl13requires_gradEv");
   bind(functions.tangent, "_ZNK3c1010TensorImpl8_fw_gradEmRKN2at10TensorBaseE");

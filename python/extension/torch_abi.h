@@ -47,7 +47,7 @@ struct Functions {
   static const Functions& Get();
 
   bool (*grad_is_enabled)();
-  void* const& (*jit_tracer)();  // The start of a shared_ptr.
+  void* const& (*jit_tracer)();  // Gives a shared_ptr. Null once PyTorch drops TorchScript.
   int64_t (*dispatch_mode_count)();
   bool (*requires_grad)(void* impl);
   const Tensor& (*tangent)(void* impl, uint64_t level, const Tensor& self);

@@ -252,7 +252,8 @@ void CheckTorchIsNotTracing() {
     const nb::module_ proxies = nb::module_::import_("torch.fx.experimental.proxy_tensor");
     return !proxies.attr("get_proxy_mode")().is_none();
   };
-  if (abi.jit_tracer() != nullptr || (abi.dispatch_mode_count() > 0 && makes_fx())) {
+  const bool makes_script = abi.jit_tracer != nullptr && abi.jit_tracer() != nullptr;
+  if (makes_script || (abi.dispatch_mode_count() > 0 && makes_fx())) {
     Invalid(
         "PyTorch is tracing, and cannot see into a kernel: call it in a torch.library.custom_op");
   }

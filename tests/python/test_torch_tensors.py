@@ -155,7 +155,10 @@ def test_a_trace_never_takes_outputs_for_constants():
     op = torch.library.custom_op(
         "tests::flip", lambda x: kernel(x)[0], mutates_args=(), schema="(Tensor x) -> Tensor"
     )
-    for trace in (lambda f: torch.jit.trace(f, x), lambda f: make_fx(f)(x)):
+    tracers = [lambda f: make_fx(f)(x)]
+    if hasattr(torch.jit, "trace"):
+        tracers.append(lambda f: torch.jit.trace(f, x))
+    for trace in tracers:
         with pytest.raises(kiln.InvalidError, match="tracing"):
             trace(lambda x: kernel(x)[0])
         assert trace(lambda x: op(x))(torch.arange(2.0)).tolist() == [1, 0]
