@@ -16,6 +16,8 @@ options = parser.parse_args()
 
 # With a warm cache, the backend would not ask for its graphs again.
 with tempfile.TemporaryDirectory() as cache:
-    os.environ.update(KILN_RECORD=options.folder, KILN_CACHE_DIR=cache, TORCHINDUCTOR_CACHE_DIR=cache)
+    os.environ.update(
+        KILN_RECORD=options.folder, KILN_CACHE_DIR=cache, TORCHINDUCTOR_CACHE_DIR=cache
+    )
     model = models.build(options.model, "cpu", trained=False)
     models.Trainer(model, "kiln").step(models.batch_for(model, "cpu", tokens=512, length=128))

@@ -152,7 +152,7 @@ class CompileCommand : public Command {
       progress.Advance(Format("{} {:<8} {:8.1f} {}\n", compiled.key, NameOf(compiled.origin),
                               waited.count(), file));
     };
-    client.CompileBatch(batch.programs, target, report, {.cache = !no_cache_});
+    client.CompileBatch(batch.programs, target, report, {.cache = !no_cache_, .warm = true});
   }
 
   void Export() const {

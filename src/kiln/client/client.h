@@ -19,6 +19,7 @@ namespace kiln {
 
 struct CompileOptions {
   bool cache = true;  // False reads and writes no cache, for timing compiles.
+  bool warm = false;  // Has the service put a hit into each of its stores that lacks it.
 };
 
 struct Compiled {

@@ -40,8 +40,10 @@ std::string RequestFor(const Order& order, size_t index, const std::string& pin)
 // As many graphs as one call holds.
 class CompileErrand : public Errand {
  public:
-  CompileErrand(const Client::OnResult& on_result, Replicas& replicas)
-      : on_result_(on_result), replicas_(replicas) {}
+  CompileErrand(const Client::OnResult& on_result, Replicas& replicas, bool warm)
+      : on_result_(on_result), replicas_(replicas) {
+    if (warm) headers_.emplace_back(rpc::kWarmHeader, "1");
+  }
 
   // False if it is full.
   bool Add(size_t index, std::string request) {
@@ -62,12 +64,13 @@ class CompileErrand : public Errand {
   Request NextRequest() override {
     if (const auto& [index, request] = *requests_.begin(); requests_.size() == 1) {
       return {"/kiln.v1.Compiler/Compile", request,
-              std::bind_front(&CompileErrand::TakeOne, this, index)};
+              std::bind_front(&CompileErrand::TakeOne, this, index), Call::Replies::kOne, headers_};
     }
     std::string batch;
     for (const auto& [index, request] : requests_) rpc::AppendToBatch(request, batch);
     return {"/kiln.v1.Compiler/CompileBatch", std::move(batch),
-            std::bind_front(&CompileErrand::TakeMany, this, Unanswered()), Call::Replies::kStream};
+            std::bind_front(&CompileErrand::TakeMany, this, Unanswered()), Call::Replies::kStream,
+            headers_};
   }
 
  private:
@@ -114,6 +117,7 @@ class CompileErrand : public Errand {
 
   const Client::OnResult& on_result_;
   Replicas& replicas_;
+  Headers headers_;
   std::map<size_t, std::string> requests_;  // The unanswered, by index.
   size_t bytes_ = 0;
 };
@@ -154,7 +158,7 @@ std::optional<Failure> CompileOnService(Order& order, const Client::OnResult& on
                                         Replicas& replicas, const std::string& pin,
                                         const ClientOptions& options, const OnWait& on_wait) {
   while (!order.left.empty()) {
-    CompileErrand errand(on_result, replicas);
+    CompileErrand errand(on_result, replicas, order.options.warm);
     auto next = order.left.begin();
     for (; next != order.left.end(); ++next) {
       try {

@@ -1,7 +1,6 @@
 #include "kiln/rpc/transport.h"
 
 #include <grpcpp/security/credentials.h>
-#include <grpcpp/security/server_credentials.h>
 #include <openssl/ssl.h>
 #include <sys/un.h>
 
@@ -111,29 +110,6 @@ std::optional<std::string> SocketPath(const std::string& address) {
     Invalid("{} is not an address: write HOST:PORT or unix:PATH", Quote(address));
   }
   return std::nullopt;
-}
-
-std::shared_ptr<grpc::ServerCredentials> ServerCredentials(const std::string& address,
-                                                           const SecurityOptions& options) {
-  if (SocketPath(address)) return grpc::InsecureServerCredentials();
-  const bool checks_clients = !options.token_file.empty() || !options.tls_ca.empty();
-  if (!options.insecure && !(HasIdentity(options) && checks_clients)) {
-    Invalid(
-        "listening on {} needs --tls-cert and --tls-key, with --token-file or --tls-ca; or else "
-        "--insecure",
-        Quote(address));
-  }
-  if (!HasIdentity(options) && options.tls_ca.empty()) return grpc::InsecureServerCredentials();
-
-  auto tls = grpc::experimental::TlsServerCredentialsOptions::Create(WatchIdentity(options));
-  KILN_CHECK(tls.ok());
-  if (!options.tls_ca.empty()) {
-    tls->set_root_certificate_provider(WatchAuthority(options));
-    tls->set_cert_request_type(options.token_file.empty()
-                                   ? GRPC_SSL_REQUEST_AND_REQUIRE_CLIENT_CERTIFICATE_AND_VERIFY
-                                   : GRPC_SSL_REQUEST_CLIENT_CERTIFICATE_AND_VERIFY);
-  }
-  return grpc::experimental::TlsServerCredentials(*tls);
 }
 
 std::shared_ptr<grpc::ChannelCredentials> ClientCredentials(const std::string& address,

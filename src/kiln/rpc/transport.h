@@ -11,7 +11,6 @@
 
 namespace grpc {
 class ChannelCredentials;
-class ServerCredentials;
 }  // namespace grpc
 
 // What both ends of a connection must agree on.
@@ -41,10 +40,7 @@ grpc::Status AsTransportStatus(const grpc::Status& status);
 // The path in unix:PATH, or empty for HOST:PORT. Anything else throws kInvalid.
 std::optional<std::string> SocketPath(const std::string& address);
 
-// Both read their files again when those change. They throw kInvalid if the files are not usable,
-// or if the options would leave a TCP connection open to others without `insecure`.
-std::shared_ptr<grpc::ServerCredentials> ServerCredentials(const std::string& address,
-                                                           const SecurityOptions& options);
+// They read their files again when those change. Throws kInvalid if the files are not usable.
 std::shared_ptr<grpc::ChannelCredentials> ClientCredentials(const std::string& address,
                                                             const SecurityOptions& options);
 
