@@ -55,6 +55,11 @@ def is_update(node: fx.Node) -> bool:
     return node.target is aten.copy_.default
 
 
+def _tensors(node: fx.Node) -> list[torch.Tensor]:
+    values = fake(node) if isinstance(fake(node), tuple | list) else [fake(node)]
+    return [x for x in values if isinstance(x, torch.Tensor) and not x.is_nested]
+
+
 class Placement:
     """Each node is a graph input, a number that the inputs give, an op for ATen, or translated.
 
@@ -66,7 +71,9 @@ class Placement:
         self.nodes: list[fx.Node] = list(graph.nodes)
         self.position = {node: position for position, node in enumerate(self.nodes)}
         self.sketch = Sketch()
-        self.sizes = SizeNames()
+        self.sizes = SizeNames(
+            size for node in self.nodes for x in _tensors(node) for size in x.shape
+        )
         # Each with the node that shows it, and the Python code that follows that node's name.
         self.symbols: dict[sympy.Symbol, tuple[fx.Node, str]] = {}
         self.floats: dict[sympy.Expr, fx.Node] = {}  # The first node of each float that varies.
@@ -195,7 +202,7 @@ class Placement:
 
     def _check(self, tensor: Any) -> None:
         require(isinstance(tensor, torch.Tensor), "an operand that is not a tensor")
-        is_plain = tensor.layout == torch.strided and not tensor.is_neg()
+        is_plain = tensor.layout == torch.strided and not (tensor.is_neg() or tensor.is_nested)
         require(is_plain and not _private.is_zero_tensor(tensor), "a tensor that is not plain")
         require(tensor.device.type in ("cpu", "cuda"), f"a tensor on {tensor.device.type}")
         require(tensor.dtype in DTYPES, f"a tensor of {tensor.dtype}")

@@ -1,5 +1,6 @@
 """Questions about sizes that may be symbolic. None of them adds a guard, so none recompiles."""
 
+import itertools
 import math
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -52,24 +53,29 @@ def is_never_negative(number: sympy.Expr) -> bool:
 class SizeNames:
     """Gives one spelling to sizes that only guards keep equal, such as n and 2 * (n // 2)."""
 
-    def __init__(self) -> None:
-        self.merged: set[sympy.Symbol] = set()  # Those in a size that has several spellings.
+    def __init__(self, sizes: Iterable[Size]) -> None:
+        distinct = {expression(size): size for size in sizes if isinstance(size, torch.SymInt)}
+        classes: dict[int, list[list[Size]]] = {}  # By example. Each is of equal sizes.
+        for size in distinct.values():
+            rivals = classes.setdefault(example(size), [[example(size)]])
+            # Guards are not transitive, so a size may be the link between two classes.
+            equals = [x for x in rivals if any(surely(size == member) for member in x)]
+            others = [x for x in rivals if not any(x is each for each in equals)]
+            rivals[:] = [*others, [*itertools.chain(*equals), size]]
         self._names: dict[sympy.Expr, Size] = {}
-        self._by_example: dict[int, list[Size]] = {}
+        self.merged: set[sympy.Symbol] = set()  # Those in a size that has several spellings.
+        for members in itertools.chain(*classes.values()):
+            name = min(members, key=lambda x: _complexity(expression(x)))
+            self._names |= dict.fromkeys(map(expression, members), name)
+            if not all(same(name, member) for member in members):
+                self.merged |= symbols_of(members)
 
     def of(self, shape: Iterable[Size]) -> list[Size]:
-        return [size if isinstance(size, int) else self._name(size) for size in shape]
+        return [x if isinstance(x, int) else self._names[expression(x)] for x in shape]
 
-    def _name(self, size: torch.SymInt) -> Size:
-        if expression(size) not in self._names:
-            rivals = self._by_example.setdefault(example(size), [example(size)])
-            name = next((rival for rival in rivals if surely(size == rival)), size)
-            if name is size:
-                rivals.append(size)
-            elif not same(name, size):
-                self.merged |= symbols_of([name, size])
-            self._names[expression(size)] = name
-        return self._names[expression(size)]
+
+def _complexity(size: sympy.Expr) -> tuple[bool, int]:
+    return not size.is_Integer, sum(1 for _ in sympy.preorder_traversal(size))
 
 
 def geometry(tensor: torch.Tensor) -> tuple[Size, ...]:
