@@ -9,7 +9,7 @@ import threading
 from pathlib import Path
 
 import pytest
-from harness import KILN, free_port, scale_graph, wait_for, within
+from harness import KILN, Authority, free_port, scale_graph, wait_for, within
 from links import Link
 from ranks import Rank
 
@@ -93,6 +93,15 @@ def test_dying_workers_send_a_request_to_another_replica_and_then_to_the_fallbac
             assert max(kernel["fallbacks"] for kernel in kernels) <= fallbacks * len(graphs)
     finally:
         done.set()
+
+
+def test_the_c_library_resolves_a_name_and_the_certificate_must_bear_it(cluster):
+    ours, token = Authority(cluster.folder / "ours"), ["--token-file", cluster.secret_file()]
+    port = cluster.serve(*ours.identity, *token, listen="127.0.0.1:0").address.split(":")[1]
+    flags = ["--tls-ca", ours.ca, *token, "--connect-timeout", 0, "--server"]
+    cluster.launch(None, 2, *flags, f"localhost:{port}").check()
+    # Only the C library reads this as 127.0.0.1.
+    assert "verification" in cluster.launch(None, 2, *flags, f"127.1:{port}").failure().lower()
 
 
 def test_the_service_is_used_again_after_an_outage(cluster):

@@ -51,7 +51,7 @@ def test_a_node_that_joins_in_a_rollout_gets_its_jobs_build(cluster, launcher):
     assert key(0, KILN_JOB="the next job") != first
 
 
-def test_ranks_that_start_together_agree_even_if_they_see_different_replicas(cluster):
+def test_ranks_that_see_different_replicas_agree_or_are_told(cluster):
     old = cluster.serve()
     new = serve_other(cluster, old)
     graph = cluster.graph(2)

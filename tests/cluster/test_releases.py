@@ -19,7 +19,8 @@ from grpclib.const import Cardinality, Handler, Status
 from grpclib.exceptions import GRPCError
 from harness import ROOT, scale_graph, wait_for
 from ranks import Rank
-from test_protocol import TARGET, Bytes, call, failure
+from raw_grpc import Bytes
+from test_protocol import TARGET, call, failure
 
 COMMIT, ABI = "db674ce", 1
 PROGRAM = os.environ.get("LAST_RELEASE")

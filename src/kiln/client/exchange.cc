@@ -2,9 +2,8 @@
 
 #include <algorithm>
 #include <list>
-#include <random>
-#include <thread>
 
+#include "kiln/client/backoff.h"
 #include "kiln/client/source.h"
 #include "kiln/rpc/transport.h"
 #include "kiln/rpc/wire.h"
@@ -19,8 +18,6 @@ constexpr int64_t kMaxAttempts = 3;
 constexpr Duration kWorryingSilence(2'000);
 constexpr Duration kShortestSurvey(1'500);
 constexpr Duration kSurveyGrace(100);
-constexpr Duration kLongestBusyBackoff(2'000);
-constexpr Duration kLongestFailoverBackoff(400);
 
 struct Attempt {
   Attempt(const std::shared_ptr<Link>& link, Errand::Request request,
@@ -62,7 +59,7 @@ class Driver {
       }
       if (errand_.left() == 0) break;
       if (IsFinal()) return Failure{*error_, {}};
-      if (Clock::now() > answered_at_ + options_.timeout) return Failure{TimedOut(), {}};
+      if (Clock::now() > deadline()) return Failure{TimedOut(), {}};
       if (on_wait_) on_wait_(IsHealthy());
     }
     return std::nullopt;
@@ -117,7 +114,7 @@ class Driver {
       if (errand_.left() < before) {
         answered_at_ = Clock::now();
         failing_since_.reset();
-        backoff_ = kFirstBackoff;
+        backoff_ = {};
       }
       if (errand_.left() == 0) {
         for (auto slow = attempts_.begin(); slow != attempt; ++slow) {
@@ -167,7 +164,7 @@ class Driver {
       error_ = std::exchange(busy_, {});
       failing_since_.reset();
       tried_.clear();
-      Pause(kLongestBusyBackoff);
+      backoff_.Pause(Backoff::kLongestForQueue, deadline());
       return true;
     }
     if (!failing_since_) {
@@ -177,7 +174,7 @@ class Driver {
     if (surveyed_) {
       if (failing_for() >= options_.connect_timeout) return false;
       tried_.clear();
-      Pause(kLongestFailoverBackoff);
+      backoff_.Pause(Backoff::kLongestForFailover, deadline());
     }
     if (on_wait_) on_wait_(false);
 
@@ -198,15 +195,7 @@ class Driver {
     return true;
   }
 
-  // Jitter keeps a thousand ranks that failed together from coming back together.
-  void Pause(Duration longest) {
-    backoff_ = std::min(backoff_ * 2, longest);
-    std::random_device random;
-    const Duration pause(std::uniform_int_distribution<int64_t>(1, backoff_.count())(random));
-    std::this_thread::sleep_until(std::min(Clock::now() + pause, answered_at_ + options_.timeout));
-  }
-
-  static constexpr Duration kFirstBackoff{10};
+  Clock::time_point deadline() const { return answered_at_ + options_.timeout; }
 
   Errand& errand_;
   Replicas& replicas_;
@@ -222,7 +211,7 @@ class Driver {
   bool surveyed_ = false;  // Since the failures began.
   Clock::time_point answered_at_ = Clock::now();
   std::optional<Clock::time_point> failing_since_;
-  Duration backoff_ = kFirstBackoff;
+  Backoff backoff_;
 };
 
 }  // namespace

@@ -13,11 +13,10 @@ constexpr Duration kRenewRetry(30'000);
 // An older note may be from an earlier job with the same id.
 constexpr Duration kNoteLife = 3 * kRenewPeriod;
 constexpr Duration kNotePoll(10);
+constexpr Duration kLongestNoteWait(3'000);
 // How long slow replicas are waited for once one has answered. They may know the job's build.
 constexpr Duration kGraceWithId(2'000);
 constexpr Duration kGraceWithoutId(250);
-// With no id there is nobody to agree with, so kernels that the node has need not wait for longer.
-constexpr Duration kPatienceWithKernels(500);
 
 // The build that arrived last among those that are ready, or else among all. Empty if there is
 // none.
@@ -73,17 +72,15 @@ std::string Job::PinFor(const Target& target) const {
   return !pin.empty() && Matches(pin, options_.fingerprint) ? pin : options_.fingerprint;
 }
 
-std::optional<Error> Job::Settle() {
-  if (!build().empty()) return std::nullopt;
+std::optional<Error> Job::Settle(Duration patience) {
   const Clock::time_point start = Clock::now();
   const std::scoped_lock settling(settling_);
-  if (!build().empty() || (is_named_ && AwaitNote())) return std::nullopt;
+  if (!build().empty()) return std::nullopt;
   if (unreachable_at_ > start) return unreachable_;  // Another thread has just found out.
+  if (is_named_ && AwaitNote()) return std::nullopt;
 
-  const bool may_hurry = !is_named_ && !options_.always_ask && !LastBuildOnNode().empty();
   const Census census =
-      replicas_.Survey(options_.fingerprint, may_hurry ? kPatienceWithKernels : kLongestSilence,
-                       is_named_ ? kGraceWithId : kGraceWithoutId);
+      replicas_.Survey(options_.fingerprint, patience, is_named_ ? kGraceWithId : kGraceWithoutId);
   JobBuild choice = is_named_ ? KnownTo(census) : JobBuild();
   if (choice.build.empty()) {
     choice.build = NewestBuild(
@@ -101,7 +98,7 @@ std::optional<Error> Job::Settle() {
 
 // One rank of a node asks the replicas, and the others read its note. False for that one.
 bool Job::AwaitNote() {
-  const Clock::time_point deadline = Clock::now() + kGraceWithId + kGraceWithId / 2;
+  const Clock::time_point deadline = Clock::now() + (unreachable_ ? Duration() : kLongestNoteWait);
   for (bool leased = false;;) {
     if (const std::optional<JobBuild> noted = ReadNote(kNoteLife)) {
       if (leased) node_.Release(note_key_);
@@ -168,7 +165,9 @@ Job::Fate Job::Reconsider(const std::string& lost, const Census& census, const T
                           Duration patience) {
   if (!options_.fingerprint.empty() || lost.empty()) return Fate::kStays;
   const JobBuild known = is_named_ ? KnownTo(census) : JobBuild();
-  if (known.Supersedes(current())) Follow(Publish(census, known));
+  if (!known.build.empty() && known.build != lost && !current().Supersedes(known)) {
+    Follow(Publish(census, known));
+  }
   const JobBuild ours = current();
   if (ours.build != lost) return Fate::kMoved;
 

@@ -18,7 +18,7 @@ class Job {
   std::string PinFor(const Target& target) const;
 
   // Finds the job's build, if it has none. Returns why the service cannot be reached, if so.
-  std::optional<Error> Settle();
+  std::optional<Error> Settle(Duration patience);
   // The build that the service last gave to any job on this node, or empty.
   std::string LastBuildOnNode();
   // For a job that has none, and has been given a kernel of this build.
@@ -55,7 +55,7 @@ class Job {
   std::mutex settling_;
   mutable std::mutex mutex_;
   JobBuild current_;
-  std::optional<Error> unreachable_;
+  std::optional<Error> unreachable_;  // This and the next are under `settling_`.
   Clock::time_point unreachable_at_;
   std::optional<Clock::time_point> orphaned_since_;
   Clock::time_point renew_at_;

@@ -1,4 +1,7 @@
+#include <unistd.h>
+
 #include <array>
+#include <climits>
 
 #include "kiln/base/format.h"
 #include "kiln/client/options.h"
@@ -22,6 +25,12 @@ constexpr auto kVariables = std::to_array<const char*>({
     "LWS_LEADER_ADDRESS",  // Kubernetes' LeaderWorkerSet.
 });
 
+std::string HostName() {
+  std::array<char, HOST_NAME_MAX + 1> name{};
+  gethostname(name.data(), HOST_NAME_MAX);
+  return name.data();
+}
+
 }  // namespace
 
 // Two jobs that get one id only share a build, which harms neither.
@@ -32,11 +41,13 @@ std::string JobIdFromEnvironment() {
   }
   // PyTorch's rendezvous, which DeepSpeed and Kubeflow set too.
   if (const auto host = Environment("MASTER_ADDR")) {
-    return Format("{}:{}", *host, Environment("MASTER_PORT").value_or(""));
+    const bool is_local = *host == "localhost" || host->starts_with("127.");
+    return Format("{}:{}", is_local ? HostName() : *host, Environment("MASTER_PORT").value_or(""));
   }
   // The pods of an indexed Job in Kubernetes have the host names JOB-INDEX.
-  if (const auto host = Environment("HOSTNAME"); host && Environment("JOB_COMPLETION_INDEX")) {
-    return host->substr(0, host->rfind('-'));
+  if (Environment("JOB_COMPLETION_INDEX")) {
+    const std::string host = Environment("HOSTNAME").value_or(HostName());
+    return host.substr(0, host.rfind('-'));
   }
   return {};
 }

@@ -1,6 +1,5 @@
 #include "kiln/client/node_cache.h"
 
-#include <set>
 #include <sstream>
 
 #include "kiln/cache/disk_store.h"
@@ -93,6 +92,27 @@ void NodeCache::Remember(const Key& key, Compiled compiled) {
 
 void NodeCache::OnStoreError(Origin /*store*/, const std::string& message) {
   warn_("disk", Format("working without the disk cache (--cache-dir): {}", message));
+}
+
+bool Leases::Take(const Key& key) {
+  if (!node_.Lease(key)) return false;
+  keys_.insert(key);
+  return true;
+}
+
+void Leases::Release(const Key& key) {
+  if (keys_.erase(key) > 0) node_.Release(key);
+}
+
+void Leases::ReleaseAll() {
+  for (const Key& key : std::exchange(keys_, {})) node_.Release(key);
+}
+
+void Leases::OnWait(bool healthy) {
+  if (!healthy) return ReleaseAll();
+  if (Clock::now() < renewed_ + kLeaseLife / 5) return;
+  renewed_ = Clock::now();
+  for (const Key& key : keys_) node_.Lease(key);
 }
 
 }  // namespace kiln::client

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <set>
+
 #include "kiln/cache/guarded_store.h"
 #include "kiln/cache/lru.h"
 #include "kiln/client/source.h"
@@ -42,6 +44,26 @@ class NodeCache : private CacheObserver {
   const Warn warn_;
   Lru<Compiled> memory_;
   std::optional<GuardedStore> disk_;
+};
+
+// The keys that one request fetches for its node.
+class Leases {
+ public:
+  explicit Leases(NodeCache& node) : node_(node) {}
+  ~Leases() { ReleaseAll(); }
+  Leases(const Leases&) = delete;
+  Leases& operator=(const Leases&) = delete;
+
+  bool Take(const Key& key);
+  void Release(const Key& key);
+  void ReleaseAll();
+  // Renews them. In trouble it lets go, so that ranks do not wait out an outage one after another.
+  void OnWait(bool healthy);
+
+ private:
+  NodeCache& node_;
+  std::set<Key> keys_;
+  Clock::time_point renewed_ = Clock::now();
 };
 
 }  // namespace kiln::client

@@ -83,6 +83,7 @@ struct Replicas::Inquiry {
 Replicas::Replicas(const ClientOptions& options)
     : job_(options.job.empty() ? "" : ToHex(Sha256(options.job))),
       insecure_(options.security.insecure),
+      timeout_(options.timeout),
       client_name_(Format("{:x}{:x}", std::random_device()(), std::random_device()())) {
   std::istringstream names(options.server);
   for (std::string name; std::getline(names, name, ',');) {
@@ -145,6 +146,7 @@ std::optional<Error> Replicas::Refresh(Duration patience) {
 }
 
 Census Replicas::Survey(const std::string& pin, Duration patience, Duration grace) {
+  patience = std::min(patience, timeout_);
   Clock::time_point deadline = Clock::now() + patience;
   Census census{.error = Refresh(patience)};
   std::vector<std::shared_ptr<Link>> links;
@@ -165,8 +167,11 @@ Census Replicas::Survey(const std::string& pin, Duration patience, Duration grac
   }
   while (!inquiries.empty()) {
     bell->Wait(kTick);
-    const bool over = stopping_ || Clock::now() > deadline;
+    const Clock::time_point now = Clock::now();
+    const bool may_extend = now < deadline + patience && !census.Serves(pin);
     inquiries.remove_if([&](Inquiry& inquiry) {
+      const bool is_moving = now < inquiry.link->last_heard() + patience / 2;
+      const bool over = stopping_ || (now > deadline && !(may_extend && is_moving));
       if (!over && !(inquiry.join.has_ended() && inquiry.health.has_ended())) return false;
       Conclude(inquiry, pin, census);
       return true;

@@ -36,11 +36,13 @@ class Replicas {
 
   // Resolves the names anew, and asks every replica at once. It ends after `patience`, or `grace`
   // after the first answer that serves `pin`. Those that have not answered count as down.
+  // Until one serves it, a slow link that is moving data gets twice the patience.
   Census Survey(const std::string& pin, Duration patience, Duration grace);
   // Tells the replicas our job's build. Returns the one that stands, which may be another rank's.
   JobBuild Claim(const Census& census, JobBuild claim);
   // Ends surveys, now and later.
   void Stop() { stopping_ = true; }
+  bool is_stopped() const { return stopping_; }
 
   // A link to the best replica for this pin, among those whose target is not in `tried`. A client
   // keeps to one replica until that fails it, so that a rank costs one connection.
@@ -79,6 +81,7 @@ class Replicas {
 
   const std::string job_;
   const bool insecure_;
+  const Duration timeout_;
   const std::string client_name_;
   std::optional<SecretFile> token_;
   std::atomic<bool> stopping_ = false;
