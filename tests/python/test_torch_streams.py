@@ -4,9 +4,9 @@ import pytest
 
 torch = pytest.importorskip("torch")
 
-import kiln.torch  # noqa: E402
+from torch_checks import check, traces  # noqa: E402
 
-pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="PyTorch has no GPU")
+on_gpu = pytest.mark.parametrize("device", ["cuda"], indirect=True)
 
 SLEEP = 100_000_000  # Cycles.
 
@@ -20,15 +20,35 @@ def slow_copy(x: torch.Tensor) -> torch.Tensor:
 slow_copy.register_fake(torch.empty_like)
 
 
-@pytest.fixture(autouse=True)
-def fresh_start():
-    torch.compiler.reset()
-    kiln.torch.report(clear=True)
-    yield
-    assert sum(graph.regions for graph in kiln.torch.report()) > 0
+@pytest.mark.filterwarnings("ignore:kiln leaves to eager mode")
+@pytest.mark.parametrize("is_checkpointed", [False, True])
+def test_a_change_of_stream_parts_the_kernels(device, is_checkpointed):
+    side = torch.Stream(device=device)
+    # The host's streams have no events to wait with.
+    wait = torch.cuda.synchronize if device == "cuda" else lambda: None
+
+    def block(y, w):
+        wait()
+        with torch.autocast(device, torch.bfloat16):
+            with side:
+                z = (y[: len(y) // 2] @ w).sin()
+            wait()
+            return z @ w
+
+    def function(x, w):
+        if is_checkpointed:
+            return torch.utils.checkpoint.checkpoint(block, x * 2, w, use_reentrant=False) + len(x)
+        return block(x * 2, w) + len(x)
+
+    ours = torch.compile(function, backend="kiln")
+    w = torch.randn(8, 8, device=device, requires_grad=True)
+    for rows in (4, 6, 9):
+        check(function, torch.randn(rows, 8, device=device), w, using=ours, atol=0.1, rtol=0.05)
+    assert is_checkpointed or traces() >= 3
 
 
-def test_an_event_covers_earlier_results_and_writes():
+@on_gpu
+def test_an_event_covers_earlier_results_and_writes(device):
     side, event = torch.Stream(device="cuda"), torch.Event(device="cuda")
 
     @torch.compile(backend="kiln")
@@ -46,9 +66,11 @@ def test_an_event_covers_earlier_results_and_writes():
             seen = y.clone(), buffer.clone()
         torch.cuda.synchronize()
         assert [value[-1].item() for value in seen] == [2 * i + 1, i + 1]
+    assert traces() > 1
 
 
-def test_work_on_a_side_stream_waits_for_its_event():
+@on_gpu
+def test_work_on_a_side_stream_waits_for_its_event(device):
     side, other = torch.Stream(device="cuda"), torch.Stream(device="cuda")
     filled, done = torch.Event(device="cuda"), torch.Event(device="cuda")
 
@@ -73,9 +95,11 @@ def test_work_on_a_side_stream_waits_for_its_event():
         y.sum().backward()
         torch.cuda.synchronize()
         torch.testing.assert_close((y, w.grad), (x.sin() + 1, x * x.cos()))
+    assert traces() > 1
 
 
-def test_events_time_the_work_between_them():
+@on_gpu
+def test_events_time_the_work_between_them(device):
     start, end = (torch.Event(device="cuda", enable_timing=True) for _ in range(2))
 
     @torch.compile(backend="kiln")

@@ -29,8 +29,7 @@ def backend(
     if settings:
         warnings.warn(f"kiln ignores Inductor's settings: {settings}", stacklevel=1)
     if uses_streams(module):
-        run: Callable[..., Any] = split_at_barriers(module, backend).forward
-        return run
+        return split_at_barriers(module, backend)
     densify_attention_masks(module)
     check_one_hot_classes(module)
     try:

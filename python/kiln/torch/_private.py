@@ -4,7 +4,7 @@ import contextlib
 import hashlib
 import math
 import uuid
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 from unittest import mock
 
@@ -14,6 +14,7 @@ from torch import fx
 from torch._decomp import get_decompositions
 from torch._dynamo import graph_bytecode_inputs
 from torch._dynamo.backends.common import aot_autograd
+from torch._dynamo.exc import SkipFrame
 from torch._functorch import compile_utils, partitioners
 from torch._functorch._aot_autograd import autograd_cache, descriptors, graph_compile
 from torch._functorch.aot_autograd import SerializableAOTDispatchCompiler
@@ -27,7 +28,7 @@ from torch._prims_common import (
 from torch.utils._sympy.functions import FloorDiv
 from torch.utils._sympy.printers import PythonPrinter
 
-__all__ = ["FloorDiv", "OutputCode", "get_decompositions", "suggest_memory_format"]
+__all__ = ["FloorDiv", "OutputCode", "SkipFrame", "get_decompositions", "suggest_memory_format"]
 
 assert_async = torch._assert_async
 fma = inductor_prims.fma
@@ -248,22 +249,19 @@ def stream_number(node: fx.Node) -> int | None:
     return number
 
 
-def on_stream(number: int | None) -> contextlib.AbstractContextManager[Any]:
+def on_stream(number: int | None) -> Any:
+    """A context manager."""
     if number is None:
         return contextlib.nullcontext()
-    stream: torch.Stream = graph_bytecode_inputs.get_external_object_by_index(number)
-    return stream  # type: ignore[no-any-return]
+    return graph_bytecode_inputs.get_external_object_by_index(number)
 
 
-@contextlib.contextmanager
-def keeping_streams() -> Iterator[None]:
+def call_nested(compiled: Callable[..., Any], *arguments: Any) -> Any:
     """A graph names streams and events by their places in one table, which a nested call resets."""
-    table = graph_bytecode_inputs.index_to_external_object_weakref
-    entries = dict(table)
-    alive = [entry() for entry in entries.values()]
+    home = graph_bytecode_inputs
+    table, alive = home.index_to_external_object_weakref, home.keep_alive
+    home.index_to_external_object_weakref, home.keep_alive = table.copy(), []
     try:
-        yield
+        return compiled(*arguments)
     finally:
-        table.clear()
-        table.update(entries)
-        graph_bytecode_inputs.keep_alive[:] = alive
+        home.index_to_external_object_weakref, home.keep_alive = table, alive

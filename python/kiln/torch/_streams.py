@@ -5,76 +5,100 @@ side of an event. So such a graph is cut into pieces that are compiled apart, an
 events run between them as they do in eager mode.
 """
 
+import functools
 import itertools
-from collections.abc import Callable
-from typing import Any
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import fx
-from torch.fx.passes.split_module import split_module
 
 from kiln.torch import _private
+from kiln.torch._sizes import SYMBOLIC
 
 _WAITS = (torch.accelerator.synchronize, torch.cuda.synchronize)
 
 
+class _Piece(NamedTuple):
+    run: Callable[..., Any]
+    stream: int | None
+    inputs: list[fx.Node]
+    outputs: list[fx.Node]
+
+
 def uses_streams(module: fx.GraphModule) -> bool:
-    nodes = (node for part in _graphs(module) for node in part.graph.nodes)
+    parts = (part for part in module.modules() if isinstance(part, fx.GraphModule))
+    nodes = (node for part in parts for node in part.graph.nodes)
     return any(_is_barrier(x) or _private.stream_number(x) is not None for x in nodes)
 
 
-def split_at_barriers(module: fx.GraphModule, backend: Callable[..., Any]) -> fx.GraphModule:
-    subgraphs = {x: part for x, part in module.named_children() if isinstance(part, fx.GraphModule)}
-    ordered = {name for name, part in subgraphs.items() if uses_streams(part)}
-    for name in ordered:
-        setattr(module, name, split_at_barriers(subgraphs[name], backend))
+def split_at_barriers(module: fx.GraphModule, backend: Callable[..., Any]) -> Callable[..., Any]:
+    """A function that does what the module does, piece by piece."""
+    if any(uses_streams(part) for part in module.children() if isinstance(part, fx.GraphModule)):
+        # Such a body may run in the backward pass, when Dynamo no longer knows its streams.
+        why = "kiln leaves to eager mode a function with streams in a checkpoint or other subgraph"
+        warnings.warn(why, stacklevel=1)
+        raise _private.SkipFrame(why)
 
     def kind_of(node: fx.Node) -> tuple[bool, int | None]:
-        calls_ordered = any(
-            x.op == "get_attr" and x.target in ordered for x in node.all_input_nodes
-        )
-        is_eager = _is_barrier(node) or _is_handle(node) or calls_ordered
-        return is_eager, _private.stream_number(node)
+        return _is_barrier(node) or _is_switch(node), _private.stream_number(node)
 
+    pieces, output = [], module.graph.output_node()
     calls = (node for node in module.graph.nodes if node.op.startswith("call_"))
-    runs = [(kind, list(nodes)) for kind, nodes in itertools.groupby(calls, kind_of)]
-    numbers = {node: number for number, (_, nodes) in enumerate(runs) for node in nodes}
-    whole = split_module(module, module, numbers.__getitem__, keep_original_order=True)
-    for number, ((is_eager, stream), _) in enumerate(runs):
-        piece = whole.get_submodule(f"submod_{number}").forward
-        run = piece if is_eager else torch.compile(piece, backend=backend)
-        setattr(whole, f"submod_{number}", _Piece(run, stream))
+    for (is_eager, stream), nodes in itertools.groupby(calls, kind_of):
+        part, inputs, outputs = _extract(module, list(nodes))
+        pieces.append(
+            _Piece(part if is_eager else _compiled(part, backend), stream, inputs, outputs)
+        )
+    last, results, _ = _extract(module, [output])
+    placeholders = module.graph.find_nodes(op="placeholder")
 
-    # Memory that one stream frees may still be in use on another, so nothing is freed early.
-    output = whole.graph.output_node()
-    values = [node for node in whole.graph.nodes if node is not output]
-    with whole.graph.inserting_before(output):
-        whole.graph.call_function(len, (values,))
-    whole.recompile()
-    return whole
+    def run_pieces(*arguments: Any) -> Any:
+        # Memory that one stream frees may still be in use on another, so all values stay.
+        values = dict(zip(placeholders, arguments, strict=True))
+        for run, stream, inputs, outputs in pieces:
+            with _private.on_stream(stream):
+                values.update(zip(outputs, run(*map(values.get, inputs)), strict=True))
+        return last(*map(values.get, results))
 
-
-class _Piece(torch.nn.Module):  # type: ignore[misc]
-    def __init__(self, run: Callable[..., Any], stream: int | None) -> None:
-        super().__init__()
-        self._run, self._stream = run, stream
-
-    def forward(self, *arguments: Any) -> Any:
-        with _private.on_stream(self._stream), _private.keeping_streams():
-            return self._run(*arguments)
+    return run_pieces
 
 
-def _graphs(module: fx.GraphModule) -> list[fx.GraphModule]:
-    return [part for part in module.modules() if isinstance(part, fx.GraphModule)]
+def _compiled(part: fx.GraphModule, backend: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.cache
+    def at_first_call() -> Any:
+        part.recompile()  # Dynamo passes over code that was made while it compiled.
+        return torch.compile(part, backend=backend)
+
+    return lambda *arguments: _private.call_nested(at_first_call(), *arguments)
 
 
-def _is_handle(node: fx.Node) -> bool:
-    return isinstance(_private.example_value(node), torch.Stream | torch.Event)
+def _extract(
+    module: fx.GraphModule, nodes: Sequence[fx.Node]
+) -> tuple[fx.GraphModule, list[fx.Node], list[fx.Node]]:
+    """The nodes as a module of their own, with the nodes that it takes and those that it gives."""
+    graph, inside = fx.Graph(), set(nodes)
+    used = dict.fromkeys(x for node in nodes for x in node.all_input_nodes if x not in inside)
+    inputs = [x for x in used if x.op != "get_attr"]
+    copies = {x: graph.placeholder(x.name) for x in inputs}
+    for node in (*(x for x in used if x.op == "get_attr"), *nodes):
+        copies[node] = graph.node_copy(node, copies.__getitem__)
+        copies[node].meta = {}  # Dynamo would carry the stream over into the new trace.
+    outputs = [node for node in nodes if not inside.issuperset(node.users)]
+    if nodes[-1].op != "output":
+        graph.output(tuple(copies[node] for node in outputs))
+    return fx.GraphModule(module, graph), inputs, outputs
 
 
 def _is_barrier(node: fx.Node) -> bool:
     if _private.is_op(node.target):
         return _private.namespace_of(node.target) == "streams"
-    return node.op != "output" and (
-        node.target in _WAITS or any(map(_is_handle, node.all_input_nodes))
-    )
+    operands = map(_private.example_value, node.all_input_nodes if node.op != "output" else ())
+    return node.target in _WAITS or any(isinstance(x, torch.Stream | torch.Event) for x in operands)
+
+
+def _is_switch(node: fx.Node) -> bool:
+    """A call that touches no data, such as the start of an autocast, may outlast its piece."""
+    values = map(_private.example_value, (node, *node.all_input_nodes))
+    return not any(isinstance(x, (torch.Tensor, tuple, list, *SYMBOLIC)) for x in values)
