@@ -81,6 +81,53 @@ def test_a_bad_file_gets_one_line_and_no_output(run, tmp_path, data, message):
     assert not (tmp_path / "out").exists()
 
 
+@pytest.mark.parametrize("link", [os.link, os.symlink])
+@pytest.mark.parametrize("source", ["x.npy", "graph.json"])
+def test_an_output_never_replaces_what_was_read(run, tmp_path, source, link):
+    assert run("f32", saved(CUBE)).returncode == 0
+    before = (tmp_path / source).read_bytes()
+    (tmp_path / "out/y.npy").unlink()
+    link(tmp_path / source, tmp_path / "out/y.npy")
+    done = run("f32", saved(CUBE))
+    assert (done.returncode, done.stderr.count("\n")) == (2, 1)
+    assert f"would replace the input '{source}'" in done.stderr
+    assert (tmp_path / source).read_bytes() == before
+
+
+@pytest.mark.parametrize(
+    ("command", "message"),
+    [
+        ("run g.json --input x=y.npy --output-dir .", "the input 'y.npy'"),
+        ("run g.json --input x=y.npy --output-dir new/..", "the input 'y.npy'"),
+        ("run g.json --input x=y.npy --output-dir linked", "the output 'linked/y.npy'"),
+        ("run escaping.json --input x=y.npy --output-dir linked", "../y"),
+        ("compile g.json --export g.json", "the input 'g.json'"),
+        ("grad g.json --wrt x --output ./g.json", "the input 'g.json'"),
+        ("grad g.json --wrt x --input x=y.npy --output y.npy", "the input 'y.npy'"),
+    ],
+)
+def test_outputs_that_collide_are_refused_and_nothing_is_written(tmp_path, command, message):
+    g = kiln.GraphBuilder()
+    x = g.input("x", "f32", ["n"])
+    g.output("y", -x)
+    g.output("z", x + 1)
+    (tmp_path / "g.json").write_text(json.dumps(g.to_dict()))
+    (tmp_path / "escaping.json").write_text(json.dumps(g.to_dict()).replace('"y"', '"../y"'))
+    np.save(tmp_path / "y.npy", CUBE.ravel())
+    (tmp_path / "linked").mkdir()
+    (tmp_path / "linked/y.npy").write_text("an earlier result")
+    (tmp_path / "linked/z.npy").symlink_to("y.npy")
+
+    def contents():
+        return {path: path.is_file() and path.read_bytes() for path in tmp_path.rglob("*")}
+
+    before = contents()
+    done = subprocess.run([kiln.PROGRAM, *command.split()], cwd=tmp_path, capture_output=True)
+    assert done.returncode == 2
+    assert message in done.stderr.decode()
+    assert contents() == before
+
+
 @pytest.mark.parametrize("scalar", ["-inf", "-1e-3", "-2"])
 def test_a_scalar_may_begin_with_a_minus(run, tmp_path, scalar):
     done = run("f32", saved(CUBE), "--scalar", scalar, formula=lambda g, x: x + g.scalar(0))

@@ -102,7 +102,7 @@ class CompileCommand : public Command {
     for (const auto& [name, batch] : batches_)
       CompileAll(client, Target::Parse(name), batch, progress);
 
-    if (failures_.empty()) return Export();
+    if (failures_.empty()) return Export(files);
     const size_t others = failures_.size() - 1;
     Fail(failures_[0].code(), "{}{}", failures_[0].what(),
          others == 0
@@ -155,10 +155,10 @@ class CompileCommand : public Command {
     client.CompileBatch(batch.programs, target, report, {.cache = !no_cache_, .warm = true});
   }
 
-  void Export() const {
+  void Export(const std::vector<std::string>& graphs) const {
     if (export_.empty()) return;
-    OutputFiles files;
-    files.Write(export_, [&](std::ostream& stream) { bundle_.WriteTo(stream); });
+    OutputFiles files({export_}, inputs_.PathsWith(graphs));
+    files.Write(0, [&](std::ostream& stream) { bundle_.WriteTo(stream); });
     files.Commit();
   }
 

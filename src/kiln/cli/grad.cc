@@ -19,8 +19,8 @@ class GradCommand : public Command {
 
   void Run() override {
     const std::string text = ToJson(Gradient(ReadProgramFile(graph_, inputs_.TypeLookup()), wrt_));
-    OutputFiles files;
-    files.Write(output_, [&](std::ostream& stream) { stream << text; });
+    OutputFiles files({output_}, inputs_.PathsWith({graph_}));
+    files.Write(0, [&](std::ostream& stream) { stream << text; });
     files.Commit();
   }
 

@@ -46,6 +46,11 @@ InputTypeLookup InputFiles::TypeLookup() const {
   };
 }
 
+std::vector<std::string> InputFiles::PathsWith(std::vector<std::string> graphs) const {
+  for (const auto& [name, path] : Split(arguments_)) graphs.push_back(path);
+  return graphs;
+}
+
 std::vector<Array> InputFiles::Read(const ProgramSignature& signature) const {
   const PathsByName paths = Split(arguments_);
   PathsByName unused = paths;

@@ -20,6 +20,9 @@ class InputFiles {
   // One array for each input, in the signature's order. Any other file is refused.
   std::vector<Array> Read(const ProgramSignature& signature) const;
 
+  // Every file that a command reads.
+  std::vector<std::string> PathsWith(std::vector<std::string> graphs) const;
+
  private:
   std::vector<std::string> arguments_;
 };

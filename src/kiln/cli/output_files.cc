@@ -1,10 +1,15 @@
 #include "kiln/cli/output_files.h"
 
+#include <sys/stat.h>
 #include <unistd.h>
 
 #include <cerrno>
 #include <cstring>
 #include <fstream>
+#include <map>
+#include <optional>
+#include <set>
+#include <utility>
 
 #include "kiln/base/error.h"
 
@@ -12,12 +17,46 @@ namespace kiln::cli {
 
 namespace fs = std::filesystem;
 
+namespace {
+
+using FileId = std::pair<dev_t, ino_t>;
+
+// Nothing for a pipe or a device, which writing does not replace.
+std::optional<FileId> RegularFileAt(const fs::path& path) {
+  struct stat status{};
+  if (stat(path.c_str(), &status) != 0 || !S_ISREG(status.st_mode)) return std::nullopt;
+  return FileId(status.st_dev, status.st_ino);
+}
+
+}  // namespace
+
+OutputFiles::OutputFiles(std::vector<fs::path> paths, const std::vector<std::string>& sources)
+    : paths_(std::move(paths)) {
+  std::map<FileId, std::string> taken;
+  for (const std::string& source : sources) {
+    if (const auto id = RegularFileAt(source)) taken.emplace(*id, "the input " + Quote(source));
+  }
+  for (const fs::path& path : paths_) {
+    // The path may lead through folders that are yet to be made, and out of them again.
+    std::error_code ignored;
+    const auto id =
+        RegularFileAt(fs::exists(path, ignored) ? path : fs::weakly_canonical(path, ignored));
+    if (!id) continue;
+    const auto [owner, is_free] = taken.emplace(*id, "the output " + Quote(path.string()));
+    if (!is_free) {
+      Invalid("writing {} would replace {}; send the output elsewhere", Quote(path.string()),
+              owner->second);
+    }
+  }
+}
+
 OutputFiles::~OutputFiles() {
   std::error_code ignored;
   for (const File& file : files_) fs::remove(file.draft, ignored);
 }
 
-void OutputFiles::Write(const fs::path& path, const std::function<void(std::ostream&)>& write) {
+void OutputFiles::Write(size_t number, const std::function<void(std::ostream&)>& write) {
+  const fs::path& path = paths_[number];
   std::error_code ignored;  // Opening the file reports the cause.
   const fs::file_status status = fs::status(path, ignored);
   if (fs::is_directory(status)) Invalid("cannot write {}: it is a folder", Quote(path.string()));
@@ -40,7 +79,15 @@ void OutputFiles::Write(const fs::path& path, const std::function<void(std::ostr
 }
 
 void OutputFiles::Commit() {
-  for (const File& file : files_) fs::rename(file.draft, file.path);
+  std::set<std::optional<FileId>> written;
+  for (const File& file : files_) {
+    // Two new names may be one where the file system ignores case.
+    if (written.contains(RegularFileAt(file.path))) {
+      Invalid("writing {} would replace another output; rename one", Quote(file.path.string()));
+    }
+    if (const auto id = RegularFileAt(file.draft)) written.insert(id);
+    fs::rename(file.draft, file.path);
+  }
   files_.clear();
 }
 

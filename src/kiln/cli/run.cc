@@ -29,16 +29,19 @@ class RunCommand : public Command {
     const ProgramSignature signature = SignatureOf(program);
     const std::vector<Number> scalars = ParseScalars(signature.scalar_count);
     const std::vector<Array> inputs = inputs_.Read(signature);
+    std::vector<fs::path> paths;
+    for (const auto& output : signature.outputs) {
+      paths.push_back(fs::path(output_dir_) / (output.name + ".npy"));
+    }
+    OutputFiles files(std::move(paths), inputs_.PathsWith({graph_}));
     const auto kernel = Client(client_).Compile(program, ResolveTarget(target_));
     const std::vector<Array> outputs = RunOnArrays(*kernel, inputs, scalars);
 
     std::error_code error;
     fs::create_directories(output_dir_, error);
     if (error) Invalid("--output-dir {}: {}", output_dir_, error.message());
-    OutputFiles files;
     for (size_t i = 0; i < outputs.size(); ++i) {
-      files.Write(fs::path(output_dir_) / (signature.outputs[i].name + ".npy"),
-                  [&](std::ostream& stream) { WriteNpy(stream, outputs[i]); });
+      files.Write(i, [&](std::ostream& stream) { WriteNpy(stream, outputs[i]); });
     }
     files.Commit();
   }
