@@ -1,4 +1,4 @@
-"""The builder's dtypes, and how they promote. src/kiln/graph/promotion.cc is the C++ builder's."""
+"""The builder's dtypes, and how they promote. src/kiln/graph/operators.cc has the same rules."""
 
 import math
 from typing import NamedTuple

@@ -23,22 +23,23 @@ ops::Value GraphBuilder::Input(const std::string& name, DType dtype,
                                const std::vector<Dimension>& shape) {
   const auto add = [&] {
     CheckName(name);
-    TensorType type{dtype};
+    TensorType type{dtype == kBool ? kU8 : dtype};
     for (const Dimension& dimension : shape) {
       const auto* symbol = std::get_if<std::string>(&dimension.value);
       type.shape.push_back(symbol ? Symbol(*symbol) : std::get<Extent>(dimension.value));
     }
     return assembler_->AddInput({name, std::move(type)});
   };
-  return {*assembler_, InContext([&] { return "input " + Quote(name); }, add)};
+  return As(ops::Value(*assembler_, InContext([&] { return "input " + Quote(name); }, add)), dtype);
 }
 
 ops::Value GraphBuilder::Const(const Number& value, DType dtype, Shape shape) {
-  return Source(Op::kConst, {.value = value, .dtype = dtype, .shape = std::move(shape)});
+  return ops::Constant(*assembler_, value, dtype, std::move(shape));
 }
 
 ops::Value GraphBuilder::RuntimeScalar(int64_t slot, DType dtype) {
-  return Source(Op::kRuntimeScalar, {.slot = slot, .dtype = dtype});
+  return As(Source(Op::kRuntimeScalar, {.slot = slot, .dtype = dtype == kBool ? kU8 : dtype}),
+            dtype);
 }
 
 ops::Value GraphBuilder::Iota(Extent length, DType dtype) {

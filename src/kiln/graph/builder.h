@@ -45,7 +45,7 @@ class GraphBuilder {
   ops::Value Input(const std::string& name, DType dtype, const std::vector<Dimension>& shape);
   ops::Value Const(const Number& value, DType dtype, Shape shape = {});
   ops::Value RuntimeScalar(int64_t slot, DType dtype);
-  ops::Value Iota(Extent length, DType dtype = kF32);
+  ops::Value Iota(Extent length, DType dtype = kI64);
 
   void Output(const std::string& name, ops::Value value);
   Graph Build() const;

@@ -1,6 +1,8 @@
 #include "kiln/graph/expression.h"
 
+#include <algorithm>
 #include <numeric>
+#include <span>
 
 #include "kiln/base/error.h"
 #include "kiln/graph/assembler.h"
@@ -15,26 +17,32 @@ Value AddNode(GraphAssembler& graph, Op op, std::vector<ValueId> operands,
                            [&] { return graph.AddNode(op, std::move(operands), spec); })};
 }
 
-std::vector<Value> Resolve(const Operand& a, const Operand& b) {
-  if (!a.value && !b.value) Invalid("one of two operands must be a tensor, to give the dtype");
-  return {a.value ? *a.value : Full(*b.value, a.number),
-          b.value ? *b.value : Full(*a.value, b.number)};
+bool GivesMask(Op op, std::span<const Value> operands) {
+  using enum Op;
+  if (op >= kEqual && op <= kGe) return true;
+  if (op == kWhere) operands = operands.subspan(1);
+  if (op == kIndexSelect || op == kGather) operands = operands.first(1);
+  const bool only_moves = op >= kTranspose && op <= kGather && op != kPad;
+  const bool only_selects = (op >= kBitAnd && op <= kBitXor) || op == kMaximum || op == kMinimum ||
+                            op == kWhere || op == kSort;
+  return (only_moves || only_selects) && std::ranges::all_of(operands, &Value::is_mask);
 }
 
-// add_scalar or mul_scalar, where that gives just what `op` would.
-std::optional<Value> AsScalarOp(Op op, const Operand& a, const Operand& b) {
-  if (a.value.has_value() == b.value.has_value()) return std::nullopt;
-  const Value x = a.value ? *a.value : *b.value;
-  const Number& number = a.value ? b.number : a.number;
-  if (IsComplex(x.dtype())) return std::nullopt;
-  if (op == Op::kAdd) return Apply(Op::kAddScalar, {x}, {.value = number});
-  if (op == Op::kMul) return Apply(Op::kMulScalar, {x}, {.value = number});
-  if (op != Op::kSub || !IsFloat(x.dtype())) return std::nullopt;
-  if (a.value) return Apply(Op::kAddScalar, {x}, {.value = -ToDouble(number)});
-  return Apply(Op::kAddScalar, {Neg(x)}, {.value = number});
+// Marks `y`, which holds only values of `x`, as a mask if that is one.
+Value Like(Value x, Value y) { return {y.graph(), y.id(), x.is_mask()}; }
+
+// Makes a mask of `y` if `x` is one.
+Value TruthIfMask(Value x, Value y) { return x.is_mask() ? As(y, kBool) : y; }
+
+Value Condition(Value x) { return x.dtype() == kU8 ? x : As(x, kBool); }
+
+Value Fold(Op op, bool accumulates, Value x, const AttributeSpec& spec) {
+  if (accumulates && IsInteger(x.dtype()) && x.dtype() != kU64) x = As(x, kI64);
+  return TruthIfMask(x, Apply(op, {x}, spec));  // The fold of no masks may be 255.
 }
 
 Value AlongLastAxis(Op op, Value x, int64_t axis, const AttributeSpec& spec) {
+  x = Inexact(x);
   if (axis == -1 || axis == x.rank() - 1) return Apply(op, {x}, spec);
   return SwapAxes(Apply(op, {SwapAxes(x, axis, -1)}, spec), axis, -1);
 }
@@ -51,34 +59,51 @@ Value Apply(Op op, const std::vector<Value>& operands, const AttributeSpec& spec
     if (&operand.graph() != &graph) Invalid("{}: its operands are of two graphs", NameOf(op));
     ids.push_back(operand.id());
   }
-  return AddNode(graph, op, std::move(ids), spec);
+  const Value result = AddNode(graph, op, std::move(ids), spec);
+  return {graph, result.id(), GivesMask(op, operands)};
 }
 
-Value ApplyBinary(Op op, const Operand& a, const Operand& b) {
-  const std::optional<Value> result = AsScalarOp(op, a, b);
-  return result ? *result : Apply(op, Resolve(a, b));
+Value Constant(GraphAssembler& graph, const Number& value, DType dtype, Shape shape) {
+  if (dtype == kBool) {
+    const int64_t truth = ToDouble(value) != 0 ? 1 : 0;
+    return {graph, Constant(graph, truth, kU8, std::move(shape)).id(), /*is_mask=*/true};
+  }
+  return AddNode(graph, Op::kConst, {},
+                 {.value = value, .dtype = dtype, .shape = std::move(shape)});
 }
 
 Value Full(Value like, const Number& value, Shape shape) {
-  return AddNode(like.graph(), Op::kConst, {},
-                 {.value = value, .dtype = like.dtype(), .shape = std::move(shape)});
+  return Constant(like.graph(), value, like.dtype(), std::move(shape));
+}
+
+Value Cast(Value x, DType dtype) {
+  return dtype == kBool ? Ne(x, 0) : Apply(Op::kCast, {x}, {.dtype = dtype});
+}
+
+Value As(Value x, DType dtype) {
+  if (dtype == kBool && x.is_mask()) return x;
+  return x.dtype() == dtype ? Value(x.graph(), x.id()) : Cast(x, dtype);
 }
 
 Value Clamp(Value x, std::optional<Number> min, std::optional<Number> max) {
+  for (const std::optional<Number>& bound : {min, max}) {
+    if (bound && std::holds_alternative<double>(*bound)) x = Inexact(x);
+  }
   return Apply(Op::kClamp, {x}, {.min = min, .max = max});
 }
 
 Value Where(Value mask, const Operand& a, const Operand& b) {
-  const std::vector<Value> sides = Resolve(a, b);
-  return Apply(Op::kWhere, {mask, sides[0], sides[1]});
+  const std::vector<Value> sides = Promoted({a, b}, mask);
+  return Apply(Op::kWhere, {Condition(mask), sides[0], sides[1]});
 }
 
 Value MaskedFill(Value x, Value mask, const Number& value) {
-  return Apply(Op::kMaskedFill, {x, mask}, {.value = value});
+  return TruthIfMask(x, Apply(Op::kMaskedFill, {x, Condition(mask)}, {.value = value}));
 }
 
 Value Reduce(FoldKind kind, Value x, const Axes& axes, KeepDim keep) {
-  return Apply(Op::kReduce, {x}, {.kind = kind, .axes = axes.list, .keepdim = keep == kKeepDim});
+  return Fold(Op::kReduce, kind == FoldKind::kAdd || kind == FoldKind::kMul, x,
+              {.kind = kind, .axes = axes.list, .keepdim = keep == kKeepDim});
 }
 
 Value Sum(Value x, const Axes& axes, KeepDim keep) { return Reduce(FoldKind::kAdd, x, axes, keep); }
@@ -86,22 +111,22 @@ Value Max(Value x, const Axes& axes, KeepDim keep) { return Reduce(FoldKind::kMa
 Value Min(Value x, const Axes& axes, KeepDim keep) { return Reduce(FoldKind::kMin, x, axes, keep); }
 
 Value Mean(Value x, const Axes& axes, KeepDim keep) {
+  if (IsInteger(x.dtype())) x = Cast(x, kF64);
   if (axes.list && axes.list->size() == 1) {
     return Apply(Op::kMeanDim, {x}, {.axis = axes.list->front(), .keepdim = keep == kKeepDim});
   }
   if (!axes.list && keep != kKeepDim) return Apply(Op::kMeanAll, {x});
-  if (!IsFloat(x.dtype())) Invalid("a mean needs floats, not {}", NameOf(x.dtype()));
   const Value wide = Widen(x);
   const Value sum = Sum(wide, axes, keep);
   return As(sum / ReducedCount(wide, axes), x.dtype());
 }
 
 Value ReduceSumTo(Value x, Shape shape) {
-  return Apply(Op::kReduceSumTo, {x}, {.shape = std::move(shape)});
+  return Fold(Op::kReduceSumTo, /*accumulates=*/true, x, {.shape = std::move(shape)});
 }
 
 Value ReduceMaxTo(Value x, Shape shape) {
-  return Apply(Op::kReduceMaxTo, {x}, {.shape = std::move(shape)});
+  return Fold(Op::kReduceMaxTo, /*accumulates=*/false, x, {.shape = std::move(shape)});
 }
 
 Value Argmax(Value x, int64_t axis, KeepDim keep) {
@@ -117,8 +142,8 @@ Value ReducedCount(Value x, const Axes& axes, std::optional<DType> dtype) {
 }
 
 Value PrefixScan(ScanKind kind, Value x, int64_t axis, PrefixScanOptions options) {
-  return Apply(
-      Op::kPrefixScan, {x},
+  return Fold(
+      Op::kPrefixScan, kind == ScanKind::kCumsum || kind == ScanKind::kCumprod, x,
       {.kind = kind, .axis = axis, .reverse = options.reverse, .exclusive = options.exclusive});
 }
 
@@ -128,6 +153,11 @@ Value Sort(Value x, int64_t axis, bool descending) {
 
 Value Argsort(Value x, int64_t axis, bool descending) {
   return Apply(Op::kArgsort, {x}, {.axis = axis, .descending = descending});
+}
+
+Value MatMul(Value a, Value b) {
+  if (a.is_mask() && b.is_mask()) return As(MatMul(Inexact(a), Inexact(b)), kBool);
+  return Apply(Op::kMatMul, Promoted({a, b}, a));
 }
 
 Value Softmax(Value x, int64_t axis) {
@@ -176,7 +206,8 @@ Value Slice(Value x, int64_t axis, Extent start, Extent length, int64_t step) {
 }
 
 Value Concat(const std::vector<Value>& parts, int64_t axis) {
-  return Apply(Op::kConcat, parts, {.axis = axis});
+  if (parts.empty()) Invalid("concat: it has no operands");
+  return Apply(Op::kConcat, Promoted({parts.begin(), parts.end()}, parts[0]), {.axis = axis});
 }
 
 Value Flip(Value x, int64_t axis) { return Apply(Op::kFlip, {x}, {.axis = axis}); }
@@ -186,7 +217,8 @@ Value Roll(Value x, int64_t axis, int64_t shift) {
 }
 
 Value Pad(Value x, Pads pads, PadMode mode, const Number& value) {
-  return Apply(Op::kPad, {x}, {.pads = std::move(pads), .mode = mode, .value = value});
+  return TruthIfMask(x,
+                     Apply(Op::kPad, {x}, {.pads = std::move(pads), .mode = mode, .value = value}));
 }
 
 Value Triu(Value x, int64_t diagonal) { return Apply(Op::kTriu, {x}, {.diagonal = diagonal}); }
@@ -206,15 +238,21 @@ Value Gather(Value x, Value index, int64_t axis, OutOfBounds oob) {
 }
 
 Value IndexAdd(Value base, Value index, Value src, int64_t axis, OutOfBounds oob) {
+  if (base.is_mask() && src.is_mask()) {
+    return As(IndexAdd(Cast(base, kI64), index, Cast(src, kI64), axis, oob), kBool);
+  }
   return Apply(Op::kIndexAdd, {base, index, src}, {.axis = axis, .oob = oob});
 }
 
 Value ScatterAdd(Value base, Value index, Value src, int64_t axis, OutOfBounds oob) {
+  if (base.is_mask()) return Scatter(ScatterKind::kAdd, base, index, src, axis, oob);
   return Apply(Op::kScatterAdd, {base, index, src}, {.axis = axis, .oob = oob});
 }
 
 Value Scatter(ScatterKind kind, Value base, Value index, Value src, int64_t axis, OutOfBounds oob) {
-  return Apply(Op::kScatter, {base, index, src}, {.kind = kind, .axis = axis, .oob = oob});
+  if (base.is_mask() && kind == ScatterKind::kAdd) kind = ScatterKind::kMax;
+  return TruthIfMask(
+      base, Apply(Op::kScatter, {base, index, src}, {.kind = kind, .axis = axis, .oob = oob}));
 }
 
 ScanResult Scan(Value init, const std::vector<Value>& xs, const Extent& bound,
@@ -223,11 +261,16 @@ ScanResult Scan(Value init, const std::vector<Value>& xs, const Extent& bound,
   for (const Value& x : xs) {
     if (x.rank() == 0) Invalid("scan: xs[{}] has rank 0, and so no rows", rows.size());
     const TensorType row{x.dtype(), {x.shape().begin() + 1, x.shape().end()}};
-    rows.push_back(ScanPlaceholder(init.graph(), ScanRole::kElem, std::ssize(rows), row));
+    rows.push_back(Like(x, ScanPlaceholder(init.graph(), ScanRole::kElem, std::ssize(rows), row)));
   }
   const Value carry = ScanPlaceholder(init.graph(), ScanRole::kCarry, 0, init.type());
-  const Value scan = ScanNode(init, xs, bound, body(carry, rows));
-  return {scan, Apply(Op::kView, {scan}, {.slot = 1})};
+  const ScanStep step = body(Like(init, carry), rows);
+  if (init.is_mask() && !step.next.is_mask()) {
+    Invalid("scan: the carry starts as a mask, but a step gives {}; cast one",
+            NameOf(step.next.dtype()));
+  }
+  const Value scan = ScanNode(init, xs, bound, step);
+  return {Like(step.y, scan), Like(init, Apply(Op::kView, {scan}, {.slot = 1}))};
 }
 
 Value ScanPlaceholder(GraphAssembler& graph, ScanRole role, int64_t index, const TensorType& type) {

@@ -20,13 +20,15 @@ enum class KeepDim : uint8_t { kNo, kYes };
 inline constexpr KeepDim kKeepDim = KeepDim::kYes;
 
 // The ops as functions, which argument-dependent lookup finds. Each checks its node at once and
-// throws kInvalid for a broken rule. docs/ops.md says what they compute.
+// throws kInvalid for a broken rule. Apply adds one node as docs/ops.md describes it. The others
+// also promote their operands and know masks, as NumPy and PyTorch do.
 namespace ops {
 
 // A tensor in a graph that is being built. It is valid for as long as its builder is.
 class Value {
  public:
-  Value(GraphAssembler& graph, ValueId id) : graph_(&graph), id_(id) {}
+  Value(GraphAssembler& graph, ValueId id, bool is_mask = false)
+      : graph_(&graph), id_(id), is_mask_(is_mask) {}
 
   GraphAssembler& graph() const { return *graph_; }
   ValueId id() const { return id_; }
@@ -34,21 +36,28 @@ class Value {
   DType dtype() const { return type().dtype; }
   const Shape& shape() const { return type().shape; }
   int rank() const { return static_cast<int>(shape().size()); }
+  // A u8 of 0 and 1 that operators take as a bool. Where a dtype is asked for, kBool makes one.
+  bool is_mask() const { return is_mask_; }
 
  private:
   GraphAssembler* graph_;
   ValueId id_;
+  bool is_mask_;
 };
 
-// A value, or a number that takes the dtype of the value beside it.
+// A value, or a number. That takes the dtype of the value beside it, unless its kind is higher.
 struct Operand {
   Operand(Value value) : value(value) {}
   Operand(std::floating_point auto real) : number(static_cast<double>(real)) {}
   Operand(std::signed_integral auto integer) : number(static_cast<int64_t>(integer)) {}
-  Operand(std::unsigned_integral auto natural) : number(static_cast<uint64_t>(natural)) {}
+  template <std::unsigned_integral T>
+    requires(!std::same_as<T, bool>)
+  Operand(T natural) : number(static_cast<uint64_t>(natural)) {}
+  Operand(std::same_as<bool> auto truth) : number(int64_t{truth}), is_bool(true) {}
 
   std::optional<Value> value;
   Number number;
+  bool is_bool = false;
 };
 
 // One axis, a list of them, or by default all.
@@ -64,55 +73,63 @@ struct Axes {
 
 // Any op that has operands, such as Apply(Op::kRoll, {x}, {.axis = 0, .shift = 1}).
 Value Apply(Op op, const std::vector<Value>& operands, const AttributeSpec& spec = {});
-// A number that is added, subtracted or multiplied keeps the precision of the compute type.
+// In arithmetic, a number or an integer beside a narrow float keeps the precision of f32.
 Value ApplyBinary(Op op, const Operand& a, const Operand& b);
+// The operands in their common dtype. `any` gives the graph.
+std::vector<Value> Promoted(const std::vector<Operand>& operands, Value any);
+Value Constant(GraphAssembler& graph, const Number& value, DType dtype, Shape shape = {});
 // A constant in `like`'s graph and dtype.
 Value Full(Value like, const Number& value, Shape shape = {});
 
-inline Value Neg(Value x) { return Apply(Op::kNeg, {x}); }
-inline Value Abs(Value x) { return Apply(Op::kAbs, {x}); }
+Value Cast(Value x, DType dtype);
+// Casts only if the dtype differs, so it never rounds a value that already has it.
+Value As(Value x, DType dtype);
+inline Value Widen(Value x) { return As(x, ComputeType(x.dtype())); }
+inline Value Inexact(Value x) { return IsInteger(x.dtype()) ? Cast(x, kF32) : x; }
+
+Value Neg(Value x);
+inline Value Abs(Value x) { return x.is_mask() ? x : Apply(Op::kAbs, {x}); }
 inline Value Sqr(Value x) { return Apply(Op::kSqr, {x}); }
-inline Value Sqrt(Value x) { return Apply(Op::kSqrt, {x}); }
-inline Value Rsqrt(Value x) { return Apply(Op::kRsqrt, {x}); }
-inline Value Recip(Value x) { return Apply(Op::kRecip, {x}); }
-inline Value Exp(Value x) { return Apply(Op::kExp, {x}); }
-inline Value Log(Value x) { return Apply(Op::kLog, {x}); }
-inline Value Expm1(Value x) { return Apply(Op::kExpm1, {x}); }
-inline Value Log1p(Value x) { return Apply(Op::kLog1p, {x}); }
-inline Value Sin(Value x) { return Apply(Op::kSin, {x}); }
-inline Value Cos(Value x) { return Apply(Op::kCos, {x}); }
-inline Value Tanh(Value x) { return Apply(Op::kTanh, {x}); }
-inline Value Erf(Value x) { return Apply(Op::kErf, {x}); }
-inline Value Atan(Value x) { return Apply(Op::kAtan, {x}); }
-inline Value Lgamma(Value x) { return Apply(Op::kLgamma, {x}); }
-inline Value Sigmoid(Value x) { return Apply(Op::kSigmoid, {x}); }
-inline Value Silu(Value x) { return Apply(Op::kSilu, {x}); }
-inline Value Gelu(Value x) { return Apply(Op::kGelu, {x}); }
-inline Value GeluTanh(Value x) { return Apply(Op::kGeluTanh, {x}); }
+inline Value Sqrt(Value x) { return Apply(Op::kSqrt, {Inexact(x)}); }
+inline Value Rsqrt(Value x) { return Apply(Op::kRsqrt, {Inexact(x)}); }
+inline Value Recip(Value x) { return Apply(Op::kRecip, {Inexact(x)}); }
+inline Value Exp(Value x) { return Apply(Op::kExp, {Inexact(x)}); }
+inline Value Log(Value x) { return Apply(Op::kLog, {Inexact(x)}); }
+inline Value Expm1(Value x) { return Apply(Op::kExpm1, {Inexact(x)}); }
+inline Value Log1p(Value x) { return Apply(Op::kLog1p, {Inexact(x)}); }
+inline Value Sin(Value x) { return Apply(Op::kSin, {Inexact(x)}); }
+inline Value Cos(Value x) { return Apply(Op::kCos, {Inexact(x)}); }
+inline Value Tanh(Value x) { return Apply(Op::kTanh, {Inexact(x)}); }
+inline Value Erf(Value x) { return Apply(Op::kErf, {Inexact(x)}); }
+inline Value Atan(Value x) { return Apply(Op::kAtan, {Inexact(x)}); }
+inline Value Lgamma(Value x) { return Apply(Op::kLgamma, {Inexact(x)}); }
+inline Value Sigmoid(Value x) { return Apply(Op::kSigmoid, {Inexact(x)}); }
+inline Value Silu(Value x) { return Apply(Op::kSilu, {Inexact(x)}); }
+inline Value Gelu(Value x) { return Apply(Op::kGelu, {Inexact(x)}); }
+inline Value GeluTanh(Value x) { return Apply(Op::kGeluTanh, {Inexact(x)}); }
 inline Value Relu(Value x) { return Apply(Op::kRelu, {x}); }
 inline Value Step(Value x) { return Apply(Op::kStep, {x}); }
 inline Value Sign(Value x) { return Apply(Op::kSign, {x}); }
-inline Value Floor(Value x) { return Apply(Op::kFloor, {x}); }
-inline Value Ceil(Value x) { return Apply(Op::kCeil, {x}); }
-inline Value Trunc(Value x) { return Apply(Op::kTrunc, {x}); }
-inline Value Round(Value x) { return Apply(Op::kRound, {x}); }
-inline Value BitNot(Value x) { return Apply(Op::kBitNot, {x}); }
+inline Value Floor(Value x) { return IsInteger(x.dtype()) ? x : Apply(Op::kFloor, {x}); }
+inline Value Ceil(Value x) { return IsInteger(x.dtype()) ? x : Apply(Op::kCeil, {x}); }
+inline Value Trunc(Value x) { return IsInteger(x.dtype()) ? x : Apply(Op::kTrunc, {x}); }
+inline Value Round(Value x) { return IsInteger(x.dtype()) ? x : Apply(Op::kRound, {x}); }
+Value BitNot(Value x);
 inline Value Popcount(Value x) { return Apply(Op::kPopcount, {x}); }
 inline Value Clz(Value x) { return Apply(Op::kClz, {x}); }
 inline Value Ctz(Value x) { return Apply(Op::kCtz, {x}); }
 inline Value Real(Value x) { return Apply(Op::kReal, {x}); }
 inline Value Imag(Value x) { return Apply(Op::kImag, {x}); }
 inline Value PowI(Value x, int64_t n) { return Apply(Op::kPowI, {x}, {.exponent = n}); }
-inline Value Cast(Value x, DType dtype) { return Apply(Op::kCast, {x}, {.dtype = dtype}); }
-// Casts only if the dtype differs, so it never rounds a value that already has it.
-inline Value As(Value x, DType dtype) { return x.dtype() == dtype ? x : Cast(x, dtype); }
-inline Value Widen(Value x) { return As(x, ComputeType(x.dtype())); }
+Value PowI(Value x, std::floating_point auto n) = delete;  // Use Pow.
 Value Clamp(Value x, std::optional<Number> min, std::optional<Number> max);
 
 inline Value Add(Operand a, Operand b) { return ApplyBinary(Op::kAdd, a, b); }
 inline Value Sub(Operand a, Operand b) { return ApplyBinary(Op::kSub, a, b); }
 inline Value Mul(Operand a, Operand b) { return ApplyBinary(Op::kMul, a, b); }
+// Div truncates a quotient of integers, as the op does. With / it is an f32.
 inline Value Div(Operand a, Operand b) { return ApplyBinary(Op::kDiv, a, b); }
+Value FloorDiv(Operand a, Operand b);
 inline Value Fmod(Operand a, Operand b) { return ApplyBinary(Op::kFmod, a, b); }
 inline Value Rem(Operand a, Operand b) { return ApplyBinary(Op::kRem, a, b); }
 inline Value Pow(Operand a, Operand b) { return ApplyBinary(Op::kPow, a, b); }
@@ -140,11 +157,12 @@ Value Where(Value mask, const Operand& a, const Operand& b);
 Value MaskedFill(Value x, Value mask, const Number& value);
 
 inline Value operator-(Value x) { return Neg(x); }
-inline Value operator~(Value x) { return BitNot(x); }
+Value operator~(Value x);
 inline Value operator+(Operand a, Operand b) { return Add(a, b); }
 inline Value operator-(Operand a, Operand b) { return Sub(a, b); }
 inline Value operator*(Operand a, Operand b) { return Mul(a, b); }
-inline Value operator/(Operand a, Operand b) { return Div(a, b); }
+Value operator/(Operand a, Operand b);
+inline Value operator%(Operand a, Operand b) { return Rem(a, b); }
 inline Value operator&(Operand a, Operand b) { return BitAnd(a, b); }
 inline Value operator|(Operand a, Operand b) { return BitOr(a, b); }
 inline Value operator^(Operand a, Operand b) { return BitXor(a, b); }
@@ -155,6 +173,7 @@ inline Value operator<=(Operand a, Operand b) { return Le(a, b); }
 inline Value operator>(Operand a, Operand b) { return Gt(a, b); }
 inline Value operator>=(Operand a, Operand b) { return Ge(a, b); }
 
+// Sums and products of masks and integers, running ones too, are i64 or u64. Their mean is f64.
 Value Reduce(FoldKind kind, Value x, const Axes& axes = {}, KeepDim keep = {});
 Value Sum(Value x, const Axes& axes = {}, KeepDim keep = {});
 Value Max(Value x, const Axes& axes = {}, KeepDim keep = {});
@@ -174,7 +193,7 @@ Value PrefixScan(ScanKind kind, Value x, int64_t axis, PrefixScanOptions options
 inline Value CumSum(Value x, int64_t axis) { return PrefixScan(ScanKind::kCumsum, x, axis); }
 Value Sort(Value x, int64_t axis, bool descending = false);
 Value Argsort(Value x, int64_t axis, bool descending = false);
-inline Value MatMul(Value a, Value b) { return Apply(Op::kMatMul, {a, b}); }
+Value MatMul(Value a, Value b);
 Value Softmax(Value x, int64_t axis = -1);
 Value LogSoftmax(Value x, int64_t axis = -1);
 Value SoftmaxBackward(Value y, Value g);

@@ -63,6 +63,7 @@ Term Sin(Term x);
 Term Cos(Term x);
 Term Log(Term x);
 Term PowI(Term x, int32_t exponent);
+Term PowI(Term x, std::floating_point auto exponent) = delete;  // Use Sqrt, or Exp and Log.
 
 // A matrix times a matrix or a vector.
 Term MatMul(Term a, Term b);

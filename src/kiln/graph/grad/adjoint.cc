@@ -156,8 +156,7 @@ Value OrZero(const Adjoint& adjoint, Value value) {
 }
 
 Value Filled(Value any, const Number& value, DType dtype, const Shape& shape) {
-  const AttributeSpec spec{.value = value, .dtype = dtype, .shape = shape};
-  return {any.graph(), any.graph().AddNode(Op::kConst, {}, spec)};
+  return ops::Constant(any.graph(), value, dtype, shape);
 }
 
 Value ValueOf(const Extent& extent, Value any, DType dtype) {

@@ -28,7 +28,7 @@ Value SliceAdjoint(Value g, Value x, const Attributes& slice) {
     return Pad(g, pads);
   }
   const Value distance = Iota(x, slice.axis) - ValueOf(slice.start, x, kI64);
-  const Value source = Where(Equal(Fmod(distance, slice.step), 0), distance / slice.step, -1);
+  const Value source = Where(Equal(Fmod(distance, slice.step), 0), Div(distance, slice.step), -1);
   return IndexSelect(g, source, slice.axis, kZero);
 }
 

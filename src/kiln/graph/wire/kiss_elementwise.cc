@@ -28,12 +28,18 @@ KissElementwise Logical(Op op) {
 
 // A formula of several steps, all taken in the compute type.
 KissElementwise Formula(Value (*formula)(Value)) {
-  return {1, [formula](const Values& x) { return As(formula(Widen(x[0])), x[0].dtype()); }};
+  return {1,
+          [formula](const Values& x) { return As(formula(Widen(NoInteger(x[0]))), x[0].dtype()); }};
+}
+
+Value LogicalNot(const Values& x) {
+  const Value wide = Widen(x[0]);
+  return As(As(Equal(wide, 0), wide.dtype()), x[0].dtype());
 }
 
 Value Ldexp(const Values& x) {
   if (x[0].dtype() != x[1].dtype()) Invalid("its operands differ in dtype");
-  return As(Widen(x[0]) * Pow(2, Widen(x[1])), x[0].dtype());
+  return As(Widen(NoInteger(x[0])) * Pow(2, Widen(x[1])), x[0].dtype());
 }
 
 Value Cofunction(Value x) { return Sqrt((1 - x) * (1 + x)); }
@@ -68,7 +74,7 @@ std::unordered_map<std::string_view, KissElementwise> MakeTable() {
       {"fmin_ieee", Direct(kFmin)},
       {"logical_and", Logical(kBitAnd)},
       {"logical_or", Logical(kBitOr)},
-      {"logical_not", Formula([](Value x) { return As(Equal(x, 0), x.dtype()); })},
+      {"logical_not", {1, LogicalNot}},
       {"frac", Formula([](Value x) { return x - Trunc(x); })},
       {"erfc", Formula([](Value x) { return 1 - Erf(x); })},
       {"tan", Formula([](Value x) { return Sin(x) / Cos(x); })},
@@ -114,6 +120,11 @@ std::unordered_map<std::string_view, KissElementwise> MakeTable() {
 }
 
 }  // namespace
+
+Value NoInteger(Value x) {
+  if (IsInteger(x.dtype())) Invalid("does not take the dtype {}", NameOf(x.dtype()));
+  return x;
+}
 
 const KissElementwise* FindKissElementwise(std::string_view name) {
   static const auto kTable = MakeTable();

@@ -16,4 +16,7 @@ struct KissElementwise {
 
 const KissElementwise* FindKissElementwise(std::string_view name);
 
+// Gives `x`, or throws for an integer. A region promotes nothing, though the builder would.
+ops::Value NoInteger(ops::Value x);
+
 }  // namespace kiln

@@ -48,6 +48,19 @@ Number Lowest(DType dtype) {
   return IsUnsigned(dtype) ? 0.0 : -HUGE_VAL;
 }
 
+// KISS's integer folds wrap, where the builder's would widen.
+Value ReduceInOwnDType(FoldKind kind, Value x, const AxisList& axes, KeepDim keep = {}) {
+  return ops::Apply(Op::kReduce, {x}, {.kind = kind, .axes = axes, .keepdim = keep == kKeepDim});
+}
+
+Value ScanInOwnDType(ScanKind kind, Value x, int64_t axis, bool exclusive = false) {
+  return ops::Apply(Op::kPrefixScan, {x}, {.kind = kind, .axis = axis, .exclusive = exclusive});
+}
+
+Value Total(Value x, const Fold& fold) {
+  return ReduceInOwnDType(FoldKind::kAdd, x, fold.axes, fold.keep);
+}
+
 Value PadFor(const Windows& windows, Value x, const Number& fill) {
   if (std::ranges::count(windows.padding, 0) == windows.count()) return x;
   Pads pads(x.rank() - windows.count());
@@ -66,14 +79,14 @@ Value Pool(FoldKind kind, const Windows& windows, Value padded) {
   for (int i = 0; i < windows.count(); ++i) {
     x = UnfoldAxis(windows, x, rank - windows.count(), i);
     if (x.rank() == kMaxRank || i + 1 == windows.count())
-      x = Reduce(kind, x, Range(rank, x.rank() - rank));
+      x = ReduceInOwnDType(kind, x, Range(rank, x.rank() - rank));
   }
   return x;
 }
 
 Value Average(Value x, const Fold& fold) {
   if (IsFloat(x.dtype())) return Mean(x, fold.axes, fold.keep);
-  return Sum(x, fold.axes, fold.keep) / ReducedCount(x, fold.axes);
+  return Div(Total(x, fold), ReducedCount(x, fold.axes));
 }
 
 // `x`, shaped to broadcast along `axis` of a tensor of this rank, if it is a vector.
@@ -127,15 +140,15 @@ class KissDecoder {
     if (Is("matmul")) return Apply(Op::kMatMul, Operands(2));
     if (Is("reduce")) return Reduction();
     if (Is("prefix_scan")) return Prefixes();
-    if (Is("cumsum")) return PrefixScan(ScanKind::kCumsum, Only(), -1);
-    if (Is("cumprod")) return PrefixScan(ScanKind::kCumprod, Only(), -1);
-    if (Is("cummax")) return PrefixScan(ScanKind::kCummax, Only(), -1);
+    if (Is("cumsum")) return ScanInOwnDType(ScanKind::kCumsum, Only(), -1);
+    if (Is("cumprod")) return ScanInOwnDType(ScanKind::kCumprod, Only(), -1);
+    if (Is("cummax")) return ScanInOwnDType(ScanKind::kCummax, Only(), -1);
     if (Is("argmax")) return Argmax(Only(), -1, kKeepDim);
     if (Is("any") || Is("all")) return Quantifier();
     if (Is("reduce_mean") || Is("reduce_norm2") || Is("logsumexp")) return Statistic();
     if (Is("reduce_var") || Is("reduce_std")) return Variance();
-    if (Is("softmax")) return Softmax(Only(), ReadAxis());
-    if (Is("log_softmax")) return LogSoftmax(Only(), ReadAxis());
+    if (Is("softmax")) return Softmax(NoInteger(Only()), ReadAxis());
+    if (Is("log_softmax")) return LogSoftmax(NoInteger(Only()), ReadAxis());
     if (Is("rms_norm") || Is("layer_norm")) return Norm();
     if (Is("sort_network")) return Sorted();
     if (Is("gather") || Is("index_select") || Is("embedding")) return IndexedRead();
@@ -155,14 +168,14 @@ class KissDecoder {
 
   Value Select() {
     const Values x = Operands(3, 0);
-    return Where(Ne(x[0], 0), x[1], x[2]);
+    return Apply(Op::kWhere, Values{Ne(x[0], 0), x[1], x[2]});
   }
 
   Value Reduction() {
     const Value x = Only();
     const FoldKind kind = ReadMonoid();
     const Fold fold = ReadFold(x);
-    return As(Reduce(kind, Accumulator(x, kind), fold.axes, fold.keep), x.dtype());
+    return As(ReduceInOwnDType(kind, Accumulator(x, kind), fold.axes, fold.keep), x.dtype());
   }
 
   Value Prefixes() {
@@ -175,7 +188,7 @@ class KissDecoder {
     constexpr ScanKind kByFold[] = {ScanKind::kCumsum, ScanKind::kCumprod, ScanKind::kCummin,
                                     ScanKind::kCummax};
     const ScanKind scan = kByFold[static_cast<int>(kind)];
-    return As(PrefixScan(scan, Accumulator(x, kind), axes[0], {.exclusive = exclusive}), x.dtype());
+    return As(ScanInOwnDType(scan, Accumulator(x, kind), axes[0], exclusive), x.dtype());
   }
 
   Value Quantifier() {
@@ -183,7 +196,7 @@ class KissDecoder {
     const Fold fold = ReadFoldOrLastAxis(x);
     const FoldKind kind = Is("any") ? FoldKind::kMax : FoldKind::kMin;
     // An empty minimum is 255.
-    return As(Ne(Reduce(kind, Ne(x, 0), fold.axes, fold.keep), 0), x.dtype());
+    return As(Ne(ReduceInOwnDType(kind, Ne(x, 0), fold.axes, fold.keep), 0), x.dtype());
   }
 
   Value Statistic() {
@@ -191,6 +204,7 @@ class KissDecoder {
     const Value x = Widen(narrow);
     const Fold fold = ReadFoldOrLastAxis(x);
     if (Is("reduce_mean")) return As(Average(x, fold), narrow.dtype());
+    NoInteger(x);
     if (Is("reduce_norm2")) return As(Sqrt(Sum(Sqr(x), fold.axes, fold.keep)), narrow.dtype());
     const Value largest = Max(x, fold.axes, kKeepDim);
     const Value shift = Where(Abs(largest) < HUGE_VAL, largest, 0);
@@ -203,11 +217,10 @@ class KissDecoder {
     const Value x = Widen(narrow);
     const Fold fold = ReadFold(x);
     const Value squares = Sqr(x - Average(x, {fold.axes, kKeepDim}));
-    const Value variance =
-        blob_.ReadFlag("the blob's Bessel flag")
-            ? Sum(squares, fold.axes, fold.keep) / (ReducedCount(x, fold.axes) - 1)
-            : Average(squares, fold);
-    return As(Is("reduce_std") ? Sqrt(variance) : variance, narrow.dtype());
+    const Value variance = blob_.ReadFlag("the blob's Bessel flag")
+                               ? Div(Total(squares, fold), ReducedCount(x, fold.axes) - 1)
+                               : Average(squares, fold);
+    return As(Is("reduce_std") ? Sqrt(NoInteger(variance)) : variance, narrow.dtype());
   }
 
   Value Norm() {
@@ -215,7 +228,7 @@ class KissDecoder {
     const Values operands = Operands(centres ? 3 : 2);
     const DType dtype = operands[0].dtype();
     const int axis = ReadAxis();
-    Value x = Widen(operands[0]);
+    Value x = Widen(NoInteger(operands[0]));
     const auto parameter = [&](Value value) {
       if (value.dtype() != dtype) Invalid("its operands differ in dtype");
       return AlongAxis(Widen(value), axis, x.rank());
@@ -246,7 +259,7 @@ class KissDecoder {
     const Value position = As(index, kI64);
     Value inside = (position >= 0) & (position < ReducedCount(data[0], axis, kI64));
     for (int later = axis + 1; later < data[0].rank(); ++later) inside = Unsqueeze(inside, -1);
-    return Where(inside, read, BroadcastTo(data[1], read.shape()));
+    return Apply(Op::kWhere, Values{inside, read, BroadcastTo(data[1], read.shape())});
   }
 
   Value IndexedWrite() {
@@ -278,10 +291,10 @@ class KissDecoder {
     const Value sums = Pool(FoldKind::kAdd, windows, padded);
     if (counts_padding || padded.id() == x.id()) {
       const Extent taps = ElementCount(Shape(windows.sizes.begin(), windows.sizes.end()));
-      return As(sums / taps.constant(), narrow.dtype());
+      return As(Div(sums, taps.constant()), narrow.dtype());
     }
     const Value ones = Full(x, 1.0, Shape(x.shape().end() - windows.count(), x.shape().end()));
-    return As(sums / Pool(FoldKind::kAdd, windows, PadFor(windows, ones, 0.0)), narrow.dtype());
+    return As(Div(sums, Pool(FoldKind::kAdd, windows, PadFor(windows, ones, 0.0))), narrow.dtype());
   }
 
   Value MaxPool() {
