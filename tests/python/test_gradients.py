@@ -174,6 +174,12 @@ def cumprod_in_a_scan(x):
         (lambda x: x.prefix_scan("cumprod", 0), [2, 0, 3, 0, 5], [1, 8, 0, 0, 0]),
         (cumprod_in_a_scan, [2, 0, 3, 0, 5], [1, 8, 0, 0, 0]),
         (lambda x: x.prefix_scan("cumprod", 0), [1e-200, 1e-200], [1, 1e-200]),
+        (lambda x: x.builder.where(x > 0, x.sqrt(), 0), [-1, 0, 4], [0, 0, 0.25]),
+        (lambda x: (x * x.log()).masked_fill(x <= 0, 0), [-1, 0, 1], [0, 0, 1]),
+        (lambda x: x.builder.where(x < 20, x.exp().log1p(), x), [0, 1000], [0.5, 1]),
+        (lambda x: x.builder.where(x != 0, x / x.sqr().sum().sqrt(), 0), [0, 0], [0, 0]),
+        (lambda x: x.builder.where(x > -INF, x.softmax(), 0), [-INF, -INF], [0, 0]),
+        (lambda x: x.builder.where(x >= 0, x.sqrt(), 0), [0, NAN], [INF, 0]),
         (lambda x: x.prefix_scan("cummax", 0), [1, 1, 2, NAN, NAN], [2, 0, 1, 2, 0]),
         (lambda x: x.prefix_scan("cummin", 0, reverse=True), [1, 1], [0, 2]),
         (lambda x: x.prefix_scan("log_cumsum_exp", 0), [-INF, 0, -INF], [0, 2, 0]),
@@ -188,6 +194,23 @@ def test_kinks_and_ties(formula, at, expected):
     inputs["d_y"] = np.ones(evaluate(g.to_dict(), inputs)["y"].shape)
     gradient = evaluate(kiln.grad(g, "x"), inputs)["grad_x"].data
     np.testing.assert_allclose(gradient, expected, rtol=1e-14)
+
+
+@pytest.mark.parametrize(
+    ("at", "expected"),
+    [
+        ([1e-200, 1e-200], [1, 1e-200]),
+        ([1e-200, -1e-200, 3e200], [-2, 3, 0]),
+        ([1e-200, 1e-200, 0, 1e300], [1, 1e-200, 1e-100, 0]),
+        ([1e200, -1e150], [-1e150, 1e200]),
+    ],
+)
+def test_a_cumprod_in_a_scan_has_a_gradient_where_its_value_is_out_of_range(backend, at, expected):
+    g = kiln.GraphBuilder()
+    g.output("y", cumprod_in_a_scan(g.input("x", "f64", ["n"])))
+    kernel = kiln.compile(kiln.grad(g, "x"), backend.target)
+    (gradient,) = kernel(backend.put(np.array(at)), backend.put(np.ones((1, len(at)))))
+    np.testing.assert_allclose(backend.get(gradient), expected, rtol=1e-11)
 
 
 def test_an_integer_has_no_gradient():

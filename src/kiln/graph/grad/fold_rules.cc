@@ -1,3 +1,4 @@
+#include <cfloat>
 #include <cmath>
 
 #include "kiln/base/error.h"
@@ -63,16 +64,32 @@ Value CumprodByRecurrence(Value g, Value x, int axis) {
   return PrefixScan(ScanKind::kCumprod, x, axis, {.exclusive = true}) * r;
 }
 
+// The sum over later i of g[i] y[i] / x[j], where y is the running product of x. From the first y
+// that is out of range, which its quotient need not be, the terms are taken in logarithms.
+Value SumOfQuotients(Value g, Value x, int axis) {
+  const Value y = PrefixScan(ScanKind::kCumprod, x, axis);
+  const double smallest = x.dtype() == kF32 ? FLT_MIN : DBL_MIN;
+  const Value is_lost =
+      PrefixScan(ScanKind::kCummax, (Abs(y) < smallest) | Equal(Abs(y), HUGE_VAL), axis);
+  const Value logs = Log(Abs(As(x, kF64)));
+  const Value signs = PrefixScan(ScanKind::kCumprod, Sign(x), axis);
+  const Value lost = As(Where(is_lost, g * signs, 0), kF64);
+  const auto positive_part = [&](Value weights) {
+    const Value terms = Where(weights <= 0, -HUGE_VAL, Log(weights) + CumSum(logs, axis));
+    return Exp(PrefixScan(ScanKind::kLogCumsumExp, terms, axis, {.reverse = true}) - logs);
+  };
+  return SumOfLater(Where(is_lost, 0, g * y), axis) / x +
+         Sign(x) * As(positive_part(lost) - positive_part(-lost), x.dtype());
+}
+
 // For a scan's body, which cannot hold another scan. It divides only by elements before the first
 // zero. That zero is taken as 1 for its own derivative, and later elements have none.
 Value CumprodByDivision(Value g, Value x, int axis) {
   const Value is_zero = Equal(x, 0);
   const Value after_zero = PrefixScan(ScanKind::kCummax, is_zero, axis, {.exclusive = true});
   const Value patched = Where(is_zero > after_zero, 1, x);
-  const auto weighted = [&](Value factors) {
-    return SumOfLater(g * PrefixScan(ScanKind::kCumprod, factors, axis), axis);
-  };
-  return Where(after_zero, 0, Where(is_zero, weighted(patched), weighted(x) / x));
+  return Where(after_zero, 0,
+               Where(is_zero, SumOfQuotients(g, patched, axis), SumOfQuotients(g, x, axis)));
 }
 
 Value RunningExtremeAdjoint(ScanKind kind, Value g, Value x, int axis) {

@@ -8,12 +8,36 @@
 namespace kiln::grad {
 namespace {
 
-Adjoint OperandAdjoint(const Site& site, size_t operand, const Extent& offset) {
+// Whether each element's adjoint is multiplied by a slope that depends on data.
+bool HasVaryingSlope(const Site& site, size_t operand) {
+  using enum Op;
+  constexpr Op kPassing[] = {kNeg,   kAdd,  kSub,     kAddScalar, kMulScalar, kCast,
+                             kWhere, kRelu, kClamp,   kMaximum,   kMinimum,   kMaskedFill,
+                             kReal,  kImag, kComplex, kFmax,      kFmin};
+  const Op op = site.node().op;
+  if (op == kMul || (op == kDiv && operand == 0)) {
+    return site.result.graph().At(site.operand(1 - operand).id()).op != kConst;
+  }
+  return std::ranges::count(kPassing, op) == 0;
+}
+
+// The side that a `where` does not take may be singular, and 0 times its slope is then NaN.
+Adjoint KeepZeros(const Site& site, const Adjoint& passed) {
+  if (passed.IsZero()) return passed;
+  const Value product = passed.Evaluate();
+  return Where(Equal(site.adjoint.Evaluate(), 0) & Ne(product, product), 0, product);
+}
+
+Adjoint OperandAdjoint(const Site& site, size_t operand, const Extent& offset, bool is_masked) {
   const Op op = site.node().op;
   if (IsElementwise(op)) {
-    return ElementwiseAdjoint(site, operand)
-        .SumTo(site.result.shape(), site.operand(operand).shape());
+    Adjoint passed = ElementwiseAdjoint(site, operand);
+    if (is_masked && HasVaryingSlope(site, operand)) passed = KeepZeros(site, passed);
+    return passed.SumTo(site.result.shape(), site.operand(operand).shape());
   }
+  const bool is_softmax =
+      op == Op::kLogSoftmaxLastDim || (op == Op::kFused && site.node().operands.size() == 1);
+  if (is_masked && is_softmax) return KeepZeros(site, FoldAdjoint(site, operand));
   const OpCategory category = Describe(op).category;
   if (category == OpCategory::kReduction || category == OpCategory::kContraction)
     return FoldAdjoint(site, operand);
@@ -34,8 +58,10 @@ bool IsActive(const Node& node, const Activity& activity) {
                              [&](ValueId operand) -> bool { return activity[operand]; });
 }
 
-void Sweep::Add(ValueId value, const Adjoint& adjoint) {
-  if (activity_[value] && !adjoint.IsZero()) adjoints_[value].Add(adjoint);
+void Sweep::Add(ValueId value, const Adjoint& adjoint, bool is_masked) {
+  if (!activity_[value] || adjoint.IsZero()) return;
+  adjoints_[value].Add(adjoint);
+  if (!is_masked) unmasked_.insert(value);
 }
 
 std::map<ValueId, Adjoint> Sweep::Run() && {
@@ -60,11 +86,13 @@ void Sweep::Propagate(Value result, const Adjoint& adjoint) {
     return;
   }
   const Site site{result, adjoint};
+  const bool is_masked =
+      node.op == Op::kWhere || node.op == Op::kMaskedFill || !unmasked_.contains(result.id());
   Extent offset;
   for (size_t i = 0; i < node.operands.size(); ++i) {
     const Value operand = site.operand(i);
     if (activity_[operand.id()] && HasAdjoint(operand.dtype()))
-      Add(operand.id(), OperandAdjoint(site, i, offset));
+      Add(operand.id(), OperandAdjoint(site, i, offset, is_masked), is_masked);
     if (node.op == Op::kConcat) offset += operand.shape()[node.attributes.axis];
   }
 }

@@ -2,6 +2,7 @@
 
 #include <array>
 #include <map>
+#include <set>
 #include <vector>
 
 #include "kiln/graph/assembler.h"
@@ -22,8 +23,8 @@ class Sweep {
   Sweep(GraphAssembler& graph, Activity& activity, ValueId first)
       : graph_(graph), activity_(activity), first_(first) {}
 
-  // Ignores a value that is not active.
-  void Add(ValueId value, const Adjoint& adjoint);
+  // Ignores a value that is not active. A masked adjoint has come through a side of a `where`.
+  void Add(ValueId value, const Adjoint& adjoint, bool is_masked = false);
   // Gives the adjoints that arrive at values before `first`.
   std::map<ValueId, Adjoint> Run() &&;
 
@@ -34,6 +35,7 @@ class Sweep {
   Activity& activity_;
   ValueId first_;
   std::map<ValueId, Adjoint> adjoints_;
+  std::set<ValueId> unmasked_;
   // By scan: the adjoint of the slot that its own name does not stand for.
   std::map<ValueId, Adjoint> other_slots_;
 };
