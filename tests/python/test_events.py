@@ -96,6 +96,42 @@ def test_equal_rows_are_singular(run, rng, n):
             run(e, a)
 
 
+@pytest.mark.parametrize("n", [2, 9])
+@pytest.mark.parametrize("scale", [1e-160, 1e160])
+def test_a_pivot_out_of_range_is_a_fault(run, rng, n, scale):
+    e = kiln.EventBuilder()
+    e.output("x", e.solve(e.column("a", "c128", [n, n]), e.vector([1] * n)))
+    with pytest.raises(kiln.FaultError, match="badly scaled"):
+        run(e, random_complex(rng, 3, n, n) * scale)
+
+
+@pytest.mark.parametrize(("precision", "largest"), [("f64", 300), ("f32", 35)])
+def test_a_divisor_may_have_any_magnitude(run, rng, precision, largest):
+    e = kiln.EventBuilder(precision)
+    a, b, p = e.column("a", "c128"), e.column("b", "c128"), e.parameter()
+    e.output("quotient", a / b)
+    e.output("root", (a / b).sqrt())  # Here zeros keep their signs.
+    e.output("slope", e.atan2(b.imag() * p, b.real()), gradient=[p])
+    x, y = random_complex(rng, 2, 41)
+    scales = np.logspace(-largest, largest, 41)
+    quotient, root, slope = run(e, x * scales, y * scales, scalars=[1])
+    tolerance = 1e-13 if precision == "f64" else 1e-5
+    assert_allclose(quotient, x / y, rtol=tolerance)
+    assert_allclose(root, np.sqrt(x / y), rtol=tolerance)
+    assert_allclose(slope[:, 0], y.real * y.imag / abs(y) ** 2, rtol=tolerance)
+
+
+def test_equal_products_cancel(run, rng):
+    e = kiln.EventBuilder()
+    a, b, c = (e.column(name) for name in "abc")
+    u, v, w = (e.column(name, "c128") for name in "uvw")
+    e.output("real", a * b - a * c)
+    e.output("opposite", b * b + c * -c)
+    e.output("complex", u * v - w * u)
+    (x, y), (z, t) = rng.normal(size=(2, 99)), random_complex(rng, 2, 99)
+    assert not any(residues.any() for residues in run(e, x, y, y, z, t, t))
+
+
 def test_no_events_sum_to_zero_and_never_fault(run):
     e = kiln.EventBuilder()
     x, p = e.column("x"), e.parameter()

@@ -185,9 +185,9 @@ class ReverseSweep {
         return Give(rhs, -to_lhs * Conj(values_.Scalar(value)));
       }
       case BinaryFn::kAtan2: {
-        const Complex scaled = g * (zero_.Constant(1) / NormSqr({a.re, b.re}));
-        Give(lhs, scaled * b.re);
-        return Give(rhs, -scaled * a.re);
+        const Complex inverse = Reciprocal({b.re, a.re});
+        Give(lhs, g * inverse.re);
+        return Give(rhs, g * inverse.im);
       }
     }
   }

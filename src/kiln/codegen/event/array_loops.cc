@@ -1,9 +1,11 @@
 #include "kiln/codegen/event/array_loops.h"
 
 #include <algorithm>
+#include <cfloat>
 #include <vector>
 
 #include "kiln/base/error.h"
+#include "kiln/codegen/ir/real.h"
 
 namespace kiln::event {
 namespace {
@@ -96,7 +98,9 @@ void Factor(const Array& matrix, const Array& lu) {
       best.Set(ir::Select(better, norm, best.Get()));
       pivot_row.Set(ir::Select(better, as_float(row), pivot_row.Get()));
     });
-    singular.Set(ir::Select(ir::Eq(best.Get(), zero), lu.Constant(1), singular.Get()));
+    const Value is_lost =
+        (best.Get() < ir::Like(zero, FLT_MIN, DBL_MIN)) | ir::IsInfinite(best.Get());
+    singular.Set(ir::Select(is_lost, lu.Constant(1), singular.Get()));
     lu.Store(n, step, {pivot_row.Get(), zero});
     SwapRows(lu, n, step, pivot_row.Get(), step);
 

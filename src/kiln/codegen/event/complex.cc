@@ -27,6 +27,9 @@ Expr UnfusedMul(Expr a, Expr b) {
   return a.IsConstant(0) || b.IsConstant(0) ? a.Constant(0) : RoundedMul(a, b);
 }
 
+// A divisor is scaled by this, so that its squared magnitude stays in range.
+Expr UnitScale(const Complex& z) { return Apply(NodeOp::kUnitScale, {z.re, z.im}); }
+
 Complex ComplexFunction(Op op, const Complex& z) {
   return Complex::FromPair(
       Apply(NodeOp::kComplexFunction, {z.re, z.im}, static_cast<uint64_t>(op)));
@@ -82,16 +85,20 @@ Complex operator*(const Complex& a, Expr scale) {
 
 Complex operator/(const Complex& a, const Complex& b) {
   if (Join(a, b) == Zeros::kUnsigned) return a * Reciprocal(b);
-  const Complex numerator = a * Conj(b);
-  const Expr norm = NormSqr(b);
-  return {numerator.re / norm, numerator.im / norm, Zeros::kSigned};
+  const Expr scale = UnitScale(b);
+  const Complex divisor = b.With(Zeros::kSigned) * scale;
+  const Complex numerator = a * Conj(divisor);
+  const Expr norm = NormSqr(divisor);
+  return Complex{numerator.re / norm, numerator.im / norm, Zeros::kSigned} * scale;
 }
 
 Complex Reciprocal(const Complex& z) {
   const Expr one = z.re.Constant(1);
   if (z.im.IsConstant(0)) return Complex::FromReal(one / z.re);
   if (z.re.IsConstant(0)) return {z.re, -(one / z.im)};
-  return Conj(z) * InverseOfNorm(NormSqr(z));
+  const Expr scale = UnitScale(z);
+  const Complex scaled = z * scale;
+  return Conj(scaled) * (InverseOfNorm(NormSqr(scaled)) * scale);
 }
 
 Complex ExactRatio(const Complex& a, const Complex& b, Expr norm_of_b) {

@@ -4,6 +4,7 @@
 
 #include "kiln/base/error.h"
 #include "kiln/codegen/ir/math.h"
+#include "kiln/codegen/ir/real.h"
 
 namespace kiln::event {
 namespace {
@@ -22,6 +23,12 @@ ir::Value EmitInverseOfNorm(ir::Value norm) {
   const ir::Value estimate = root * root;
   const ir::Value error = ir::MulAdd(-norm, estimate, 1.0);
   return ir::MulAdd(ir::MulAdd(error, error, error), estimate, estimate);
+}
+
+// Inverting the bits of an exponent all but negates it.
+ir::Value EmitUnitScale(ir::Value re, ir::Value im) {
+  const ir::Value exponent = ir::ToBits(ir::Like(re, ir::kInfinity));
+  return ir::FromBits(Min(~ir::ToBits(re) & exponent, ~ir::ToBits(im) & exponent));
 }
 
 }  // namespace
@@ -91,7 +98,7 @@ void Evaluator::Fuse(NodeId id) {
 }
 
 void Evaluator::PlanFusion(const Node& node) {
-  if (!node.IsAdd() && node.op != NodeOp::kAccumulate) return;
+  if (node.op == NodeOp::kUnfusedAdd || (!node.IsAdd() && node.op != NodeOp::kAccumulate)) return;
   for (const NodeId term : {node.operands.back(), node.operands.front()}) {
     if (IsLoneProduct(term) || (node.op != NodeOp::kAdd && IsLoneSumOfProducts(term))) {
       return Fuse(term);
@@ -166,6 +173,8 @@ ir::ComplexValue Evaluator::Evaluate(NodeId id) {
       return {ir::MulAdd(in[0], in[1], in[2])};
     case NodeOp::kInverseOfNorm:
       return {EmitInverseOfNorm(in[0])};
+    case NodeOp::kUnitScale:
+      return {EmitUnitScale(in[0], in[1])};
     case NodeOp::kAnd:
       return {in[0] & in[1]};
     case NodeOp::kOr:

@@ -72,11 +72,23 @@ Complex Unary(const KernelInstruction& instruction, const Complex& z, bool is_co
   Bug("unknown unary fn");
 }
 
-template <typename T>
-T Arithmetic(BinaryFn fn, const T& a, const T& b) {
-  if (fn == BinaryFn::kAdd) return a + b;
-  if (fn == BinaryFn::kSub) return a - b;
+bool IsProduct(Expr x) { return (x->op == NodeOp::kNeg ? x.operand(0) : x)->op == NodeOp::kMul; }
+
+// No product is fused where an equal one may cancel it.
+Expr Arithmetic(BinaryFn fn, Expr a, Expr b) {
+  if (fn == BinaryFn::kAdd) return IsProduct(a) && IsProduct(b) ? UnfusedAdd(a, b) : a + b;
+  if (fn == BinaryFn::kSub) return UnfusedAdd(a, -b);
   return fn == BinaryFn::kMul ? a * b : a / b;
+}
+
+Complex Arithmetic(BinaryFn fn, const Complex& a, const Complex& b) {
+  if (fn == BinaryFn::kAdd) return a + b;
+  if (fn != BinaryFn::kSub) return fn == BinaryFn::kMul ? a * b : a / b;
+  const Complex loose = a - b;
+  const auto unfused = [](Expr part, Expr x, Expr y) {
+    return x.IsConstant(0) || y.IsConstant(0) ? part : UnfusedAdd(x, -y);
+  };
+  return {unfused(loose.re, a.re, b.re), unfused(loose.im, a.im, b.im), loose.zeros};
 }
 
 }  // namespace

@@ -80,6 +80,11 @@ Expr operator+(Expr a, Expr b) {
   return Commutative(NodeOp::kAdd, a, b);
 }
 
+Expr UnfusedAdd(Expr a, Expr b) {
+  const bool has_constant = a->op == NodeOp::kConstant || b->op == NodeOp::kConstant;
+  return has_constant ? a + b : Commutative(NodeOp::kUnfusedAdd, a, b);
+}
+
 Expr operator-(Expr a, Expr b) { return a + -b; }
 Expr operator*(Expr a, Expr b) { return Product(NodeOp::kMul, a, b); }
 Expr operator/(Expr a, Expr b) { return b.IsConstant(1) ? a : Function(Op::kDiv, a, b); }

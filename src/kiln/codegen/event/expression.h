@@ -26,11 +26,13 @@ enum class NodeOp : uint8_t {
   kInput,      // Element (`row`, `col`) of input `index`; the real part if that is complex.
   kNeg,
   kAdd,
-  kLooseAdd,  // An addition that may be regrouped with the one that reads it.
+  kUnfusedAdd,  // Its operands are rounded, so equal and opposite ones give 0.
+  kLooseAdd,    // An addition that may be regrouped with the one that reads it.
   kMul,
   kRoundedMul,  // Never fused into an addition.
   kMulAdd,
   kInverseOfNorm,  // 1 / x within an eps, for an x that is positive, finite and normal.
+  kUnitScale,      // The power of two that brings the larger of two magnitudes into [2, 4).
   kAnd,
   kOr,
   kNot,
@@ -73,7 +75,7 @@ struct Node {
   bool IsGiven() const { return op == NodeOp::kConstant || op == NodeOp::kParameter; }
   bool IsArray() const { return op >= NodeOp::kPack && op < NodeOp::kAccumulate; }
   bool IsEffect() const { return op >= NodeOp::kAccumulate; }
-  bool IsAdd() const { return op == NodeOp::kAdd || op == NodeOp::kLooseAdd; }
+  bool IsAdd() const { return op >= NodeOp::kAdd && op <= NodeOp::kLooseAdd; }
   int64_t size() const { return int64_t{row} * col; }
   double constant() const;
   auto operator<=>(const Node&) const = default;
@@ -131,6 +133,7 @@ Expr operator-(Expr a, Expr b);
 Expr operator*(Expr a, Expr b);
 Expr operator/(Expr a, Expr b);
 Expr RoundedMul(Expr a, Expr b);
+Expr UnfusedAdd(Expr a, Expr b);
 Expr Function(Op op, Expr a);
 Expr Function(Op op, Expr a, Expr b);
 Expr Compare(Op op, Expr a, Expr b);

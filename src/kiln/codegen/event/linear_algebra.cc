@@ -1,5 +1,7 @@
 #include "kiln/codegen/event/linear_algebra.h"
 
+#include <cfloat>
+#include <cmath>
 #include <ranges>
 
 namespace kiln::event {
@@ -141,7 +143,9 @@ void Factorization::ApplySwap(uint32_t step, Complex* column, size_t stride) con
 void Factorization::FinishColumn(uint32_t step) {
   const Expr norm = ChoosePivot(step);
   norms_.push_back(norm);
-  singular_ = Or(singular_, Compare(Op::kEqual, norm, norm.Constant(0)));
+  const Expr smallest = norm.Constant(norm->dtype == kF32 ? FLT_MIN : DBL_MIN);
+  singular_ = Or(singular_, Compare(Op::kLt, norm, smallest));
+  singular_ = Or(singular_, Compare(Op::kEqual, norm, norm.Constant(HUGE_VAL)));
   ApplySwap(step, &At(0, step), size_);
   for (uint32_t row = step + 1; row < size_; ++row) {
     // Exact, so that two equal rows cancel and the matrix is found singular.

@@ -16,7 +16,9 @@ class OutputLowering {
       : kernel_(kernel), graph_(graph), faults_(faults), values_(kernel, graph) {}
 
   std::vector<NodeId> Lower() {
-    faults_.emplace_back("a Solve met a singular matrix: at some event, its best pivot is 0");
+    faults_.emplace_back(
+        "a Solve met a singular or badly scaled matrix: at some event, the square of its best "
+        "pivot is 0 or out of range");
     for (const auto& [value, solve] : values_.solves()) FaultIf(solve.singular());
     first_derived_ = graph_.size();
     for (output_ = 0; output_ < kernel_.outputs.size(); ++output_) {
