@@ -102,11 +102,53 @@ def test_a_scan_of_over_a_thousand_parts_is_exact_on_whole_numbers(backend, dtyp
     np.testing.assert_array_equal(got, x.cumsum(1, dtype))
 
 
-def test_one_pass_variance_survives_a_large_mean(backend):
-    x = normal((2, 300_001)) + 1e4
-    x[1] = 1e4
-    got = run(backend, lambda x: variance(x, 1), x)
-    np.testing.assert_allclose(got[:, 0], x.astype(np.float64).var(1), rtol=1e-3, atol=1e-5)
+@pytest.mark.parametrize("bound", [True, False], ids=["constant", "symbolic"])
+@pytest.mark.parametrize(
+    ("extents", "axis"),
+    [
+        ((40, 7), 1),
+        ((9, 4096), 1),
+        ((3, 2**20), 1),
+        ((120, 64), 0),
+        ((4099, 70), 0),
+        ((100_003, 3), 0),
+    ],
+    ids=str,
+)
+def test_a_variance_keeps_its_digits_beside_a_large_mean(backend, extents, axis, bound):
+    x = normal(extents) * 0.1 + np.float32(100_001.3)
+    lines = np.moveaxis(x, axis, 1)
+    lines[1] = 100_001.3
+    lines[2, 0] = 0  # An outlier, where a running variance starts.
+    got = run(backend, lambda x: variance(x, axis), x, bound)
+    np.testing.assert_allclose(got.ravel(), x.astype(np.float64).var(axis), rtol=3e-5, atol=1e-9)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_equal_products_cancel(backend, dtype):
+    def residues(x):
+        a, b, c = (x.slice(0, row, 1) for row in range(3))
+        products = (x.slice(0, 3, 1), x.slice(0, 4, 1))
+        return x.builder.concat(
+            [
+                a * b - a * c,
+                b * 0.3 - c * 0.3,
+                b.sqr() + c * -c,
+                (a + 1) * b + (-((a + 1) * c)).flip(0),
+                products[0] - products[1] * b,
+            ],
+            0,
+        )
+
+    a, b = normal((2, 1000), dtype)
+    assert not run(backend, residues, np.stack([a, b, b, a * b, a])).any()
+
+
+def test_a_product_and_a_sum_are_still_one_instruction():
+    g = kiln.GraphBuilder()
+    x, y = (g.input(name, "f32", [64]) for name in "xy")
+    g.output("z", ((x * 3 + 2) * x - 1) * x + y)
+    assert kiln.explain(g, "host:x86-64-v3", ir=True).count("mul_add") == 3
 
 
 @pytest.mark.parametrize("name", ["softmax", "log_cumsum_exp"])

@@ -28,7 +28,7 @@ _PYTORCHS_OWN = """
     _native_batch_norm_legit_no_training native_batch_norm_backward cudnn_batch_norm
     cudnn_batch_norm_backward native_group_norm native_group_norm_backward _fused_rms_norm
     _fused_rms_norm_backward _weight_norm_interface
-    all count_nonzero nansum std std_mean
+    all count_nonzero nansum
     deg2rad rad2deg frac heaviside isinf isneginf isposinf logaddexp masked_fill nan_to_num xlogy
     detach _unsafe_view _reshape_alias select_backward slice_backward stack unbind
     pixel_shuffle pixel_unshuffle

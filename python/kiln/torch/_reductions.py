@@ -49,17 +49,40 @@ def _mean(c: Call, x: Tensor, dim: Dims = None, keepdim: bool = False, dtype: An
     return _mean_of(c.widen(x), _axes(x, dim), keepdim)
 
 
-@translates(aten.var_mean.correction)
-def _var_mean(
-    c: Call, x: Tensor, dim: Dims = None, correction: Operand | None = None, keepdim: bool = False
-) -> tuple[Value, Value]:
-    wide, axes = c.widen(x), _axes(x, dim)
+def _moments(x: Tensor, wide: Value, axes: list[int]) -> tuple[Value, Value]:
+    """The sum of squared distances from the mean, and the mean. Both keep the axes."""
     mean = _mean_of(wide, axes, keepdim=True)
-    freedom = wide.op("reduced_count", axes=axes) - c.widen(1 if correction is None else correction)
-    return (wide - mean).sqr().sum(axes, keepdim) / freedom.maximum(0), mean.reshape(c.shape)
+    distances = wide - mean
+    squares = distances.sqr().sum(axes, keepdim=True)
+    if x.dtype != wide.dtype:
+        return squares, mean
+    # A sum's error may exceed a spread that is small beside the mean. The compiler already takes
+    # this second sum for the first one's sake.
+    error = _mean_of(distances, axes, keepdim=True)
+    return squares, x.builder.where(error.abs() < math.inf, mean + error, mean)
 
 
-translates(aten.var.correction)(lambda *args, **kwargs: _var_mean(*args, **kwargs)[0])
+def _spread(
+    is_root: bool,
+    c: Call,
+    x: Tensor,
+    dim: Dims = None,
+    correction: Operand | None = None,
+    keepdim: bool = False,
+) -> tuple[Value, Value]:
+    # As in ATen, whose host kernel has a root where the squares are beyond the range of f32.
+    dtype = torch.float64 if is_root and x.fake.is_cpu and x.dtype != "f16" else c.dtype
+    wide, axes = c.widen(x, dtype), _axes(x, dim)
+    squares, mean = _moments(x, wide, axes)
+    lost = c.widen(1 if correction is None else correction, dtype)
+    variance = squares / (wide.op("reduced_count", axes=axes) - lost).maximum(0)
+    return (variance.sqrt() if is_root else variance).reshape(c.shape), mean.reshape(c.shape)
+
+
+TABLE[aten.var_mean.correction] = partial(_spread, False)
+TABLE[aten.std_mean.correction] = partial(_spread, True)
+translates(aten.var.correction)(lambda *args, **kwargs: _spread(False, *args, **kwargs)[0])
+translates(aten.std.correction)(lambda *args, **kwargs: _spread(True, *args, **kwargs)[0])
 
 
 @translates(aten.linalg_vector_norm)
@@ -112,8 +135,8 @@ def _layer_norm(
     c: Call, x: Tensor, shape: Sequence[int], weight: Tensor | None, bias: Tensor | None, eps: float
 ) -> tuple[Value, Value, Value]:
     wide, axes = c.widen(x), list(range(x.rank - len(shape), x.rank))
-    mean = _mean_of(wide, axes, keepdim=True)
-    scale = (_mean_of((wide - mean).sqr(), axes, keepdim=True) + c.widen(eps)).rsqrt()
+    squares, mean = _moments(x, wide, axes)
+    scale = (squares / wide.op("reduced_count", axes=axes) + c.widen(eps)).rsqrt()
     y = (wide - mean) * scale
     if weight is not None:
         y = y * weight.cast(y.dtype)

@@ -1,5 +1,7 @@
 #include "kiln/codegen/lower/graph_facts.h"
 
+#include <algorithm>
+
 #include "kiln/graph/analysis.h"
 
 namespace kiln {
@@ -11,6 +13,8 @@ bool OnlyMoves(Op op) {
          op == Op::kMaximum || op == Op::kMinimum || op == Op::kFmax || op == Op::kFmin ||
          op == Op::kSort;
 }
+
+bool IsProduct(Op op) { return op == Op::kMul || op == Op::kMulScalar || op == Op::kSqr; }
 
 const Node* NodeIf(const Graph& graph, ValueId value, Op op) {
   return !graph.IsInput(value) && graph.NodeOf(value).op == op ? &graph.NodeOf(value) : nullptr;
@@ -46,6 +50,7 @@ GraphFacts::GraphFacts(const Graph& graph) {
   last_use.resize(count);
   in_body = BodyValues(graph);
   rounded.resize(count);
+  may_cancel.resize(count);
   for (const ValueId output : graph.outputs) ++uses[output];
   for (ValueId value = graph.inputs.size(); value < count; ++value) {
     const Node& node = graph.NodeOf(value);
@@ -54,6 +59,10 @@ GraphFacts::GraphFacts(const Graph& graph) {
       ++uses[operand];
       last_use[operand] = value;
     }
+    const auto cancels = [&](ValueId operand) -> bool { return may_cancel[operand]; };
+    const bool passes_on = OnlyMoves(node.op) || node.op == Op::kCast || node.op == Op::kAbs;
+    may_cancel[value] = IsProduct(node.op) || node.op == Op::kPowI || node.op == Op::kNeg ||
+                        (passes_on && std::ranges::any_of(node.operands, cancels));
   }
   for (ValueId value = count; value-- > graph.inputs.size();) {
     const Node& node = graph.NodeOf(value);
@@ -64,6 +73,20 @@ GraphFacts::GraphFacts(const Graph& graph) {
       if (IsNarrow(graph.TypeOf(operand).dtype)) rounded[operand] = true;
     }
   }
+}
+
+bool CanContract(const Graph& graph, const GraphFacts& facts, ValueId value, size_t product) {
+  const Node& node = graph.NodeOf(value);
+  if (node.op != Op::kAdd && node.op != Op::kSub && node.op != Op::kAddScalar) return false;
+  const ValueId term = node.operands[product];
+  if (graph.IsInput(term) || facts.uses[term] != 1 || !IsProduct(graph.NodeOf(term).op))
+    return false;
+  if (node.op == Op::kAddScalar) return true;
+  const ValueId other = node.operands[1 - product];
+  // Any variable may hold a product that was rounded elsewhere.
+  if (node.op == Op::kSub) return NodeIf(graph, other, Op::kConst) != nullptr;
+  // Each step of a recurrence waits for this sum, which would take twice as long.
+  return !facts.may_cancel[other] || facts.in_body[value];
 }
 
 std::optional<Softmax> MatchSoftmax(const Graph& graph, ValueId value) {

@@ -17,7 +17,13 @@ struct GraphFacts {
   std::vector<bool> in_body;  // It depends on a scan's placeholder.
   // A narrow value may keep f32 precision, but one that reaches a matrix unit is rounded for all.
   std::vector<bool> rounded;
+  // It is a product or a negation, or holds the elements of one.
+  std::vector<bool> may_cancel;
 };
+
+// Whether operand `product` of `value` may be fused into it as a multiply-add. A fused product is
+// not rounded, so taking an equal one from it would leave the rounding error, and not 0.
+bool CanContract(const Graph& graph, const GraphFacts& facts, ValueId value, size_t product);
 
 struct Softmax {
   ValueId x = 0;

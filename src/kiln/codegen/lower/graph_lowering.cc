@@ -17,12 +17,6 @@ constexpr size_t kMostRecomputedLoads = 6;
 // A use this many nodes later is likely in another kernel, which would repeat every load.
 constexpr ValueId kDistantUse = 64;
 
-bool IsProduct(const Graph& graph, ValueId value) {
-  if (graph.IsInput(value)) return false;
-  const Op op = graph.NodeOf(value).op;
-  return op == Op::kMul || op == Op::kMulScalar || op == Op::kSqr;
-}
-
 void RemoveUnusedStages(const Terms& terms, const PlanBuilder& plan,
                         std::vector<Section>& sections) {
   std::set<BufferId> read;
@@ -107,11 +101,9 @@ Tensor GraphLowering::LowerNode(ValueId value) {
   std::vector<Tensor> operands;
   operands.reserve(node.operands.size());
   for (const ValueId operand : node.operands) operands.push_back(tensors[operand]);
-  if (node.op == Op::kAdd || node.op == Op::kSub || node.op == Op::kAddScalar) {
-    for (size_t i = 0; i < operands.size(); ++i) {
-      if (facts.uses[node.operands[i]] != 1 || !IsProduct(graph, node.operands[i])) continue;
-      if (auto fused = ContractProduct(lowering, node, operands, i)) return *std::move(fused);
-    }
+  for (size_t i = 0; i < operands.size(); ++i) {
+    if (!CanContract(graph, facts, value, i)) continue;
+    if (auto fused = ContractProduct(lowering, node, operands, i)) return *std::move(fused);
   }
   if (IsElementwise(node.op)) return LowerElementwise(lowering, node, operands);
   if (node.op == Op::kMatMul) return LowerMatMul(*this, value);

@@ -74,7 +74,9 @@ class Lowering {
     Shape shape;
     AxisSet axes = 0;
     TermId value = 0;
-    bool operator==(const Summand&) const = default;
+    // What a variance about this sum's mean has folded so far: x - mean(x), or a kMoments.
+    std::optional<TermId> deviations;
+    std::vector<TermId> moments;
   };
 
   Terms& terms;

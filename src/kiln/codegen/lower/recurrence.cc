@@ -41,10 +41,14 @@ std::optional<Affine> MatchAffine(Terms& terms, TermId next, TermId carry) {
   if (root.kind == TermKind::kMulAdd) {
     scale = other_factor(root);
     offset = root.operands[2];
-  } else if (root.kind == TermKind::kApply && root.op == Op::kAdd) {
+  } else if (root.kind == TermKind::kApply && (root.op == Op::kAdd || root.op == Op::kSub)) {
     const int side = is_free(root.operands[0]) ? 1 : 0;
     scale = scale_of(root.operands[side]);
     offset = root.operands[1 - side];
+    if (scale && root.op == Op::kSub) {
+      TermId& subtracted = side == 0 ? offset : *scale;
+      subtracted = terms.Apply(Op::kNeg, {subtracted});
+    }
   }
   if (!scale || !is_free(*scale) || !is_free(offset)) return std::nullopt;
   return Affine{*scale, offset};

@@ -1,6 +1,7 @@
 // Folds, prefix scans, and the ops that are spelled with them.
 
 #include <bit>
+#include <cfloat>
 #include <utility>
 
 #include "kiln/base/error.h"
@@ -114,40 +115,80 @@ Tensor SoftmaxBackward(Lowering& lowering, const Tensor& y, const Tensor& g) {
   return {y.shape, {terms.Apply(Op::kMul, {y.term(), terms.Apply(Op::kSub, {g.term(), dot})})}};
 }
 
-// The x for which `square` is (x - mean(x))^2, where the mean is a fold over the same axes.
-std::optional<TermId> MatchVariance(Lowering& lowering, const Tensor& square, AxisSet axes) {
-  Terms& terms = lowering.terms;
-  const Term& term = terms[square.term()];
+std::optional<TermId> SquaredTerm(const Term& term) {
   const bool is_square = term.kind == TermKind::kPowI
                              ? term.id == 2
                              : term.op == Op::kMul && term.operands.size() == 2 &&
                                    term.operands[0] == term.operands[1];
-  if (!is_square || !IsFloat(term.dtype)) return std::nullopt;
-  const Term& centred = terms[term.operands[0]];
-  if (centred.kind != TermKind::kApply || centred.op != Op::kSub) return std::nullopt;
-  const TermId x = centred.operands[0];
-  const TermId count = lowering.Count(CountAlong(square.shape, axes), term.dtype);
-  const Term& mean = terms[centred.operands[1]];
+  return is_square ? std::optional(term.operands[0]) : std::nullopt;
+}
+
+// The sum behind mean(x), if `deviation` is x - mean(x) and the mean is over these axes.
+Lowering::Summand* MatchDeviation(Lowering& lowering, TermId deviation, const Shape& shape,
+                                  AxisSet axes) {
+  Terms& terms = lowering.terms;
+  const Term& term = terms[deviation];
+  if (term.kind != TermKind::kApply || term.op != Op::kSub || !IsFloat(term.dtype)) return nullptr;
+  const TermId count = lowering.Count(CountAlong(shape, axes), term.dtype);
+  const TermId mean = term.operands[1];
   const auto sum =
-      lowering.summands.find(mean.operands.empty() ? centred.operands[1] : mean.operands[0]);
-  const bool matches = sum != lowering.summands.end() &&
-                       sum->second == Lowering::Summand{square.shape, axes, x} &&
-                       centred.operands[1] == terms.Apply(Op::kDiv, {sum->first, count});
-  return matches ? std::optional(x) : std::nullopt;
+      lowering.summands.find(terms[mean].operands.empty() ? mean : terms[mean].operands[0]);
+  if (sum == lowering.summands.end()) return nullptr;
+  Lowering::Summand& summand = sum->second;
+  const bool matches = summand.shape == shape && summand.axes == axes &&
+                       summand.value == term.operands[0] &&
+                       mean == terms.Apply(Op::kDiv, {sum->first, count});
+  return matches ? &summand : nullptr;
+}
+
+// The sum of squares about the true mean, from sums about a point near it.
+TermId Recentre(Terms& terms, TermId count, TermId distances, TermId squares) {
+  const DType dtype = terms[squares].dtype;
+  const TermId excess =
+      terms.Apply(Op::kMul, {distances, terms.Apply(Op::kDiv, {distances, count})});
+  // This leaves an infinite sum infinite, and an empty one 0.
+  const TermId finite =
+      terms.Apply(Op::kFmin, {excess, terms.Constant(dtype, dtype == kF32 ? FLT_MAX : DBL_MAX)});
+  return terms.Apply(Op::kMaximum,
+                     {terms.Apply(Op::kSub, {squares, finite}), terms.Constant(dtype, 0.0)});
+}
+
+// Sums x - mean(x), or its square. The mean's rounding error does not reach a sum of squares.
+TermId SumDeviations(Lowering& lowering, const Tensor& x, TermId deviation,
+                     Lowering::Summand& sample) {
+  Terms& terms = lowering.terms;
+  const DType dtype = terms[deviation].dtype;
+  const bool is_squared = x.term() != deviation;
+  const TermId count = lowering.Count(CountAlong(x.shape, sample.axes), dtype);
+  const auto sum = [&](TermId term) {
+    return FoldOne(lowering, x.shape, sample.axes, Monoid::kAdd, term);
+  };
+  if (IsLongFold(lowering, x, sample.axes)) {
+    if (sample.moments.empty()) {
+      // This needs no mean, so it shares the mean's pass. Adding -0 is free.
+      const TermId zero = terms.Constant(dtype, -0.0);
+      sample.moments = lowering.Fold(x.shape, sample.axes, Monoid::kMoments,
+                                     {One(terms, deviation), sample.value, zero, zero});
+    }
+    const std::vector<TermId>& moments = sample.moments;
+    if (is_squared) return Recentre(terms, count, moments[2], moments[3]);
+    const TermId shift = terms.Apply(Op::kSub, {moments[1], terms[deviation].operands[1]});
+    return terms.Apply(Op::kAdd, {terms.Apply(Op::kMul, {count, shift}), moments[2]});
+  }
+  // Narrow values lie too far apart for the error of their mean to matter.
+  if (is_squared && lowering.Stored(sample.value) != sample.value) return sum(x.term());
+  if (!sample.deviations) sample.deviations = sum(deviation);
+  return is_squared ? Recentre(terms, count, *sample.deviations, sum(x.term()))
+                    : *sample.deviations;
 }
 
 TermId Sum(Lowering& lowering, const Tensor& x, AxisSet axes) {
-  Terms& terms = lowering.terms;
-  const std::optional<TermId> sample = MatchVariance(lowering, x, axes);
-  if (!sample || !IsLongFold(lowering, x, axes)) {
-    const TermId sum = FoldOne(lowering, x.shape, axes, Monoid::kAdd, x.term());
-    lowering.summands[sum] = {x.shape, axes, x.term()};
-    return sum;
-  }
-  // This needs no mean, so it shares the mean's pass. Adding -0 is free.
-  const TermId no_spread = terms.Constant(terms[*sample].dtype, -0.0);
-  return lowering.Fold(x.shape, axes, Monoid::kMoments,
-                       {One(terms, *sample), *sample, no_spread})[2];
+  const TermId deviation = SquaredTerm(lowering.terms[x.term()]).value_or(x.term());
+  Lowering::Summand* sample = MatchDeviation(lowering, deviation, x.shape, axes);
+  const TermId sum = sample != nullptr ? SumDeviations(lowering, x, deviation, *sample)
+                                       : FoldOne(lowering, x.shape, axes, Monoid::kAdd, x.term());
+  lowering.summands[sum] = {x.shape, axes, x.term()};
+  return sum;
 }
 
 Tensor Reduce(Lowering& lowering, const Tensor& x, const Node& node) {

@@ -46,16 +46,24 @@ Tuple CombineScaledSums(std::span<const Tuple> parts) {
           })};
 }
 
-// Chan's update. Distances from the first mean keep the variance of equal values exactly 0.
+// Chan's update, about a centre that need not be the mean. A rounded mean is not, and taking it for
+// one would lose the digits of a spread that is small beside it.
 Tuple CombineMoments(std::span<const Tuple> parts) {
-  const Value count = FoldEach(Monoid::kAdd, parts, [](const Tuple& part) { return part[0]; });
+  const auto sum = [&](std::span<const Tuple> some,
+                       const std::function<Value(const Tuple&)>& term) {
+    return FoldEach(Monoid::kAdd, some, term);
+  };
+  const auto distances = [](const Tuple& part, Value from) {
+    return part[0] * (part[1] - from) + part[2];
+  };
+  const Value count = sum(parts, [](const Tuple& part) { return part[0]; });
   const Value pivot = parts[0][1];
-  const Value drift = FoldEach(Monoid::kAdd, parts.subspan(1),
-                               [&](const Tuple& part) { return part[0] * (part[1] - pivot); });
-  const Value mean = MulAdd(drift, 1.0 / Max(count, 1.0), pivot);
-  return {count, mean, FoldEach(Monoid::kAdd, parts, [&](const Tuple& part) {
-            const Value distance = part[1] - mean;
-            return MulAdd(part[0] * distance, distance, part[2]);
+  const Value drift =
+      sum(parts.subspan(1), [&](const Tuple& part) { return distances(part, pivot); });
+  const Value centre = MulAdd(drift + parts[0][2], 1.0 / Max(count, 1.0), pivot);
+  return {count, centre, sum(parts, [&](const Tuple& part) { return distances(part, centre); }),
+          sum(parts, [&](const Tuple& part) {
+            return MulAdd(distances(part, centre) + part[2], part[1] - centre, part[3]);
           })};
 }
 
@@ -119,7 +127,8 @@ Tuple Identity(Monoid monoid, const Tuple& like) {
     case Monoid::kScaledSum:
       return {of(FoldKind::kMax, 0), of(FoldKind::kAdd, 1)};
     case Monoid::kMoments:
-      return {of(FoldKind::kAdd, 0), of(FoldKind::kAdd, 1), of(FoldKind::kAdd, 2)};
+      return {of(FoldKind::kAdd, 0), of(FoldKind::kAdd, 1), of(FoldKind::kAdd, 2),
+              of(FoldKind::kAdd, 3)};
     case Monoid::kArgMin:
       return {of(FoldKind::kMin, 0), of(FoldKind::kMin, 1)};
     case Monoid::kArgMax:
@@ -158,6 +167,13 @@ Tuple CombineAll(Monoid monoid, std::vector<Tuple> parts) {
     }
   }
   return parts[0];
+}
+
+Tuple AddSample(const Tuple& moments, const Tuple& sample) {
+  const Value centre = ir::Select(Eq(moments[0], 0.0), sample[1], moments[1]);
+  const Value distance = sample[0] * (sample[1] - centre);
+  return {moments[0] + sample[0], centre, moments[2] + distance,
+          MulAdd(distance, distance, moments[3])};
 }
 
 Tuple FoldLanes(Monoid monoid, Tuple values) {

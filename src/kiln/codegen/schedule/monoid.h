@@ -27,6 +27,10 @@ inline bool CombinesInBulk(Monoid monoid) {
   return monoid == Monoid::kScaledSum || monoid == Monoid::kMoments;
 }
 
+// Combine for moments and a sample of one element or none. It needs no division, as it leaves the
+// centre at the first element. Combining with the identity moves the centre to the mean again.
+Tuple AddSample(const Tuple& moments, const Tuple& sample);
+
 Tuple FoldLanes(Monoid monoid, Tuple values);
 
 struct Prefixes {

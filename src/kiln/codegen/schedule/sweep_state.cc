@@ -11,6 +11,9 @@ namespace {
 
 using ir::Value;
 
+// If the first of these is an outlier, their variance loses this factor of its precision.
+constexpr int kStepsPerCentre = 16;
+
 Tuple Read(std::span<const ir::Variable> variables) {
   Tuple values;
   for (const ir::Variable& variable : variables) values.push_back(variable.Get());
@@ -105,6 +108,10 @@ SweepState::SweepState(Scope& row, const Sweep& sweep, const Extent& steps, Hook
     const bool blocked = is_sum && !IsBelow(steps, kStepsPerFlush * (hooks_.scan ? 8 : 2) + 1);
     is_blocked_ = is_blocked_ || blocked;
     state.emplace(stage.monoid, initial, blocked);
+    // A GPU thread has many elements at hand in each round, and takes them in bulk.
+    const bool has_samples =
+        stage.monoid == Monoid::kMoments && row.terms().AsConstant(stage.values[0]);
+    if (has_samples && !row.builder().target().is_cuda()) sampled_.insert(states_.size() - 1);
   }
 }
 
@@ -119,6 +126,8 @@ Tuple SweepState::Advance(size_t number, const Tuple& values) {
   if (stage.kind == Stage::Kind::kFold) {
     if (state.Subtotal()[0].lanes() < lanes_) {
       state.Add(FoldLanes(stage.monoid, values));
+    } else if (sampled_.contains(number)) {
+      state.Set(AddSample(state.Subtotal(), values));
     } else if (CombinesInBulk(stage.monoid)) {
       waiting_[number].push_back(values);
     } else {
@@ -181,9 +190,16 @@ std::vector<PendingStore> SweepState::Step(Scope& scope, std::span<const Stage> 
 
 void SweepState::EndRound(Value count, int steps) {
   Settle();
+  const auto every = [&](int interval, const std::function<void()>& work) {
+    const int period = std::bit_floor(static_cast<unsigned>(std::max(interval / steps, 1)));
+    count.builder().If(Eq(count & (period - 1), period - 1), work);
+  };
+  for (const size_t number : sampled_) {
+    const Accumulator& state = *states_[number];
+    every(kStepsPerCentre, [&] { state.Add(Identity(Monoid::kMoments, state.Get())); });
+  }
   if (!is_blocked_) return;
-  const int period = std::bit_floor(static_cast<unsigned>(std::max(kStepsPerFlush / steps, 1)));
-  count.builder().If(Eq(count & (period - 1), period - 1), [&] {
+  every(kStepsPerFlush, [&] {
     for (const std::optional<Accumulator>& state : states_) {
       if (state) state->Flush();
     }

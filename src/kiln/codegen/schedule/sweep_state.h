@@ -3,6 +3,7 @@
 #include <deque>
 #include <functional>
 #include <map>
+#include <set>
 #include <vector>
 
 #include "kiln/codegen/schedule/monoid.h"
@@ -81,6 +82,7 @@ class SweepState {
   bool is_blocked_ = false;
   // These are by stage.
   std::vector<std::optional<Accumulator>> states_;
+  std::set<size_t> sampled_;                      // Moments that take one element at a time.
   std::map<size_t, std::vector<Tuple>> waiting_;  // Values that a fold will take in bulk.
   std::map<size_t, Tuple> after_round_;           // The state of a shared scan.
 };

@@ -21,7 +21,7 @@ enum class Monoid : uint8_t {
   kOr,
   kXor,
   kScaledSum,  // (m, s), the number s * exp(m). A NaN is in m.
-  kMoments,    // (count, mean, sum of squared distances from the mean).
+  kMoments,    // (count, a centre near the mean, sum of x - centre, sum of its squares).
   kArgMin,     // (value, position): the first NaN, or else the first extreme.
   kArgMax,
   kAffine,  // (a, b), the map x -> a * x + b. It alone does not commute, so only scans use it.

@@ -203,7 +203,7 @@ ColumnTiling TilingRules::ForColumns() const {
   constexpr int kMostHeld = 48;
   const bool holds = kernel_.sweeps.size() > 1 && !kernel_.layout.is_split &&
                      AreSweepsAlike(kernel_) && IsBelow(length_, 513);
-  // Each lane has its own running values, and a variance has three.
+  // Each lane has its own running values, and a variance has four.
   const bool folds_moments =
       std::ranges::count(kernel_.Stages(), Monoid::kMoments, &Stage::monoid) > 0;
   if (holds && length > 8) tiling.lanes = std::min(tiling.lanes, 4);
