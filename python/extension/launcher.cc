@@ -1,6 +1,5 @@
 #include "launcher.h"
 
-#include <nanobind/stl/shared_ptr.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
@@ -8,6 +7,7 @@
 #include <optional>
 
 #include "gpu_array.h"
+#include "gpu_launch.h"
 #include "kiln/base/error.h"
 #include "kiln/runtime/memory.h"
 
@@ -70,56 +70,6 @@ DLDevice DeviceOf(const Target& target, const Library& library, const Operands& 
   return type == kDLCUDA || type == kDLCUDAManaged ? DLDevice{kDLCUDA, id} : kCpuDevice;
 }
 
-struct GpuLaunch {
-  DLDevice gpu;
-  bool has_torch;
-  bool has_foreign;
-  bool names_stream;
-};
-
-// Runs in order with the libraries' streams. Returns an event if foreign arrays are still in use.
-std::shared_ptr<cuda::Event> RunOnGpu(const GpuLaunch& launch, const Kernel& kernel, Call&& call,
-                                      std::span<const DLTensor> outputs, LaunchOptions options,
-                                      Loans& loans) {
-  const auto& [gpu, has_torch, has_foreign, names_stream] = launch;
-  const cuda::Stream torchs = has_torch ? TorchStream(gpu) : nullptr;
-  const cuda::Stream stream = names_stream || has_foreign ? loans.stream.value_or(nullptr) : torchs;
-  options.stream = stream;
-  if (has_torch && stream == torchs) options.allocator = TorchAllocator(gpu, loans);
-
-  const nb::gil_scoped_release unlocked;
-  if (stream == torchs && !has_foreign) {
-    std::move(call).Run(outputs, options);
-    return nullptr;
-  }
-  const cuda::Device& device = cuda::Device::Get(gpu.device_id);
-  const cuda::ContextScope scope(device, stream);
-  // PyTorch writes, reads and reuses its memory in the order of its own stream, so the launch
-  // branches from that and joins it again. A capture that PyTorch is no part of cannot.
-  const bool branches =
-      has_torch && stream != torchs && (!cuda::IsCapturing(stream) || cuda::IsCapturing(torchs));
-  if (branches) cuda::Event(device, torchs).Precede(stream);
-  std::move(call).Run(outputs, options);
-  if (branches) cuda::Event(device, stream).Precede(torchs);
-
-  if (!has_foreign || cuda::IsCapturing(stream)) return nullptr;
-  if (names_stream) return std::make_shared<cuda::Event>(device, stream);
-  cuda::WaitFor(device, stream);
-  kernel.Poll();
-  return nullptr;
-}
-
-// Until `event`, the borrowed arrays stay alive and whoever takes a result must wait.
-void HoldUntil(const std::shared_ptr<cuda::Event>& event, const nb::tuple& results,
-               const Loans& loans) {
-  for (const nb::handle array : results) {
-    if (nb::isinstance<GpuArray>(array)) nb::inst_ptr<GpuArray>(array)->written = event;
-  }
-  nb::list borrowed;
-  for (const nb::object& object : loans.objects()) borrowed.append(object);
-  nb::module_::import_("kiln._foreign").attr("hold")(event, borrowed);
-}
-
 }  // namespace
 
 Operands Borrow(const nb::tuple& arrays, Access access, const char* role,
@@ -174,12 +124,14 @@ nb::tuple Launcher::Launch(nb::handle self, const nb::tuple& tensors,
   try {
     if (device.device_type == kDLCUDA) {
       const GpuLaunch launch{
+          .kernel = *kernel,
+          .results = results,
+          .outputs = outputs.views,
           .gpu = device,
           .has_torch = has_torch,
           .has_foreign = inputs.foreign || outputs.foreign || library == &Foreign(),
           .names_stream = !stream.is_none()};
-      const auto event = RunOnGpu(launch, *kernel, std::move(*call), outputs.views, options, loans);
-      if (event) HoldUntil(event, results, loans);
+      RunOnGpu(launch, std::move(*call), options, loans);
     } else {
       AdoptTorchThreadCount();
       std::optional<nb::gil_scoped_release> unlocked;

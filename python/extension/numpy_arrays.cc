@@ -6,9 +6,11 @@
 #include <numpy/arrayobject.h>
 
 #include <algorithm>
+#include <cstdlib>
 #include <optional>
 
 #include "kiln/base/error.h"
+#include "kiln/base/rounding.h"
 #include "kiln/runtime/memory.h"
 
 namespace kiln::python {
@@ -61,11 +63,16 @@ class NumPyLibrary final : public Library {
 
   // With memory of our own, since NumPy's is aligned too loosely for vector stores.
   nb::object Allocate(const NewArray& array, DLTensor& view) const override {
-    HostMemory memory = AllocateHostMemory(ByteCount(array.dtype, array.shape));
+    const size_t size = ByteCount(array.dtype, array.shape);
+    // For a small array, aligned_alloc would take a sixth of the call.
+    HostMemory memory(size < kPageBytes ? static_cast<std::byte*>(std::malloc(size + kLineBytes))
+                                        : nullptr);
+    if (!memory) memory = AllocateHostMemory(size);
     nb::capsule owner(memory.get(), [](void* bytes) noexcept {
       FreeHostMemory()(static_cast<std::byte*>(bytes));
     });
-    void* data = memory.release();
+    auto* data =
+        reinterpret_cast<void*>(RoundUp(reinterpret_cast<uintptr_t>(memory.release()), kLineBytes));
     auto* descriptor = reinterpret_cast<PyArray_Descr*>(DescriptorOf(array.dtype).inc_ref().ptr());
     nb::object result = Checked(
         PyArray_NewFromDescr(&PyArray_Type, descriptor, static_cast<int>(array.shape.size()),

@@ -36,6 +36,9 @@ Functions Find(nb::handle torch) {
   bind(functions.is_neg, "_ZN2at6native6is_negERKNS_6TensorE");
   bind(functions.is_conj, "_ZN2at6native7is_conjERKNS_6TensorE");
   bind(functions.is_zero, "_ZN2at6native14_is_zerotensorERKNS_6TensorE");
+  bind(functions.is_inference, "_ZN2at6native12is_inferenceERKNS_6TensorE");
+  bind(functions.bump_version, "_ZN5torch8autograd4impl12bump_versionERKN2at6TensorE");
+  bind(functions.data, "aoti_torch_get_data_ptr");
   bind(functions.is_defined, "aoti_torch_is_defined");
   bind(functions.storage_bytes, "aoti_torch_get_storage_size");
   bind(functions.storage_offset, "aoti_torch_get_storage_offset");

@@ -54,7 +54,10 @@ struct Functions {
   bool (*is_neg)(const Tensor&);
   bool (*is_conj)(const Tensor&);
   bool (*is_zero)(const Tensor&);
-  // These three give 0 on success.
+  bool (*is_inference)(const Tensor&);
+  void (*bump_version)(const Tensor&);  // It throws for an inference tensor.
+  // These four give 0 on success.
+  int32_t (*data)(const Tensor&, void** result);
   int32_t (*is_defined)(const Tensor&, bool* result);
   int32_t (*storage_bytes)(const Tensor&, int64_t* result);
   int32_t (*storage_offset)(const Tensor&, int64_t* result);

@@ -80,7 +80,6 @@ class TorchLibrary final : public Library {
         parameter_type_(torch.attr("nn").attr("Parameter")),
         empty_on_cpu_(Guards().attr("_empty_strided_cpu")),
         empty_on_current_gpu_(Guards().attr("_empty_strided_cuda")),
-        increment_version_(torch.attr("_C").attr("_increment_version")),
         // A build without CUDA has no such function, and no tensor on a GPU either.
         current_gpu_(nb::getattr(torch.attr("_C"), "_cuda_getDevice", nb::none())) {
     std::ranges::transform(kPythonDTypeNames, dtypes_.begin(),
@@ -121,7 +120,8 @@ class TorchLibrary final : public Library {
       const nb::object device = torch_.attr("device")("cuda", array.device.device_id);
       tensor = torch_.attr("empty")(sizes, nb::arg("dtype") = dtype, nb::arg("device") = device);
     }
-    view = ViewOf(tensor);
+    view = DenseTensor(nullptr, array.dtype, array.shape, array.device);
+    KILN_CHECK(abi_.data(torch_abi::TensorOf(tensor), &view.data) == 0);
     if (array.device.device_type == kDLCPU) {
       AdviseHugePages(view.data, ByteCount(array.dtype, array.shape));
     }
@@ -142,7 +142,10 @@ class TorchLibrary final : public Library {
   }
 
   // Autograd then refuses a backward pass that needs the old values.
-  void MarkWritten(nb::handle array) const override { increment_version_(nb::make_tuple(array)); }
+  void MarkWritten(nb::handle array) const override {
+    const torch_abi::Tensor& tensor = torch_abi::TensorOf(array);
+    if (!abi_.is_inference(tensor)) abi_.bump_version(tensor);
+  }
 
  private:
   static const DLPackExchangeAPI& FindApi(nb::handle torch) {
@@ -215,7 +218,6 @@ class TorchLibrary final : public Library {
   nb::object parameter_type_;
   nb::object empty_on_cpu_;
   nb::object empty_on_current_gpu_;
-  nb::object increment_version_;
   nb::object current_gpu_;
   std::array<nb::object, kTensorDTypeCount> dtypes_;
 };

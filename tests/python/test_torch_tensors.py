@@ -102,6 +102,13 @@ def test_out_may_be_an_input_and_autograd_notices(device):
         loss.backward()
 
 
+def test_out_may_be_an_inference_tensor(device):
+    with torch.inference_mode():
+        out = torch.empty(2, device=device)
+    compile_for(device, flip())(torch.arange(2.0, device=device), out=out)
+    assert out.tolist() == [1, 0]
+
+
 def test_scratch(device):
     x = torch.rand(3_000_001, device=device)
     torch.testing.assert_close(compile_for(device, centre())(x)[0], x - x.mean())
