@@ -80,6 +80,8 @@ TEST_CASE("streams that stay get every graph, while others leave and the tokens 
   Pacer pacer(Batch::kTurn);
   TaskRunner network(2);
 
+  // Protobuf builds its descriptors on first use, under a lock that TSan cannot see.
+  RequestSummary::Of(RequestFor(1));
   std::atomic<bool> done = false;
   const auto ask = [&](int seed) {
     std::mt19937 random(seed);
