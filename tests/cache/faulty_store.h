@@ -18,6 +18,7 @@ class FaultyStore : public ArtifactStore {
   std::atomic<int> bytes_each_ms = 0;  // What arrives while that latency passes.
   std::atomic<int> calls = 0;
   std::atomic<int> leases = 0;  // Taken or renewed.
+  std::atomic<int> releases = 0;
 
   Origin origin() const override { return Origin::kShared; }
   uint64_t bytes_received() const override { return received_; }
@@ -39,7 +40,7 @@ class FaultyStore : public ArtifactStore {
     const auto lock = Enter(/*writes=*/true);
     return ++leases > 0;
   }
-  void Release(const Key& /*key*/) override {}
+  void Release(const Key& /*key*/) override { ++releases; }
 
  private:
   std::unique_lock<std::mutex> Enter(bool writes) {

@@ -69,14 +69,18 @@ TEST_CASE("a worker goes on compiling while the store keeps it waiting") {
   for (auto& request : requests) CHECK(std::holds_alternative<Found>(request.get()));
 }
 
-TEST_CASE("a lease is renewed for as long as its compile runs") {
+TEST_CASE("a lease is renewed while its compile runs, and given up while that waits") {
   const auto store = std::make_shared<FaultyStore>();
-  const Gate gate;
+  store->latency_ms = 50;  // So both are leased before either compile begins.
+  const Gate one;
+  const Gate other;
   Rig rig(FakeWorkers(1), {store});
-  auto request = rig.Ask(gate.payload());
-  Await([&] { return store->leases == 2; });
-  gate.Open();
-  CHECK(std::holds_alternative<Found>(request.get()));
+  std::array requests{rig.Ask(one.payload()), rig.Ask(other.payload())};
+  Await([&] { return store->leases >= 3 && store->releases == 1; });
+  one.Open();
+  other.Open();
+  for (auto& request : requests) CHECK(std::holds_alternative<Found>(request.get()));
+  CHECK(rig.counts.compiles == 2);
 }
 
 TEST_CASE("one bad entry on disk costs one compile") {

@@ -116,7 +116,8 @@ def test_a_log_that_nobody_reads_holds_up_neither_compiles_nor_the_exit(cluster)
 
 
 def test_connections_and_waits_are_measured(cluster):
-    server = cluster.serve("--insecure", "--listen", "unix:s", listen="127.0.0.1:0")
+    flags = ["--insecure", "--listen", "unix:s", "--metrics", "localhost:0"]
+    server = cluster.serve(*flags, listen="localhost:0")
     host, port = server.address.split(":")
     with socket.create_connection((host, port)), socket.socket(socket.AF_UNIX) as local:
         local.connect(str(cluster.folder / "s"))

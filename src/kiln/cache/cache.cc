@@ -33,6 +33,16 @@ struct Cache::Flight {
   // Held during calls on the lease, or a late renewal could take back one that was released.
   std::mutex lease_mutex;
   GuardedStore* lessor = nullptr;
+  // A lease lapses if its compile has not begun by the first renewal, because the worker that was
+  // free took a long one meanwhile. Another replica may then have it.
+  enum class Turn : uint8_t { kWaiting, kTaken, kLapsed };
+  std::atomic<Turn> turn = Turn::kWaiting;
+
+  // Ends the wait one way, unless it has ended the other.
+  bool Settle(Turn wanted) {
+    Turn found = Turn::kWaiting;
+    return turn.compare_exchange_strong(found, wanted) || found == wanted;
+  }
 };
 
 Cache::Cache(const StoreOptions& options, const std::vector<std::shared_ptr<ArtifactStore>>& stores,
@@ -121,9 +131,11 @@ void Cache::Search(const FlightPtr& flight) {
 }
 
 void Cache::Enqueue(const FlightPtr& flight) {
+  flight->turn = Flight::Turn::kWaiting;
   WorkerPool::Task task{.caller = flight->job.caller, .bytes = flight->request.payload.size()};
   task.caller.has_left = [this, flight] { return CloseIfAbandoned(*flight); };
   task.run = [this, flight](Worker& worker) -> std::function<void()> {
+    if (!flight->Settle(Flight::Turn::kTaken)) return [this, flight] { Enqueue(flight); };
     return [this, flight, outcome = Compile(*flight, worker)] { Conclude(flight, outcome); };
   };
   task.refuse = [this, flight](const Error& error) { Conclude(flight, error); };
@@ -285,6 +297,9 @@ void Cache::KeepLease(const std::weak_ptr<Flight>& flight) {
     if (!alive || stopping_) return;
     std::unique_lock lock(alive->lease_mutex);
     if (alive->lessor == nullptr) return;
+    if (alive->Settle(Flight::Turn::kLapsed)) {
+      return std::exchange(alive->lessor, nullptr)->Release(alive->key);
+    }
     alive->lessor->Lease(alive->key);
     lock.unlock();
     KeepLease(flight);

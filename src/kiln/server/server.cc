@@ -202,6 +202,8 @@ void Serve(const ServerOptions& options) {
   const StopSignals signals;
   std::signal(SIGPIPE, SIG_IGN);
   std::signal(SIGXFSZ, SIG_IGN);
+  // So that the names in --listen resolve as they do for every other program.
+  setenv("GRPC_DNS_RESOLVER", "native", /*replace=*/0);
   const int max_connections = RaiseDescriptorLimit();
   const Logging logging(options.log_level);
   LogUnknownVariables(options);

@@ -1,10 +1,12 @@
 #include "kiln/server/socket.h"
 
-#include <netinet/in.h>
+#include <arpa/inet.h>
+#include <netdb.h>
 #include <sys/socket.h>
 #include <sys/stat.h>
 #include <sys/un.h>
 
+#include <array>
 #include <cstdlib>
 #include <filesystem>
 
@@ -37,6 +39,21 @@ void CheckSocketIsFree(const std::string& path) {
     Fail(ErrorCode::kUnavailable, "a server already listens on {}; stop it, or pass --listen",
          Quote(path));
   }
+}
+
+std::string WithNumericHost(const std::string& address) {
+  const size_t colon = address.rfind(':');
+  const addrinfo wanted{.ai_family = AF_INET};
+  addrinfo* found = nullptr;
+  if (colon == std::string::npos ||
+      getaddrinfo(address.substr(0, colon).c_str(), nullptr, &wanted, &found) != 0) {
+    return address;
+  }
+  std::array<char, INET_ADDRSTRLEN> host{};
+  inet_ntop(AF_INET, &reinterpret_cast<sockaddr_in*>(found->ai_addr)->sin_addr, host.data(),
+            host.size());
+  freeaddrinfo(found);
+  return host.data() + address.substr(colon);
 }
 
 int CountConnections(const std::set<int>& ports, const std::set<std::string>& paths) {

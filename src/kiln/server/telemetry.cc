@@ -13,6 +13,7 @@
 #include <mutex>
 
 #include "kiln/server/log.h"
+#include "kiln/server/socket.h"
 
 namespace kiln::server {
 namespace {
@@ -238,9 +239,7 @@ Telemetry::Endpoint Telemetry::Expose(const std::string& address, const std::str
   metrics_->GaugeFamily("kiln_build_info", "The compiler.")
       .Add({{"fingerprint", fingerprint}})
       .Set(1);
-  // The HTTP server takes only numeric addresses.
-  const bool is_local = address.starts_with("localhost:");
-  const std::string numeric = is_local ? "127.0.0.1" + address.substr(address.find(':')) : address;
+  const std::string numeric = WithNumericHost(address);  // The HTTP server takes no other.
   try {
     // A scraper that stalls holds one of its two threads for no longer than this.
     const auto exposer = std::make_shared<prometheus::Exposer>(std::vector<std::string>{
@@ -248,7 +247,7 @@ Telemetry::Endpoint Telemetry::Expose(const std::string& address, const std::str
     exposer->RegisterCollectable(metrics_);
     return {exposer->GetListeningPorts().at(0), exposer};
   } catch (const std::exception&) {
-    Fail(ErrorCode::kUnavailable, "--metrics: cannot listen on {}; is it a free IP:PORT of ours?",
+    Fail(ErrorCode::kUnavailable, "--metrics: cannot listen on {}; is it a free HOST:PORT of ours?",
          Quote(address));
   }
 }
