@@ -7,7 +7,7 @@ import sys
 import time
 
 import numpy as np
-from harness import BUILD, INPUT, KILN, scale_graph
+from harness import BUILD, INPUT, KILN, ROOT, SANITIZED, scale_graph
 
 
 def other_build(cluster, fingerprint, number=0):
@@ -28,6 +28,8 @@ class Rank:
         env["KILN_SERVER"] = ",".join(getattr(server, "address", server) for server in servers)
         env["KILN_CACHE_DIR"] = str(node or cluster.new_folder("node"))
         env |= {"PYTHONPATH": str(BUILD / "python"), "OMP_NUM_THREADS": "1"}
+        if SANITIZED:  # Such a build has no package, so the default one runs its program.
+            env |= {"PYTHONPATH": str(ROOT / "build/python"), "KILN_PROGRAM": str(KILN)}
         self.log = cluster.new_folder("rank") / "log"
         with self.log.open("w") as log:
             command = [*program, sys.executable, __file__]

@@ -88,8 +88,8 @@ def test_compiles_that_nobody_waits_for_are_dropped(cluster):
     worker = server.freeze_worker()
     graphs = [cluster.graph(factor) for factor in range(2, 12)]
     batch = cluster.start([KILN, "compile", *graphs, "--server", server.address])
-    server.await_compile()
     lone = cluster.launch(server, 12)
+    server.await_compile()
     wait_for(lambda: server.metric("kiln_queue_depth") == 10)
     batch.kill()
     lone.process.kill()
