@@ -134,7 +134,7 @@ def _fma(c: Call, a: Operand, b: Operand, addend: Operand) -> Value:
 @translates(aten.lerp)
 def _lerp(c: Call, start: Tensor, end: Tensor, weight: Operand) -> Value:
     a, b = c.widen(start), c.widen(end)
-    w = _term(c, weight) if isinstance(weight, Tensor) else c.widen(weight)
+    w = c.rounded(weight) if isinstance(weight, Tensor) else c.widen(weight)
     is_near_start = w.abs() < 0.5
     return c.g.where(is_near_start, a, b) + c.g.where(is_near_start, w, w - 1) * (b - a)
 
