@@ -179,7 +179,7 @@ def test_an_input_with_gaps_is_updated_by_aten(device):
 
 def test_dropout_draws_eager_masks(device):
     def function(x):
-        return F.dropout(F.dropout(x.sin(), 0.3).t() + torch.rand_like(x), 0.3)
+        return F.dropout(F.dropout(x.sin(), 0.3).t() + F.dropout(x, 1.0) + torch.rand_like(x), 0.3)
 
     random = {"cpu": {"empty", "bernoulli"}, "cuda": {"native_dropout"}}[device]
     x = torch.randn(32, 32, device=device, requires_grad=True)

@@ -120,6 +120,17 @@ def test_integers_of_any_sign_and_size(device):
     assert traces() <= 3
 
 
+def test_integers_that_a_dtype_cannot_hold(device):
+    x = torch.tensor([0, 1, 200, 255], dtype=torch.uint8, device=device)
+    wraps, refuses = compiled(lambda x, k: x + k), compiled(lambda x, k: x.masked_fill(x > 1, k))
+    for k in (2, 3, 300, -300, 2**63 + 5):
+        assert wraps(x, k).equal(x + k)
+    for k in (2, 3):
+        assert refuses(x, k).tolist() == [0, 1, k, k]
+    with pytest.raises(RuntimeError, match="overflow"):
+        refuses(x, 300)
+
+
 def test_many_rounded_sizes(device):
     def function(x):
         return sum(x[::step].mean() for step in range(2, 12))

@@ -15,7 +15,7 @@ import torch
 from torch import fx
 
 from kiln.torch import _private
-from kiln.torch._export import Export, Request
+from kiln.torch._export import Export, Request, Scalar, Wrapped
 from kiln.torch._placement import Placement, fake, is_update
 from kiln.torch._regions import Region
 from kiln.torch._runtime import draws_as_aten
@@ -125,7 +125,9 @@ class Code:
         for node in region.outputs:
             self._dress(node)
 
-    def _scalar(self, source: fx.Node | sympy.Expr) -> str:
+    def _scalar(self, source: Scalar) -> str:
+        if isinstance(source, Wrapped):
+            return f"(k if (k := {self._spell(source.number)}) < 2**63 else k - 2**64)"
         is_tensor = isinstance(source, fx.Node) and not self._placement.is_number(source)
         return self._spell(source) + (".item()" if is_tensor else "")
 

@@ -65,6 +65,8 @@ def _dropout(x: torch.Tensor, p: float, train: bool | None) -> Any:
 
     On a GPU the mask depends on how ATen's kernel spreads its threads, so that kernel stays whole.
     """
+    if p == 1 and train is not False:  # Eager mode draws nothing.
+        return x * 0, torch.zeros_like(x, dtype=torch.bool)
     is_drawn = x.device.type == "cpu" and train is not False and 0 < p < 1
     if not is_drawn or (order := memory_order(torch.empty_like(x))) is None:
         return NotImplemented

@@ -60,8 +60,6 @@ _add_family(
     "maximum minimum atan2 hypot copysign",
     reciprocal="recip",
     sgn="sign",
-    clamp_min="maximum",
-    clamp_max="minimum",
     bitwise_and="bit_and",
     bitwise_or="bit_or",
     bitwise_xor="bit_xor",
@@ -153,8 +151,13 @@ def _pow(c: Call, base: Operand, exponent: Operand) -> Value:
 
 @translates(aten.clamp)
 def _clamp(c: Call, x: Tensor, min: Operand | None = None, max: Operand | None = None) -> Value:
+    c.require_fit(min, max)
     raised = c.widen(x) if min is None else c.widen(x).maximum(c.widen(min))
     return raised if max is None else raised.minimum(c.widen(max))
+
+
+translates(aten.clamp_min)(_clamp)
+translates(aten.clamp_max)(lambda c, x, max: _clamp(c, x, max=max))
 
 
 @translates(aten.gelu)
@@ -189,11 +192,12 @@ def _convert(c: Call, x: Tensor, *_: Any, **__: Any) -> Value:
 
 @translates(aten.copy.default, aten.copy_.default, aten.fill)
 def _copy(c: Call, _: Tensor, source: Operand, non_blocking: bool = False) -> Value:
-    return c.cast(source).broadcast_to(c.shape)
+    return _filled(c, source)
 
 
 @translates(aten.scalar_tensor)
 def _filled(c: Call, value: Operand, **_: Any) -> Value:
+    c.require_fit(value)
     return c.cast(value).broadcast_to(c.shape)
 
 

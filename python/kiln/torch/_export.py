@@ -25,12 +25,21 @@ class Request(NamedTuple):
     gpu: int | None
 
 
+class Wrapped(NamedTuple):
+    """An integer as an i64. PyTorch takes those up to 2^64 - 1 too, and keeps their bits."""
+
+    number: sympy.Expr
+
+
+type Scalar = fx.Node | sympy.Expr | Wrapped
+
+
 class Export:
     """A region's request, and the `inputs` and `scalars` that a launch passes."""
 
     def __init__(self, placement: Placement, region: Region) -> None:
         self.inputs: list[fx.Node] = []
-        self.scalars: list[fx.Node | sympy.Expr] = []
+        self.scalars: list[Scalar] = []
         self.device: torch.device = fake(region.nodes[0]).device
         self._placement = placement
         self._members = set(region.nodes)
@@ -70,7 +79,8 @@ class Export:
         op, _, attributes = self._placement.sketch.definitions[value]
         if op == "runtime_scalar":
             number = expression(attributes["slot"])
-            slot = self._slot(self._placement.floats.get(number, number))
+            source = self._placement.floats.get(number, number)
+            slot = self._slot(Wrapped(number) if value.dtype == "i64" else source)
             return self._g.scalar(slot, value.dtype)
         spelled = {name: self._spell(attribute) for name, attribute in attributes.items()}
         may_differ = op == "reshape" and self._placement.sizes.merged & symbols_of(
@@ -99,7 +109,7 @@ class Export:
         )
         return self._g.input(f"in{len(self.inputs) - 1}", tensor.dtype, self._spell(tensor.shape))
 
-    def _slot(self, source: fx.Node | sympy.Expr) -> int:
+    def _slot(self, source: Scalar) -> int:
         if source not in self.scalars:
             self.scalars.append(source)
         return self.scalars.index(source)

@@ -73,6 +73,7 @@ def _scatter(
 ) -> Value:
     axis = axis_of(base, dim)
     require(_cropped(base, index.shape, axis) is base, "an index that covers part of the tensor")
+    c.require_fit(source)
     values = _cropped(source, index.shape) if isinstance(source, Tensor) else c.cast(source)
     return base.scatter(index, values, axis, kind)
 

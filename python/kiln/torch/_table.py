@@ -8,7 +8,7 @@ from torch import fx
 
 from kiln._dtypes import stored
 from kiln.builder import GraphBuilder, Value
-from kiln.torch._sizes import SYMBOLIC, Size
+from kiln.torch._sizes import SYMBOLIC, Size, surely
 
 # Complex and fp8 tensors stay in ATen: PyTorch's special values and overflows differ from kiln's.
 DTYPES = {
@@ -110,6 +110,16 @@ class Call:
     def rounded(self, x: Operand, dtype: torch.dtype | None = None) -> Value:
         """As `widen`, for the ops that first round a scalar to the result's dtype."""
         return retyped(self.cast(x, dtype), _wide(dtype or self.dtype))
+
+    def require_fit(self, *operands: Operand | None) -> None:
+        """For ops that do not wrap an integer that the result's dtype cannot hold."""
+        if self.dtype.is_floating_point or self.dtype in (torch.bool, torch.int64):
+            return
+        limits = torch.iinfo(self.dtype)
+        for x in operands:
+            if isinstance(x, torch.SymInt):
+                fits = surely(x >= limits.min) and surely(x <= limits.max)
+                require(fits, "a number that its dtype may not hold")
 
     def _number(self, number: Any, dtype: torch.dtype) -> Value:
         require(not isinstance(number, complex), "a complex number")
