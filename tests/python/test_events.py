@@ -121,6 +121,14 @@ def test_a_divisor_may_have_any_magnitude(run, rng, precision, largest):
     assert_allclose(slope[:, 0], y.real * y.imag / abs(y) ** 2, rtol=tolerance)
 
 
+@pytest.mark.parametrize("scale", [1e-200, 1e200])
+def test_the_slope_of_a_quotient_needs_no_square_of_its_divisor(run, rng, scale):
+    e = kiln.EventBuilder()
+    p, z = e.parameter(), random_complex(rng, 9)
+    e.output("slope", scale / (e.column("b", "c128") * p), gradient=[p])
+    assert_allclose(run(e, z * scale, scalars=[1])[0][:, 0], -1 / z, rtol=1e-13)
+
+
 def test_equal_products_cancel(run, rng):
     e = kiln.EventBuilder()
     a, b, c = (e.column(name) for name in "abc")

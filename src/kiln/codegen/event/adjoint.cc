@@ -177,11 +177,7 @@ class ReverseSweep {
         const Complex inverse = Conj(Reciprocal(b));
         const Complex to_lhs = g * inverse;
         Give(lhs, to_lhs);
-        // An invariant factor that comes last can be applied after the sum over events. A real
-        // divisor has no limit on its range, so its square is avoided.
-        if (a.IsInvariant() && kernel_.kinds[rhs].IsComplex()) {
-          return Give(rhs, -(to_lhs * inverse) * Conj(a));
-        }
+        // The divisor's square is avoided, as it may be out of range.
         return Give(rhs, -to_lhs * Conj(values_.Scalar(value)));
       }
       case BinaryFn::kAtan2: {

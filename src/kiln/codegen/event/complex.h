@@ -24,9 +24,6 @@ struct Complex {
 
   Complex With(Zeros wanted) const { return {re, im, wanted}; }
   bool IsZero() const { return re.IsConstant(0) && im.IsConstant(0); }
-  bool IsInvariant() const {
-    return re->stage == Stage::kInvariant && im->stage == Stage::kInvariant;
-  }
 };
 
 Complex operator-(const Complex& z);
