@@ -124,6 +124,15 @@ def test_a_variance_keeps_its_digits_beside_a_large_mean(backend, extents, axis,
     np.testing.assert_allclose(got.ravel(), x.astype(np.float64).var(axis), rtol=3e-5, atol=1e-9)
 
 
+@pytest.mark.parametrize("power", [1, 2])
+def test_no_deviations_sum_to_zero(backend, power):
+    def total(x):
+        centred = x - x.mean(0, True)
+        return (centred if power == 1 else centred.sqr()).sum(0)
+
+    assert run(backend, total, normal((0, 3)), bound=False).tolist() == [0, 0, 0]
+
+
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
 def test_equal_products_cancel(backend, dtype):
     def residues(x):

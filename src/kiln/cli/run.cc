@@ -30,6 +30,7 @@ class RunCommand : public Command {
     const std::vector<Number> scalars = ParseScalars(signature.scalar_count);
     const std::vector<Array> inputs = inputs_.Read(signature);
     std::vector<fs::path> paths;
+    paths.reserve(signature.outputs.size());
     for (const auto& output : signature.outputs) {
       paths.push_back(fs::path(output_dir_) / (output.name + ".npy"));
     }

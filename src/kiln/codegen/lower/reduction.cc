@@ -173,7 +173,8 @@ TermId SumDeviations(Lowering& lowering, const Tensor& x, TermId deviation,
     const std::vector<TermId>& moments = sample.moments;
     if (is_squared) return Recentre(terms, count, moments[2], moments[3]);
     const TermId shift = terms.Apply(Op::kSub, {moments[1], terms[deviation].operands[1]});
-    return terms.Apply(Op::kAdd, {terms.Apply(Op::kMul, {count, shift}), moments[2]});
+    const TermId moved = terms.Apply(Op::kAdd, {terms.Apply(Op::kMul, {count, shift}), moments[2]});
+    return terms.Select(terms.Truth(count), moved, count);  // The mean of nothing is NaN.
   }
   // Narrow values lie too far apart for the error of their mean to matter.
   if (is_squared && lowering.Stored(sample.value) != sample.value) return sum(x.term());
