@@ -49,9 +49,12 @@ _ENCODER = json.JSONEncoder(allow_nan=False, separators=(",", ":"))
 
 def _to_json(graph: Mapping[str, Any]) -> bytes:
     try:
-        return _ENCODER.encode(graph).encode()
-    except (TypeError, ValueError):
-        return _ENCODER.encode(_plain(graph)).encode()
+        try:
+            return _ENCODER.encode(graph).encode()
+        except (TypeError, ValueError):
+            return _ENCODER.encode(_plain(graph)).encode()
+    except RecursionError:
+        raise InvalidError("the graph's lists and dicts nest too deeply, or form a loop") from None
 
 
 def _plain(value: Any) -> Any:

@@ -46,6 +46,13 @@ def test_a_graph_may_be_deeper_than_pythons_stack():
     assert kiln.compile(g)(np.int32([0]))[0] == 3000
 
 
+def test_json_that_holds_itself_is_refused():
+    graph = {"inputs": [], "nodes": [], "outputs": []}
+    graph["nodes"].append(graph)
+    with pytest.raises(kiln.InvalidError, match="nest too deeply"):
+        kiln.compile(graph)
+
+
 def test_values_stay_with_their_builder():
     first, second = (kiln.GraphBuilder().input("x", "f32", []) for _ in range(2))
     with pytest.raises(kiln.InvalidError, match="not a value of this builder"):
