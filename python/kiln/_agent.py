@@ -44,7 +44,7 @@ class _Connection:
 
 
 # By server, the build that this process uses. A new child, also a fork's, carries on with it.
-_builds: dict[str | None, str] = {}
+_builds: dict[str, str] = {}
 _connection = _Connection()
 os.register_at_fork(after_in_child=_connection.forget)
 
@@ -57,15 +57,15 @@ def ask_each(verb: str, jobs: Sequence[Job], **options: Any) -> list[Reply | err
         {"region": job.source.is_region, "examples": job.examples, "bind": job.bind} for job in jobs
     ]
     header = {"abi": _kiln.ARTIFACT_ABI, "verb": verb, "graphs": graphs, **options}
-    server = options.get("server") or os.environ.get("KILN_SERVER")
-    header["build"] = _builds.get(server, "")
+    if _builds:
+        header["builds"] = _builds.copy()
     request = [json.dumps(header).encode(), *(job.source.data for job in jobs)]
     replies = [
         Reply(json.loads(text), payload)
         for text, payload in _connection.exchange(request, len(jobs))
     ]
-    if replies and (build := replies[-1].header.get("build")):
-        _builds[server] = build
+    if replies and "builds" in replies[-1].header:
+        _builds.update(replies[-1].header["builds"])
     replies.sort(key=lambda reply: reply.header["index"])
     return [_outcome(job, reply) for job, reply in zip(jobs, replies, strict=True)]
 

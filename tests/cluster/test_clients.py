@@ -12,24 +12,31 @@ from ranks import other_build
 
 
 def test_a_silent_connection_is_noticed_and_a_slow_compile_is_not_abandoned(cluster, valkey):
+    # While `hold` exists, a new worker keeps using a little CPU, as in a long compile.
+    hold, program = cluster.folder / "hold", cluster.folder / "slow-kiln"
+    spin = "i=0; while [ $i -lt 5000 ]; do i=$((i+1)); done"
+    program.write_text(
+        f'#!/bin/sh\nwhile [ -e {hold} ]; do {spin}; sleep 0.2; done\nexec {KILN} "$@"'
+    )
+    program.chmod(0o700)
     silent, slow, other = (
         cluster.serve(),
-        cluster.serve(*valkey.flags),
+        cluster.serve(*valkey.flags, env={"KILN_PROGRAM": str(program)}),
         cluster.serve(*valkey.flags),
     )
     silent.freeze_worker()
-    slow_worker = slow.freeze_worker()
+    hold.touch()
+    os.kill(slow.freeze_worker(), signal.SIGKILL)
     doomed, patient = cluster.launch(silent, 2), cluster.launch(slow, 2)
     silent.await_compile()
     slow.await_compile()
     behind_the_lease = cluster.launch(other, 2)
 
-    start = time.monotonic()
     silent.process.send_signal(signal.SIGSTOP)
     with within(15):
         assert "unavailable" in doomed.failure()
-    time.sleep(16 - (time.monotonic() - start))
-    os.kill(slow_worker, signal.SIGCONT)
+    assert patient.process.poll() is None
+    hold.unlink()
     patient.check()
     behind_the_lease.check()
     assert slow.metric("kiln_requests_total") == 1  # It was asked once, and the lease was kept.

@@ -63,7 +63,9 @@ def promises_of(schema):
             yield from ((scope, enum.name, value.name, value.number) for value in enum.value)
         for message in messages:
             name = f"{scope}.{message.name}"
-            yield from ((name, f.name, f.number, f.type, f.type_name, f.label) for f in message.field)
+            yield from (
+                (name, f.name, f.number, f.type, f.type_name, f.label) for f in message.field
+            )
             yield from within(name, message.nested_type, message.enum_type)
 
     for file in schema.file:
@@ -161,7 +163,9 @@ def test_our_server_understands_the_old_messages(cluster, old):
     status, message = failure(server, request)
     assert (status, f"ABI {ABI}" in message) == (Status.FAILED_PRECONDITION, True)
     batch = old("CompileBatchRequest")(requests=[request])
-    (result,) = old("CompileBatchResponse").FromString(call(server, "CompileBatch", batch)[0]).results
+    (result,) = (
+        old("CompileBatchResponse").FromString(call(server, "CompileBatch", batch)[0]).results
+    )
     assert result.failure.code == Status.FAILED_PRECONDITION.value
 
 

@@ -181,15 +181,16 @@ class AgentCommand : public Command {
       if (const auto* error = std::get_if<Error>(&outcome)) return exchange.Answer(i, *error);
       const auto& compiled = std::get<Compiled>(outcome);
       const ProgramSignature signature = SignatureOf(exchange.programs()[i]);
-      exchange.Answer(i,
-                      {{"key", compiled.key},
-                       {"fingerprint", compiled.fingerprint},
-                       {"origin", NameOf(compiled.origin)},
-                       {"inputs", NamesOf(signature.inputs)},
-                       {"outputs", NamesOf(signature.outputs)},
-                       {"fallbacks", client.fallback_count()},
-                       {"build", client.build()}},
-                      *compiled.artifact);
+      json reply{{"key", compiled.key},
+                 {"fingerprint", compiled.fingerprint},
+                 {"origin", NameOf(compiled.origin)},
+                 {"inputs", NamesOf(signature.inputs)},
+                 {"outputs", NamesOf(signature.outputs)},
+                 {"fallbacks", client.fallback_count()}};
+      if (std::string build = client.build(); !build.empty()) {
+        reply["builds"][ServerOf(header)] = std::move(build);
+      }
+      exchange.Answer(i, std::move(reply), *compiled.artifact);
     };
     client.CompileBatch(exchange.programs(), TargetOf(header), on_result,
                         {.cache = header.at("cache")});
@@ -199,18 +200,24 @@ class AgentCommand : public Command {
     return Target::Parse(header.at("target").get<std::string>());
   }
 
-  Client& ClientFor(const json& header) {
+  std::string ServerOf(const json& header) const {
     const json& server = header.at("server");
+    return server.is_null() ? default_server_ : server.get<std::string>();
+  }
+
+  Client& ClientFor(const json& header) {
+    const std::string server = ServerOf(header);
     const std::scoped_lock lock(mutex_);
     if (const auto found = clients_.find(server); found != clients_.end()) return found->second;
     ClientOptions options = OwnClientOptions();
-    if (!server.is_null()) options.server = server;
-    options.build = header.at("build");
+    options.server = server;
+    options.build = header.value("builds", json::object()).value(server, "");
     return clients_.try_emplace(server, options).first->second;
   }
 
+  const std::string default_server_ = Setting("KILN_SERVER");
   std::mutex mutex_;
-  std::map<json, Client> clients_;  // By server; null is the environment's.
+  std::map<std::string, Client> clients_;  // By server.
 };
 
 const Register<AgentCommand> kAgent("agent", "");

@@ -31,7 +31,7 @@ class ServiceSource : public Source {
 
   ~ServiceSource() override {
     replicas_.Stop();
-    background_.Stop();
+    if (background_) background_->Stop();
   }
 
   void CompileBatch(std::span<const Program> programs, std::vector<size_t> indexes,
@@ -234,7 +234,10 @@ class ServiceSource : public Source {
   }
 
   void TendInBackground() {
-    if (!is_tended_.exchange(true)) background_.Post([this] { Tend(); }, kProbePeriod);
+    std::call_once(tended_, [this] {
+      background_.emplace(1);
+      background_->Post([this] { Tend(); }, kProbePeriod);
+    });
   }
 
   void Tend() {
@@ -243,7 +246,7 @@ class ServiceSource : public Source {
       fallback_.outage() ? fallback_.Probe() : job_.Renew();
     } catch (const Error&) {  // NOLINT(bugprone-empty-catch): the next request reports it.
     }
-    background_.Post([this] { Tend(); }, kProbePeriod);
+    background_->Post([this] { Tend(); }, kProbePeriod);
   }
 
   const ClientOptions options_;
@@ -252,8 +255,8 @@ class ServiceSource : public Source {
   NodeCache node_;
   Job job_;
   Fallback fallback_;
-  std::atomic<bool> is_tended_ = false;
-  TaskRunner background_{1};
+  std::once_flag tended_;
+  std::optional<TaskRunner> background_;
 };
 
 }  // namespace
