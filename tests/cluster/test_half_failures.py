@@ -95,6 +95,17 @@ def test_dying_workers_send_a_request_to_another_replica_and_then_to_the_fallbac
         done.set()
 
 
+def test_a_graph_that_beats_the_compiler_is_tried_nowhere_else(cluster):
+    servers = [cluster.serve("--compile-timeout", 2) for _ in range(2)]
+    nodes = [{"name": f"v{i + 1}", "op": "erf", "inputs": [f"v{i}"]} for i in range(10_000)]
+    inputs = [{"name": "v0", "dtype": "f32", "shape": ["n"]}]
+    rank = Rank(cluster, *servers)
+    error = rank.ask({"inputs": inputs, "nodes": nodes, "outputs": ["v10000"]}).answer()["error"]
+    assert error.startswith("InternalError")
+    assert sum(s.metric('kiln_request_errors_total{cause="internal"') for s in servers) == 1
+    assert rank.warnings() == ""
+
+
 def test_the_c_library_resolves_a_name_and_the_certificate_must_bear_it(cluster):
     ours, token = Authority(cluster.folder / "ours"), ["--token-file", cluster.secret_file()]
     port = cluster.serve(*ours.identity, *token, listen="127.0.0.1:0").address.split(":")[1]

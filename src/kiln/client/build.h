@@ -2,9 +2,9 @@
 
 #include <cstdint>
 #include <string>
-#include <string_view>
 
 #include "kiln/base/target.h"
+#include "kiln/cache/pin.h"
 
 // A build is named by the longest fingerprint that it has: CUDA's, which begins with the host's.
 namespace kiln::client {
@@ -18,12 +18,6 @@ struct JobBuild {
     return !build.empty() && (other.build.empty() || generation > other.generation);
   }
 };
-
-// Whether `pin` is empty, the fingerprint, or its first parts.
-inline bool Matches(std::string_view fingerprint, std::string_view pin) {
-  return pin.empty() || fingerprint == pin ||
-         (fingerprint.starts_with(pin) && fingerprint[pin.size()] == '/');
-}
 
 // What to ask for, to get this build's kernels for a target.
 inline std::string PinFor(const std::string& build, const Target& target) {

@@ -6,7 +6,7 @@
 #include <mutex>
 #include <set>
 
-#include "kiln/client/build.h"
+#include "kiln/cache/pin.h"
 #include "kiln/client/bundle.h"
 #include "kiln/client/recording.h"
 #include "kiln/client/source.h"
@@ -65,8 +65,7 @@ class Client::Impl {
     if (!bundle_) return std::nullopt;
     try {
       std::optional<Compiled> found = bundle_->Find(Hash(program), target);
-      if (found && client::Matches(found->fingerprint, options_.fingerprint))
-        return std::move(*found);
+      if (found && Matches(found->fingerprint, options_.fingerprint)) return std::move(*found);
     } catch (const Error& error) {
       return error;
     }

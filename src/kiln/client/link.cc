@@ -115,10 +115,9 @@ class Call::Reactor : public grpc::ClientBidiReactor<grpc::ByteBuffer, grpc::Byt
 
   void OnDone(const grpc::Status& status) override {
     const std::shared_ptr<Reactor> self = std::move(self_);
-    const bool from_server = context_.GetServerTrailingMetadata().contains(rpc::kVerdictTrailer);
     {
       const std::scoped_lock lock(mutex_);
-      news_.status = from_server ? status : rpc::AsTransportStatus(status);
+      news_.status = rpc::BlameTransport(status);
     }
     ended_.notify_all();
     bell_->Ring();

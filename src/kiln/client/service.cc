@@ -25,16 +25,17 @@ Error Damaged(const Link& link) {
   return link.ErrorFrom({grpc::StatusCode::UNKNOWN, "its answer arrived damaged"});
 }
 
-std::string RequestFor(const Order& order, size_t index, const std::string& pin) {
-  google::protobuf::Arena arena;
+std::string RequestFor(const Order& order, size_t index, const std::string& pin,
+                       google::protobuf::Arena& arena) {
   auto& request = *google::protobuf::Arena::Create<v1::CompileRequest>(&arena);
   ToProto(order.programs[index], request.mutable_program());
   request.set_target(order.target.ToString());
   request.set_artifact_abi(kArtifactAbi);
   if (!order.options.cache) request.mutable_options()->set_bypass_cache(true);
   if (!pin.empty()) request.mutable_options()->set_fingerprint(pin);
-  CheckSize(request.ByteSizeLong());
-  return request.SerializeAsString();
+  std::string bytes = request.SerializeAsString();
+  CheckSize(bytes.size());
+  return bytes;
 }
 
 // As many graphs as one call holds.
@@ -160,9 +161,9 @@ std::optional<Failure> CompileOnService(Order& order, const Client::OnResult& on
   while (!order.left.empty()) {
     CompileErrand errand(on_result, replicas, order.options.warm);
     auto next = order.left.begin();
-    for (; next != order.left.end(); ++next) {
+    for (google::protobuf::Arena arena; next != order.left.end(); ++next) {
       try {
-        if (!errand.Add(*next, RequestFor(order, *next, pin))) break;
+        if (!errand.Add(*next, RequestFor(order, *next, pin, arena))) break;
       } catch (const Error& error) {
         on_result(*next, error);
       }

@@ -223,11 +223,11 @@ class ServiceSource : public Source {
   }
 
   void Report(Request& request, size_t index, CompileOutcome outcome) {
-    const auto* compiled = std::get_if<Compiled>(&outcome);
-    const std::string pin = job_.PinFor(request.order.target);
-    if (compiled != nullptr && !request.hashes.empty() && Matches(compiled->fingerprint, pin)) {
+    if (const auto* compiled = std::get_if<Compiled>(&outcome);
+        compiled && !request.hashes.empty()) {
+      const std::string pin = job_.PinFor(request.order.target);
       const Key key = KeyOf(request, index, pin);
-      node_.Keep(key, *compiled);
+      if (Matches(compiled->fingerprint, pin)) node_.Keep(key, *compiled);
       request.leases.Release(key);
     }
     request.on_result(index, std::move(outcome));

@@ -18,6 +18,10 @@ using grpc::experimental::FileWatcherCertificateProvider;
 
 constexpr unsigned kReloadSeconds = 1;
 
+// A google.rpc.Status with the code INTERNAL. gRPC gives that code for a proxy's reset too, but
+// with no details.
+constexpr const char* kVerdictDetails = "\x08\x0d";
+
 // The first row for a code is the one that is sent.
 constexpr auto kStatuses = std::to_array<std::pair<ErrorCode, StatusCode>>({
     {ErrorCode::kInvalid, StatusCode::INVALID_ARGUMENT},
@@ -79,7 +83,8 @@ grpc::Status ToStatus(const Error& error) {
   const auto* row = std::ranges::find(kStatuses, error.code(), [](auto row) { return row.first; });
   // The message travels in a header, and a client drops the call if that passes 8 KiB.
   const std::string message(std::string_view(error.what()).substr(0, 2000));
-  return {row == kStatuses.end() ? StatusCode::INTERNAL : row->second, message};
+  if (row == kStatuses.end()) return {StatusCode::INTERNAL, message, kVerdictDetails};
+  return {row->second, message};
 }
 
 Error ToError(const grpc::Status& status) {
@@ -88,9 +93,10 @@ Error ToError(const grpc::Status& status) {
   return {row == kStatuses.end() ? ErrorCode::kInternal : row->first, status.error_message()};
 }
 
-grpc::Status AsTransportStatus(const grpc::Status& status) {
-  if (status.ok() || ToError(status).code() != ErrorCode::kInternal) return status;
-  return Unavailable(status.error_message());
+grpc::Status BlameTransport(const grpc::Status& status) {
+  if (status.ok() || status.error_details() == kVerdictDetails) return status;
+  return ToError(status).code() == ErrorCode::kInternal ? Unavailable(status.error_message())
+                                                        : status;
 }
 
 std::optional<std::string> SocketPath(const std::string& address) {

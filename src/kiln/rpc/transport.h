@@ -21,9 +21,6 @@ inline constexpr std::string_view kBearer = "Bearer ";
 inline constexpr const char* kClientHeader = "kiln-client";
 inline constexpr const char* kWarmHeader = "kiln-warm";
 
-// Marks a status as the server's own. gRPC gives INTERNAL for a proxy's reset too.
-inline constexpr const char* kVerdictTrailer = "kiln-verdict";
-
 // The server allows pings at this period, which the clients of release 0.1 send during a call.
 inline constexpr int kKeepaliveMs = 4'000;
 // gRPC has no macro for it, and its default of a minute also governs keepalive pings.
@@ -34,8 +31,8 @@ Error ToError(const grpc::Status& status);
 inline grpc::Status Unavailable(const std::string& message) {
   return {grpc::StatusCode::UNAVAILABLE, message};
 }
-// For a status without kVerdictTrailer, which cannot mean that the graph beat the compiler.
-grpc::Status AsTransportStatus(const grpc::Status& status);
+// For the status of a whole call. Unless ToStatus made it, it is no verdict on the graph.
+grpc::Status BlameTransport(const grpc::Status& status);
 
 // The path in unix:PATH, or empty for HOST:PORT. Anything else throws kInvalid.
 std::optional<std::string> SocketPath(const std::string& address);

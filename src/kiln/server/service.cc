@@ -210,8 +210,7 @@ class Service : public RawService {
   }
 
   template <typename Reactor, typename Begin>
-  Reactor* Admit(CallbackServerContext& context, Reactor* reactor, const Begin& begin) {
-    context.AddTrailingMetadata(rpc::kVerdictTrailer, "1");
+  Reactor* Admit(const CallbackServerContext& context, Reactor* reactor, const Begin& begin) {
     Caller caller{.has_left = [&context] { return context.IsCancelled(); }};
     try {
       caller.team = gatekeeper_.checks_callers()

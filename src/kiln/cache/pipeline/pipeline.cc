@@ -4,6 +4,7 @@
 
 #include "kiln/cache/disk_store.h"
 #include "kiln/cache/failure.h"
+#include "kiln/cache/pin.h"
 #include "kiln/cache/worker_protocol.h"
 #include "kiln/proto/convert.h"
 #include "kiln/v1/graph.pb.h"
@@ -35,7 +36,7 @@ std::string Pipeline::Fingerprint(const Target& target, const std::string& pin) 
     fingerprint = identify_ ? identify_(target)
                             : AskAndWait({worker_protocol::kIdentify, target}).fingerprint;
   }
-  if (!pin.empty() && fingerprint != pin && !fingerprint.starts_with(pin + '/')) {
+  if (!Matches(fingerprint, pin)) {
     Fail(ErrorCode::kIncompatible, "the request pins the compiler {}, but this one is {}",
          Quote(pin), fingerprint);
   }
