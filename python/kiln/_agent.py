@@ -34,13 +34,17 @@ class _Connection:
 
     def exchange(self, request: Sequence[bytes], reply_count: int) -> list[list[bytes]]:
         for _ in range(2):
-            child = self._child
-            if child is None or not child.is_current:
-                child = self._child = _kiln.Agent()
+            child = self._current_child()
             replies = child.ask(request, reply_count)
             if replies is not None:
                 return replies
         raise errors.InternalError(f"the kiln program twice gave no answer ({child.ending})")
+
+    def _current_child(self) -> _kiln.Agent:
+        child = self._child
+        if child is None or not child.is_current:
+            child = self._child = _kiln.Agent()
+        return child
 
 
 # By server, the build that this process uses. A new child, also a fork's, carries on with it.

@@ -112,7 +112,7 @@ OUTAGES = {"silent outage": link_fault(stalled=True), "outage": link_fault(refus
 
 
 class Service:
-    """Two pairs of replicas. A rollout starts the next build on one, and later empties the other."""
+    """Two pairs of replicas. A rollout starts the next build on one, then empties the other."""
 
     def __init__(self, cluster, random):
         self.random, self.faults = random, collections.Counter()
@@ -262,7 +262,8 @@ def run(cluster, seed, seconds, jobs):
     print(f"{service.rollouts - 1} rollouts; faults: {dict(service.faults)}")
     print(f"origins: {dict(origins)}")
     print(*(f"{warnings.count(text)} said '{text}';" for text in ("moves on", "compiling locally")))
-    print(*(f"{q:.0%} waited at most {waits[int(q * (len(waits) - 1))]:.3f} s;" for q in (0.5, 0.99, 1)))  # fmt: skip
+    for share in (0.5, 0.99, 1):
+        print(f"{share:.0%} waited at most {waits[int(share * (len(waits) - 1))]:.3f} s")
     return [
         *(f"failed: {answer}" for answer in answers if "error" in answer),
         *(f"waited: {a}" for a in answers if a["end"] - a["start"] > LONGEST_WAIT),

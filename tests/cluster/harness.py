@@ -54,6 +54,15 @@ def is_running(pid):
     return False
 
 
+def children_of(pid):
+    found = []
+    for status in Path("/proc").glob("[0-9]*/status"):
+        with contextlib.suppress(OSError):
+            if f"PPid:\t{pid}\n" in status.read_text():
+                found.append(int(status.parent.name))
+    return found
+
+
 def scale_graph(factor):
     return {
         "inputs": [{"name": "x", "dtype": "f32", "shape": ["n"]}],
@@ -111,13 +120,7 @@ class Server:
         return next(e["fingerprint"] for e in self.events() if e["event"] == "listening")
 
     def workers(self):
-        parent = f"PPid:\t{self.process.pid}\n"
-        found = []
-        for status in Path("/proc").glob("[0-9]*/status"):
-            with contextlib.suppress(OSError):
-                if parent in status.read_text():
-                    found.append(int(status.parent.name))
-        return found
+        return children_of(self.process.pid)
 
     def freeze_worker(self):
         """Makes the next compile last until the worker is continued or killed, or for 5 s."""

@@ -64,7 +64,7 @@ def test_a_full_queue_is_waited_out(cluster):
 
 
 def behind_one_name(cluster, second_program=KILN):
-    """Returns a server on each of a name's two addresses, and a function that compiles through it."""
+    """Returns a server on each of a name's two addresses, and a way to compile through it."""
     hosts = cluster.folder / "hosts"
     hosts.write_text("127.0.0.1 replicas.test\n127.0.0.2 replicas.test\n")
     (conf := cluster.folder / "host.conf").write_text("multi on\n")

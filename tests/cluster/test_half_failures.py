@@ -9,7 +9,7 @@ import threading
 from pathlib import Path
 
 import pytest
-from harness import KILN, Authority, free_port, scale_graph, wait_for, within
+from harness import KILN, Authority, children_of, free_port, scale_graph, wait_for, within
 from links import Link
 from ranks import Rank
 
@@ -95,14 +95,14 @@ def test_dying_workers_send_a_request_to_another_replica_and_then_to_the_fallbac
         done.set()
 
 
-def test_a_graph_that_beats_the_compiler_is_tried_nowhere_else(cluster):
-    servers = [cluster.serve("--compile-timeout", 2) for _ in range(2)]
-    nodes = [{"name": f"v{i + 1}", "op": "erf", "inputs": [f"v{i}"]} for i in range(10_000)]
+def test_a_graph_that_beats_the_compiler_is_not_tried_again(cluster):
+    server = cluster.serve("--compile-timeout", 1)
+    nodes = [{"name": f"v{i + 1}", "op": "erf", "inputs": [f"v{i}"]} for i in range(90_000)]
     inputs = [{"name": "v0", "dtype": "f32", "shape": ["n"]}]
-    rank = Rank(cluster, *servers)
-    error = rank.ask({"inputs": inputs, "nodes": nodes, "outputs": ["v10000"]}).answer()["error"]
+    rank = Rank(cluster, server)
+    error = rank.ask({"inputs": inputs, "nodes": nodes, "outputs": ["v90000"]}).answer()["error"]
     assert error.startswith("InternalError")
-    assert sum(s.metric('kiln_request_errors_total{cause="internal"') for s in servers) == 1
+    assert server.metric('kiln_request_errors_total{cause="internal"') == 1
     assert rank.warnings() == ""
 
 
@@ -147,6 +147,19 @@ def test_fallback_workers_are_bounded_for_the_node(cluster):
     finally:
         done.set()
     assert 1 <= max(counts) <= 2
+
+
+def test_a_frozen_rank_does_not_keep_the_nodes_fallback_workers(cluster):
+    settings = {"workers": 1, "connect_timeout": 0}
+    frozen, other = (Rank(cluster, f"unix:{cluster.folder}/none", **settings) for _ in range(2))
+    frozen.compile(2)
+    (agent,) = children_of(frozen.process.pid)
+    os.kill(agent, signal.SIGSTOP)
+    try:
+        with within(15):
+            assert other.compile(3)["fallbacks"] == 1
+    finally:
+        os.kill(agent, signal.SIGCONT)
 
 
 NGINX = """daemon off; master_process off; pid {0}/pid; error_log {0}/log; events {{}}

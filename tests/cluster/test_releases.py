@@ -1,7 +1,7 @@
 """This release's client against the last one's server, and the reverse.
 
-The last release's .proto files, from git, stand in for it. If LAST_RELEASE names its `kiln` program,
-that is run too.
+The last release's .proto files, from git, stand in for it. If LAST_RELEASE names its `kiln`
+program, that is run too.
 """
 
 import asyncio

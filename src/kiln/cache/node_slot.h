@@ -13,17 +13,20 @@ class NodeSlot {
  public:
   static constexpr Duration kPoll{20};
 
-  // Waits for one of `count`. It goes ahead without one after `patience`, or once `stopping` is
-  // set.
+  // Waits for one of `count`. It goes ahead without one if their holders are all frozen, after
+  // `patience`, or once `stopping` is set.
   NodeSlot(int count, Duration patience, const std::atomic<bool>& stopping);
 
-  // Whether someone has been waiting for it since the last call.
-  bool IsWanted() const;
+  // Shows those who wait for it that we are alive. Call it several times a second.
+  void AnswerKnocks();
+  // Whether someone is waiting for it.
+  bool IsWanted();
   Clock::duration held_for() const { return Clock::now() - taken_at_; }
 
  private:
   FileDescriptor socket_;
   Clock::time_point taken_at_;
+  Clock::time_point knocked_at_;
 };
 
 }  // namespace kiln

@@ -94,7 +94,7 @@ bool Worker::CanCompile(const Target& target) {
 }
 
 void Worker::TakeTurn() {
-  if (slot_ && slot_->held_for() > kLongestTurn && slot_->IsWanted()) {
+  if (slot_ && slot_->IsWanted() && slot_->held_for() > kLongestTurn) {
     process_.reset();
     slot_.reset();
     std::this_thread::sleep_for(2 * NodeSlot::kPoll);  // Or we would be first in line again.
@@ -166,6 +166,7 @@ Worker::Received Worker::Await() {
   Clock::duration waited{};
   Clock::duration still{};
   for (Clock::time_point looked = Clock::now(); !process_->pipe().WaitReadable(kWatchPeriod);) {
+    if (slot_) slot_->AnswerKnocks();
     if (stopping_) {
       process_.reset();
       throw ShuttingDown();
