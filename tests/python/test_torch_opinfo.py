@@ -41,6 +41,8 @@ FAMILIES = {
         constant_pad_nd flip roll repeat triu tril nn.pixel_shuffle nn.pixel_unshuffle""",
     "indexing": """nn.embedding index_select gather index_add scatter scatter_add __getitem__
         index_put nn.interpolate.nearest""",
+    "window": """nn.max_pool1d nn.max_pool2d nn.avg_pool1d nn.avg_pool2d nn.pad.reflect
+        nn.pad.replicate""",
     "product": "mm bmm addmm matmul nn.linear",
     "activation": """nn.relu nn.gelu nn.silu nn.elu nn.celu nn.glu nn.hardshrink nn.hardsigmoid
         nn.hardswish nn.hardtanh nn.leaky_relu nn.logsigmoid nn.mish nn.prelu nn.softplus

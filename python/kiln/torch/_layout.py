@@ -91,7 +91,7 @@ def _slice_scatter(
     # Each element of the source goes into a group of `step`. The last group may need padding.
     first, span, extent = start - start % step, source.shape[axis] * step, base.shape[axis]
     room = 0 if surely(first + span <= extent) else step
-    padded = base.op("pad", pads=[[0, room * (each == axis)] for each in range(base.rank)])
+    padded = padded_along(base, base.rank, axis, 0, room, fill=0)
     before, after = base.shape[:axis], base.shape[axis + 1 :]
     groups = padded.slice(axis, first, span).reshape([*before, source.shape[axis], step, *after])
     woven = _overwritten(
@@ -128,6 +128,48 @@ def _pad(c: Call, x: Tensor, pad: Sequence[Any], value: Operand = 0) -> Value:
         kept = kept.slice(axis, pads[axis][0] - sides[0], c.shape[axis] - sum(pads[axis]))
     fill = c.g.definitions[c.cast(value)][2]["value"]
     return kept.op("pad", pads=pads, value=fill)
+
+
+def padded_along(x: Value, rank: int, axis: int, before: Size, after: Size, fill: float) -> Value:
+    if same(before, 0) and same(after, 0):
+        return x
+    pads = [[before, after] if each == axis else [0, 0] for each in range(rank)]
+    return x.op("pad", pads=pads, value=fill)
+
+
+def _edge_pads(rank: int, padding: Sequence[Size]) -> list[Sequence[Size]]:
+    require(all(surely(n >= 0) for n in padding), "a pad that may crop")
+    pairs = list(itertools.batched(padding, 2))
+    return [(0, 0)] * (rank - len(pairs)) + pairs[::-1]
+
+
+def _pad_by_edges(mode: str, c: Call, x: Tensor, padding: Sequence[Size]) -> Value:
+    return x.op("pad", pads=_edge_pads(x.rank, padding), mode=mode)
+
+
+def _fold_edges(mode: str, c: Call, grad: Tensor, x: Tensor, padding: Sequence[Size]) -> Value:
+    """The gradient: each margin adds to the elements that it was copied from."""
+    folded = c.widen(grad)
+    for axis, (before, after) in enumerate(_edge_pads(x.rank, padding)):
+        extent = c.shape[axis]
+        total = folded.slice(axis, before, extent)
+        for start, length, is_first in ((0, before, True), (before + extent, after, False)):
+            if same(length, 0):
+                continue
+            margin = folded.slice(axis, start, length)
+            if mode == "reflect":
+                margin, sides = margin.flip(axis), (1, extent - 1 - length)
+            else:
+                margin, sides = margin.sum(axis, keepdim=True), (0, extent - 1)
+            total += padded_along(margin, x.rank, axis, *sides[:: 1 if is_first else -1], fill=0)
+        folded = total
+    return folded
+
+
+for _name, _mode in (("reflection", "reflect"), ("replication", "replicate")):
+    for _op in (f"{_name}_pad{rank}d" for rank in (1, 2, 3)):
+        TABLE[getattr(aten, _op).default] = partial(_pad_by_edges, _mode)
+        TABLE[getattr(aten, f"{_op}_backward").default] = partial(_fold_edges, _mode)
 
 
 @translates(aten.flip)

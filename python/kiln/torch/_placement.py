@@ -14,6 +14,7 @@ from kiln.torch import (  # noqa: F401 (they fill TABLE)
     _elementwise,
     _indexing,
     _layout,
+    _pooling,
     _private,
     _reductions,
 )

@@ -1,0 +1,208 @@
+"""Translations of pooling and its gradients, as arithmetic on shifted slices of an image."""
+
+import functools
+import itertools
+import math
+import operator
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from kiln.builder import Value
+from kiln.torch._layout import padded_along
+from kiln.torch._sizes import Size, surely
+from kiln.torch._table import Call, Tensor, require, translates
+
+aten = torch.ops.aten
+
+type Pair = int | Sequence[int]
+
+# Each tap is a load of its own in the kernel's code.
+_MOST_TAPS = 32
+
+
+class _Windows(NamedTuple):
+    """How `count` windows slide along one of an image's last two axes, of `extent` elements."""
+
+    axis: int
+    rank: int
+    extent: Size
+    count: Size
+    length: int
+    step: int
+    padding: int
+    dilation: int = 1
+
+    @property
+    def places(self) -> range:
+        """Those of the taps, from a window's start."""
+        return range(0, self.length * self.dilation, self.dilation)
+
+    @property
+    def overrun(self) -> Size:
+        """How far the last window reaches past the image."""
+        end = (self.count - 1) * self.step - self.padding + self.places[-1] + 1
+        return _excess(end, self.extent)
+
+    def positions(self, c: Call, count: Size, dtype: torch.dtype) -> Value:
+        positions = c.g.iota(count, "i32" if dtype == torch.int32 else "i64")
+        return positions if self.axis == self.rank - 1 else positions.unsqueeze(1)
+
+    def starts(self, c: Call, dtype: torch.dtype) -> Value:
+        return self.positions(c, self.count, dtype) * self.step - self.padding
+
+    def taps(self, x: Value, fill: float) -> list[Value]:
+        """For each place in a window, what every window has there."""
+        padded = padded_along(x, self.rank, self.axis, self.padding, self.overrun, fill)
+        return [padded.slice(self.axis, place, self.count, self.step) for place in self.places]
+
+    def covers(self, y: Value, shape: Sequence[Size], fill: float) -> list[Value]:
+        """For each element, the results of the windows that may reach it. `shape` is y's."""
+        depth = self.places[-1] // self.step + 1
+        after = _excess((self.extent - 1 + self.padding) // self.step + 1, self.count)
+        padded = padded_along(y, self.rank, self.axis, depth - 1, after, fill)
+        outer, count, inner = (
+            shape[: self.axis],
+            depth - 1 + self.count + after,
+            shape[self.axis + 1 :],
+        )
+        spread = padded.unsqueeze(self.axis + 1).broadcast_to([*outer, count, self.step, *inner])
+        spread = spread.reshape([*outer, count * self.step, *inner])
+        starts = range(self.padding, self.padding + depth * self.step, self.step)
+        return [spread.slice(self.axis, start, self.extent) for start in starts]
+
+
+def _windows(
+    c: Call, image: Sequence[Size], pooled: Sequence[Size], *settings: Pair
+) -> tuple[_Windows, _Windows]:
+    """The settings are lengths, steps, paddings and dilations. One number serves both axes."""
+    lists: list[Any] = [x if isinstance(x, Sequence) else [x] for x in settings]
+    lists[1] = lists[1] or lists[0]
+    require(all(isinstance(x, int) for x in itertools.chain(*lists)), "a window that varies")
+    require(c.dtype.is_floating_point, "a pool of integers")
+    rank = len(image)
+    rows, columns = (
+        _Windows(rank + i, rank, image[i], pooled[i], *(x[i % len(x)] for x in lists))
+        for i in (-2, -1)
+    )
+    require(rows.length * columns.length <= _MOST_TAPS, "a large window")
+    return rows, columns
+
+
+def _excess(size: Size, limit: Size) -> Size:
+    if surely(size <= limit):
+        return 0
+    return size - limit if surely(size >= limit) else torch.sym_max(size - limit, 0)
+
+
+def _position_dtype(image: Sequence[Size]) -> torch.dtype:
+    return torch.int32 if surely(image[-2] * image[-1] < 2**30) else torch.int64
+
+
+def _taps(x: Value, rows: _Windows, columns: _Windows, fill: float) -> list[Value]:
+    return [tap for row in rows.taps(x, fill) for tap in columns.taps(row, fill)]
+
+
+def _covers(
+    y: Value, shape: Sequence[Size], rows: _Windows, columns: _Windows, fill: float
+) -> list[list[Value]]:
+    taller = [*shape[:-2], rows.extent, shape[-1]]
+    return [columns.covers(row, taller, fill) for row in rows.covers(y, shape, fill)]
+
+
+def _total(values: Sequence[Value]) -> Value:
+    return functools.reduce(operator.add, values)
+
+
+@translates(aten.max_pool2d_with_indices.default)
+def _max_pool(
+    c: Call,
+    x: Tensor,
+    kernel_size: Pair,
+    stride: Pair = (),
+    padding: Pair = 0,
+    dilation: Pair = 1,
+    ceil_mode: bool = False,
+) -> tuple[Value, Value]:
+    rows, columns = _windows(c, x.shape, c.shape, kernel_size, stride, padding, dilation)
+    dtype = _position_dtype(x.shape)
+    top, left, width = rows.starts(c, dtype), columns.starts(c, dtype), c.cast(x.shape[-1], dtype)
+    # As in ATen: the first of equal maxima, the last NaN, and never a place in the padding.
+    first_row, first_column = (
+        c.g.where(start < 0, start % each.dilation, start) - start
+        for start, each in ((top, rows), (left, columns))
+    )
+    offset = first_row * width + first_column
+    best = c.cast(-math.inf, c.dtype)
+    places = itertools.product(rows.places, columns.places)
+    for tap, (row, column) in zip(_taps(x, rows, columns, -math.inf), places, strict=True):
+        offset = c.g.where((tap > best) | tap.ne(tap), width * row + column, offset)
+        best = best.maximum(tap)
+    return best, top * width + left + offset
+
+
+@translates(aten.max_pool2d_with_indices_backward.default)
+def _max_pool_backward(c: Call, grad: Tensor, x: Tensor, *rest: Any) -> Value:
+    *settings, _, indices = rest
+    rows, columns = _windows(c, c.shape, grad.shape, *settings)
+    dtype = _position_dtype(c.shape)
+    own = rows.positions(c, rows.extent, dtype) * c.cast(columns.extent, dtype)
+    own += columns.positions(c, columns.extent, dtype)
+    grads, chosen = (
+        itertools.chain(*_covers(y, grad.shape, rows, columns, fill))
+        for y, fill in ((c.widen(grad), 0), (c.cast(indices, dtype), -1))
+    )
+    return _total([c.g.where(i.equal(own), g, 0) for g, i in zip(grads, chosen, strict=True)])
+
+
+def _divisor(
+    c: Call, windows: Sequence[_Windows], counts_padding: bool, override: int | None
+) -> Value:
+    def length(each: _Windows) -> Value:
+        margin = each.padding if counts_padding else 0
+        if margin == each.padding and surely(each.overrun <= margin):
+            return c.cast(each.length, torch.int64)
+        start, end = each.starts(c, torch.int64), c.cast(each.extent + margin, torch.int64)
+        return (start + each.length).minimum(end) - start.maximum(-margin)
+
+    require(override != 0, "a divisor of zero, which PyTorch reports")
+    if override is not None:
+        return c.widen(override)
+    return (length(windows[0]) * length(windows[1])).cast(c.widen(0).dtype)
+
+
+@translates(aten.avg_pool2d.default)
+def _mean_pool(
+    c: Call,
+    x: Tensor,
+    kernel_size: Pair,
+    stride: Pair = (),
+    padding: Pair = 0,
+    ceil_mode: bool = False,
+    count_include_pad: bool = True,
+    divisor_override: int | None = None,
+) -> Value:
+    rows, columns = _windows(c, x.shape, c.shape, kernel_size, stride, padding)
+    total = _total(_taps(c.widen(x), rows, columns, 0))
+    return total / _divisor(c, (rows, columns), count_include_pad, divisor_override)
+
+
+@translates(aten.avg_pool2d_backward.default)
+def _mean_pool_backward(c: Call, grad: Tensor, x: Tensor, *rest: Any) -> Value:
+    *settings, _, count_include_pad, divisor_override = rest
+    rows, columns = _windows(c, c.shape, grad.shape, *settings)
+    share = c.widen(grad) / _divisor(c, (rows, columns), count_include_pad, divisor_override)
+
+    def reached(covers: list[Value], each: _Windows) -> Value:
+        """The earliest window may end before the element."""
+        if remainder := each.length % each.step:
+            phase = (
+                each.positions(c, each.extent, _position_dtype(c.shape)) + each.padding
+            ) % each.step
+            covers[0] = c.g.where(phase < remainder, covers[0], 0)
+        return _total(covers)
+
+    return reached(
+        [reached(x, columns) for x in _covers(share, grad.shape, rows, columns, 0)], rows
+    )

@@ -1,0 +1,52 @@
+"""Pooling and padding by edges run in kiln, forward and backward."""
+
+import random
+
+import pytest
+
+torch = pytest.importorskip("torch")
+
+from torch_checks import check, compiled, traces  # noqa: E402
+
+F = torch.nn.functional
+
+
+def random_ops(rng):
+    def pair(low, high):
+        return rng.randint(low, high), rng.randint(low, high)
+
+    window, step, rounds_up = pair(1, 4), pair(1, 3), rng.random() < 0.5
+    padding = tuple(rng.randint(0, length // 2) for length in window)
+    dilation, counts_padding = pair(1, 2), rng.random() < 0.5
+    divisor, margins = rng.choice([None, None, 3]), pair(0, 3) + pair(0, 3)
+    return [
+        lambda x: F.max_pool2d(x, window, step, padding, dilation, rounds_up, return_indices=True),
+        lambda x: [F.avg_pool2d(x, window, step, padding, rounds_up, counts_padding, divisor)],
+        lambda x: [F.pad(x, margins, "reflect"), F.pad(x, margins, "replicate")],
+    ]
+
+
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last], ids=str)
+def test_random_windows(device, layout):
+    rng = random.Random(str(layout))
+    ops = [op for _ in range(6) for op in random_ops(rng)]
+    # Few distinct values make ties.
+    images = [torch.randint(4, (2, 3, 9, 11), device=device).float() for _ in ops]
+    images = [x.to(memory_format=layout).requires_grad_() for x in images]
+    check(lambda *xs: tuple(y for op, x in zip(ops, xs, strict=True) for y in op(x)), *images)
+
+
+def test_a_maximum_of_nans_or_infinities_has_eager_modes_index(device):
+    x = torch.full((1, 1, 6, 6), -torch.inf, device=device)
+    x[..., 3, 2:4] = torch.nan
+    check(lambda x: F.max_pool2d(x, 3, 2, 1, return_indices=True), x)
+
+
+def test_images_of_any_size_share_kernels(device):
+    def function(x):
+        return F.avg_pool2d(F.max_pool2d(F.pad(x, (1, 2, 2, 1), "reflect"), 3, 2, 1), 2)
+
+    ours = compiled(function, dynamic=True)
+    for shape in [(2, 3, 14, 17), (4, 3, 21, 12), (5, 3, 16, 31)]:
+        check(function, torch.randn(shape, device=device, requires_grad=True), using=ours)
+    assert traces() == 1
