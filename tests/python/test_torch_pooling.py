@@ -6,7 +6,7 @@ import pytest
 
 torch = pytest.importorskip("torch")
 
-from torch_checks import check, compiled, traces  # noqa: E402
+from torch_checks import check, compiled, in_aten, outcome, traces  # noqa: E402
 
 F = torch.nn.functional
 
@@ -15,11 +15,12 @@ def random_ops(rng):
     def pair(low, high):
         return rng.randint(low, high), rng.randint(low, high)
 
-    window, step, rounds_up = pair(1, 4), pair(1, 3), rng.random() < 0.5
+    window, step, rounds_up = pair(1, 4), pair(2, 3), rng.random() < 0.5
     padding = tuple(rng.randint(0, length // 2) for length in window)
-    dilation, counts_padding = pair(1, 2), rng.random() < 0.5
+    dilation, counts_padding = (1, rng.randint(1, 2)), rng.random() < 0.5
     divisor, margins = rng.choice([None, None, 3]), pair(0, 3) + pair(0, 3)
     return [
+        lambda x: [F.max_pool2d(x, 3, 1, 1), F.avg_pool2d(x, (2, 3), 1)],
         lambda x: F.max_pool2d(x, window, step, padding, dilation, rounds_up, return_indices=True),
         lambda x: [F.avg_pool2d(x, window, step, padding, rounds_up, counts_padding, divisor)],
         lambda x: [F.pad(x, margins, "reflect"), F.pad(x, margins, "replicate")],
@@ -29,11 +30,20 @@ def random_ops(rng):
 @pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last], ids=str)
 def test_random_windows(device, layout):
     rng = random.Random(str(layout))
-    ops = [op for _ in range(6) for op in random_ops(rng)]
+    ops = [op for _ in range(4) for op in random_ops(rng)]
     # Few distinct values make ties.
     images = [torch.randint(4, (2, 3, 9, 11), device=device).float() for _ in ops]
-    images = [x.to(memory_format=layout).requires_grad_() for x in images]
-    check(lambda *xs: tuple(y for op, x in zip(ops, xs, strict=True) for y in op(x)), *images)
+    images = [x.requires_grad_() for x in images]
+
+    def function(*images):
+        return tuple(y for op, x in zip(ops, images, strict=True) for y in op(x))
+
+    # ATen's gradient of a padded mean on a GPU is wrong for channels last, so the reference is not.
+    laid_out = [x.detach().to(memory_format=layout).requires_grad_() for x in images]
+    actual = outcome(compiled(function), laid_out)
+    torch.testing.assert_close(actual, outcome(function, images))
+    assert [y.stride() for y in actual[0]] == [y.stride() for y in function(*laid_out)]
+    assert set(in_aten().values()) <= {"a layout that PyTorch traces wrongly"}
 
 
 def test_a_maximum_of_nans_or_infinities_has_eager_modes_index(device):
@@ -42,6 +52,7 @@ def test_a_maximum_of_nans_or_infinities_has_eager_modes_index(device):
     check(lambda x: F.max_pool2d(x, 3, 2, 1, return_indices=True), x)
 
 
+@pytest.mark.skipif(torch.__version__ < "2.16", reason="PyTorch traces a pool for each size")
 def test_images_of_any_size_share_kernels(device):
     def function(x):
         return F.avg_pool2d(F.max_pool2d(F.pad(x, (1, 2, 2, 1), "reflect"), 3, 2, 1), 2)

@@ -1,6 +1,6 @@
 """The ops that AOTAutograd breaks into ones that kiln has.
 
-An op is listed only if its pieces fuse and keep its meaning. So convolutions, pooling, attention
+An op is listed only if its pieces fuse and keep its meaning. So convolutions, attention
 and every op that draws random numbers stay whole.
 """
 

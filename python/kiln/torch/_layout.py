@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from kiln.builder import Value
+from kiln.torch import _private
 from kiln.torch._sizes import Size, same, surely
 from kiln.torch._table import TABLE, Call, Operand, Tensor, axis_of, require, translates
 
@@ -144,6 +145,10 @@ def _edge_pads(rank: int, padding: Sequence[Size]) -> list[Sequence[Size]]:
 
 
 def _pad_by_edges(mode: str, c: Call, x: Tensor, padding: Sequence[Size]) -> Value:
+    keeps_layout = _private.suggest_memory_format(x.fake) == _private.suggest_memory_format(
+        c.result
+    )
+    require(keeps_layout or x.fake.is_cuda, "a layout that PyTorch traces wrongly")
     return x.op("pad", pads=_edge_pads(x.rank, padding), mode=mode)
 
 

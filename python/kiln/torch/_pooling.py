@@ -18,8 +18,8 @@ aten = torch.ops.aten
 
 type Pair = int | Sequence[int]
 
-# Each tap is a load of its own in the kernel's code.
-_MOST_TAPS = 32
+# Each tap is a load of its own. Past this many for each element, ATen's loops do better.
+_MOST_LOADS = 18
 
 
 class _Windows(NamedTuple):
@@ -45,6 +45,11 @@ class _Windows(NamedTuple):
         end = (self.count - 1) * self.step - self.padding + self.places[-1] + 1
         return _excess(end, self.extent)
 
+    @property
+    def depth(self) -> int:
+        """How many windows may reach one element."""
+        return self.places[-1] // self.step + 1
+
     def positions(self, c: Call, count: Size, dtype: torch.dtype) -> Value:
         positions = c.g.iota(count, "i32" if dtype == torch.int32 else "i64")
         return positions if self.axis == self.rank - 1 else positions.unsqueeze(1)
@@ -59,7 +64,7 @@ class _Windows(NamedTuple):
 
     def covers(self, y: Value, shape: Sequence[Size], fill: float) -> list[Value]:
         """For each element, the results of the windows that may reach it. `shape` is y's."""
-        depth = self.places[-1] // self.step + 1
+        depth = self.depth
         after = _excess((self.extent - 1 + self.padding) // self.step + 1, self.count)
         padded = padded_along(y, self.rank, self.axis, depth - 1, after, fill)
         outer, count, inner = (
@@ -86,7 +91,7 @@ def _windows(
         _Windows(rank + i, rank, image[i], pooled[i], *(x[i % len(x)] for x in lists))
         for i in (-2, -1)
     )
-    require(rows.length * columns.length <= _MOST_TAPS, "a large window")
+    require(rows.length * columns.length <= _MOST_LOADS, "a large window")
     return rows, columns
 
 
@@ -146,6 +151,7 @@ def _max_pool(
 def _max_pool_backward(c: Call, grad: Tensor, x: Tensor, *rest: Any) -> Value:
     *settings, _, indices = rest
     rows, columns = _windows(c, c.shape, grad.shape, *settings)
+    require(2 * rows.depth * columns.depth <= _MOST_LOADS, "a large window")
     dtype = _position_dtype(c.shape)
     own = rows.positions(c, rows.extent, dtype) * c.cast(columns.extent, dtype)
     own += columns.positions(c, columns.extent, dtype)
