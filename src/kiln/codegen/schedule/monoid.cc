@@ -176,6 +176,15 @@ Tuple AddSample(const Tuple& moments, const Tuple& sample) {
           MulAdd(distance, distance, moments[3])};
 }
 
+Tuple MomentsOfLanes(const Tuple& samples) {
+  const auto sample = [&](int lane) {
+    return Map(samples, [&](Value value) { return Lane(value, lane); });
+  };
+  Tuple moments = sample(0);
+  for (int lane = 1; lane < samples[0].lanes(); ++lane) moments = AddSample(moments, sample(lane));
+  return moments;
+}
+
 Tuple FoldLanes(Monoid monoid, Tuple values) {
   if (values[0].builder().target().is_cuda() && CombinesInBulk(monoid)) {
     std::vector<Tuple> lanes(values[0].lanes());

@@ -30,6 +30,8 @@ inline bool CombinesInBulk(Monoid monoid) {
 // Combine for moments and a sample of one element or none. It needs no division, as it leaves the
 // centre at the first element. Combining with the identity moves the centre to the mean again.
 Tuple AddSample(const Tuple& moments, const Tuple& sample);
+// The moments of the samples in a vector's lanes, about the first.
+Tuple MomentsOfLanes(const Tuple& samples);
 
 Tuple FoldLanes(Monoid monoid, Tuple values);
 

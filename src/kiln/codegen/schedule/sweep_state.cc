@@ -20,6 +20,11 @@ Tuple Read(std::span<const ir::Variable> variables) {
   return values;
 }
 
+// Whether the stage takes the moments of single elements, rather than joining those of parts.
+bool TakesSamples(const Scope& scope, const Stage& stage) {
+  return stage.monoid == Monoid::kMoments && scope.terms().AsConstant(stage.values[0]);
+}
+
 void AddStores(std::span<const Store> stores, const Tuple& values, std::vector<PendingStore>& to) {
   for (size_t i = 0; i < stores.size(); ++i) to.push_back({stores[i], values[i]});
 }
@@ -109,9 +114,9 @@ SweepState::SweepState(Scope& row, const Sweep& sweep, const Extent& steps, Hook
     is_blocked_ = is_blocked_ || blocked;
     state.emplace(stage.monoid, initial, blocked);
     // A GPU thread has many elements at hand in each round, and takes them in bulk.
-    const bool has_samples =
-        stage.monoid == Monoid::kMoments && row.terms().AsConstant(stage.values[0]);
-    if (has_samples && !row.builder().target().is_cuda()) sampled_.insert(states_.size() - 1);
+    if (TakesSamples(row, stage) && !row.builder().target().is_cuda()) {
+      sampled_.insert(states_.size() - 1);
+    }
   }
 }
 
@@ -120,12 +125,13 @@ Tuple SweepState::Masked(const Stage& stage, const Tuple& values, Value valid) c
   return Select(valid, wide, Identity(stage.monoid, wide));
 }
 
-Tuple SweepState::Advance(size_t number, const Tuple& values) {
+Tuple SweepState::Advance(const Scope& scope, size_t number, const Tuple& values) {
   const Stage& stage = sweep_->stages[number];
   const Accumulator& state = *states_[number];
   if (stage.kind == Stage::Kind::kFold) {
     if (state.Subtotal()[0].lanes() < lanes_) {
-      state.Add(FoldLanes(stage.monoid, values));
+      state.Add(TakesSamples(scope, stage) ? MomentsOfLanes(values)
+                                           : FoldLanes(stage.monoid, values));
     } else if (sampled_.contains(number)) {
       state.Set(AddSample(state.Subtotal(), values));
     } else if (CombinesInBulk(stage.monoid)) {
@@ -180,7 +186,7 @@ std::vector<PendingStore> SweepState::Step(Scope& scope, std::span<const Stage> 
     } else if (FoldsRows(stage)) {
       hooks_.fold_rows(scope, i, Evaluate(scope, stage.values));
     } else {
-      results = Advance(i, Masked(stage, Evaluate(scope, stage.values), valid));
+      results = Advance(scope, i, Masked(stage, Evaluate(scope, stage.values), valid));
       DefineResults(scope, stage.stores, results);
     }
     AddStores(stage.stores, results, stores);

@@ -73,7 +73,7 @@ class SweepState {
 
  private:
   Tuple Masked(const Stage& stage, const Tuple& values, ir::Value valid) const;
-  Tuple Advance(size_t number, const Tuple& values);
+  Tuple Advance(const Scope& scope, size_t number, const Tuple& values);
   void Settle();
 
   const Sweep* sweep_;
