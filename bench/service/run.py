@@ -66,7 +66,8 @@ def start(cluster: Cluster, options: argparse.Namespace) -> None:
         cpu = sum(int(stat[13]) + int(stat[14]) for stat in stats) / 100
         print(
             f"{mode}: last rank ready after {result['seconds']:.1f} s, {result['errors']} errors,"
-            f" compiles {[int(r.metric('kiln_compiles_total')) for r in replicas]};"
+            f" compiles {[int(r.metric('kiln_compiles_total')) for r in replicas]},"
+            f" {sum(r.metric('kiln_store_errors_total') for r in replicas):.0f} store errors;"
             f" servers took {cpu:.1f} CPU s and {(peak - idle) / options.ranks:.2f} MiB a rank"
         )
         for replica in replicas:
