@@ -4,6 +4,7 @@
 #include <grpcpp/create_channel.h>
 #include <grpcpp/impl/client_unary_call.h>
 #include <grpcpp/impl/proto_utils.h>
+#include <sys/resource.h>
 
 #include <algorithm>
 #include <atomic>
@@ -118,9 +119,14 @@ void Alone() {
 // Each rank is a thread with its own client, and its own connection to one of the replicas.
 void Ranks(int count, bool batched, std::span<const std::string> replicas) {
   const std::vector<Program> kernels = KernelsOfJob();
+  // Real ranks have machines of their own, so these yield to the servers and to gRPC's threads,
+  // which this channel starts.
+  constexpr int kRankNiceness = 19;
+  const auto unused = grpc::CreateChannel(replicas[0], grpc::InsecureChannelCredentials());
   std::atomic<int> errors = 0;
   std::vector<std::unique_ptr<Client>> clients(count);
   const double seconds = SecondsOnThreads(count, [&](int rank) {
+    setpriority(PRIO_PROCESS, 0, kRankNiceness);
     try {
       clients[rank] = std::make_unique<Client>(ClientOptions{
           .server = replicas[rank % replicas.size()], .no_fallback = true, .always_ask = true});

@@ -11,7 +11,8 @@
 namespace kiln::client {
 namespace {
 
-constexpr Duration kTick(100);
+// Answers ring the bell. This is only for judging the wait, and each waiting rank pays for it.
+constexpr Duration kTick(330);
 // Another replica is asked too after each such time with no answer.
 constexpr Duration kHedgeAfter(4'000);
 constexpr int64_t kMaxAttempts = 3;
@@ -52,7 +53,7 @@ class Driver {
     while (errand_.left() > 0) {
       StartAttempts();
       if (!attempts_.empty()) {
-        bell_->Wait(kTick);
+        bell_->Wait(std::min(kTick, options_.timeout));
         TendAttempts();
       } else if (!IsFinal()) {
         if (!PrepareRound()) return Failure{*error_, census_};

@@ -18,6 +18,7 @@ namespace {
 
 constexpr const char* kJoin = "/kiln.v1.Compiler/Join";
 constexpr Duration kTick(50);
+constexpr Duration kLongestTick(800);
 constexpr Duration kDemotion(60'000);
 // Names are resolved this often, which brings in new replicas.
 constexpr Duration kResolvePeriod(300'000);
@@ -165,8 +166,9 @@ Census Replicas::Survey(const std::string& pin, Duration patience, Duration grac
       KeepMostTelling(census.error, error);
     }
   }
-  while (!inquiries.empty()) {
-    bell->Wait(kTick);
+  // Answers ring the bell. Looking ever less often spares a machine that is crowded with ranks.
+  for (Duration tick = kTick; !inquiries.empty(); tick = std::min(2 * tick, kLongestTick)) {
+    bell->Wait(std::min(tick, std::chrono::ceil<Duration>(deadline - Clock::now())));
     const Clock::time_point now = Clock::now();
     const bool may_extend = now < deadline + patience && !census.Serves(pin);
     inquiries.remove_if([&](Inquiry& inquiry) {
