@@ -89,7 +89,9 @@ class Driver {
   void StartAttempts() {
     // After a failure, a survey spares us the replicas that are stalled too.
     if (attempts_.empty() && failing_since_ && !surveyed_) return;
-    if (failing_for() > options_.connect_timeout + kLongestSilence) return;
+    // Many replicas that each fail slowly must not add up.
+    if (failures_ >= kMaxAttempts && failing_for() > options_.connect_timeout + kLongestSilence)
+      return;
     const int64_t wanted = std::min(kMaxAttempts, 1 + (Clock::now() - answered_at_) / kHedgeAfter);
     while (std::ssize(attempts_) < wanted) {
       const auto among = attempts_.empty() ? Replicas::Among::kUp : Replicas::Among::kAll;
@@ -115,6 +117,7 @@ class Driver {
       if (errand_.left() < before) {
         answered_at_ = Clock::now();
         failing_since_.reset();
+        failures_ = 0;
         backoff_ = {};
       }
       if (errand_.left() == 0) {
@@ -147,6 +150,7 @@ class Driver {
   void NoteFailure(const Attempt& attempt, const Error& error) {
     error_ = error;
     if (!IsTransient(error)) return;
+    ++failures_;
     replicas_.Demote(*attempt.link, error.code());
     if (error.code() == ErrorCode::kBusy) {
       busy_ = error;
@@ -212,6 +216,7 @@ class Driver {
   bool surveyed_ = false;  // Since the failures began.
   Clock::time_point answered_at_ = Clock::now();
   std::optional<Clock::time_point> failing_since_;
+  int failures_ = 0;  // Since the last answer.
   Backoff backoff_;
 };
 

@@ -204,7 +204,11 @@ void Replicas::Conclude(Inquiry& inquiry, const std::string& pin, Census& census
     error = link.ErrorFrom(status.ok() ? rpc::Unavailable("its answer is damaged") : status);
   }
 
-  if (error) {
+  // It may be no more than slower than the others, so it keeps its connection.
+  const bool is_late = error && !join.status && census.Serves(pin);
+  if (is_late) {
+    Demote(link, ErrorCode::kBusy);
+  } else if (error) {
     KeepMostTelling(census.error, *error);
     Demote(link, error->code());
   } else {
@@ -214,7 +218,7 @@ void Replicas::Conclude(Inquiry& inquiry, const std::string& pin, Census& census
   }
   const std::scoped_lock lock(mutex_);
   if (const auto found = replicas_.find(seen.target); found != replicas_.end()) {
-    found->second.up = !error;
+    found->second.presence = is_late ? Presence::kLate : error ? Presence::kDown : Presence::kUp;
     if (!error) found->second.build = seen.build;
   }
 }
@@ -253,11 +257,12 @@ std::shared_ptr<Link> Replicas::Pick(const std::string& pin, const std::set<std:
     lock.lock();
   }
   const auto merit = [&](const Replica& replica) {
-    return std::tuple(replica.up, replica.demoted_until < now, replica.rank);
+    return std::tuple(replica.presence, replica.demoted_until < now, replica.rank);
   };
   Replica* best = nullptr;
   for (auto& [target, replica] : replicas_) {
-    if (tried.contains(target) || (!replica.up && among == Among::kUp)) continue;
+    if (tried.contains(target) || (replica.presence == Presence::kDown && among == Among::kUp))
+      continue;
     const std::string& build = replica.build.value_or("");
     if (!build.empty() && !Matches(build, pin)) continue;
     if (best == nullptr || merit(replica) > merit(*best)) best = &replica;

@@ -35,7 +35,7 @@ class Replicas {
   explicit Replicas(const ClientOptions& options);
 
   // Resolves the names anew, and asks every replica at once. It ends after `patience`, or `grace`
-  // after the first answer that serves `pin`. Those that have not answered count as down.
+  // after the first answer that serves `pin`. One that has not answered is then down, or only late.
   // Until one serves it, a slow link that is moving data gets twice the patience.
   Census Survey(const std::string& pin, Duration patience, Duration grace);
   // Tells the replicas our job's build. Returns the one that stands, which may be another rank's.
@@ -65,12 +65,13 @@ class Replicas {
     std::shared_ptr<grpc::ChannelCredentials> credentials;
     std::shared_future<Resolution> lookup;
   };
+  enum class Presence : uint8_t { kDown, kLate, kUp };
   struct Replica {
     Route route;
     uint32_t rank = 0;  // Random, which spreads the clients.
     std::shared_ptr<Link> link;
     std::optional<std::string> build;
-    bool up = true;
+    Presence presence = Presence::kUp;
     Clock::time_point demoted_until;
   };
   struct Inquiry;
