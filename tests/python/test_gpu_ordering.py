@@ -3,9 +3,12 @@
 import ctypes
 import gc
 import os
+import subprocess
+import sys
 import time
 import weakref
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -155,8 +158,9 @@ def test_other_threads_run_while_a_launch_waits_for_room(torch):
     assert ticks > 50
 
 
-@pytest.mark.parametrize("mode", ["global", "thread_local"])
-def test_another_threads_capture_survives(torch, mode):
+def capture_while_another_thread_works(mode):
+    import torch
+
     def work():
         x = kiln.to_gpu(np.arange(3_000_001, dtype=np.float32) % 3)
         for stream in (None, side.cuda_stream):
@@ -170,3 +174,10 @@ def test_another_threads_capture_survives(torch, mode):
         first = thread.submit(work).result()
     graph.replay()
     assert (count.item(), first) == (1, pytest.approx(-1, abs=1e-5))
+
+
+@pytest.mark.parametrize("mode", ["global", "thread_local"])
+def test_another_threads_capture_survives(torch, mode):
+    """In a new process, since JAX polls its streams now and then, which ends a global capture."""
+    script = f"import {Path(__file__).stem} as t; t.capture_while_another_thread_works({mode!r})"
+    subprocess.run([sys.executable, "-c", script], check=True, cwd=Path(__file__).parent)
