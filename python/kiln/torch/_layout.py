@@ -138,10 +138,10 @@ def padded_along(x: Value, rank: int, axis: int, before: Size, after: Size, fill
     return x.op("pad", pads=pads, value=fill)
 
 
-def _edge_pads(rank: int, padding: Sequence[Size]) -> list[Sequence[Size]]:
+def _edge_pads(rank: int, padding: Sequence[Size]) -> list[Any]:
     require(all(surely(n >= 0) for n in padding), "a pad that may crop")
     pairs = list(itertools.batched(padding, 2))
-    return [(0, 0)] * (rank - len(pairs)) + pairs[::-1]
+    return [*[(0, 0)] * (rank - len(pairs)), *reversed(pairs)]
 
 
 def _pad_by_edges(mode: str, c: Call, x: Tensor, padding: Sequence[Size]) -> Value:
@@ -163,10 +163,11 @@ def _fold_edges(mode: str, c: Call, grad: Tensor, x: Tensor, padding: Sequence[S
                 continue
             margin = folded.slice(axis, start, length)
             if mode == "reflect":
-                margin, sides = margin.flip(axis), (1, extent - 1 - length)
+                margin, near, far = margin.flip(axis), 1, extent - 1 - length
             else:
-                margin, sides = margin.sum(axis, keepdim=True), (0, extent - 1)
-            total += padded_along(margin, x.rank, axis, *sides[:: 1 if is_first else -1], fill=0)
+                margin, near, far = margin.sum(axis, keepdim=True), 0, extent - 1
+            ahead, behind = (near, far) if is_first else (far, near)
+            total += padded_along(margin, x.rank, axis, ahead, behind, fill=0)
         folded = total
     return folded
 

@@ -5,7 +5,8 @@ import itertools
 import math
 import operator
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 
@@ -22,7 +23,8 @@ type Pair = int | Sequence[int]
 _MOST_LOADS = 18
 
 
-class _Windows(NamedTuple):
+@dataclass(frozen=True)
+class _Windows:
     """How `count` windows slide along one of an image's last two axes, of `extent` elements."""
 
     axis: int

@@ -129,13 +129,13 @@ class DepthFirstCopy {
   std::vector<KernelInstruction> copies_;
 };
 
-void AppendExtent(const Extent& extent, Words& words) {
+void AppendExtent(const Extent& extent, bool names_symbols, Words& words) {
   words.push_back(extent.constant());
   words.push_back(extent.terms().size());
   for (const Extent::Term& term : extent.terms()) {
     words.push_back(term.coefficient);
     words.push_back(term.symbols.size());
-    words.insert(words.end(), term.symbols.begin(), term.symbols.end());
+    if (names_symbols) words.insert(words.end(), term.symbols.begin(), term.symbols.end());
   }
 }
 
@@ -178,11 +178,13 @@ EventKernel Canonicalize(const EventKernel& kernel) {
 std::string CanonicalBytes(const EventKernel& canonical) {
   Words words = {static_cast<uint64_t>(canonical.precision), canonical.inputs.size(),
                  canonical.instructions.size(), canonical.outputs.size()};
+  const bool has_several_symbols = canonical.symbols.size() > 1;
+  if (has_several_symbols) words.insert(words.begin(), UINT64_MAX);  // No precision has this code.
   for (const Input& input : canonical.inputs) {
     words.push_back(static_cast<uint64_t>(input.type.dtype));
     for (const Shape* extents : {&input.type.shape, &input.strides}) {
       words.push_back(extents->size());
-      for (const Extent& extent : *extents) AppendExtent(extent, words);
+      for (const Extent& extent : *extents) AppendExtent(extent, has_several_symbols, words);
     }
   }
   for (const KernelInstruction& instruction : canonical.instructions) {
