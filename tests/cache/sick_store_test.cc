@@ -152,7 +152,7 @@ TEST_CASE("warming fills a store that lost the key, and purging empties them all
   fs::remove(PathOf(folder, key));
   CompileJob job = Rig::JobOf("a");
   job.warm = true;
-  CHECK(std::get<Found>(rig.Ask(std::move(job)).get()).origin == Origin::kMemory);
+  CHECK(std::get<Found>(rig.Ask(job).get()).origin == Origin::kMemory);
 
   const auto purge = [&] {
     const auto promise = std::make_shared<std::promise<Cache::Purged>>();

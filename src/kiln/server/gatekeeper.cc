@@ -12,7 +12,7 @@ namespace {
 
 constexpr size_t kMaxNameBytes = 64;
 
-std::string_view ViewOf(grpc::string_ref text) { return {text.data(), text.size()}; }
+std::string_view ViewOf(const grpc::string_ref& text) { return {text.data(), text.size()}; }
 
 // gRPC reads a call's whole request before the service sees it, but asks this first.
 class HeaderCheck : public grpc::AuthMetadataProcessor {

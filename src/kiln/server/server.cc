@@ -234,8 +234,9 @@ void Serve(const ServerOptions& options) {
     desk.DropAbandoned();
     const bool ready = readiness.Check() && !draining;
     telemetry.SetReady(ready);
-    if (std::exchange(was_ready, ready) != ready)
+    if (std::exchange(was_ready, ready) != ready) {
       server->GetHealthCheckService()->SetServingStatus(ready);
+    }
   };
   tick();
 
