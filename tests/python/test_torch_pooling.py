@@ -43,7 +43,8 @@ def test_random_windows(device, layout):
     actual = outcome(compiled(function), laid_out)
     torch.testing.assert_close(actual, outcome(function, images))
     assert [y.stride() for y in actual[0]] == [y.stride() for y in function(*laid_out)]
-    assert set(in_aten().values()) <= {"a layout that PyTorch traces wrongly"}
+    assert not {"max_pool2d_with_indices", "avg_pool2d", "avg_pool2d_backward"} & set(in_aten())
+    assert device == "cpu" or not in_aten()
 
 
 def test_a_maximum_of_nans_or_infinities_has_eager_modes_index(device):
@@ -55,7 +56,7 @@ def test_a_maximum_of_nans_or_infinities_has_eager_modes_index(device):
 @pytest.mark.skipif(torch.__version__ < "2.16", reason="PyTorch traces a pool for each size")
 def test_images_of_any_size_share_kernels(device):
     def function(x):
-        return F.avg_pool2d(F.max_pool2d(F.pad(x, (1, 2, 2, 1), "reflect"), 3, 2, 1), 2)
+        return F.avg_pool2d(F.max_pool2d(F.pad(x, (1, 2, 2, 1), "reflect"), 3, (2, 1), 1), 2)
 
     ours = compiled(function, dynamic=True)
     for shape in [(2, 3, 14, 17), (4, 3, 21, 12), (5, 3, 16, 31)]:

@@ -138,24 +138,22 @@ def padded_along(x: Value, rank: int, axis: int, before: Size, after: Size, fill
     return x.op("pad", pads=pads, value=fill)
 
 
-def _edge_pads(rank: int, padding: Sequence[Size]) -> list[Any]:
+def _edge_pads(x: Tensor, padding: Sequence[Size]) -> list[Any]:
+    is_row_major = _private.suggest_memory_format(x.fake) == torch.contiguous_format
+    require(is_row_major or x.fake.is_cuda, "channels last on the host, where ATen is faster")
     require(all(surely(n >= 0) for n in padding), "a pad that may crop")
     pairs = list(itertools.batched(padding, 2))
-    return [*[(0, 0)] * (rank - len(pairs)), *reversed(pairs)]
+    return [*[(0, 0)] * (x.rank - len(pairs)), *reversed(pairs)]
 
 
 def _pad_by_edges(mode: str, c: Call, x: Tensor, padding: Sequence[Size]) -> Value:
-    keeps_layout = _private.suggest_memory_format(x.fake) == _private.suggest_memory_format(
-        c.result
-    )
-    require(keeps_layout or x.fake.is_cuda, "a layout that PyTorch traces wrongly")
-    return x.op("pad", pads=_edge_pads(x.rank, padding), mode=mode)
+    return x.op("pad", pads=_edge_pads(x, padding), mode=mode)
 
 
 def _fold_edges(mode: str, c: Call, grad: Tensor, x: Tensor, padding: Sequence[Size]) -> Value:
     """The gradient: each margin adds to the elements that it was copied from."""
     folded = c.widen(grad)
-    for axis, (before, after) in enumerate(_edge_pads(x.rank, padding)):
+    for axis, (before, after) in enumerate(_edge_pads(x, padding)):
         extent = c.shape[axis]
         total = folded.slice(axis, before, extent)
         for start, length, is_first in ((0, before, True), (before + extent, after, False)):

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from kiln.builder import Value
+from kiln.torch import _private
 from kiln.torch._layout import padded_along
 from kiln.torch._sizes import Size, surely
 from kiln.torch._table import Call, Tensor, require, translates
@@ -25,7 +26,7 @@ _MOST_LOADS = 18
 
 @dataclass(frozen=True)
 class _Windows:
-    """How `count` windows slide along one of an image's last two axes, of `extent` elements."""
+    """How `count` windows slide along one axis of an image, of `extent` elements."""
 
     axis: int
     rank: int
@@ -54,7 +55,7 @@ class _Windows:
 
     def positions(self, c: Call, count: Size, dtype: torch.dtype) -> Value:
         positions = c.g.iota(count, "i32" if dtype == torch.int32 else "i64")
-        return positions if self.axis == self.rank - 1 else positions.unsqueeze(1)
+        return positions.reshape([count] + [1] * (self.rank - 1 - self.axis))
 
     def starts(self, c: Call, dtype: torch.dtype) -> Value:
         return self.positions(c, self.count, dtype) * self.step - self.padding
@@ -80,42 +81,53 @@ class _Windows:
         return [spread.slice(self.axis, start, self.extent) for start in starts]
 
 
-def _windows(
-    c: Call, image: Sequence[Size], pooled: Sequence[Size], *settings: Pair
-) -> tuple[_Windows, _Windows]:
-    """The settings are lengths, steps, paddings and dilations. One number serves both axes."""
-    lists: list[Any] = [x if isinstance(x, Sequence) else [x] for x in settings]
-    lists[1] = lists[1] or lists[0]
-    require(all(isinstance(x, int) for x in itertools.chain(*lists)), "a window that varies")
-    require(c.dtype.is_floating_point, "a pool of integers")
-    rank = len(image)
-    rows, columns = (
-        _Windows(rank + i, rank, image[i], pooled[i], *(x[i % len(x)] for x in lists))
-        for i in (-2, -1)
-    )
-    require(rows.length * columns.length <= _MOST_LOADS, "a large window")
-    return rows, columns
+class _Pool:
+    """The windows on both axes. Its values have their axes in the image's order in memory."""
+
+    def __init__(self, c: Call, image: Tensor, pooled: Sequence[Size], *settings: Pair) -> None:
+        """The settings are lengths, steps, paddings and dilations. One number serves both axes."""
+        lists: list[Any] = [x if isinstance(x, Sequence) else [x] for x in settings]
+        lists[1] = lists[1] or lists[0]
+        require(all(isinstance(x, int) for x in itertools.chain(*lists)), "a window that varies")
+        require(c.dtype.is_floating_point, "a pool of integers")
+        rank = image.rank
+        is_channels_last = _private.suggest_memory_format(image.fake) == torch.channels_last
+        self._order = [0, 2, 3, 1] if is_channels_last else list(range(rank))
+        self._pooled = [pooled[axis] for axis in self._order]
+        self.rows, self.columns = (
+            _Windows(
+                self._order.index(rank + i),
+                rank,
+                image.shape[i],
+                pooled[i],
+                *(x[i % len(x)] for x in lists),
+            )
+            for i in (-2, -1)
+        )
+        require(self.rows.length * self.columns.length <= _MOST_LOADS, "a large window")
+        is_small = surely(self.rows.extent * self.columns.extent < 2**30)
+        self.position_dtype = torch.int32 if is_small else torch.int64
+
+    def arranged(self, x: Value) -> Value:
+        return x.permute(self._order)
+
+    def restored(self, x: Value) -> Value:
+        return x.permute([self._order.index(axis) for axis in range(len(self._order))])
+
+    def taps(self, x: Value, fill: float) -> list[Value]:
+        return [tap for row in self.rows.taps(x, fill) for tap in self.columns.taps(row, fill)]
+
+    def covers(self, y: Value, fill: float) -> list[list[Value]]:
+        taller = list(self._pooled)
+        taller[self.rows.axis] = self.rows.extent
+        rows = self.rows.covers(y, self._pooled, fill)
+        return [self.columns.covers(row, taller, fill) for row in rows]
 
 
 def _excess(size: Size, limit: Size) -> Size:
     if surely(size <= limit):
         return 0
     return size - limit if surely(size >= limit) else torch.sym_max(size - limit, 0)
-
-
-def _position_dtype(image: Sequence[Size]) -> torch.dtype:
-    return torch.int32 if surely(image[-2] * image[-1] < 2**30) else torch.int64
-
-
-def _taps(x: Value, rows: _Windows, columns: _Windows, fill: float) -> list[Value]:
-    return [tap for row in rows.taps(x, fill) for tap in columns.taps(row, fill)]
-
-
-def _covers(
-    y: Value, shape: Sequence[Size], rows: _Windows, columns: _Windows, fill: float
-) -> list[list[Value]]:
-    taller = [*shape[:-2], rows.extent, shape[-1]]
-    return [columns.covers(row, taller, fill) for row in rows.covers(y, shape, fill)]
 
 
 def _total(values: Sequence[Value]) -> Value:
@@ -132,8 +144,8 @@ def _max_pool(
     dilation: Pair = 1,
     ceil_mode: bool = False,
 ) -> tuple[Value, Value]:
-    rows, columns = _windows(c, x.shape, c.shape, kernel_size, stride, padding, dilation)
-    dtype = _position_dtype(x.shape)
+    pool = _Pool(c, x, c.shape, kernel_size, stride, padding, dilation)
+    rows, columns, dtype = pool.rows, pool.columns, pool.position_dtype
     top, left, width = rows.starts(c, dtype), columns.starts(c, dtype), c.cast(x.shape[-1], dtype)
     # As in ATen: the first of equal maxima, the last NaN, and never a place in the padding.
     first_row, first_column = (
@@ -143,30 +155,32 @@ def _max_pool(
     offset = first_row * width + first_column
     best = c.cast(-math.inf, c.dtype)
     places = itertools.product(rows.places, columns.places)
-    for tap, (row, column) in zip(_taps(x, rows, columns, -math.inf), places, strict=True):
+    for tap, (row, column) in zip(pool.taps(pool.arranged(x), -math.inf), places, strict=True):
         offset = c.g.where((tap > best) | tap.ne(tap), width * row + column, offset)
         best = best.maximum(tap)
-    return best, top * width + left + offset
+    return pool.restored(best), pool.restored(top * width + left + offset)
 
 
 @translates(aten.max_pool2d_with_indices_backward.default)
 def _max_pool_backward(c: Call, grad: Tensor, x: Tensor, *rest: Any) -> Value:
     *settings, _, indices = rest
-    rows, columns = _windows(c, c.shape, grad.shape, *settings)
+    pool = _Pool(c, x, grad.shape, *settings)
+    rows, columns, dtype = pool.rows, pool.columns, pool.position_dtype
     require(2 * rows.depth * columns.depth <= _MOST_LOADS, "a large window")
-    dtype = _position_dtype(c.shape)
+    # Each cover is then a gather, where ATen scatters once.
+    gathers = columns.axis == x.rank - 1 and columns.step > 1 and columns.depth > 1
+    require(not (gathers and x.fake.is_cpu), "overlapping windows that step along the host's lanes")
     own = rows.positions(c, rows.extent, dtype) * c.cast(columns.extent, dtype)
     own += columns.positions(c, columns.extent, dtype)
     grads, chosen = (
-        itertools.chain(*_covers(y, grad.shape, rows, columns, fill))
+        itertools.chain(*pool.covers(pool.arranged(y), fill))
         for y, fill in ((c.widen(grad), 0), (c.cast(indices, dtype), -1))
     )
-    return _total([c.g.where(i.equal(own), g, 0) for g, i in zip(grads, chosen, strict=True)])
+    shares = [c.g.where(i.equal(own), g, 0) for g, i in zip(grads, chosen, strict=True)]
+    return pool.restored(_total(shares))
 
 
-def _divisor(
-    c: Call, windows: Sequence[_Windows], counts_padding: bool, override: int | None
-) -> Value:
+def _divisor(c: Call, pool: _Pool, counts_padding: bool, override: int | None) -> Value:
     def length(each: _Windows) -> Value:
         margin = each.padding if counts_padding else 0
         if margin == each.padding and surely(each.overrun <= margin):
@@ -177,7 +191,7 @@ def _divisor(
     require(override != 0, "a divisor of zero, which PyTorch reports")
     if override is not None:
         return c.widen(override)
-    return (length(windows[0]) * length(windows[1])).cast(c.widen(0).dtype)
+    return (length(pool.rows) * length(pool.columns)).cast(c.widen(0).dtype)
 
 
 @translates(aten.avg_pool2d.default)
@@ -191,26 +205,23 @@ def _mean_pool(
     count_include_pad: bool = True,
     divisor_override: int | None = None,
 ) -> Value:
-    rows, columns = _windows(c, x.shape, c.shape, kernel_size, stride, padding)
-    total = _total(_taps(c.widen(x), rows, columns, 0))
-    return total / _divisor(c, (rows, columns), count_include_pad, divisor_override)
+    pool = _Pool(c, x, c.shape, kernel_size, stride, padding)
+    total = _total(pool.taps(pool.arranged(c.widen(x)), 0))
+    return pool.restored(total / _divisor(c, pool, count_include_pad, divisor_override))
 
 
 @translates(aten.avg_pool2d_backward.default)
 def _mean_pool_backward(c: Call, grad: Tensor, x: Tensor, *rest: Any) -> Value:
     *settings, _, count_include_pad, divisor_override = rest
-    rows, columns = _windows(c, c.shape, grad.shape, *settings)
-    share = c.widen(grad) / _divisor(c, (rows, columns), count_include_pad, divisor_override)
+    pool = _Pool(c, x, grad.shape, *settings)
+    share = pool.arranged(c.widen(grad)) / _divisor(c, pool, count_include_pad, divisor_override)
 
     def reached(covers: list[Value], each: _Windows) -> Value:
         """The earliest window may end before the element."""
         if remainder := each.length % each.step:
-            phase = (
-                each.positions(c, each.extent, _position_dtype(c.shape)) + each.padding
-            ) % each.step
-            covers[0] = c.g.where(phase < remainder, covers[0], 0)
+            positions = each.positions(c, each.extent, pool.position_dtype) + each.padding
+            covers[0] = c.g.where(positions % each.step < remainder, covers[0], 0)
         return _total(covers)
 
-    return reached(
-        [reached(x, columns) for x in _covers(share, grad.shape, rows, columns, 0)], rows
-    )
+    rows = [reached(covers, pool.columns) for covers in pool.covers(share, 0)]
+    return pool.restored(reached(rows, pool.rows))

@@ -85,7 +85,6 @@ class Call:
 
     def __init__(self, sketch: Sketch, result: torch.Tensor, shape: list[Size]) -> None:
         self.g = sketch
-        self.result = result
         self.dtype: torch.dtype = result.dtype
         self.shape: list[Any] = shape
         self.device: torch.device = result.device
