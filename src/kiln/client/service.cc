@@ -56,6 +56,7 @@ class CompileErrand : public Errand {
 
   std::vector<size_t> Unanswered() const {
     std::vector<size_t> indexes;
+    indexes.reserve(requests_.size());
     for (const auto& [index, request] : requests_) indexes.push_back(index);
     return indexes;
   }
