@@ -151,7 +151,7 @@ TEST_CASE("kernels compile for every GPU") {
   ScheduledProgram program = Activations(target, kF8E4M3FN);
   program.kernels.push_back(MaskedCopy(target, kBF16, 8).kernels[0]);
   program.kernels.push_back(Exchange(target, kF64).kernels[0]);
-  if (target.sm_limits().has_clusters) program.kernels.back().block.cluster = 2;
+  if (target.gpu().has_clusters) program.kernels.back().block.cluster = 2;
   const Artifact artifact = CompileScheduled(program, target);
   for (const CudaKernel& kernel : artifact.cuda_kernels) {
     const CudaModule& module = artifact.cuda_modules[kernel.module];

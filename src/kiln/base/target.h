@@ -4,20 +4,9 @@
 #include <string>
 #include <string_view>
 
+#include "kiln/base/machine.h"
+
 namespace kiln {
-
-inline constexpr int kLineBytes = 64;    // Of the host's caches.
-inline constexpr int kPageBytes = 4096;  // The host's smallest.
-inline constexpr int kWarpSize = 32;
-
-// What one generation of NVIDIA GPUs allows.
-struct SmLimits {
-  int sm;
-  int multiprocessors;  // Of its largest common chip. It sizes grids; it never affects correctness.
-  int threads_per_multiprocessor;
-  int shared_bytes_per_block;
-  bool has_clusters;
-};
 
 // The machine that code is compiled for. It names features, never a particular device.
 struct Target {
@@ -36,7 +25,8 @@ struct Target {
   bool is_cuda() const { return kind == Kind::kCuda; }
   // The widest access: a SIMD register on the host, 16 bytes on a GPU.
   int vector_bytes() const;
-  const SmLimits& sm_limits() const;
+  const Cpu& cpu() const;
+  const Gpu& gpu() const;
 
   bool operator==(const Target&) const = default;
 };

@@ -4,7 +4,7 @@
 #include <variant>
 
 #include "kiln/codegen/event/schedule_events.h"
-#include "kiln/codegen/schedule_graph.h"
+#include "kiln/codegen/pipeline.h"
 #include "kiln/jit/compile_kernels.h"
 #include "kiln/runtime/artifact.h"
 

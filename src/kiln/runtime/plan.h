@@ -75,6 +75,7 @@ struct Argument {
     kScalar,     // Plan::scalars[index], converted.
     kIteration,  // The enclosing kRepeat's counter, from 0.
     kFault,      // The address of a u32, in which a kernel stores 1 + an index into Plan::faults.
+                 // With `index` 1: the address of a text to assert on a fault, or 0.
   };
   Kind kind = Kind::kSlot;
   uint32_t index = 0;

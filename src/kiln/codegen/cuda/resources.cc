@@ -12,8 +12,6 @@ namespace {
 
 using enum ir::Opcode;
 
-constexpr int64_t kMostThreads = 1024;
-constexpr int64_t kLargestPortableCluster = 8;
 constexpr int64_t kMostParameterBytes = 32764;
 constexpr int64_t kMostLocalBytes = 512 << 10;
 constexpr int64_t kTensorMapBytes = 128;
@@ -132,12 +130,11 @@ std::optional<std::string> ExceededLimit(const ir::Kernel& kernel, const Target&
     int64_t amount;
     int64_t limit;
   };
-  const SmLimits& limits = target.sm_limits();
+  const Gpu& limits = target.gpu();
   const auto needs = std::to_array<Need>({
       {"bytes of shared memory", LayOutSharedMemory(kernel).bytes, limits.shared_bytes_per_block},
-      {"threads in a block", kernel.block.threads, kMostThreads},
-      {"blocks in a cluster", kernel.block.cluster,
-       limits.has_clusters ? kLargestPortableCluster : 1},
+      {"threads in a block", kernel.block.threads, kMostBlockThreads},
+      {"blocks in a cluster", kernel.block.cluster, limits.has_clusters ? kLargestCluster : 1},
       {"bytes of parameters", ParameterBytes(kernel), kMostParameterBytes},
       {"bytes of local memory", LocalBytes(kernel), kMostLocalBytes},
   });

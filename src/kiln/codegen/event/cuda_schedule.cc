@@ -11,7 +11,6 @@ using ir::Value;
 
 constexpr int kLeastThreads = 128;
 constexpr int kTotalThreads = 512;
-constexpr int kRegistersPerMultiprocessor = 65'536;
 constexpr int kSpareRegisters = 30;  // For addresses, and the insides of divisions and functions.
 constexpr int kSumsAtOnce = 16;
 constexpr int kPartialsInFlight = 12;
@@ -42,7 +41,7 @@ int64_t PeakRegisters(const ExprGraph& graph, const Pass& pass) {
 }
 
 // As many threads as fit in a multiprocessor's registers. Large blocks leave fewer partial sums.
-ir::BlockShape ChooseBlock(const EventProgram& program, const SmLimits& limits) {
+ir::BlockShape ChooseBlock(const EventProgram& program, const Gpu& limits) {
   int64_t registers = 0;
   for (const Pass& pass : program.passes()) {
     registers = std::max(registers, PeakRegisters(program.graph(), pass));
@@ -69,10 +68,9 @@ class CudaSchedule {
         plan_(parts.plan),
         program_(parts.program),
         events_(program_.kernel().EventCount()),
-        block_(ChooseBlock(program_, plan_.target().sm_limits())),
+        block_(ChooseBlock(program_, plan_.target().gpu())),
         workspace_size_(WorkspaceSize(program_) * block_.threads),
-        most_blocks_(block_.blocks_per_multiprocessor *
-                     plan_.target().sm_limits().multiprocessors) {
+        most_blocks_(block_.blocks_per_multiprocessor * plan_.target().gpu().multiprocessors) {
     if (workspace_size_ > 0) {
       const int64_t bytes = workspace_size_ * SizeOf(program_.kernel().precision);
       most_blocks_ = std::clamp<int64_t>(kMostWorkspaceBytes / bytes, 1, most_blocks_);

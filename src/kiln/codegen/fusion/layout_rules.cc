@@ -15,7 +15,7 @@ std::optional<Extent> SplitAlongColumns(const Target& target, const Stage& stage
     return 16384;
   }
   // A block, or a cluster of them, takes a row this long in one go.
-  const bool has_clusters = target.sm_limits().has_clusters && !stage.IsOrdered();
+  const bool has_clusters = target.gpu().has_clusters && !stage.IsOrdered();
   const int64_t longest_whole = has_clusters && !IsBelow(rows, 4) ? 131072 : 16384;
   if (!IsBelow(rows, 128) || IsBelow(columns, longest_whole + 1)) return std::nullopt;
   if (stage.IsOrdered()) return 8192;
@@ -45,75 +45,7 @@ std::optional<Extent> SplitAcrossRows(PlanBuilder& plan, const Stage& stage) {
   return plan.CeilDiv(plan.Max(plan.CeilDiv(columns, wanted), shortest), 32) * 32;
 }
 
-// As StrideAlong, where an index that picks a row may change from one run of the slot to the next.
-std::optional<Extent> StrideWithinRuns(const Terms& terms, Index offset, int slot) {
-  std::erase_if(offset.addends, [&](const Index::Addend& addend) {
-    bool steps = false;
-    terms.Walk({&addend.atom, 1}, [&](TermId id) {
-      steps = steps || (terms[id].kind == TermKind::kAxis && terms[id].id == slot);
-      return terms[id].kind != TermKind::kQuotient;
-    });
-    return !steps;
-  });
-  return StrideAlong(terms, offset, slot);
-}
-
 }  // namespace
-
-int ScatteredBytes(const Terms& terms, const PlanBuilder& plan, const Stage& stage, AxisSet axes,
-                   int slot) {
-  std::vector<Store> accesses;
-  for (const TermId load : terms.Find(stage.values, TermKind::kLoad)) {
-    accesses.push_back({static_cast<BufferId>(terms[load].id), terms[load].index});
-  }
-  const auto size = [&](const Store& access) { return Nominal(plan.ElementsOf(access.buffer)); };
-  const double points = Nominal(ElementCount(stage.shape));
-  // A scan's prefixes may never be stored, so they count only if all its loads are small.
-  const bool loads_little =
-      std::ranges::all_of(accesses, [&](const Store& load) { return size(load) * 8 < points; });
-  if (stage.kind == Stage::Kind::kMap || loads_little)
-    std::ranges::copy(stage.stores, std::back_inserter(accesses));
-  std::erase_if(accesses,
-                [&](const Store& access) { return (terms.AxesOf(access.offset) & axes) != axes; });
-  double largest = 0;
-  for (const Store& access : accesses) largest = std::max(largest, size(access));
-  largest = std::min(largest, points);
-
-  int bytes = 0;
-  for (const Store& access : accesses) {
-    // A small operand stays in the cache, however it is read. A stride of 2 is a part of a complex
-    // number.
-    const std::optional<Extent> stride = StrideWithinRuns(terms, access.offset, slot);
-    const bool is_scattered = !stride || !IsBelow(*stride, 3) || stride->constant() < -2;
-    if (is_scattered && size(access) * 8 >= largest)
-      bytes += SizeOf(plan.ElementType(access.buffer));
-  }
-  return bytes;
-}
-
-std::vector<TermId> FullLoads(const Terms& terms, const Shape& shape,
-                              std::span<const TermId> values) {
-  const AxisSet all = AxesIn(shape);
-  std::vector<TermId> loads = terms.Find(values, TermKind::kLoad);
-  std::erase_if(loads, [&](TermId load) { return (terms.AxesOf(load) & all) != all; });
-  return loads;
-}
-
-std::vector<TermId> TurnedLoads(const Terms& terms, const Shape& shape,
-                                std::span<const TermId> values) {
-  const int last = std::bit_width(AxesIn(shape)) - 1;
-  if (last < 1 || IsBelow(shape[last], kShortestTransposedSide)) return {};
-  std::vector<TermId> loads = FullLoads(terms, shape, values);
-  std::erase_if(loads, [&](TermId load) {
-    const std::optional<Extent> jump = StrideAlong(terms, terms[load].index, last);
-    if (!jump || IsBelow(*jump, kShortestTransposedSide)) return true;
-    for (int slot = 0; slot < last; ++slot) {
-      if (StrideAlong(terms, terms[load].index, slot) == 1) return false;
-    }
-    return true;
-  });
-  return loads;
-}
 
 bool FoldsWindows(const Terms& terms, const Stage& stage, const Extent& length) {
   constexpr int64_t kLargestWindow = 64;
@@ -171,7 +103,7 @@ Extent RowParts(PlanBuilder& plan, const Extent& rows, const Extent& columns) {
   // As many rows as the chip holds at once.
   const int64_t at_once =
       std::clamp<int64_t>(8192 / std::max<int64_t>(columns.constant(), 1), 2, 16);
-  return plan.Max(plan.Min(rows, plan.target().sm_limits().multiprocessors * at_once), 1);
+  return plan.Max(plan.Min(rows, plan.target().gpu().multiprocessors * at_once), 1);
 }
 
 }  // namespace kiln

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <cmath>
 
-#include "kiln/codegen/fusion/layout_rules.h"
+#include "kiln/codegen/memory_order.h"
 
 namespace kiln {
 namespace {

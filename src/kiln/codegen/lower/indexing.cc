@@ -4,8 +4,7 @@
 #include <memory>
 #include <utility>
 
-#include "kiln/codegen/fusion/layout_rules.h"
-#include "kiln/codegen/schedule/indexing/algorithms.h"
+#include "kiln/codegen/generate/indexing/algorithms.h"
 
 namespace kiln {
 namespace {

@@ -4,7 +4,6 @@
 #include <utility>
 
 #include "kiln/base/error.h"
-#include "kiln/codegen/fusion/layout_rules.h"
 #include "kiln/codegen/lower/lowering.h"
 
 namespace kiln {

@@ -3,9 +3,9 @@
 #include <memory>
 #include <numeric>
 
+#include "kiln/codegen/generate/accesses.h"
 #include "kiln/codegen/lower/attention.h"
 #include "kiln/codegen/product/algorithms.h"
-#include "kiln/codegen/schedule/accesses.h"
 
 namespace kiln {
 namespace {

@@ -5,9 +5,9 @@
 #include <utility>
 
 #include "kiln/base/error.h"
-#include "kiln/codegen/fusion/layout_rules.h"
 #include "kiln/codegen/lower/fold_order.h"
 #include "kiln/codegen/lower/lowering.h"
+#include "kiln/codegen/memory_order.h"
 
 namespace kiln {
 namespace {

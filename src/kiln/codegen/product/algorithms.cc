@@ -2,8 +2,6 @@
 
 #include <algorithm>
 
-#include "kiln/codegen/fusion/layout_rules.h"
-
 namespace kiln {
 namespace {
 

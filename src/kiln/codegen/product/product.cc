@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "kiln/codegen/schedule/schedule_kernel.h"
+#include "kiln/codegen/generate/schedule_kernel.h"
 
 namespace kiln {
 namespace {

@@ -3,8 +3,8 @@
 #include <span>
 #include <vector>
 
-#include "kiln/codegen/schedule/launcher.h"
-#include "kiln/codegen/schedule/scope.h"
+#include "kiln/codegen/generate/launcher.h"
+#include "kiln/codegen/generate/scope.h"
 
 // Matrix products and attention, as the schedules of both targets see them. An operand is a term,
 // so its layout ops, casts and dequantization join its loads. No operand can fault. A symbolic

@@ -23,6 +23,10 @@ inline Extent CountAlong(const Shape& shape, AxisSet axes) {
 AxisSet AxesIn(const Shape& shape);
 // An extent's size if every symbol is large.
 double Nominal(const Extent& extent);
+// Whether an extent is a constant below the limit. A symbol is taken to be large.
+inline bool IsBelow(const Extent& extent, int64_t limit) {
+  return extent.IsConstant() && extent.constant() < limit;
+}
 
 // A position: an extent plus a weighted sum of atoms (axes, quotients and clamped values).
 //

@@ -295,7 +295,7 @@ class AttentionKernel {
   // image, which together have the same work in every task under a causal mask.
   Extent EmitWithCopyEngine(const Roles& roles) {
     const Extent is_plenty =
-        plan_.LessEqual(plan_.target().sm_limits().multiprocessors + 1, matrices_ * query_tiles_);
+        plan_.LessEqual(plan_.target().gpu().multiprocessors + 1, matrices_ * query_tiles_);
     const Extent mirrored =
         scores_.mask.live() == Terms::kTrue ? 0 : plan_.FloorDiv(query_tiles_, 2) * is_plenty;
     const Extent tasks = matrices_ * (query_tiles_ - mirrored);

@@ -121,7 +121,7 @@ ir::BlockShape Roles::Block() const {
 }
 
 Extent Roles::Blocks(PlanBuilder& plan, const Extent& tasks) const {
-  return plan.Min(tasks, plan.target().sm_limits().multiprocessors / cluster) * cluster;
+  return plan.Min(tasks, plan.target().gpu().multiprocessors / cluster) * cluster;
 }
 
 // A smaller chip than the usual one runs fewer blocks at once. The others then take no tasks.

@@ -4,7 +4,7 @@
 #include <cmath>
 #include <limits>
 
-#include "kiln/codegen/schedule/accesses.h"
+#include "kiln/codegen/generate/accesses.h"
 
 namespace kiln::cuda {
 namespace {

@@ -7,7 +7,7 @@
 
 #include "kiln/codegen/ir/math/functions.h"
 
-#include "kiln/codegen/schedule/accesses.h"
+#include "kiln/codegen/generate/accesses.h"
 
 namespace kiln::cuda {
 namespace {

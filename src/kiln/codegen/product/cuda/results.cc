@@ -5,8 +5,8 @@
 #include <numeric>
 #include <utility>
 
-#include "kiln/codegen/schedule/accesses.h"
-#include "kiln/codegen/schedule/sweep_state.h"
+#include "kiln/codegen/generate/accesses.h"
+#include "kiln/codegen/generate/sweep_state.h"
 
 namespace kiln::cuda {
 namespace {

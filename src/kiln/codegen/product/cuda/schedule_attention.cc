@@ -33,7 +33,7 @@ AttentionTiling WithFactors(Terms& terms, const Target& target, const Attention&
 }
 
 // The largest tiles that fit, if any do.
-std::optional<AttentionTiling> WithTiles(AttentionTiling tiling, const SmLimits& limits) {
+std::optional<AttentionTiling> WithTiles(AttentionTiling tiling, const Gpu& limits) {
   const bool has_engine = tiling.has_engine;
   const int depth = RoundUp(Typical(tiling.keys.depth.extent), 16);
   const int width = RoundUp(Typical(tiling.values.outer.extent), has_engine ? 64 : 16);
@@ -65,7 +65,7 @@ Extent PartsOf(PlanBuilder& plan, const Product& scores, const AttentionTiling& 
   if (!scores.m.IsConstant()) return 1;
   const Extent tasks = scores.batch * CeilDiv(scores.m.constant(), tiling.query_tile.outer);
   if (!tasks.IsConstant() && scores.m.constant() > tiling.query_tile.outer) return 1;
-  const Extent idle = plan.FloorDiv(plan.target().sm_limits().multiprocessors, plan.Max(tasks, 1));
+  const Extent idle = plan.FloorDiv(plan.target().gpu().multiprocessors, plan.Max(tasks, 1));
   const Extent most = plan.FloorDiv(scores.n, kFewestKeys);
   const auto is_few = [](const Extent& count) {
     return count.IsConstant() && count.constant() < 2;
@@ -88,7 +88,7 @@ bool CudaTakes(Terms& terms, PlanBuilder& plan, const Attention& attention) {
          std::max(cuda::Typical(scores.m), cuda::Typical(scores.n)) <= cuda::kLongestAxis &&
          cuda::WithTiles(
              cuda::WithFactors(terms, plan.target(), attention, /*splits_weights=*/false),
-             plan.target().sm_limits());
+             plan.target().gpu());
 }
 
 void ScheduleOnCuda(Launcher& launcher, const Attention& attention) {
@@ -105,10 +105,10 @@ void ScheduleOnCuda(Launcher& launcher, const Attention& attention) {
        {&factors.keys, has_many_queries},
        {&factors.values, has_many_queries}}};
   factors.has_engine = PrepareFactors(launcher, uses, scores.batch, 1);
-  std::optional<cuda::AttentionTiling> tiling = cuda::WithTiles(factors, plan.target().sm_limits());
+  std::optional<cuda::AttentionTiling> tiling = cuda::WithTiles(factors, plan.target().gpu());
   if (!tiling) {
     factors.has_engine = false;
-    tiling = cuda::WithTiles(factors, plan.target().sm_limits());
+    tiling = cuda::WithTiles(factors, plan.target().gpu());
   }
   tiling.value().parts = cuda::PartsOf(plan, scores, *tiling);
   LaunchAttention(launcher, attention, *tiling);

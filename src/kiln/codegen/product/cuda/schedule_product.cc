@@ -63,7 +63,7 @@ void ScheduleTiled(Launcher& launcher, Variant variant) {
       .depth = depth,
       .is_computed = !ChunkOffset(terms, plan, left) || !ChunkOffset(terms, plan, right),
       .is_rounded = left.is_narrow() && IsRounded(plan, result.epilogue)};
-  LaunchTiled(launcher, left, right, result, ChooseTiling(plan.target().sm_limits(), request));
+  LaunchTiled(launcher, left, right, result, ChooseTiling(plan.target().gpu(), request));
 }
 
 bool CanStream(Launcher& launcher, const Variant& variant) {

@@ -7,9 +7,9 @@
 #include <deque>
 
 #include "kiln/base/format.h"
+#include "kiln/codegen/generate/sweep_state.h"
 #include "kiln/codegen/product/cuda/product_kernels.h"
 #include "kiln/codegen/product/cuda/run.h"
-#include "kiln/codegen/schedule/sweep_state.h"
 
 namespace kiln::cuda {
 namespace {
@@ -42,7 +42,7 @@ class StreamedProduct {
         steps_(plan_.FloorDiv(weights.depth.extent, kRunsPerStep * length_)) {
     // Every block reads all of the few rows, so with more of them it takes more columns.
     if (most_rows <= kFragmentColumns / 2) columns_ = kStripRows;
-    const int64_t enough = plan_.target().sm_limits().multiprocessors * 9 / 10;
+    const int64_t enough = plan_.target().gpu().multiprocessors * 9 / 10;
     const int64_t all = Typical(result.batch) * Typical(weights.outer.extent);
     while (columns_ > kStripRows && all / columns_ < enough) columns_ /= 2;
     warps_ = std::min<int64_t>(all / columns_ > 2 * enough ? 8 : 16, Typical(steps_));
@@ -162,7 +162,7 @@ class StreamedProduct {
 
 bool CanStream(const Terms& terms, const Target& target, const Factor& weights, int64_t batch) {
   // With fewer columns than this, the sum must be shared among blocks.
-  const int fewest = target.sm_limits().multiprocessors * kStripRows / 4;
+  const int fewest = target.gpu().multiprocessors * kStripRows / 4;
   return IsNarrow(weights.dtype) && !weights.is_transposed && !IsPlainLoad(terms, weights.value) &&
          weights.depth.extent.KnownFactor() % (kRunsPerStep * kLongestRun) == 0 &&
          batch * Typical(weights.outer.extent) >= fewest;

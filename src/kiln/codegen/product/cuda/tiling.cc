@@ -39,7 +39,7 @@ constexpr auto kWarpTilings = std::to_array<std::array<int, 4>>({{128, 256, 64, 
 
 class Chooser {
  public:
-  Chooser(const SmLimits& limits, const TilingRequest& request)
+  Chooser(const Gpu& limits, const TilingRequest& request)
       : limits_(limits),
         request_(request),
         depth_(kPanelBytes / SizeOf(request.left.dtype)),
@@ -176,7 +176,7 @@ class Chooser {
            (tiling.parts > 1 ? kClocksPerLaunch + partials / kPartialsPerClock : 0);
   }
 
-  const SmLimits& limits_;
+  const Gpu& limits_;
   const TilingRequest& request_;
   int depth_;
   int64_t steps_;
@@ -184,7 +184,7 @@ class Chooser {
 
 }  // namespace
 
-Tiling ChooseTiling(const SmLimits& limits, const TilingRequest& request) {
+Tiling ChooseTiling(const Gpu& limits, const TilingRequest& request) {
   return Chooser(limits, request).Choose();
 }
 

@@ -35,6 +35,6 @@ struct TilingRequest {
 };
 
 // The tiling that a simple model of the chip finds fastest.
-Tiling ChooseTiling(const SmLimits& limits, const TilingRequest& request);
+Tiling ChooseTiling(const Gpu& limits, const TilingRequest& request);
 
 }  // namespace kiln::cuda

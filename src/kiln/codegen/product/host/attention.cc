@@ -6,11 +6,11 @@
 #include <limits>
 
 #include "kiln/base/format.h"
-#include "kiln/codegen/fusion/layout_rules.h"
+#include "kiln/codegen/generate/host/schedules.h"
 #include "kiln/codegen/ir/math/functions.h"
+#include "kiln/codegen/memory_order.h"
 #include "kiln/codegen/product/host/operands.h"
 #include "kiln/codegen/product/host/result_writer.h"
-#include "kiln/codegen/schedule/host/schedules.h"
 
 namespace kiln {
 namespace {

@@ -2,10 +2,10 @@
 // k, so b is read, and dequantized, where it lies.
 
 #include "kiln/base/format.h"
+#include "kiln/codegen/generate/host/schedules.h"
 #include "kiln/codegen/product/host/operands.h"
 #include "kiln/codegen/product/host/result_writer.h"
 #include "kiln/codegen/product/host/schedules.h"
-#include "kiln/codegen/schedule/host/schedules.h"
 
 namespace kiln {
 namespace {

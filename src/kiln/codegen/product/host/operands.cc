@@ -3,9 +3,8 @@
 #include <algorithm>
 #include <bit>
 
-#include "kiln/codegen/fusion/layout_rules.h"
-#include "kiln/codegen/schedule/accesses.h"
-#include "kiln/codegen/schedule/host/schedules.h"
+#include "kiln/codegen/generate/accesses.h"
+#include "kiln/codegen/generate/host/schedules.h"
 
 namespace kiln {
 namespace {

@@ -4,11 +4,10 @@
 #include <algorithm>
 
 #include "kiln/base/format.h"
-#include "kiln/codegen/fusion/layout_rules.h"
+#include "kiln/codegen/generate/accesses.h"
 #include "kiln/codegen/product/host/operands.h"
 #include "kiln/codegen/product/host/result_writer.h"
 #include "kiln/codegen/product/host/schedules.h"
-#include "kiln/codegen/schedule/accesses.h"
 
 namespace kiln {
 namespace {

@@ -5,7 +5,6 @@
 #include <cmath>
 
 #include "kiln/base/rounding.h"
-#include "kiln/codegen/fusion/layout_rules.h"
 
 namespace kiln {
 namespace {

@@ -3,10 +3,9 @@
 #include <algorithm>
 
 #include "kiln/base/format.h"
-#include "kiln/codegen/fusion/layout_rules.h"
-#include "kiln/codegen/schedule/accesses.h"
-#include "kiln/codegen/schedule/host/schedules.h"
-#include "kiln/codegen/schedule/sweep_state.h"
+#include "kiln/codegen/generate/accesses.h"
+#include "kiln/codegen/generate/host/schedules.h"
+#include "kiln/codegen/generate/sweep_state.h"
 
 namespace kiln {
 namespace {

@@ -2,10 +2,9 @@
 
 #include "kiln/codegen/product/host/schedules.h"
 
-#include "kiln/codegen/fusion/layout_rules.h"
+#include "kiln/codegen/generate/accesses.h"
 #include "kiln/codegen/product/host/operands.h"
 #include "kiln/codegen/product/host/register_tile.h"
-#include "kiln/codegen/schedule/accesses.h"
 
 namespace kiln {
 namespace {

@@ -1,0 +1,50 @@
+#pragma once
+
+#include <functional>
+
+#include "kiln/codegen/generate/launcher.h"
+#include "kiln/codegen/generate/maps.h"
+#include "kiln/codegen/generate/scope.h"
+
+namespace kiln {
+
+// A shorter row does not repay the partial vector that would align the rest of it.
+inline constexpr int64_t kShortestShiftedRow = 512;
+
+void ScheduleForHost(Launcher& launcher, const FusedKernel& kernel);
+
+// A task sweeps a row, or a part of one, with lanes along it.
+Job HostRows(Launcher& launcher, FusedKernel kernel, int lanes);
+// A task sweeps a tile of neighbouring rows, with lanes across them.
+Job HostColumns(Launcher& launcher, FusedKernel kernel, int lanes);
+Job HostTranspose(Launcher& launcher, const FusedKernel& maps, const Transposition& transposition,
+                  int lanes);
+
+// Transposes a square of vectors.
+std::vector<ir::Value> Turn(std::vector<ir::Value> square);
+
+// Visits chunks [first, last) of an axis of `length`. Only the ragged last chunk is masked.
+void ForChunks(const Scope& outer, const Extent& length, ir::Value first, ir::Value last,
+               const std::function<void(Scope&, ir::Value chunk)>& body, bool reverse = false);
+
+// Decides which of a kernel's stores bypass the cache, and whether its loads are prefetched.
+class Streaming {
+ public:
+  Streaming(Launcher& launcher, const FusedKernel& kernel);
+
+  // False if the data is known to be small enough to be in the cache already.
+  bool IsWorthPrefetching() const { return prefetches_; }
+  bool MayStream(BufferId buffer) const { return streamed_.contains(buffer); }
+  // For a loop that moves to the next column after each vector: streams only whole lines, since the
+  // processor would send each part of a line to memory by itself.
+  void SpareSplitLines(Launcher& launcher, const FusedKernel& kernel, int lanes);
+  void Write(Scope& scope, std::span<const PendingStore> stores) const;
+  void Finish(KernelBuilder& builder) const;
+
+ private:
+  Extent is_large_;  // 0 or 1.
+  bool prefetches_;
+  std::set<BufferId> streamed_;
+};
+
+}  // namespace kiln

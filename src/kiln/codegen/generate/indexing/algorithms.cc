@@ -1,0 +1,82 @@
+#include "kiln/codegen/generate/indexing/algorithms.h"
+
+#include <array>
+
+#include "kiln/codegen/generate/indexing/ordered_keys.h"
+#include "kiln/codegen/generate/indexing/scatter.h"
+#include "kiln/codegen/generate/indexing/sorting.h"
+
+namespace kiln {
+namespace {
+
+using ir::Value;
+
+// Thinner slices would leave most lanes idle, and not repay inverting the indices.
+constexpr int64_t kThinnestSlice = 16;
+
+// Lines that share one short list of destinations, as in the gradient of resizing images. A long
+// list could leave one thread with far too much.
+bool HasManyLikeLines(const Scatter& scatter) {
+  constexpr int64_t kFewestLines = 256;
+  constexpr int64_t kLongestList = 1 << 14;
+  constexpr int64_t kMostUpdatesEach = 16;
+  return !scatter.VariesAlongOuter(scatter.destination) &&
+         !scatter.VariesAlongInner(scatter.destination) &&
+         !IsBelow(scatter.lines(), kFewestLines) && IsBelow(scatter.length, kLongestList + 1) &&
+         (scatter.extent * kMostUpdatesEach - scatter.length).IsNonNegative();
+}
+
+}  // namespace
+
+void SortAlgorithm::Schedule(Launcher& launcher, const FusedKernel& kernel) const {
+  const AxisView view(launcher, kernel, inner_axes);
+  const Terms& terms = view.terms;
+  view.RequireShort(view.extent);
+  const AxisView::Place place = view.OnLine(view.extent);
+  const TermId operand = view.At(view.stage().values[0], place);
+  const Results results = view.ResultsAt(place);
+  const OrderedKeys keys(terms[operand].dtype, descending);
+
+  const Store& positions = view.stage().totals[1];
+  Sorting sorting{.lines = view.lines(),
+                  .length = view.extent,
+                  .key_type = keys.key_type(),
+                  .passes = BitsOf(terms[operand].dtype) / kDigitBits,
+                  .tied_key = keys.LowerZero(),
+                  .needs_positions = positions.needed};
+  for (const TermId result : terms.Find(kernel.Roots(), TermKind::kResult)) {
+    if (terms[result].id == positions.buffer) sorting.needs_positions = true;
+  }
+  sorting.read = [&](KernelBuilder& b, Value line, std::span<const Value> at) {
+    std::vector<Value> encoded;
+    for (const auto& values : EvaluateAlong(b, terms, {&operand, 1}, line, at)) {
+      encoded.push_back(keys.Encode(values[0]));
+    }
+    return encoded;
+  };
+  sorting.write = [&](KernelBuilder& b, Value line, Value rank, Value key, Value position) {
+    Scope scope = ScopeAt(b, terms, line, rank);
+    scope.Write(results.Evaluate(scope, std::array{keys.Decode(key), Wide(position)}));
+  };
+  if (view.plan.target().is_cuda()) {
+    SortOnCuda(view, sorting);
+  } else {
+    SortOnHost(view, sorting);
+  }
+}
+
+void ScatterAlgorithm::Schedule(Launcher& launcher, const FusedKernel& kernel) const {
+  const Scatter scatter(launcher, kernel, inner_axes, kind);
+  scatter.RequireShort(scatter.length);
+  if (!scatter.VariesAlongInner(scatter.destination) && !IsBelow(scatter.inner, kThinnestSlice)) {
+    ScatterSlices(scatter);
+  } else if (scatter.plan.target().is_cuda() && HasManyLikeLines(scatter)) {
+    ScatterLinesOnCuda(scatter);
+  } else if (scatter.plan.target().is_cuda()) {
+    ScatterElementsOnCuda(scatter);
+  } else {
+    ScatterElementsOnHost(scatter);
+  }
+}
+
+}  // namespace kiln
