@@ -5,6 +5,7 @@
 #include <cmath>
 
 #include "kiln/base/rounding.h"
+#include "kiln/codegen/tensor/index.h"
 
 namespace kiln {
 namespace {
