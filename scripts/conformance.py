@@ -29,9 +29,15 @@ class Runner:
     """Says what is wrong with each case, or None."""
 
     def __init__(self, options: argparse.Namespace) -> None:
-        self.options = options
+        self.options = self.command_options = options
         self.check = import_checker(options.folder)
         self.healthy = True
+        self.compile = kiln.compile
+        if options.target.startswith("simulated"):
+            sys.path.insert(0, str(Path(__file__).parents[1]))
+            self.compile = importlib.import_module("tests.simulator").compile
+            # `kiln run` has no simulator.
+            self.command_options = argparse.Namespace(**vars(options) | {"target": "host"})
 
     def attempt(self, case: Case) -> str | None:
         wanted = case.get("exit", 0)
@@ -62,7 +68,7 @@ class Runner:
         if self.options.compile_only:
             kiln.compile_artifact(graph, **options)
             return None
-        kernel = kiln.compile(graph, **options)
+        kernel = self.compile(graph, **options)
         if sorted(kernel.input_names) != sorted(arrays):
             return self._run_command(case, folder)
         outputs = launch(kernel, [arrays[name] for name in kernel.input_names], case)
@@ -80,7 +86,7 @@ class Runner:
         return None
 
     def _run_command(self, case: Case, folder: Path) -> str | None:
-        problem: str | None = self.check.run_case(case, folder / "command", self.options)
+        problem: str | None = self.check.run_case(case, folder / "command", self.command_options)
         return problem
 
 
@@ -162,7 +168,7 @@ def parse_options() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
     add("folder", type=Path, help="the conformance folder, with its check.py")
-    add("--target", default="host", help="host, cuda, host:x86-64-v3, cuda:sm_80 and so on")
+    add("--target", default="host", help="host, cuda, host:x86-64-v3, cuda:sm_80, simulated:sm_80")
     add("--filter", "-k", default="", metavar="REGEX", help="run only cases whose name matches")
     add("--exclude", action="append", default=[], metavar="REGEX", help="may be repeated")
     add("--every", type=int, default=1, metavar="N", help="run a sample: every N-th case")
@@ -191,14 +197,16 @@ def main() -> int:
         sys.exit("no cases selected")
     os.environ.setdefault("OMP_WAIT_POLICY", "passive")  # The processes share the cores.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
-    failed = 0
+    failed = skipped = 0
     workers = Workers(options)
     with ThreadPoolExecutor(options.jobs) as pool:
         for case, problem in zip(cases, pool.map(workers.attempt, cases), strict=True):
-            if problem:
+            if problem and problem.startswith("Unsupported:"):  # By the simulator.
+                skipped += 1
+            elif problem:
                 failed += 1
                 print(f"FAIL {case['name']}: {problem[:400]}", flush=True)
-    print(f"{len(cases) - failed} passed, {failed} failed")
+    print(f"{len(cases) - failed - skipped} passed, {skipped} skipped, {failed} failed")
     return 1 if failed else 0
 
 

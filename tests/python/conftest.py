@@ -6,6 +6,15 @@ import pytest
 import kiln
 
 
+def pytest_addoption(parser):
+    parser.addoption(
+        "--simulated-elements",
+        type=float,
+        default=1.1e6,
+        help="skip a simulated launch that has a larger tensor",
+    )
+
+
 @pytest.fixture(scope="session", autouse=True)
 def private_cache(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
@@ -26,24 +35,47 @@ def gpu():
 
 
 @pytest.fixture
+def simulator(request, monkeypatch):
+    """Lets `kiln.compile` take a simulated target. A launch that is beyond it skips the test."""
+    pytest.importorskip("_kiln_simulator")
+    from tests import simulator
+
+    launch = simulator.Kernel._launch
+
+    def launch_or_skip(kernel, simulation, inputs, outputs, scalars):
+        if max(x.size for x in (*inputs, *outputs)) > request.config.option.simulated_elements:
+            pytest.skip("a tensor is larger than --simulated-elements")
+        try:
+            launch(kernel, simulation, inputs, outputs, scalars)
+        except simulator.Unsupported as error:
+            pytest.skip(str(error))
+
+    monkeypatch.setattr(simulator.Kernel, "_launch", launch_or_skip)
+    monkeypatch.setattr(kiln, "compile", simulator.compile)
+    monkeypatch.setattr(kiln, "compile_batch", simulator.compile_batch)
+
+
+@pytest.fixture
 def require_target(request):
     """A function that skips the test unless this machine can run a target's code."""
 
     def require(target):
         if target == "cuda":
             request.getfixturevalue("gpu")
+        elif target.startswith("simulated:"):
+            request.getfixturevalue("simulator")
         elif target.startswith("host:") and target > kiln._kiln.resolve_target("host", 0):
             pytest.skip(f"this CPU is older than {target}")
 
     return require
 
 
-@pytest.fixture(params=["host", "cuda"])
-def backend(request):
+@pytest.fixture(params=["host", "cuda", "simulated:sm_90"])
+def backend(request, require_target):
     """A target, with `put` and `get` to copy NumPy arrays to its tensors and back."""
-    if request.param == "host":
-        return SimpleNamespace(target="host", put=np.copy, get=np.asarray)
-    request.getfixturevalue("gpu")
+    require_target(request.param)
+    if request.param != "cuda":
+        return SimpleNamespace(target=request.param, put=np.copy, get=np.asarray)
     torch = pytest.importorskip("torch")  # Its tensors have views.
     return SimpleNamespace(
         target="cuda", put=lambda x: torch.tensor(x, device="cuda"), get=lambda x: x.cpu().numpy()

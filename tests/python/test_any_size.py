@@ -61,6 +61,7 @@ FORMULAS = {
 SHAPES = [(0, 5), (5, 0), (1, 1), (1, 70_001), (70_001, 1), (3, 66_000), (66_000, 3), (67, 132)]
 
 each_formula = pytest.mark.parametrize("name", FORMULAS)
+not_simulated = pytest.mark.parametrize("backend", ["host", "cuda"], indirect=True)
 
 
 def graph_of(name):
@@ -99,7 +100,7 @@ def test_extents_of_0_and_1_and_past_65535(backend, name):
 def test_views(backend, name, view):
     x = whole_numbers(67, 132)
     tensor = view(backend.put(x))
-    (y,) = kiln.compile(graph_of(name), inputs=[tensor])(tensor)
+    (y,) = kiln.compile(graph_of(name), backend.target, [tensor])(tensor)
     assert_right(name, backend.get(y), view(x))
 
 
@@ -107,7 +108,7 @@ def test_views(backend, name, view):
     "name", [name for name in FORMULAS if name not in ("sum", "batched product")]
 )
 def test_an_output_may_be_the_input_or_overlap_it(backend, name):
-    side = 520
+    side = 72 if backend.target.startswith("simulated") else 520
     x = whole_numbers(side + 1, side)
     kernel = kiln.compile(graph_of(name), backend.target)
     for shift in (0, 1, side):
@@ -118,6 +119,7 @@ def test_an_output_may_be_the_input_or_overlap_it(backend, name):
 
 
 @each_formula
+@not_simulated
 def test_every_launch_gives_the_same_bits(backend, name):
     kernel = kiln.compile(graph_of(name), backend.target)
     rng = np.random.default_rng(1)
@@ -126,6 +128,7 @@ def test_every_launch_gives_the_same_bits(backend, name):
         assert len({backend.get(kernel(x)[0]).tobytes() for _ in range(4)}) == 1
 
 
+@not_simulated
 def test_a_thousand_extents_and_scalars_need_one_compile(backend, monkeypatch):
     g = kiln.GraphBuilder()
     g.output("y", (g.input("x", "f32", ["m", "n"]) * g.scalar(0)).cumsum(1).sum(0))
@@ -139,6 +142,7 @@ def test_a_thousand_extents_and_scalars_need_one_compile(backend, monkeypatch):
 
 
 @pytest.mark.parametrize("bound", [False, True])
+@not_simulated
 def test_tensors_past_2_to_the_32_elements(backend, bound):
     """x[i, j] = rows[i] + columns[j] stays on the device, and its last rows lie past 2^32."""
     side = 65_600
@@ -169,6 +173,7 @@ def test_tensors_past_2_to_the_32_elements(backend, bound):
     np.testing.assert_array_equal(picked, rows[::-1][picks // side] + columns[::-1][picks % side])
 
 
+@not_simulated
 def test_a_small_tensor_joined_after_2_to_the_31_elements(backend):
     g = kiln.GraphBuilder()
     head = g.input("head", "u8", ["m", 1]).broadcast_to(["m", 2**16]).reshape([-1])

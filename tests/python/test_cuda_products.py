@@ -33,6 +33,18 @@ def test_results(name, target):
         if target == "cuda":
             raise
         pytest.skip(str(error))
-    got, want = (x.astype(np.float64) for x in (kiln.to_numpy(result), case.expect()))
+    assert_right(kiln.to_numpy(result), case)
+
+
+@pytest.mark.usefixtures("simulator")
+@pytest.mark.parametrize("target", ["simulated:sm_80", "simulated:sm_75"])
+@pytest.mark.parametrize("name", CASES)
+def test_simulated_results(name, target):
+    case = CASES[name][1]()
+    assert_right(kiln.compile(case.graph, target)(*case.arrays)[0], case)
+
+
+def assert_right(result, case):
+    got, want = (x.astype(np.float64) for x in (result, case.expect()))
     largest = np.nanmax(np.abs(want), initial=0)
     np.testing.assert_allclose(got, want, rtol=0, atol=case.tolerance * largest)

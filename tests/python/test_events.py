@@ -10,12 +10,11 @@ from numpy.testing import assert_allclose, assert_array_equal
 import kiln
 
 
-@pytest.fixture(params=["host", "host:x86-64", "cuda"])
-def run(request):
+@pytest.fixture(params=["host", "host:x86-64", "cuda", "simulated:sm_90"])
+def run(request, require_target):
     """Compiles and calls a kernel, with NumPy arrays in and out."""
     on_gpu = request.param == "cuda"
-    if on_gpu:
-        request.getfixturevalue("gpu")
+    require_target(request.param)
 
     def call(builder, *columns, scalars=()):
         kernel = kiln.compile(builder, target=request.param)

@@ -9,12 +9,11 @@ UFUNCS = {"add": np.add, "min": np.minimum, "max": np.maximum}
 SPECIALS = [np.nan, np.inf, -np.inf, 0.0, -0.0]
 
 
-@pytest.fixture(params=["host", "cuda"])
-def run(request):
+@pytest.fixture(params=["host", "cuda", "simulated:sm_90"])
+def run(request, require_target):
     """Runs `build(*inputs)`, with the shapes compiled in or as the symbols that `axes` names."""
     on_gpu = request.param == "cuda"
-    if on_gpu:
-        request.getfixturevalue("gpu")
+    require_target(request.param)
 
     def run_graph(build, *arrays, axes=None):
         graph = kiln.GraphBuilder()

@@ -11,7 +11,7 @@ DTYPES = {"i8": np.int8, "i16": np.int16, "f32": np.float32, "f64": np.float64, 
 HOST_LEVELS = ["host:x86-64", "host:x86-64-v3", "host:x86-64-v4"]
 
 
-@pytest.fixture(params=[*HOST_LEVELS, "cuda"])
+@pytest.fixture(params=[*HOST_LEVELS, "cuda", "simulated:sm_90"])
 def check(request, require_target):
     """Runs a formula of some arrays, and compares each of its results."""
     target = request.param

@@ -35,17 +35,20 @@ def _save(case: Case, folder: Path) -> None:
         np.save(folder / name, stored if is_native else stored.view(f"u{stored.itemsize}"))
 
 
-def _judge_seeds(seeds, options: argparse.Namespace) -> tuple[int, list[int]]:
-    """How many seeds were run, and which failed."""
-    deadline, count, failed = time.monotonic() + options.seconds, 0, []
+def _judge_seeds(seeds, options: argparse.Namespace) -> tuple[int, int, list[int]]:
+    """How many seeds passed, how many the simulator could not run, and which failed."""
+    deadline, passed, skipped, failed = time.monotonic() + options.seconds, 0, 0, []
     with closing(Judge(options.target)) as judge:
         for seed in seeds:
             if time.monotonic() > deadline:
                 break
             case = random_case(seed)
             failure = judge.check(case)
-            count += 1
             if failure is None:
+                passed += 1
+                continue
+            if failure.kind == "Unsupported":
+                skipped += 1
                 continue
             failed.append(seed)
             graph = ""
@@ -55,7 +58,7 @@ def _judge_seeds(seeds, options: argparse.Namespace) -> tuple[int, list[int]]:
             print(f"seed {seed}: {failure.kind}: {failure.detail}{graph}", flush=True)
             if options.keep:
                 _save(case, options.keep / str(seed))
-    return count, failed
+    return passed, skipped, failed
 
 
 def _has_gpu() -> bool:
@@ -70,7 +73,9 @@ def _has_gpu() -> bool:
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--target", default="host", help="such as host, host:x86-64-v3 or cuda")
+    parser.add_argument(
+        "--target", default="host", help="host, host:x86-64-v3, cuda, simulated:sm_90"
+    )
     parser.add_argument("--seeds", type=_seeds, default=range(100), help="FIRST:END, or A,B,C")
     parser.add_argument("--jobs", type=int, default=1)
     parser.add_argument("--seconds", type=float, default=float("inf"), help="start no later seed")
@@ -84,10 +89,10 @@ def main() -> int:
             print("skipped: there is no GPU")
             return SKIPPED
         results = list(pool.map(_judge_seeds, shares, [options] * options.jobs))
-    count = sum(count for count, _ in results)
-    failed = sorted(seed for _, seeds in results for seed in seeds)
-    print(f"{count - len(failed)} passed, {len(failed)} failed", ",".join(map(str, failed)))
-    return 1 if failed else 0
+    passed, skipped = (sum(result[i] for result in results) for i in (0, 1))
+    failed = sorted(seed for *_, seeds in results for seed in seeds)
+    print(f"{passed} passed, {skipped} skipped, {len(failed)} failed", ",".join(map(str, failed)))
+    return 1 if failed else SKIPPED if skipped and not passed else 0
 
 
 if __name__ == "__main__":

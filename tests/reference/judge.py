@@ -47,7 +47,7 @@ class Judge:
             self.close()
             return Failure("crash", "the process died or hung")
         if isinstance(outcome, Failure):
-            if self._target != "host":
+            if self._target.startswith("cuda"):
                 self.close()  # A bad access breaks CUDA for the rest of a process.
             return outcome
         for (name, bound), got in zip(expected.items(), outcome, strict=True):
@@ -119,6 +119,11 @@ def _guarded(dtype: str, shape: tuple) -> tuple[np.ndarray, list[np.ndarray]]:
 def _run(case: Case, types: dict, target: str) -> list[np.ndarray] | Failure:
     import kiln
 
+    if target.startswith("simulated"):
+        from tests.simulator import compile
+    else:
+        compile = kiln.compile
+
     faulthandler.dump_traceback_later(SECONDS_FOR_A_CASE, exit=True)
     on_gpu = target.startswith("cuda")
     fence_at_end = len(case.graph["nodes"]) % 4 != 0
@@ -134,7 +139,7 @@ def _run(case: Case, types: dict, target: str) -> list[np.ndarray] | Failure:
             outputs = {name: kiln.to_gpu(y) for name, y in outputs.items()}
         outputs |= {output: inputs[name] for output, name in case.in_place.items()}
         examples = inputs.values() if case.bind else None
-        kernel = kiln.compile(case.graph, target, examples, cache=False)
+        kernel = compile(case.graph, target, examples, cache=False)
         results = kernel(*inputs.values(), scalars=case.scalars, out=list(outputs.values()))
         kernel.check()
         if any((guard != POISON).any() for _, guards in guarded.values() for guard in guards):

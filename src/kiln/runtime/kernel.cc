@@ -9,6 +9,14 @@
 #include "kiln/runtime/executor.h"
 
 namespace kiln {
+namespace {
+
+std::unique_ptr<Executor> CheckAndLoad(Artifact& artifact) {
+  CheckArtifact(artifact);
+  return artifact.target.is_cuda() ? MakeCudaExecutor(artifact) : MakeHostExecutor(artifact);
+}
+
+}  // namespace
 
 Target ResolveTarget(std::string_view text, int device) {
   if (text == "host") return Target::Host();
@@ -20,12 +28,16 @@ Kernel::Kernel(std::string_view artifact_bytes, TensorNames names)
     : Kernel(ParseArtifact(artifact_bytes), std::move(names)) {}
 
 Kernel::Kernel(Artifact artifact, TensorNames names)
-    : target_(artifact.target), names_(std::move(names)) {
+    : Kernel(artifact.target, std::move(artifact.plan), CheckAndLoad(artifact), std::move(names)) {}
+
+Kernel::Kernel(const Target& target, Plan&& plan, std::unique_ptr<Executor> executor,
+               TensorNames names)
+    : target_(target),
+      plan_(std::move(plan)),
+      names_(std::move(names)),
+      executor_(std::move(executor)) {
   static std::atomic<uint64_t> last_id = 0;
   id_ = ++last_id;
-  CheckArtifact(artifact);
-  executor_ = target_.is_cuda() ? MakeCudaExecutor(artifact) : MakeHostExecutor(artifact);
-  plan_ = std::move(artifact.plan);
   std::ranges::sort(plan_.aliases);  // A launch searches them.
 }
 

@@ -66,6 +66,8 @@ class Kernel {
   // work.
   explicit Kernel(std::string_view artifact_bytes, TensorNames names = {});
   explicit Kernel(Artifact artifact, TensorNames names = {});
+  // Runs a sound plan on the caller's own executor, such as a simulator.
+  Kernel(const Target& target, Plan&& plan, std::unique_ptr<Executor> executor, TensorNames names);
   ~Kernel();
 
   const Target& target() const { return target_; }
