@@ -451,3 +451,11 @@ def test_a_training_step_in_a_cuda_graph():
     for _ in range(5):
         step()
     torch.testing.assert_close(ours.state_dict(), theirs.state_dict(), rtol=1e-4, atol=1e-5)
+
+
+def test_a_flipped_prefix_scan_takes_one_pass(device):
+    x = torch.randn(64, 300, device=device, requires_grad=True)
+    check(lambda x: x.flip(1).cumsum(-1).flip(1), x, rtol=1e-4, atol=1e-4)
+    for graph in (graph for entry in kiln.torch.report() for graph in entry.graphs):
+        assert kiln.explain(graph).count("\nkernel ") == 1
+    check(lambda x: x.cumprod(0).flip(0, 1), x.detach()[:5])

@@ -191,7 +191,7 @@ class Placement:
         if is_update(node):
             self._check_update(node)
 
-        call = Call(self.sketch, results[0], self.sizes.of(results[0].shape))
+        call = Call(self.sketch, node, results[0], self.sizes.of(results[0].shape))
         args, kwargs = fx.map_arg((node.args, node.kwargs), lambda x: self._operand(x, call))
         value = TABLE[key](call, *args, **kwargs)
         if isinstance(value, tuple):

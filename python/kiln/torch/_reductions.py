@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any
 
 import torch
+from torch import fx
 
 from kiln.builder import Value
 from kiln.torch._table import TABLE, Call, Operand, Tensor, axis_of, require, translates
@@ -114,7 +115,18 @@ TABLE[aten.min.dim] = partial(_extreme, "min")
 
 def _prefix_scan(kind: str, c: Call, x: Tensor, dim: int, dtype: Any = None) -> Value:
     require(c.dtype != torch.bool, "a running total of bools")
-    return c.widen(x).op("prefix_scan", kind=kind, axis=axis_of(x, dim))
+    wide, axis = c.widen(x), axis_of(x, dim)
+    if _is_used_flipped(c.node, axis, x.rank):
+        # That is how PyTorch spells a reversed scan. The flips cancel, which spares a pass.
+        return wide.flip(axis).op("prefix_scan", kind=kind, axis=axis, reverse=True).flip(axis)
+    return wide.op("prefix_scan", kind=kind, axis=axis)
+
+
+def _is_used_flipped(node: fx.Node, axis: int, rank: int) -> bool:
+    flips = 0
+    while len(node.users) == 1 and (node := next(iter(node.users))).target is aten.flip.default:
+        flips += any(dim % rank == axis for dim in node.args[1])
+    return flips % 2 == 1
 
 
 TABLE[aten.cumsum] = partial(_prefix_scan, "cumsum")

@@ -83,8 +83,11 @@ type Operand = Tensor | float | torch.SymInt | torch.SymFloat
 class Call:
     """One call of an op. `dtype` and `shape` are what PyTorch gives its first result."""
 
-    def __init__(self, sketch: Sketch, result: torch.Tensor, shape: list[Size]) -> None:
+    def __init__(
+        self, sketch: Sketch, node: fx.Node, result: torch.Tensor, shape: list[Size]
+    ) -> None:
         self.g = sketch
+        self.node = node
         self.dtype: torch.dtype = result.dtype
         self.shape: list[Any] = shape
         self.device: torch.device = result.device
