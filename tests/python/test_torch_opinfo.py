@@ -40,7 +40,9 @@ FAMILIES = {
         select slice split split_with_sizes chunk unbind slice_scatter select_scatter cat stack
         constant_pad_nd flip roll repeat triu tril nn.pixel_shuffle nn.pixel_unshuffle""",
     "indexing": """nn.embedding index_select gather index_add scatter scatter_add __getitem__
-        index_put nn.interpolate.nearest""",
+        index_put""",
+    "resizing": """nn.interpolate.nearest nn.interpolate.nearest-exact nn.interpolate.linear
+        nn.interpolate.bilinear nn.interpolate.trilinear nn.interpolate.bicubic""",
     "window": """nn.max_pool1d nn.max_pool2d nn.avg_pool1d nn.avg_pool2d nn.pad.reflect
         nn.pad.replicate""",
     "product": "mm bmm addmm matmul nn.linear",

@@ -47,6 +47,15 @@ def test_random_windows(device, layout):
     assert device == "cpu" or not in_aten()
 
 
+def test_padding_keeps_many_channels_last(device):
+    def function(x):
+        return F.pad(x, (1, 2, 3, 0), "reflect"), F.pad(x, (2, 0, 1, 3), "replicate")
+
+    x = torch.randn(2, 19, 6, 7, device=device).to(memory_format=torch.channels_last)
+    torch.testing.assert_close(compiled(function)(x), function(x))
+    assert not in_aten()
+
+
 def test_a_maximum_of_nans_or_infinities_has_eager_modes_index(device):
     x = torch.full((1, 1, 6, 6), -torch.inf, device=device)
     x[..., 3, 2:4] = torch.nan

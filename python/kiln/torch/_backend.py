@@ -9,7 +9,7 @@ from torch import fx
 
 from kiln.torch import _private
 from kiln.torch._aliasing import guard_overlaps
-from kiln.torch._decompositions import decompositions
+from kiln.torch._decompositions import decompositions, resizing_kept_whole
 from kiln.torch._partition import partition
 from kiln.torch._program import Batch, Planner, Program, RefusedPlan
 from kiln.torch._rewrites import (
@@ -53,7 +53,7 @@ def _compile(module: fx.GraphModule, inputs: Sequence[Any], key: str | None) -> 
 
     assumed = float_guards()
     arguments = dict([*enumerate(inputs), *module.named_parameters(), *module.named_buffers()])
-    with Batch() as batch:
+    with Batch() as batch, resizing_kept_whole():
         compiled = _private.trace(
             module,
             inputs,

@@ -4,13 +4,14 @@ An op is listed only if its pieces fuse and keep its meaning. So convolutions, a
 and every op that draws random numbers stay whole.
 """
 
+import contextlib
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
-from kiln.torch import _private
+from kiln.torch import _private, _resizing
 from kiln.torch._sizes import memory_order, same
 
 aten = torch.ops.aten
@@ -110,3 +111,34 @@ def decompositions() -> dict[Any, Callable[..., Any]]:
         aten.nll_loss_backward.default: _nll_loss_backward,
         aten.nll_loss2d_backward.default: _nll_loss_backward,
     }
+
+
+def _sized(op: Any, x: torch.Tensor, sizes: Sequence[int] | None, *settings: Any) -> Any:
+    """`interpolate` calls an overload that takes either sizes or factors. `op` takes both."""
+    *alignment, factors = settings
+    sizes = sizes or [_resizing.scaled(*each) for each in zip(x.shape[2:], factors, strict=True)]
+    return op(x, sizes, *alignment, *(factors or ()))
+
+
+def _image_like(x: torch.Tensor, shape: Sequence[int]) -> torch.Tensor:
+    layout = _private.suggest_memory_format(x)
+    return torch.empty(shape, dtype=x.dtype, device=x.device, memory_format=layout)
+
+
+def _fake_resized(x: torch.Tensor, output_size: Sequence[int], *_: Any) -> torch.Tensor:
+    return _image_like(x, [*x.shape[:2], *output_size])
+
+
+def _fake_gradient(grad: torch.Tensor, _: Any, input_size: Sequence[int], *__: Any) -> torch.Tensor:
+    return _image_like(grad, input_size)
+
+
+def resizing_kept_whole() -> contextlib.AbstractContextManager[Any]:
+    """PyTorch would break a resize into indexing before autograd, whose gradient then scatters."""
+    composites: dict[Any, Callable[..., Any]] = {}
+    fakes: dict[Any, Callable[..., Any]] = {}
+    for name in _resizing.OPS:
+        op, backward = getattr(aten, name), getattr(aten, f"{name}_backward")
+        composites[op.vec] = functools.partial(_sized, op.default)
+        fakes |= {op.default: _fake_resized, backward.default: _fake_gradient}
+    return _private.traced_as(composites, fakes)

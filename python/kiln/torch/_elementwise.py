@@ -56,7 +56,7 @@ def _add_family(entry: Callable[..., Value], same_names: str, **others: str) -> 
 
 _add_family(
     _arithmetic,
-    "neg abs sign relu sqrt rsqrt exp expm1 log log1p sin cos tanh erf atan lgamma sigmoid silu "
+    "neg abs sign sqrt rsqrt exp expm1 log log1p sin cos tanh erf atan lgamma sigmoid silu "
     "maximum minimum atan2 hypot copysign",
     reciprocal="recip",
     sgn="sign",
@@ -66,6 +66,8 @@ _add_family(
     bitwise_left_shift="shl",
     bitwise_right_shift="shr",
 )
+# It only selects. Widened, it would be rounded again at each tap of a pool or a resize.
+translates(aten.relu)(lambda c, x: c.cast(x).relu())
 _add_family(_rounding, "floor ceil trunc")
 _add_family(_comparison, "ne lt le gt ge", eq="equal")
 _add_family(_logical, "", logical_and="bit_and", logical_or="bit_or", logical_xor="bit_xor")

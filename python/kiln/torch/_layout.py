@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from kiln.builder import Value
-from kiln.torch import _private
+from kiln.torch._images import ImageOrder
 from kiln.torch._sizes import Size, same, surely
 from kiln.torch._table import TABLE, Call, Operand, Tensor, axis_of, require, translates
 
@@ -138,22 +138,25 @@ def padded_along(x: Value, rank: int, axis: int, before: Size, after: Size, fill
     return x.op("pad", pads=pads, value=fill)
 
 
-def _edge_pads(x: Tensor, padding: Sequence[Size]) -> list[Any]:
-    is_row_major = _private.suggest_memory_format(x.fake) == torch.contiguous_format
-    require(is_row_major or x.fake.is_cuda, "channels last on the host, where ATen is faster")
+def _edge_pads(x: Tensor, padding: Sequence[Size]) -> tuple[ImageOrder, list[Any]]:
+    """The pads are in the result's order in memory. On a GPU, ATen's result is row-major."""
     require(all(surely(n >= 0) for n in padding), "a pad that may crop")
-    pairs = list(itertools.batched(padding, 2))
-    return [*[(0, 0)] * (x.rank - len(pairs)), *reversed(pairs)]
+    pairs, order = list(itertools.batched(padding, 2)), ImageOrder(x, is_plain=x.fake.is_cuda)
+    return order, order.shape([*[(0, 0)] * (x.rank - len(pairs)), *reversed(pairs)])
 
 
 def _pad_by_edges(mode: str, c: Call, x: Tensor, padding: Sequence[Size]) -> Value:
-    return x.op("pad", pads=_edge_pads(x, padding), mode=mode)
+    order, pads = _edge_pads(x, padding)
+    order.require_full_vectors()
+    return order.restored(order.arranged(x).op("pad", pads=pads, mode=mode))
 
 
 def _fold_edges(mode: str, c: Call, grad: Tensor, x: Tensor, padding: Sequence[Size]) -> Value:
     """The gradient: each margin adds to the elements that it was copied from."""
+    order, pads = _edge_pads(x, padding)
+    require(not order.has_channels_last, "channels last on the host, where ATen is faster")
     folded = c.widen(grad)
-    for axis, (before, after) in enumerate(_edge_pads(x, padding)):
+    for axis, (before, after) in enumerate(pads):
         extent = c.shape[axis]
         total = folded.slice(axis, before, extent)
         for start, length, is_first in ((0, before, True), (before + extent, after, False)):

@@ -17,6 +17,7 @@ from kiln.torch import (  # noqa: F401 (they fill TABLE)
     _pooling,
     _private,
     _reductions,
+    _resizing,
 )
 from kiln.torch._products import LEFT_TO_VENDOR
 from kiln.torch._sizes import (

@@ -1,9 +1,7 @@
 """Translations of pooling and its gradients, as arithmetic on shifted slices of an image."""
 
-import functools
 import itertools
 import math
-import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -11,7 +9,7 @@ from typing import Any
 import torch
 
 from kiln.builder import Value
-from kiln.torch import _private
+from kiln.torch._images import ImageOrder, excess, total
 from kiln.torch._layout import padded_along
 from kiln.torch._sizes import Size, surely
 from kiln.torch._table import Call, Tensor, require, translates
@@ -46,7 +44,7 @@ class _Windows:
     def overrun(self) -> Size:
         """How far the last window reaches past the image."""
         end = (self.count - 1) * self.step - self.padding + self.places[-1] + 1
-        return _excess(end, self.extent)
+        return excess(end, self.extent)
 
     @property
     def depth(self) -> int:
@@ -68,7 +66,7 @@ class _Windows:
     def covers(self, y: Value, shape: Sequence[Size], fill: float) -> list[Value]:
         """For each element, the results of the windows that may reach it. `shape` is y's."""
         depth = self.depth
-        after = _excess((self.extent - 1 + self.padding) // self.step + 1, self.count)
+        after = excess((self.extent - 1 + self.padding) // self.step + 1, self.count)
         padded = padded_along(y, self.rank, self.axis, depth - 1, after, fill)
         outer, count, inner = (
             shape[: self.axis],
@@ -90,14 +88,12 @@ class _Pool:
         lists[1] = lists[1] or lists[0]
         require(all(isinstance(x, int) for x in itertools.chain(*lists)), "a window that varies")
         require(c.dtype.is_floating_point, "a pool of integers")
-        rank = image.rank
-        is_channels_last = _private.suggest_memory_format(image.fake) == torch.channels_last
-        self._order = [0, 2, 3, 1] if is_channels_last else list(range(rank))
-        self._pooled = [pooled[axis] for axis in self._order]
+        self.order = ImageOrder(image)
+        self._pooled = self.order.shape(pooled)
         self.rows, self.columns = (
             _Windows(
-                self._order.index(rank + i),
-                rank,
+                self.order.place_of(i),
+                image.rank,
                 image.shape[i],
                 pooled[i],
                 *(x[i % len(x)] for x in lists),
@@ -108,12 +104,6 @@ class _Pool:
         is_small = surely(self.rows.extent * self.columns.extent < 2**30)
         self.position_dtype = torch.int32 if is_small else torch.int64
 
-    def arranged(self, x: Value) -> Value:
-        return x.permute(self._order)
-
-    def restored(self, x: Value) -> Value:
-        return x.permute([self._order.index(axis) for axis in range(len(self._order))])
-
     def taps(self, x: Value, fill: float) -> list[Value]:
         return [tap for row in self.rows.taps(x, fill) for tap in self.columns.taps(row, fill)]
 
@@ -122,16 +112,6 @@ class _Pool:
         taller[self.rows.axis] = self.rows.extent
         rows = self.rows.covers(y, self._pooled, fill)
         return [self.columns.covers(row, taller, fill) for row in rows]
-
-
-def _excess(size: Size, limit: Size) -> Size:
-    if surely(size <= limit):
-        return 0
-    return size - limit if surely(size >= limit) else torch.sym_max(size - limit, 0)
-
-
-def _total(values: Sequence[Value]) -> Value:
-    return functools.reduce(operator.add, values)
 
 
 @translates(aten.max_pool2d_with_indices.default)
@@ -155,10 +135,12 @@ def _max_pool(
     offset = first_row * width + first_column
     best = c.cast(-math.inf, c.dtype)
     places = itertools.product(rows.places, columns.places)
-    for tap, (row, column) in zip(pool.taps(pool.arranged(x), -math.inf), places, strict=True):
+    for tap, (row, column) in zip(
+        pool.taps(pool.order.arranged(x), -math.inf), places, strict=True
+    ):
         offset = c.g.where((tap > best) | tap.ne(tap), width * row + column, offset)
         best = best.maximum(tap)
-    return pool.restored(best), pool.restored(top * width + left + offset)
+    return pool.order.restored(best), pool.order.restored(top * width + left + offset)
 
 
 @translates(aten.max_pool2d_with_indices_backward.default)
@@ -173,25 +155,29 @@ def _max_pool_backward(c: Call, grad: Tensor, x: Tensor, *rest: Any) -> Value:
     own = rows.positions(c, rows.extent, dtype) * c.cast(columns.extent, dtype)
     own += columns.positions(c, columns.extent, dtype)
     grads, chosen = (
-        itertools.chain(*pool.covers(pool.arranged(y), fill))
+        itertools.chain(*pool.covers(pool.order.arranged(y), fill))
         for y, fill in ((c.widen(grad), 0), (c.cast(indices, dtype), -1))
     )
     shares = [c.g.where(i.equal(own), g, 0) for g, i in zip(grads, chosen, strict=True)]
-    return pool.restored(_total(shares))
+    return pool.order.restored(total(shares))
 
 
-def _divisor(c: Call, pool: _Pool, counts_padding: bool, override: int | None) -> Value:
-    def length(each: _Windows) -> Value:
+def _divided(c: Call, x: Value, pool: _Pool, counts_padding: bool, override: int | None) -> Value:
+    """By the size of each window."""
+
+    def length(each: _Windows) -> Value | int:
         margin = each.padding if counts_padding else 0
         if margin == each.padding and surely(each.overrun <= margin):
-            return c.cast(each.length, torch.int64)
+            return each.length
         start, end = each.starts(c, torch.int64), c.cast(each.extent + margin, torch.int64)
         return (start + each.length).minimum(end) - start.maximum(-margin)
 
     require(override != 0, "a divisor of zero, which PyTorch reports")
-    if override is not None:
-        return c.widen(override)
-    return (length(pool.rows) * length(pool.columns)).cast(c.widen(0).dtype)
+    divisor = length(pool.rows) * length(pool.columns) if override is None else override
+    if isinstance(divisor, Value):
+        return x / divisor.cast(x.dtype)
+    has_exact_inverse = isinstance(divisor, int) and divisor.bit_count() == 1
+    return x * (1 / divisor) if has_exact_inverse else x / c.widen(divisor)
 
 
 @translates(aten.avg_pool2d.default)
@@ -206,22 +192,24 @@ def _mean_pool(
     divisor_override: int | None = None,
 ) -> Value:
     pool = _Pool(c, x, c.shape, kernel_size, stride, padding)
-    total = _total(pool.taps(pool.arranged(c.widen(x)), 0))
-    return pool.restored(total / _divisor(c, pool, count_include_pad, divisor_override))
+    sums = total(pool.taps(pool.order.arranged(c.widen(x)), 0))
+    return pool.order.restored(_divided(c, sums, pool, count_include_pad, divisor_override))
 
 
 @translates(aten.avg_pool2d_backward.default)
 def _mean_pool_backward(c: Call, grad: Tensor, x: Tensor, *rest: Any) -> Value:
     *settings, _, count_include_pad, divisor_override = rest
     pool = _Pool(c, x, grad.shape, *settings)
-    share = pool.arranged(c.widen(grad)) / _divisor(c, pool, count_include_pad, divisor_override)
+    share = _divided(
+        c, pool.order.arranged(c.widen(grad)), pool, count_include_pad, divisor_override
+    )
 
     def reached(covers: list[Value], each: _Windows) -> Value:
         """The earliest window may end before the element."""
         if remainder := each.length % each.step:
             positions = each.positions(c, each.extent, pool.position_dtype) + each.padding
             covers[0] = c.g.where(positions % each.step < remainder, covers[0], 0)
-        return _total(covers)
+        return total(covers)
 
     rows = [reached(covers, pool.columns) for covers in pool.covers(share, 0)]
-    return pool.restored(reached(rows, pool.rows))
+    return pool.order.restored(reached(rows, pool.rows))

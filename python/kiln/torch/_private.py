@@ -4,14 +4,14 @@ import contextlib
 import hashlib
 import math
 import uuid
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 from unittest import mock
 
 import sympy
 import torch
 from torch import fx
-from torch._decomp import get_decompositions
+from torch._decomp import get_decompositions, meta_table
 from torch._dynamo import graph_bytecode_inputs
 from torch._dynamo.backends.common import aot_autograd
 from torch._dynamo.exc import SkipFrame
@@ -108,6 +108,29 @@ def trace(
     ):
         compiled: Callable[..., Any] = run(module, inputs)
     return compiled
+
+
+@contextlib.contextmanager
+def traced_as(
+    composites: Mapping[Any, Callable[..., Any]], fakes: Mapping[Any, Callable[..., Any]]
+) -> Iterator[None]:
+    """Replaces the kernels that PyTorch has in Python for tracing these ops.
+
+    A composite is traced as its function. An op in `fakes` stays whole, with ATen's own gradient,
+    and its function gives the fake result.
+    """
+    keys = torch._C.DispatchKey
+    before_autograd = (keys.Autograd, keys.CompositeImplicitAutograd)
+    kernels = {op: dict.fromkeys(before_autograd, x) for op, x in composites.items()}
+    kernels |= {op: {keys.Meta: x} for op, x in fakes.items()}
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(mock.patch.dict(meta_table, fakes))
+        for op, ours in kernels.items():
+            others = {key: x for key, x in op.py_kernels.items() if key not in before_autograd}
+            stack.enter_context(mock.patch.object(op, "py_kernels", others | ours))
+            op._dispatch_cache.clear()
+            stack.callback(op._dispatch_cache.clear)
+        yield
 
 
 def min_cut_partition(
