@@ -29,6 +29,18 @@ std::optional<Number> ToNumber(nb::handle value) {
   return std::nullopt;
 }
 
+// An array that stands for a number must pass an input's checks, or its gradient or mask is lost.
+void CheckScalar(nb::handle value, Py_ssize_t position, Loans& loans) {
+  if (PyFloat_Check(value.ptr()) || PyLong_Check(value.ptr())) return;
+  const Library& library = LibraryOf(value);
+  if (&library == &Foreign()) return;
+  try {
+    if (library.Borrow(value, Access::kRead, loans).dtype.code == kDLComplex) Invalid("is complex");
+  } catch (const Error& error) {
+    Fail(error.code(), "scalar {} {}", position, error.what());
+  }
+}
+
 std::pmr::vector<Number> ToNumbers(nb::handle scalars, Loans& loans) {
   std::pmr::vector<Number> numbers(loans.memory());
   if (scalars.is_none()) return numbers;
@@ -40,6 +52,7 @@ std::pmr::vector<Number> ToNumbers(nb::handle scalars, Loans& loans) {
   numbers.reserve(count);
   for (Py_ssize_t i = 0; i < count; ++i) {
     const nb::object value = Checked(PySequence_GetItem(scalars.ptr(), i));
+    CheckScalar(value, i, loans);
     const std::optional<Number> number = ToNumber(value);
     if (!number) Invalid("scalar {} is {}, not a real number", i, Quote(nb::repr(value).c_str()));
     numbers.push_back(*number);

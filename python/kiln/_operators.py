@@ -43,6 +43,8 @@ def convert(g: GraphBuilder, x: Operand, dtype: str) -> Value:
     """Casts only if the dtype differs, so it never rounds a value that already has it."""
     if isinstance(x, _NUMBER):
         return g.const(x, dtype)
+    if x.widened and dtype in ("f64", "c128"):
+        x = x.widened()
     return x if x.dtype == dtype else x.cast(dtype)
 
 

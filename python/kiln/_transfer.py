@@ -9,7 +9,7 @@ def to_gpu(array: Any, gpu: int = 0) -> Any:
     """A copy of a NumPy array on the GPU, as a DLPack array that CUDA kernels take and give."""
     import numpy
 
-    return _kiln.copy_to_gpu(numpy.asarray(array, order="C"), gpu)
+    return _kiln.copy_to_gpu(numpy.asanyarray(array, order="C"), gpu)
 
 
 def to_numpy(array: Any) -> Any:

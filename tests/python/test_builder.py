@@ -88,3 +88,13 @@ def test_a_usual_mistake_gets_advice(mistake, advice):
     g.output("y", -x)
     with pytest.raises(kiln.InvalidError, match=advice):
         mistake(g, x)
+
+
+def test_a_scalar_with_no_dtype_keeps_its_digits_beside_f64():
+    g = kiln.GraphBuilder()
+    x, ids = g.input("x", "f64", [1]), g.input("ids", "i64", [1])
+    g.output("kept", x * g.scalar(0))
+    g.output("rounded", x * g.scalar(0, "f32"))
+    g.output("found", ids == g.scalar(1))
+    results = kiln.compile(g)(np.ones(1), np.int64([2**24 + 1]), scalars=[0.1, 2**24 + 1])
+    assert [y.item() for y in results] == [0.1, np.float32(0.1).item(), 1]

@@ -94,6 +94,8 @@ def test_integer_scalars_keep_all_their_bits():
         ([MATRIX, MATRIX], {"scalars": None}, "takes 1 scalar, but got 0"),
         ([MATRIX, MATRIX], {"scalars": 2.0}, "sequence of numbers"),
         ([MATRIX, MATRIX], {"scalars": [None]}, "not a real number"),
+        ([MATRIX, MATRIX], {"scalars": [np.complex64(1j)]}, "scalar 0 is complex"),
+        ([MATRIX, MATRIX], {"scalars": [np.ma.array(3, mask=True)]}, "scalar 0 is a .*Masked"),
         ([MATRIX, MATRIX], {"out": np.broadcast_to(MATRIX, (6, 8))}, "z. is read-only"),
         ([MATRIX, MATRIX], {"out": np.zeros((8, 6), np.float32).T}, "z. has strides"),
         ([MATRIX], {"y": MATRIX}, "by position"),

@@ -64,6 +64,8 @@ def test_a_gradient_is_never_dropped(device):
         kernel(x * 2)
     with pytest.raises(kiln.InvalidError, match=r"output .y. needs a gradient"):
         kernel(plain, out=x)
+    with pytest.raises(kiln.InvalidError, match="scalar 0 needs a gradient"):
+        compile_for(device, axpy())(plain[None], plain[None], scalars=[x[0]])
     with torch.autograd.forward_ad.dual_level(), pytest.raises(kiln.InvalidError, match="tangent"):
         kernel(torch.autograd.forward_ad.make_dual(plain, plain))
 
