@@ -84,6 +84,20 @@ def test_a_bad_class_is_refused():
         compiled(lambda x: F.one_hot(x, 4) * 2)(torch.tensor([1, 4]))
 
 
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: x.masked_fill(x > 0, -1e9),
+        lambda x: (x * 2).masked_fill_(x > 0, -1e9),
+        lambda x: x + torch.full_like(x, 1e9),
+        lambda x: F.pad(x, (1, 1), value=1e9),
+    ],
+)
+def test_a_fill_that_overflows_is_refused(device, function):
+    with pytest.raises(RuntimeError, match="without overflow"):
+        compiled(function)(torch.ones(4, dtype=torch.float16, device=device))
+
+
 def test_a_rolled_image_keeps_its_layout(device):
     image = torch.randn(2, 5, 3, 4, device=device).to(memory_format=torch.channels_last)
     check(

@@ -1,6 +1,7 @@
 """A compiled function stays right from call to call, and from job to job."""
 
 import contextlib
+import math
 import os
 import subprocess
 import sys
@@ -198,3 +199,29 @@ def test_a_function_saved_by_aot_compile_loads(device, tmp_path):
     compiled(wave).aot_compile(((x,), {})).save_compiled_function(str(path))
     with path.open("rb") as file:
         torch.testing.assert_close(torch.compiler.load_compiled_function(file)(x), wave(x))
+
+
+def test_overlapping_arguments_of_another_base(device):
+    def function(x, y):
+        x.add_(1)
+        return y * 2
+
+    ours = compiled(function)
+    for length in (12, 20, 6):
+        a, b = (torch.arange(float(length), device=device) for _ in range(2))
+        with warnings.catch_warnings(action="ignore"):
+            assert ours(a[:4], a[1:5]).equal(function(b[:4], b[1:5]))
+
+
+@pytest.mark.parametrize(
+    "length", [lambda n: math.ceil(n * 0.1 * 3), lambda n: -(n // 2 // -3)], ids=["float", "ceil"]
+)
+def test_sizes_that_pytorch_simplifies_wrongly(device, length):
+    def function(x):
+        return x[: length(len(x))] + 1
+
+    ours = compiled(function, dynamic=True)
+    for n in (24, 30, 19, 22):
+        x = torch.randn(n, device=device)
+        with warnings.catch_warnings(action="ignore"):
+            assert ours(x).equal(function(x))

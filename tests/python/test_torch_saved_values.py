@@ -99,3 +99,34 @@ def test_autocast_does_not_reach_the_backward_pass(device):
     outside = ours(a)
     with torch.autocast(device, torch.bfloat16):
         torch.testing.assert_close(torch.autograd.grad(outside, a)[0], expected)
+
+
+@pytest.mark.parametrize("trains", [False, True])
+def test_a_parameter_that_is_written_unseen_between_the_passes(device, trains):
+    def function(x, scale):
+        return x * (scale / 10)
+
+    def then_write(inner):
+        def outer(x, scale):
+            y = inner(x, scale)
+            scale.data.add_(5)
+            return y
+
+        return outer
+
+    x, scale = torch.randn(2, 4, device=device).unbind()
+    inputs = x.clone().requires_grad_(), torch.nn.Parameter(scale.clone(), trains)
+    check(then_write(function), *inputs, using=then_write(compiled(function)))
+
+
+@pytest.mark.parametrize("written", ["input", "output", "view"])
+def test_autograd_sees_a_write_to_memory_that_is_saved_as_a_view(device, written):
+    def function(x, w):
+        h = x.sin()
+        return F.linear(x, w) + F.linear(h, w), h, h[1:]
+
+    x, w = torch.randn(2, 3, 4, device=device), torch.randn(4, 4, device=device).requires_grad_()
+    y, h, part = compiled(function)(x, w)
+    {"input": x, "output": h, "view": part}[written].add_(1)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        y.sum().backward()

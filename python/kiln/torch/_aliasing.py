@@ -3,16 +3,15 @@
 A trace assumes the overlaps of the call that it saw, and Dynamo has no guard on them.
 """
 
-import functools
-import warnings
 from collections import defaultdict
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import torch
-from torch import fx
 
 from kiln.torch import _private
+from kiln.torch._assumptions import Assumption
+from kiln.torch._sizes import geometry
 
 
 def storage_groups(arguments: Sequence[Any]) -> list[list[int]]:
@@ -23,44 +22,37 @@ def storage_groups(arguments: Sequence[Any]) -> list[list[int]]:
     return [group for group in groups.values() if len(group) > 1]
 
 
-def guard_overlaps(
-    compiled: Callable[..., Any],
-    module: fx.GraphModule,
-    examples: Sequence[Any],
-    written: Collection[int],
-) -> Callable[..., Any]:
+def place_in_storage(tensor: torch.Tensor) -> tuple[Any, ...]:
+    """A trace takes overlapping arguments as views of their base, or else of all their storage."""
+    base = _private.base_of(tensor)
+    whole = tensor.untyped_storage().nbytes() if base is None else geometry(base)
+    return tensor.storage_offset(), whole
+
+
+def same_overlaps(examples: Sequence[Any], written: Collection[int]) -> Assumption | None:
     positions = _tensor_positions(examples)
     if not written or len(positions) < 2:
-        return compiled
+        return None
     traced, storage_id = _overlaps(examples, written), _private.storage_id
 
-    @functools.cache
-    def warn() -> None:
-        warnings.warn(
-            "a compiled function writes to an argument that overlaps another, and not as when it "
-            "was compiled, so kiln runs such calls in eager mode",
-            stacklevel=1,
-        )
-
-    def run(*arguments: Any) -> Any:
+    def holds(*arguments: Any) -> bool:
         are_apart = len({storage_id(arguments[i]) for i in positions}) == len(positions)
-        if traced == ([] if are_apart else _overlaps(arguments, written)):
-            return compiled(*arguments)
-        warn()
-        return module(*arguments)
+        return traced == ([] if are_apart else _overlaps(arguments, written))
 
-    # For aot_compile. With all of the attributes, Dynamo would look through this wrapper.
-    run.serialize = getattr(compiled, "serialize", None)  # type: ignore[attr-defined]
-    return run
+    return Assumption(
+        holds,
+        "a compiled function writes to an argument that overlaps another, and not as when it "
+        "was compiled",
+    )
 
 
-def _overlaps(arguments: Sequence[Any], written: Collection[int]) -> list[list[tuple[int, int]]]:
-    """The position and offset of each tensor that overlaps another, where one is written."""
+def _overlaps(arguments: Sequence[Any], written: Collection[int]) -> list[list[tuple[int, Any]]]:
+    """The position and place of each tensor that overlaps another, where one is written."""
     found = []
     for group in storage_groups(arguments):
         if any(position in written for position in group):
             shared = sorted(_private.overlapping([arguments[i] for i in group]))
-            found.append([(group[i], arguments[group[i]].storage_offset()) for i in shared])
+            found.append([(group[i], place_in_storage(arguments[group[i]])) for i in shared])
     return [group for group in found if group]
 
 

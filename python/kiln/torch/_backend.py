@@ -8,12 +8,15 @@ from typing import Any
 from torch import fx
 
 from kiln.torch import _private
-from kiln.torch._aliasing import guard_overlaps
+from kiln.torch._aliasing import same_overlaps
+from kiln.torch._arithmetic import exact_arithmetic
+from kiln.torch._assumptions import guarded
 from kiln.torch._decompositions import decompositions, resizing_kept_whole
 from kiln.torch._partition import partition
 from kiln.torch._program import Batch, Planner, Program, RefusedPlan
 from kiln.torch._rewrites import (
     align_products,
+    check_masked_fills,
     check_one_hot_classes,
     densify_attention_masks,
     unroll_foreach,
@@ -42,6 +45,7 @@ def _compile(module: fx.GraphModule, inputs: Sequence[Any], key: str | None) -> 
     def compile_pass(kind: str, graph: fx.GraphModule) -> Program:
         if kind == "inference":
             align_products(graph.graph)
+        check_masked_fills(graph.graph)
         unroll_foreach(graph.graph)
         program = batch.add(Planner(kind, graph))
         if kind != "forward":
@@ -66,4 +70,4 @@ def _compile(module: fx.GraphModule, inputs: Sequence[Any], key: str | None) -> 
         )
         batch.link()
     written = {position for program in batch.programs for position in program.plan.written}
-    return guard_overlaps(compiled, module, inputs, written)
+    return guarded(compiled, module, same_overlaps(inputs, written), exact_arithmetic(module))

@@ -16,7 +16,7 @@ from torch import fx
 
 from kiln.torch import _private
 from kiln.torch._export import Export, Request, Scalar, Wrapped
-from kiln.torch._placement import Placement, fake, is_update
+from kiln.torch._placement import Placement, fake, is_update, storage_of
 from kiln.torch._regions import Region
 from kiln.torch._runtime import draws_as_aten
 from kiln.torch._sizes import SYMBOLIC, expression, memory_order, row_major_strides, same
@@ -47,6 +47,7 @@ class Code:
         self._lines: list[list[str]] = []  # For each step.
         self._last_use: dict[str, int] = {}
         self._checked: set[fx.Node] = set()
+        self._returned: set[fx.Node] = set()  # A view among these has a variable.
 
         self._start(module.graph.find_nodes(op="placeholder"))
         for step in steps:
@@ -77,7 +78,7 @@ class Code:
 
     def _call(self, node: fx.Node) -> None:
         if node.op == "output":
-            self._emit(f"return {self._spell(node.args[0])}")
+            self._return(node)
             return
         if node.target in _STRIDED:
             self._check_strides(self._placement.base(node.all_input_nodes[0]))
@@ -91,6 +92,21 @@ class Code:
             keywords = [self._keyword(name, value) for name, value in node.kwargs.items()]
             code = f"{self._callee(node)}({', '.join([*map(self._spell, node.args), *keywords])})"
         self._emit(f"{self._variable(node)} = {code}")
+
+    def _return(self, output: fx.Node) -> None:
+        """Tensors that share memory share a version, so that autograd sees a write to any."""
+        inputs = output.graph.find_nodes(op="placeholder")
+        owners = {storage_of(node): node for node in reversed(inputs)}
+        for node in output.all_input_nodes:
+            owner = owners.setdefault(storage_of(node), node)
+            is_own = owner is node or node.op == "placeholder" or is_update(node)
+            if not is_own and storage_of(node) is not None:
+                code = f"_with_version({self._spell(node)}, {self._variable(owner)})"
+                self._emit(f"{self._variable(node)} = {code}")
+            elif node in self._placement.views:
+                self._emit(f"{self._variable(node)} = {self._view(node)}")
+            self._returned.add(node)
+        self._emit(f"return {self._spell(output.args[0])}")
 
     def _keyword(self, name: str, value: Any) -> str:
         is_plain = name.isidentifier() and not keyword.iskeyword(name)
@@ -183,7 +199,8 @@ class Code:
         if isinstance(value, fx.Node):
             if self._placement.is_number(value) and value not in self._placement.prologue:
                 return self._spell(fake(value))
-            return self._view(value) if value in self._placement.views else self._variable(value)
+            is_implicit = value in self._placement.views and value not in self._returned
+            return self._view(value) if is_implicit else self._variable(value)
         if isinstance(value, (*SYMBOLIC, sympy.Basic)):
             return _private.python_code(expression(value))
         if isinstance(value, list):

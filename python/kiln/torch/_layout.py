@@ -121,6 +121,7 @@ def _cat(c: Call, pieces: Sequence[Tensor], dim: int = 0) -> Value:
 def _pad(c: Call, x: Tensor, pad: Sequence[Any], value: Operand = 0) -> Value:
     require(all(surely(n >= 0) or surely(n <= 0) for n in pad), "a pad whose sign is not known")
     require(isinstance(value, int | float), "a fill that varies")
+    c.require_fit(value)
     pads: list[list[Any]] = [[0, 0] for _ in x.shape]
     kept: Value = x
     for from_end, sides in enumerate(itertools.batched(pad, 2), start=1):

@@ -11,7 +11,7 @@ import torch
 from torch import fx
 
 from kiln.torch import _private
-from kiln.torch._placement import fake, is_update
+from kiln.torch._placement import fake, is_update, storage_of
 from kiln.torch._rewrites import add_node, align_products
 
 type Arguments = Mapping[int | str | None, Any]
@@ -36,7 +36,7 @@ def partition(
         num_fwd_outputs=num_fwd_outputs,
         # Those that are listed count as free to save.
         static_lifetime_input_indices=[
-            i for i in static_lifetime_input_indices or () if _storage(inputs[i]) not in volatile
+            i for i in static_lifetime_input_indices or () if storage_of(inputs[i]) not in volatile
         ],
         **kwargs,
     )
@@ -60,8 +60,8 @@ def _may_draw(node: fx.Node) -> bool:
 def _volatile_storages(joint: fx.Graph, arguments: Arguments) -> set[int | None]:
     """The inputs whose memory may hold something else by the time of the backward pass.
 
-    Those are the ones that the graph writes, and the buffers that eager mode would not keep, which
-    the caller is therefore free to write.
+    Those are the ones that the graph writes, and the buffers and parameters that eager mode would
+    not keep. The caller is free to write these, and often does so unseen, through `data`.
     """
     written = written_arguments(joint)
     kept: set[int | None] = set()
@@ -69,18 +69,18 @@ def _volatile_storages(joint: fx.Graph, arguments: Arguments) -> set[int | None]
     for node in joint.nodes:
         reads_data = not isinstance(fake(node), torch.SymInt) and node.op != "output"
         if reads_data and (_private.is_backward(node) or _private.is_checkpointed(node)):
-            kept.update(map(_storage, node.all_input_nodes))
+            kept.update(map(storage_of, node.all_input_nodes))
         if is_update(node) and _private.is_backward(node):
-            written_later.add(_storage(node.all_input_nodes[0]))
+            written_later.add(storage_of(node.all_input_nodes[0]))
     volatile = set()
     for node in joint.find_nodes(op="placeholder"):
         name = _private.argument_of(node)
         given = arguments.get(name)
-        is_buffer = isinstance(given, torch.Tensor) and not (
-            given.requires_grad or isinstance(given, torch.nn.Parameter)
+        is_state = isinstance(given, torch.Tensor) and (
+            isinstance(given, torch.nn.Parameter) or not given.requires_grad
         )
-        if name in written or (is_buffer and _storage(node) not in kept):
-            volatile.add(_storage(node))
+        if name in written or (is_state and storage_of(node) not in kept):
+            volatile.add(storage_of(node))
     return volatile - written_later - {None}
 
 
@@ -89,13 +89,7 @@ def _save_copies(forward: fx.Graph, result_count: int, volatile: set[int | None]
     values = list(output.args[0])
     first_op = next(node for node in forward.nodes if node.op != "placeholder")
     for position, saved in enumerate(values[result_count:], start=result_count):
-        if isinstance(saved, fx.Node) and _storage(saved) in volatile:
+        if isinstance(saved, fx.Node) and storage_of(saved) in volatile:
             with forward.inserting_before(first_op if saved.op == "placeholder" else saved.next):
                 values[position] = add_node(saved, torch.ops.aten.clone.default, saved)
     output.args = (tuple(values),)
-
-
-def _storage(node: fx.Node) -> int | None:
-    value = fake(node)
-    is_dense = isinstance(value, torch.Tensor) and value.layout == torch.strided
-    return _private.storage_id(value) if is_dense else None

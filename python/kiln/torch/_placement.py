@@ -57,6 +57,12 @@ def is_update(node: fx.Node) -> bool:
     return node.target is aten.copy_.default
 
 
+def storage_of(node: fx.Node) -> int | None:
+    value = fake(node)
+    is_dense = isinstance(value, torch.Tensor) and value.layout == torch.strided
+    return _private.storage_id(value) if is_dense else None
+
+
 def _tensors(node: fx.Node) -> list[torch.Tensor]:
     values = fake(node) if isinstance(fake(node), tuple | list) else [fake(node)]
     return [x for x in values if isinstance(x, torch.Tensor) and not x.is_nested]

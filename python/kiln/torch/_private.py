@@ -190,6 +190,10 @@ def _whole(descriptor: Any) -> Any:
     return descriptor
 
 
+def base_of(tensor: torch.Tensor) -> torch.Tensor | None:
+    return tensor._base
+
+
 def overlapping(tensors: list[torch.Tensor]) -> set[int]:
     """The positions of those that may share elements, among tensors of one storage."""
     return set(torch._C._dynamo.guards.compute_overlapping_tensors(tensors, symbolic=False))

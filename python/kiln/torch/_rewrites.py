@@ -9,6 +9,7 @@ from torch import fx
 from kiln.torch import _private
 from kiln.torch._placement import fake
 from kiln.torch._sizes import example, same
+from kiln.torch._table import overflows
 
 aten = torch.ops.aten
 
@@ -22,6 +23,8 @@ _PER_TENSOR = {
     aten._foreach_minimum: aten.clamp_max,
     aten._foreach_norm: aten.linalg_vector_norm,
 }
+
+_MASKED_FILLS = (aten.masked_fill.Scalar, aten.masked_fill_.Scalar)
 
 # cuBLAS has fast kernels only for rows that start on such a boundary.
 _ALIGNMENT_BYTES = 16
@@ -62,6 +65,14 @@ def check_one_hot_classes(module: fx.GraphModule) -> None:
             message = "one_hot: a class is negative, or not below num_classes"
             graph.call_function(_private.assert_async, (are_valid, message))
         module.recompile()
+
+
+def check_masked_fills(graph: fx.Graph) -> None:
+    """PyTorch traces `masked_fill` as a `where`, which takes -1e9 in f16 for -inf."""
+    for node in graph.find_nodes(op="call_function", target=aten.scalar_tensor.default):
+        value, dtype = node.args[0], fake(node).dtype
+        if _private.original_op(node) in _MASKED_FILLS and overflows(value, dtype):
+            raise RuntimeError(f"masked_fill: {value} cannot become a {dtype} without overflow")
 
 
 def unroll_foreach(graph: fx.Graph) -> None:

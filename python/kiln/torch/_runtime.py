@@ -22,6 +22,13 @@ def _restride(tensor: torch.Tensor, strides: Sequence[int]) -> torch.Tensor:
     return copy
 
 
+def _with_version(tensor: torch.Tensor, owner: torch.Tensor) -> torch.Tensor:
+    """The tensor, with the other's count of writes. A true view could not be written in place."""
+    alias = owner.detach()
+    alias.data = tensor
+    return alias
+
+
 def draw_mask(
     like: torch.Tensor, p: float, generator: torch.Generator = torch.default_generator
 ) -> torch.Tensor:
@@ -49,4 +56,5 @@ GLOBALS = {
     "_draw_mask": draw_mask,
     "_reinterpret": _private.reinterpret,
     "_restride": _restride,
+    "_with_version": _with_version,
 }

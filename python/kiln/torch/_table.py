@@ -1,5 +1,6 @@
 """The table from ATen's ops to kiln's, and what its entries are written with."""
 
+import math
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -115,7 +116,9 @@ class Call:
         return retyped(self.cast(x, dtype), _wide(dtype or self.dtype))
 
     def require_fit(self, *operands: Operand | None) -> None:
-        """For ops that do not wrap an integer that the result's dtype cannot hold."""
+        """For ops that refuse a number that the result's dtype cannot hold."""
+        overflow = any(overflows(x, self.dtype) for x in operands)
+        require(not overflow, "a number that its dtype cannot hold")
         if self.dtype.is_floating_point or self.dtype in (torch.bool, torch.int64):
             return
         limits = torch.iinfo(self.dtype)
@@ -137,6 +140,12 @@ class Call:
         limits = torch.iinfo(dtype)
         require(limits.min <= number <= limits.max, "a number that its dtype cannot hold")
         return self.g.const(int(number), DTYPES[dtype])
+
+
+def overflows(number: object, dtype: torch.dtype) -> bool:
+    """Whether it is a finite constant beyond the range of a float dtype."""
+    is_real = isinstance(number, int | float) and dtype.is_floating_point
+    return is_real and torch.finfo(dtype).max < abs(number) < math.inf  # type: ignore[arg-type]
 
 
 def _wide(dtype: torch.dtype) -> torch.dtype:

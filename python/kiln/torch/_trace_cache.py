@@ -13,7 +13,7 @@ import torch
 from torch import fx
 
 from kiln.torch import _private
-from kiln.torch._aliasing import storage_groups
+from kiln.torch._aliasing import place_in_storage, storage_groups
 from kiln.torch._sizes import expression
 
 # A trace holds the effect of code that it ran, and only a library's version stands for that code.
@@ -29,7 +29,7 @@ def key_of(module: fx.GraphModule, inputs: Sequence[Any]) -> str | None:
         source_digest(),
         getattr(sys.modules.get("einops"), "__version__", None),
         _settings(inputs),
-        [[(i, inputs[i].storage_offset(), inputs[i] is inputs[group[0]]) for i in group]
+        [[(i, place_in_storage(inputs[i]), inputs[i] is inputs[group[0]]) for i in group]
          for group in storage_groups(inputs)],
         list(_float_symbols(module)),
         float_guards(),
