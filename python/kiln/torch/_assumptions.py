@@ -7,6 +7,8 @@ from typing import Any, NamedTuple
 
 from torch import fx
 
+from kiln.torch import _private
+
 
 class Assumption(NamedTuple):
     holds: Callable[..., bool]  # It takes the call's arguments.
@@ -31,6 +33,4 @@ def guarded(
                 return module(*arguments)
         return compiled(*arguments)
 
-    # For aot_compile. With all of the attributes, Dynamo would look through this wrapper.
-    run.serialize = getattr(compiled, "serialize", None)  # type: ignore[attr-defined]
-    return run
+    return _private.standing_for(compiled, run)

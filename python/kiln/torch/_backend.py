@@ -34,6 +34,7 @@ def backend(
     if uses_streams(module):
         return split_at_barriers(module, backend)
     densify_attention_masks(module)
+    check_masked_fills(module)
     check_one_hot_classes(module)
     try:
         return _compile(module, example_inputs, key_of(module, example_inputs))
@@ -45,7 +46,6 @@ def _compile(module: fx.GraphModule, inputs: Sequence[Any], key: str | None) -> 
     def compile_pass(kind: str, graph: fx.GraphModule) -> Program:
         if kind == "inference":
             align_products(graph.graph)
-        check_masked_fills(graph.graph)
         unroll_foreach(graph.graph)
         program = batch.add(Planner(kind, graph))
         if kind != "forward":
@@ -69,5 +69,8 @@ def _compile(module: fx.GraphModule, inputs: Sequence[Any], key: str | None) -> 
             may_store=may_store,
         )
         batch.link()
+    for program in batch.programs:
+        if program.plan.gates and program.plan.gates.outputs:
+            compiled = program.plan.gates.watch(compiled)
     written = {position for program in batch.programs for position in program.plan.written}
     return guarded(compiled, module, same_overlaps(inputs, written), exact_arithmetic(module))

@@ -133,6 +133,12 @@ def traced_as(
         yield
 
 
+def standing_for[F](compiled: Callable[..., Any], wrapper: F) -> F:
+    """For aot_compile. With all of the attributes, Dynamo would look through the wrapper."""
+    wrapper.serialize = getattr(compiled, "serialize", None)  # type: ignore[attr-defined]
+    return wrapper
+
+
 def min_cut_partition(
     joint: fx.GraphModule, *args: Any, draws: Sequence[fx.Node], **kwargs: Any
 ) -> tuple[fx.GraphModule, fx.GraphModule]:
@@ -176,6 +182,21 @@ def arguments_written_afterwards(graph: fx.Graph) -> set[int | str | None]:
     outputs = map(_whole, graph.output_node().meta.get("desc") or ())
     writes = (x for x in outputs if isinstance(x, descriptors.InputMutationAOTOutput))
     return {_argument(write.mutated_input) for write in writes}
+
+
+def is_tangent(placeholder: fx.Node) -> bool:
+    return isinstance(_whole(placeholder.meta.get("desc")), descriptors.TangentAOTInput)
+
+
+def output_of(tangent: fx.Node, default: int) -> int:
+    """The position of the output that a tangent is for."""
+    output = _whole(tangent.meta["desc"]).output
+    return int(output.idx) if isinstance(output, descriptors.PlainAOTOutput) else default
+
+
+def are_plain_gradients(backward: fx.Graph) -> list[bool]:
+    """For each result, whether it is a whole gradient, and not a token or a part of a subclass."""
+    return [isinstance(x, descriptors.GradAOTOutput) for x in backward.output_node().meta["desc"]]
 
 
 def _argument(descriptor: Any) -> int | str | None:

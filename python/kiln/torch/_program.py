@@ -1,5 +1,6 @@
 """A compiled FX graph, and the one request that fetches the kernels of several."""
 
+import functools
 import json
 import time
 import warnings
@@ -23,6 +24,7 @@ from kiln.torch._regions import Region, schedule
 from kiln.torch._report import GraphReport, count_ops, history, indexing_ops, op_node
 from kiln.torch._runtime import GLOBALS
 from kiln.torch._trace_cache import is_library_code, source_digest
+from kiln.torch._unused_outputs import Gates, add_gates
 
 type Outcomes = dict[Request, Kernel | errors.Error]
 
@@ -36,6 +38,7 @@ class Plan(NamedTuple):
     constants: dict[str, Any]
     requests: dict[Request, str]  # Each with the ops to blame for an index out of range.
     written: set[int]  # The positions of the arguments that a call writes.
+    gates: Gates | None  # A backward pass has them.
     is_degraded: bool  # Whether it leaves to ATen what a later compile may accept.
 
     @property
@@ -58,6 +61,7 @@ class Planner:
     def __init__(self, kind: str, module: fx.GraphModule) -> None:
         self._kind = kind
         self._module = module
+        self._gates = add_gates(module.graph) if kind == "backward" else None
         self._refusals: dict[fx.Node, str] = {}
         self._regions: dict[Request, list[Region]] = {}
 
@@ -72,7 +76,7 @@ class Planner:
         report = GraphReport(self._kind, *counts, len(regions), graphs, code.source)
         requests = {request: indexing_ops(placement, x) for request, x in code.requests.items()}
         written = {x for x in written_arguments(self._module.graph) if isinstance(x, int)}
-        return Plan(report, code.constants, requests, written, bool(self._refusals))
+        return Plan(report, code.constants, requests, written, self._gates, bool(self._refusals))
 
     def plan_without(self, refused: Mapping[Request, errors.Error]) -> Plan:
         for request, error in refused.items():
@@ -96,6 +100,8 @@ class Program(_private.OutputCode):  # type: ignore[misc]
 
     def __call__(self, inputs: list[Any]) -> Any:
         run = self._run_labelled if _private.is_profiling() else self._run
+        if self.plan.gates:
+            run = functools.partial(self.plan.gates.run, run)
         if not _private.is_autocast_enabled():
             return run(inputs)
         with _private.without_autocast():  # The trace holds all its casts.

@@ -24,7 +24,7 @@ _PER_TENSOR = {
     aten._foreach_norm: aten.linalg_vector_norm,
 }
 
-_MASKED_FILLS = (aten.masked_fill.Scalar, aten.masked_fill_.Scalar)
+_MASKED_FILLS = ("masked_fill", "masked_fill_", torch.masked_fill)
 
 # cuBLAS has fast kernels only for rows that start on such a boundary.
 _ALIGNMENT_BYTES = 16
@@ -67,12 +67,15 @@ def check_one_hot_classes(module: fx.GraphModule) -> None:
         module.recompile()
 
 
-def check_masked_fills(graph: fx.Graph) -> None:
+def check_masked_fills(module: fx.GraphModule) -> None:
     """PyTorch traces `masked_fill` as a `where`, which takes -1e9 in f16 for -inf."""
-    for node in graph.find_nodes(op="call_function", target=aten.scalar_tensor.default):
-        value, dtype = node.args[0], fake(node).dtype
-        if _private.original_op(node) in _MASKED_FILLS and overflows(value, dtype):
-            raise RuntimeError(f"masked_fill: {value} cannot become a {dtype} without overflow")
+    parts = (part for part in module.modules() if isinstance(part, fx.GraphModule))
+    for node in (node for part in parts for node in part.graph.nodes):
+        if node.op.startswith("call_") and node.target in _MASKED_FILLS:
+            value = node.kwargs.get("value", node.args[-1] if node.args else None)
+            dtype = getattr(_private.example_value(node), "dtype", None)
+            if dtype and overflows(value, dtype):
+                raise RuntimeError(f"masked_fill: {value} cannot become a {dtype} without overflow")
 
 
 def unroll_foreach(graph: fx.Graph) -> None:
