@@ -10,7 +10,7 @@ def pytest_addoption(parser):
     parser.addoption(
         "--simulated-elements",
         type=float,
-        default=1.1e6,
+        default=1e7,
         help="skip a simulated launch that has a larger tensor",
     )
 
@@ -35,15 +35,20 @@ def gpu():
 
 
 @pytest.fixture
-def simulator(request, monkeypatch):
-    """Lets `kiln.compile` take a simulated target. A launch that is beyond it skips the test."""
-    pytest.importorskip("_kiln_simulator")
-    from tests import simulator
+def element_cost():
+    """How many elements each counts as, in a simulated launch. Tests of products override it."""
+    return 1
 
+
+@pytest.fixture
+def simulator(request, monkeypatch, element_cost):
+    """Lets `kiln.compile` take a simulated target. A launch that is beyond it skips the test."""
+    simulator = pytest.importorskip("tests.simulator")  # A pack for a GPU leaves it out.
     launch = simulator.Kernel._launch
 
     def launch_or_skip(kernel, simulation, inputs, outputs, scalars):
-        if max(x.size for x in (*inputs, *outputs)) > request.config.option.simulated_elements:
+        largest = max(x.size for x in (*inputs, *outputs))
+        if largest * element_cost > request.config.option.simulated_elements:
             pytest.skip("a tensor is larger than --simulated-elements")
         try:
             launch(kernel, simulation, inputs, outputs, scalars)
@@ -51,8 +56,8 @@ def simulator(request, monkeypatch):
             pytest.skip(str(error))
 
     monkeypatch.setattr(simulator.Kernel, "_launch", launch_or_skip)
-    monkeypatch.setattr(kiln, "compile", simulator.compile)
-    monkeypatch.setattr(kiln, "compile_batch", simulator.compile_batch)
+    for name in ("compile", "compile_batch", "explain"):
+        monkeypatch.setattr(kiln, name, getattr(simulator, name))
 
 
 @pytest.fixture

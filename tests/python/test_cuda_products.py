@@ -36,12 +36,16 @@ def test_results(name, target):
     assert_right(kiln.to_numpy(result), case)
 
 
+@pytest.fixture
+def element_cost():
+    return 9
+
+
 @pytest.mark.usefixtures("simulator")
-@pytest.mark.parametrize("target", ["simulated:sm_80", "simulated:sm_75"])
 @pytest.mark.parametrize("name", CASES)
-def test_simulated_results(name, target):
+def test_simulated_results(name):
     case = CASES[name][1]()
-    assert_right(kiln.compile(case.graph, target)(*case.arrays)[0], case)
+    assert_right(kiln.compile(case.graph, "simulated:sm_80")(*case.arrays)[0], case)
 
 
 def assert_right(result, case):

@@ -31,7 +31,7 @@ class Runner:
         self.target = target
         self.on_gpu = target == "cuda"
         # What the target's fastest products take.
-        self.float = "bf16" if self.on_gpu else "f32"
+        self.float = "f32" if target.startswith("host") else "bf16"
 
     def graph(self, build, arrays, axes=None):
         graph = kiln.GraphBuilder()
@@ -55,17 +55,25 @@ class Runner:
         return outputs[0] if len(outputs) == 1 else outputs
 
 
+SIMULATED = ["simulated:sm_80", "simulated:sm_75"]  # With tensor cores, and without.
+
+
+@pytest.fixture
+def element_cost():
+    return 9
+
+
 def runner(request):
     request.getfixturevalue("require_target")(request.param)
     return Runner(request.param)
 
 
-@pytest.fixture(params=["host", "cuda"])
+@pytest.fixture(params=["host", "cuda", "simulated:sm_80"])
 def run(request):
     return runner(request)
 
 
-@pytest.fixture(params=["host", "host:x86-64-v3", "host:x86-64-v2", "cuda"])
+@pytest.fixture(params=["host", "host:x86-64-v3", "host:x86-64-v2", "cuda", *SIMULATED])
 def run_at_each_level(request):
     return runner(request)
 

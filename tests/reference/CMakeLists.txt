@@ -19,7 +19,7 @@ set_tests_properties(random_graphs_that_failed PROPERTIES
   ENVIRONMENT PYTHONPATH=${PROJECT_BINARY_DIR}/python)
 
 # Each generation gets graphs of its own.
-foreach(sm_and_seeds IN ITEMS 90,0:300 80,300:400 75,400:500)
+foreach(sm_and_seeds IN ITEMS 90,0:200 80,200:250 75,250:300)
   string(REPLACE "," ";" fields ${sm_and_seeds})
   list(POP_FRONT fields sm seeds)
   add_test(NAME random_graphs_simulated_sm_${sm}

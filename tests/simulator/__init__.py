@@ -7,7 +7,7 @@ import kiln
 from kiln import _kiln, _source
 from tests.reference.tensors import STORAGE
 
-__all__ = ["Kernel", "Unsupported", "Violation", "compile", "compile_batch"]
+__all__ = ["Kernel", "Unsupported", "Violation", "compile", "compile_batch", "explain"]
 
 PREFIX = "simulated:"
 POISON = 0xFF
@@ -53,7 +53,7 @@ class Kernel:
             self._source.is_region,
             None if examples is None else _tensors(examples),
             self._bind,
-            "cuda:" + self.target.removeprefix(PREFIX),
+            _real(self.target),
         )
         self._layouts.append(simulation)
         return simulation
@@ -70,7 +70,15 @@ def compile_batch(graphs, target, inputs):
     return [compile(graph, target, x) for graph, x in zip(graphs, inputs, strict=True)]
 
 
-_compile = kiln.compile  # Tests put this module's in its place.
+def explain(graph, target=None, inputs=None, **options):
+    return _explain(graph, target and _real(target), inputs, **options)
+
+
+_compile, _explain = kiln.compile, kiln.explain  # Tests put this module's in their place.
+
+
+def _real(target):
+    return target.replace(PREFIX, "cuda:")
 
 
 def _readable(x):
@@ -87,7 +95,9 @@ def _tensors(arrays):
 
 
 def _number(x):
-    return x.item() if isinstance(x, np.generic) else float(x) if isinstance(x, str) else x
+    if isinstance(x, str):
+        return int(x) if x.removeprefix("-").isdigit() and x != "-0" else float(x)
+    return x.item() if isinstance(x, np.generic) else x
 
 
 def _poisoned(dtype, shape):

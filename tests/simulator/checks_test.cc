@@ -5,7 +5,6 @@
 #include <catch2/matchers/catch_matchers_string.hpp>
 #include <numeric>
 
-#include "kiln/base/error.h"
 #include "tests/simulator/machine/simulator.h"
 
 namespace kiln::simulator {

@@ -158,7 +158,7 @@ template <typename To, bool kSaturates, typename From>
 To Truncate(From x) {
   using Limits = std::numeric_limits<To>;
   const From whole = std::trunc(x);
-  const auto limit = static_cast<From>(Limits::max() / 2 + 1) * 2;
+  const auto limit = static_cast<From>((Limits::max() >> 1) + 1) * 2;
   if (whole >= static_cast<From>(Limits::min()) && whole < limit) return static_cast<To>(whole);
   if (!kSaturates) return static_cast<To>(kUndefined);
   if (std::isnan(x)) return 0;
@@ -364,6 +364,7 @@ Action DecodeArithmetic(const ir::Instruction& pure, Register result,
       return CopyLanes(result, std::vector(result.type.lanes, a));
     case kShuffle: {
       std::vector<Register> sources;
+      sources.reserve(pure.lanes.size());
       for (const int lane : pure.lanes) {
         sources.push_back(operands[lane / a.type.lanes].Lane(lane % a.type.lanes));
       }

@@ -101,6 +101,7 @@ class Decoder {
   void DecodeInstruction(const ir::Instruction& instruction) {
     const Register result = code_.values[id_];
     std::vector<Register> x;
+    x.reserve(instruction.operands.size());
     for (const ir::Id operand : instruction.operands) x.push_back(code_.values[operand]);
     if (ir::IsPure(instruction.opcode)) return Add(DecodeArithmetic(instruction, result, x));
     if (instruction.opcode == kLoad && instruction.hint == ir::Hint::kVolatile) {

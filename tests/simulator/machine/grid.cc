@@ -1,7 +1,6 @@
 #include "tests/simulator/machine/grid.h"
 
 #include <algorithm>
-#include <memory>
 #include <ranges>
 #include <vector>
 

@@ -1,7 +1,6 @@
 // The PTX of a kAssembly, statement by statement.
 
 #include <algorithm>
-#include <cmath>
 #include <cstring>
 #include <map>
 #include <optional>

@@ -66,6 +66,7 @@ class SimulatedQueue final : public Queue {
     auto& [name, kernel, code] = kernels_[step.kernel];
     if (!code) code = Decode(kernel);
     std::vector<Buffer> buffers;
+    buffers.reserve(step.arguments.size());
     for (const Argument& argument : step.arguments) buffers.push_back(BufferOf(argument));
     RunGrid({name, kernel, *code, tasks, workspace_.arguments, buffers});
   }

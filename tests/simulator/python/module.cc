@@ -12,7 +12,6 @@
 #include "kiln/cli/example_layout.h"
 #include "kiln/codegen/event/schedule_events.h"
 #include "kiln/codegen/pipeline.h"
-#include "kiln/runtime/workspace.h"
 #include "tests/simulator/machine/simulator.h"
 
 namespace kiln::simulator {
