@@ -16,6 +16,7 @@ from grpclib.const import Cardinality, Status
 from grpclib.exceptions import GRPCError, StreamTerminatedError
 from h2.exceptions import StreamClosedError
 from harness import KILN, SANITIZED, Authority, memory_mib, wait_for, within
+from links import Link
 from raw_grpc import Bytes
 
 measures_memory = pytest.mark.skipif(SANITIZED, reason="it measures memory")
@@ -83,8 +84,16 @@ def test_a_long_request_has_its_local_key_and_its_hit_waits_for_no_compile(clust
     blocked.check()
 
 
-def test_compiles_that_nobody_waits_for_are_dropped(cluster):
-    server = cluster.serve()
+@pytest.fixture
+def distant_valkey(valkey):
+    """The flags of a store so far off that a worker's next compiles take their leases early."""
+    with contextlib.closing(Link(valkey.port)) as link:
+        link.delay = 0.01
+        yield [*valkey.flags, "--valkey", f"rediss://{link.address}"]
+
+
+def test_compiles_that_nobody_waits_for_are_dropped(cluster, distant_valkey):
+    server = cluster.serve(*distant_valkey)
     worker = server.freeze_worker()
     graphs = [cluster.graph(factor) for factor in range(2, 12)]
     batch = cluster.start([KILN, "compile", *graphs, "--server", server.address])

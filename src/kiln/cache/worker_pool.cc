@@ -62,7 +62,11 @@ void WorkerPool::Prestart(int count, const Target& target) {
 void WorkerPool::DropAbandoned() {
   Lock lock(mutex_);
   std::vector<TaskPtr> abandoned;
-  queue_.Extract([](const TaskPtr& task) { return task->caller.HasLeft(); }, abandoned);
+  const auto has_left = [](const TaskPtr& task) { return task->caller.HasLeft(); };
+  queue_.Extract(has_left, abandoned);
+  for (TaskPtr& task : std::exchange(prepared_, {})) {
+    has_left(task) ? abandoned.push_back(std::move(task)) : prepared_.push_back(std::move(task));
+  }
   Refuse(abandoned, Abandoned(), lock);
 }
 
@@ -143,13 +147,12 @@ void WorkerPool::Serve(Seat& seat, std::optional<Target> warm_up) {
       continue;
     }
     std::erase(idle_, &seat);
-    if (!prepared_.empty()) {
-      TaskPtr task = std::move(prepared_.front());
-      prepared_.pop_front();
-      Run(std::move(task), seat, worker, lock);
-    } else if (TaskPtr task = queue_.Pop(); task->caller.HasLeft()) {
+    const bool is_prepared = !prepared_.empty();
+    TaskPtr task = is_prepared ? std::move(prepared_.front()) : queue_.Pop();
+    if (is_prepared) prepared_.pop_front();
+    if (task->caller.HasLeft()) {
       Refuse({task}, Abandoned(), lock);
-    } else if (task->prepare) {
+    } else if (task->prepare && !is_prepared) {
       Prepare(task, seat, lock);
     } else {
       Run(std::move(task), seat, worker, lock);
