@@ -1,5 +1,6 @@
 import pytest
 from harness import wait_for
+from ranks import Rank
 
 
 def test_warming_again_refills_a_valkey_that_lost_its_contents(cluster, valkey):
@@ -11,6 +12,18 @@ def test_warming_again_refills_a_valkey_that_lost_its_contents(cluster, valkey):
         cluster.kiln("compile", *some, "--server", first.address)
         assert valkey.run("KEYS", "kiln:artifact:*").count("kiln:") == len(some)
     assert cluster.origin(second, 2) == "shared"
+
+
+def test_warming_fills_a_valkey_that_has_just_come_back(cluster, valkey):
+    server = cluster.serve(*valkey.flags, "--store-retry", 600)
+    valkey.process.kill()
+    valkey.process.wait()
+    graphs = [cluster.graph(2), cluster.graph(3)]
+    cluster.kiln("compile", graphs[0], "--server", server.address)
+    valkey.start()
+    for count, graph in enumerate(reversed(graphs), 1):  # A miss, and then a hit.
+        cluster.kiln("compile", graph, "--server", server.address)
+        assert valkey.run("KEYS", "kiln:artifact:*").count("kiln:") == count
 
 
 def test_warming_takes_every_target_that_is_named(cluster):
@@ -54,6 +67,16 @@ def test_an_operator_purges_one_key_from_every_replica(cluster, valkey):
     replicas[1].stop()
     assert replicas[1].address in cluster.refusal(*purge, admin, status=1)
     assert compile_on(replicas[0], 2)[1] == "compiled"
+
+
+def test_one_key_is_purged_from_what_this_node_was_served(cluster):
+    server, node = cluster.serve(), cluster.new_folder("node")
+    Rank(cluster, server, node=node).ask(2, 3).kernels()
+    where = ["--server", server.address, "--cache-dir", node]
+    key = cluster.kiln("compile", cluster.graph(2), *where).split()[0]
+    assert f"{node}: removed" in cluster.kiln("cache", "purge", key, *where)
+    kernels = Rank(cluster, server, node=node).ask(2, 3).kernels()
+    assert [kernel["origin"] for kernel in kernels] == ["compiled", "disk"]
 
 
 def test_one_key_is_purged_from_the_local_cache(cluster):

@@ -94,12 +94,12 @@ Cache::FlightPtr Cache::Begin(CompileJob job, Done done) {
   return flight;
 }
 
-// What was compiled just now, or came from the furthest store, is in all of them already.
+// What was compiled for this job, or came from the furthest store, is in all of them already.
 Cache::Done Cache::ThenFillStores(Done done) {
   return [this, done = std::move(done)](const Outcome& outcome) {
     const Found* found = std::get_if<Found>(&outcome);
     if (found == nullptr || found->origin == Origin::kCompiled ||
-        found->origin == Origin::kJoined || found->origin == stores_.back().origin()) {
+        found->origin == stores_.back().origin()) {
       return done(outcome);
     }
     store_calls_.Post([this, done, found = *found] {
@@ -205,8 +205,9 @@ Outcome Cache::Compile(const Flight& flight, Worker& worker) {
 void Cache::Conclude(const FlightPtr& flight, Outcome outcome) {
   if (!flight->job.use_cache) return Finish(*flight, outcome);
   store_calls_.Post([this, flight, outcome = std::move(outcome)]() mutable {
-    if (Found* found = std::get_if<Found>(&outcome))
-      found->entry = Publish(found->entry, Manner::kUsual);
+    if (Found* found = std::get_if<Found>(&outcome)) {
+      found->entry = Publish(found->entry, flight->job.warm ? Manner::kInsist : Manner::kUsual);
+    }
     Finish(*flight, outcome);
     ReleaseLease(*flight);
   });

@@ -52,9 +52,10 @@ class CacheCommand : public Command {
         std::cout << Format("{} {}: {}\n", ToHex(key), place,
                             held.empty() ? "not there" : "removed from " + Join(names));
       };
+      const bool compiled_here = store.Remove(key);
+      const bool was_here = store.Remove(client::KeyOnNode(key, options_)) || compiled_here;
+      report(store.folder(), was_here ? std::vector{Origin::kDisk} : std::vector<Origin>());
       if (!options_.server.empty()) client::PurgeOnService(key, options_, report);
-      report(store.folder(),
-             store.Remove(key) ? std::vector{Origin::kDisk} : std::vector<Origin>());
     }
   }
 

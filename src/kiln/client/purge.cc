@@ -1,5 +1,6 @@
 #include "kiln/client/purge.h"
 
+#include "kiln/client/node_cache.h"
 #include "kiln/client/replicas.h"
 #include "kiln/rpc/transport.h"
 #include "kiln/v1/compiler.pb.h"
@@ -51,6 +52,10 @@ void PurgeOnService(const Key& key, const ClientOptions& options, const OnPurged
     }
   }
   if (failure) throw *failure;
+}
+
+Key KeyOnNode(const Key& key, const ClientOptions& options) {
+  return NodeCache(options, {}).KeyOf(BytesOf(key));
 }
 
 }  // namespace kiln::client

@@ -17,4 +17,7 @@ using OnPurged = std::function<void(const std::string& replica, const std::vecto
 // and then throws.
 void PurgeOnService(const Key& key, const ClientOptions& options, const OnPurged& on_purged);
 
+// The key under which a node's disk cache keeps what `options.server` served for this one.
+Key KeyOnNode(const Key& key, const ClientOptions& options);
+
 }  // namespace kiln::client
