@@ -73,6 +73,17 @@ def test_a_slow_replica_gets_company_and_loses_its_client(cluster):
     assert other.metric("kiln_requests_total") == 2
 
 
+def test_a_silent_connection_that_lost_to_another_replica_is_not_kept(cluster, linked):
+    server, link = linked
+    address = f"unix:{cluster.folder}/other"
+    rank = Rank(cluster, link, address, insecure=1, no_fallback=1)
+    rank.compile(3)
+    cluster.serve(listen=address)
+    link.loses_full_packets = True
+    rank.compile(padded_graph(200))
+    wait_for(lambda: server.metric("kiln_connections") == 0, seconds=5)
+
+
 @pytest.mark.parametrize("graphs", [[3], [3, 4, 5]], ids=["one", "batch"])
 def test_dying_workers_send_a_request_to_another_replica_and_then_to_the_fallback(cluster, graphs):
     servers, sick, done = [cluster.serve(), cluster.serve()], [], threading.Event()
@@ -93,6 +104,25 @@ def test_dying_workers_send_a_request_to_another_replica_and_then_to_the_fallbac
             assert max(kernel["fallbacks"] for kernel in kernels) <= fallbacks * len(graphs)
     finally:
         done.set()
+
+
+def test_a_denial_is_final_only_if_no_replica_admits_the_token(cluster):
+    token, files = cluster.secret_file(), {}
+    for _ in range(2):
+        copy = shutil.copy(token, cluster.new_folder("tokens"))
+        files[cluster.serve("--token-file", copy)] = Path(copy)
+    rank = Rank(cluster, *files, token_file=token)
+
+    def spoil(server):
+        files[server].write_text("")
+        wait_for(lambda: server.metric("kiln_reload_failing"))
+
+    home, other = home_and_other(rank, files)
+    spoil(home)
+    assert rank.compile(3)["fallbacks"] == 0
+    spoil(other)
+    with within(3):
+        assert "the token is wrong" in rank.ask(4).answer()["error"]
 
 
 def test_a_graph_that_beats_the_compiler_is_not_tried_again(cluster):
@@ -162,7 +192,9 @@ def test_a_frozen_rank_does_not_keep_the_nodes_fallback_workers(cluster):
         os.kill(agent, signal.SIGCONT)
 
 
-NGINX = """daemon off; master_process off; pid {0}/pid; error_log {0}/log; events {{}}
+# As root, nginx looks up a user, whose group not every system has. Others ignore that line.
+NGINX = """user root;
+daemon off; master_process off; pid {0}/pid; error_log {0}/log; events {{}}
 http {{
   access_log off;
   client_body_temp_path {0}; proxy_temp_path {0}; fastcgi_temp_path {0};

@@ -67,7 +67,12 @@ class Driver {
   }
 
  private:
-  bool IsFinal() const { return error_ && !IsTransient(*error_); }
+  // One replica's file of tokens may be stale or spoilt, so a denial waits for a survey to bear it
+  // out.
+  bool IsFinal() const {
+    if (!error_ || IsTransient(*error_)) return false;
+    return error_->code() != ErrorCode::kDenied || (surveyed_ && census_.sightings.empty());
+  }
 
   bool IsHealthy() const {
     return !failing_since_ &&
@@ -94,7 +99,8 @@ class Driver {
       return;
     const int64_t wanted = std::min(kMaxAttempts, 1 + (Clock::now() - answered_at_) / kHedgeAfter);
     while (std::ssize(attempts_) < wanted) {
-      const auto among = attempts_.empty() ? Replicas::Among::kUp : Replicas::Among::kAll;
+      const bool trusts_survey = attempts_.empty() && errand_.needs_credentials();
+      const auto among = trusts_survey ? Replicas::Among::kUp : Replicas::Among::kAll;
       const std::shared_ptr<Link> link = replicas_.Pick(pin_, tried_, among);
       if (!link) return;
       tried_.insert(link->route().target);
@@ -122,7 +128,9 @@ class Driver {
       }
       if (errand_.left() == 0) {
         for (auto slow = attempts_.begin(); slow != attempt; ++slow) {
-          replicas_.Demote(*slow->link, ErrorCode::kBusy);
+          // A connection that may be dead must not cost the next request its silence again.
+          const bool is_silent = slow->watchdog.silence() > kWorryingSilence;
+          replicas_.Demote(*slow->link, is_silent ? ErrorCode::kUnavailable : ErrorCode::kBusy);
         }
         return;
       }
@@ -149,7 +157,7 @@ class Driver {
 
   void NoteFailure(const Attempt& attempt, const Error& error) {
     error_ = error;
-    if (!IsTransient(error)) return;
+    if (IsFinal()) return;
     ++failures_;
     replicas_.Demote(*attempt.link, error.code());
     if (error.code() == ErrorCode::kBusy) {
@@ -185,8 +193,9 @@ class Driver {
 
     const auto left =
         std::chrono::duration_cast<Duration>(options_.connect_timeout - failing_for());
-    census_ =
-        replicas_.Survey(pin_, std::clamp(left, kShortestSurvey, kLongestSilence), kSurveyGrace);
+    const Duration patience = std::clamp(left, kShortestSurvey, kLongestSilence);
+    census_ = errand_.needs_credentials() ? replicas_.Survey(pin_, patience, kSurveyGrace)
+                                          : Census{.error = replicas_.Refresh(patience)};
     surveyed_ = true;
     const auto may_serve = [&](const Sighting& s) {
       return s.build.empty() || Matches(s.build, pin_);

@@ -13,6 +13,8 @@ class Errand {
 
   // How many answers are still owed.
   virtual size_t left() const = 0;
+  // If not, its caller may have none, and so cannot survey the replicas.
+  virtual bool needs_credentials() const { return true; }
 
   struct Request {
     const char* method = nullptr;

@@ -95,7 +95,6 @@ Replicas::Replicas(const ClientOptions& options)
   }
 }
 
-// A name that cannot be resolved keeps the addresses that it had.
 std::optional<Error> Replicas::Refresh(Duration patience) {
   std::unique_lock lock(mutex_);
   for (Name& name : names_) {
@@ -257,7 +256,11 @@ std::shared_ptr<Link> Replicas::Pick(const std::string& pin, const std::set<std:
     lock.lock();
   }
   const auto merit = [&](const Replica& replica) {
-    return std::tuple(replica.presence, replica.demoted_until < now, replica.rank);
+    // Among the demoted, the first was quickest in its survey, or failed longest ago. Whole seconds
+    // leave ties for the rank to spread.
+    const auto demotion =
+        std::chrono::ceil<std::chrono::seconds>(std::max(replica.demoted_until, now) - now);
+    return std::tuple(replica.presence, -demotion, replica.rank);
   };
   Replica* best = nullptr;
   for (auto& [target, replica] : replicas_) {

@@ -34,7 +34,10 @@ class Replicas {
   // Throws kInvalid for a bad address or credentials.
   explicit Replicas(const ClientOptions& options);
 
-  // Resolves the names anew, and asks every replica at once. It ends after `patience`, or `grace`
+  // Resolves the names anew. One that cannot be keeps the addresses that it had, and gives the
+  // error.
+  std::optional<Error> Refresh(Duration patience);
+  // Refreshes, and asks every replica at once. It ends after `patience`, or `grace`
   // after the first answer that serves `pin`. One that has not answered is then down, or only late.
   // Until one serves it, a slow link that is moving data gets twice the patience.
   Census Survey(const std::string& pin, Duration patience, Duration grace);
@@ -76,7 +79,6 @@ class Replicas {
   };
   struct Inquiry;
 
-  std::optional<Error> Refresh(Duration patience);
   void Conclude(Inquiry& inquiry, const std::string& pin, Census& census);
   static std::shared_ptr<Link> LinkTo(Replica& replica);
 

@@ -139,6 +139,7 @@ class SimpleErrand : public Errand {
 
  private:
   size_t left() const override { return done_ ? 0 : 1; }
+  bool needs_credentials() const override { return std::string_view(method_) != kHealthCheck; }
 
   Request NextRequest() override {
     return {method_, request_, [this](const Link& link, const std::string& reply) {
