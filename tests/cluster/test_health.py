@@ -25,13 +25,14 @@ def logged(server, event):
     return [e for e in server.events() if e["event"] == event]
 
 
-def sign_again(authority, seconds):
+def sign_again(authority, seconds, name="cert.pem"):
     """Makes the certificate expire so many seconds from now."""
     now, folder = datetime.now(UTC), authority.ca.parent
     dates = [(now + timedelta(seconds=s)).strftime("%Y%m%d%H%M%SZ") for s in (-1000, seconds)]
-    command = "openssl x509 -in cert.pem -CA ca.pem -CAkey ca.key -out new.pem -not_before {}"
-    subprocess.run(f"{command} -not_after {{}}".format(*dates).split(), cwd=folder, check=True)
-    (folder / "new.pem").rename(authority.cert)
+    command = f"openssl x509 -in {name} -CA ca.pem -CAkey ca.key -out new.pem"
+    command += " -not_before {} -not_after {}".format(*dates)
+    subprocess.run(command.split(), cwd=folder, check=True)
+    (folder / "new.pem").rename(folder / name)
 
 
 def test_a_replica_whose_workers_cannot_start_is_not_ready_and_blames_no_graph(cluster):
@@ -66,6 +67,29 @@ def test_a_certificate_expires_and_is_renewed_without_a_restart(cluster):
     wait_for(lambda: is_ready(cluster, probe))
     assert server.metric(EXPIRY) - time.time() > 1900
     cluster.launch(server, 2, "--tls-ca", ours.ca, *token).check()
+
+
+def test_a_certificate_expires_with_the_issuer_in_its_chain(cluster):
+    ours, token = Authority(cluster.folder / "ours"), ["--token-file", cluster.secret_file()]
+    own = ours.cert.read_text()
+    sign_again(ours, 1000, "ca.pem")
+    ours.cert.write_text(own + ours.ca.read_text())
+    server = cluster.serve(*ours.identity, *token, listen="127.0.0.1:0")
+    assert 900 < server.metric(EXPIRY) - time.time() < 1000
+    sign_again(ours, -1, "ca.pem")
+    ours.cert.write_text(own + ours.ca.read_text())
+    assert "issuer" in cluster.refusal("serve", "--listen", "127.0.0.1:0", *ours.identity, *token)
+
+
+def test_the_health_command_waits_for_a_server_and_needs_no_token(cluster):
+    address, spoilt = f"unix:{cluster.folder}/s", cluster.folder / "spoilt"
+    spoilt.touch()
+    command = [KILN, "health", "--server", address, "--connect-timeout", 30]
+    probes = [cluster.start(command, env) for env in ({}, {"KILN_TOKEN_FILE": str(spoilt)})]
+    time.sleep(5.2)  # Longer than it waits for an answer.
+    server = cluster.serve("--token-file", cluster.secret_file(), listen=address)
+    assert [probe.communicate(timeout=20) for probe in probes] == [("serving\n", "")] * 2
+    assert server.metric("kiln_request_errors_total") == 0
 
 
 def test_a_botched_renewal_leaves_the_old_certificate_in_service(cluster):

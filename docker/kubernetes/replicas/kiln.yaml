@@ -54,8 +54,10 @@ spec:
             exec: *health
             periodSeconds: 5
             timeoutSeconds: 6
+          # Not the health check: a replica with an expired certificate could not start again, and
+          # its metrics and its memory cache would be gone.
           livenessProbe:
-            exec: *health
+            httpGet: {path: /metrics, port: metrics}
             periodSeconds: 15
             timeoutSeconds: 6
             failureThreshold: 4

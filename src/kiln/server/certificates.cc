@@ -3,7 +3,7 @@
 #include <grpcpp/security/server_credentials.h>
 #include <openssl/err.h>
 #include <openssl/pem.h>
-#include <openssl/x509.h>
+#include <openssl/x509v3.h>
 
 #include <algorithm>
 #include <chrono>
@@ -63,6 +63,18 @@ void CheckNotExpired(std::string_view flag, time_t expiry) {
   if (expiry <= std::time(nullptr)) Invalid("{} expired on {}; renew it", flag, DateOf(expiry));
 }
 
+// A certificate is no good once its issuer has expired. Those further up do not count, since they
+// may be spare paths to an authority that clients trust already.
+time_t ExpiryOfChain(const std::vector<Owned<X509>>& chain) {
+  std::optional<time_t> issuer;
+  for (const Owned<X509>& other : chain) {
+    if (X509_check_issued(other.get(), chain[0].get()) == X509_V_OK) {
+      issuer = std::max(issuer.value_or(0), ExpiryOf(other));
+    }
+  }
+  return std::min(ExpiryOf(chain[0]), issuer.value_or(ExpiryOf(chain[0])));
+}
+
 // Returns when the certificate expires.
 time_t CheckIdentity(const std::string& chain_pem, const std::string& key_pem) {
   const std::vector<Owned<X509>> chain = ParseChain("--tls-cert", chain_pem);
@@ -75,8 +87,9 @@ time_t CheckIdentity(const std::string& chain_pem, const std::string& key_pem) {
   if (start > std::time(nullptr)) {
     Invalid("--tls-cert is not valid until {}; is this machine's clock right?", DateOf(start));
   }
-  CheckNotExpired("--tls-cert", ExpiryOf(chain[0]));
-  return ExpiryOf(chain[0]);
+  const time_t expiry = ExpiryOfChain(chain);
+  CheckNotExpired(expiry < ExpiryOf(chain[0]) ? "the issuer in --tls-cert" : "--tls-cert", expiry);
+  return expiry;
 }
 
 void CheckAccepted(std::string_view flag, const absl::Status& status) {
