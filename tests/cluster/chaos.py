@@ -121,6 +121,7 @@ class Service:
         self.authority, self.token = Authority(cluster.folder / "pki"), cluster.secret_file()
         flags = [*self.valkey.flags, "--valkey", f"rediss://{self.valkey.link.address}"]
         flags += [*self.authority.identity, "--token-file", self.token]
+        flags += ["--drain-timeout", 10]  # No other fault begins while a replica drains.
         self.pairs = [[Replica(cluster, flags) for _ in range(2)] for _ in range(2)]
         self.replicas = [replica for pair in self.pairs for replica in pair]
 
@@ -207,22 +208,36 @@ def overlaps(intervals, start, end):
     return any(first <= end and start <= last for first, last in intervals)
 
 
+def builds_seen(answers):
+    """How many jobs saw one build, how many two, and so on."""
+    builds = collections.defaultdict(set)
+    for answer in answers:
+        builds[answer["job"]].update(kernel["build"] for kernel in answer.get("kernels", ()))
+    return dict(sorted(collections.Counter(map(len, builds.values())).items()))
+
+
 def second_builds(answers, service):
     """Describes each time that a job saw a new build while all those that it had were served."""
-    builds, starts = collections.defaultdict(list), {}
+    builds, starts, excused = collections.defaultdict(list), {}, collections.Counter()
     for answer in sorted(answers, key=lambda answer: answer["end"]):
         job, start, end = answer["job"], answer["start"], answer["end"]
         # A node that starts in an outage cannot learn what the others use.
         first = starts.setdefault(job, start)
-        if overlaps(service.outages, first - LONGEST_WAIT, first + LONGEST_WAIT):
-            continue
+        began_in_outage = overlaps(service.outages, first - LONGEST_WAIT, first + LONGEST_WAIT)
         for build in (kernel["build"] for kernel in answer.get("kernels", ())):
             if build in builds[job]:
                 continue
             gaps = [gap for own in builds[job] for gap in service.unserved[own]]
-            if builds[job] and not overlaps(gaps + service.outages, start, end):
+            if overlaps(gaps, start, end):
+                excused["its own had left"] += 1
+            elif builds[job] and overlaps(service.outages, start, end):
+                excused["in an outage"] += 1
+            elif builds[job] and began_in_outage:
+                excused["it began in an outage"] += 1
+            elif builds[job]:
                 yield f"job {job} had {builds[job]}, and saw {build} at {start:.0f} to {end:.0f} s"
             builds[job].append(build)
+    print(f"why a job saw a further build: {dict(excused)}")
 
 
 def run(cluster, seed, seconds, jobs):
@@ -261,9 +276,13 @@ def run(cluster, seed, seconds, jobs):
     print(f"{len(ranks)} clients, {len({a['job'] for a in answers})} jobs, {len(waits)} requests")
     print(f"{service.rollouts - 1} rollouts; faults: {dict(service.faults)}")
     print(f"origins: {dict(origins)}")
+    print(f"jobs by the number of builds that they saw: {builds_seen(answers)}")
     print(*(f"{warnings.count(text)} said '{text}';" for text in ("moves on", "compiling locally")))
     for share in (0.5, 0.99, 1):
         print(f"{share:.0%} waited at most {waits[int(share * (len(waits) - 1))]:.3f} s")
+    for answer in sorted(answers, key=lambda answer: answer["start"] - answer["end"])[:5]:
+        print("job {job} waited from {start:.1f} to {end:.1f} s:".format(**answer), end=" ")
+        print(answer.get("error") or [tuple(kernel.values()) for kernel in answer["kernels"]])
     return [
         *(f"failed: {answer}" for answer in answers if "error" in answer),
         *(f"waited: {a}" for a in answers if a["end"] - a["start"] > LONGEST_WAIT),
