@@ -4,7 +4,7 @@ apiVersion: kustomize.config.k8s.io/v1beta1
 kind: Kustomization
 
 resources:
-  # Each runs one tagged build. A release replaces the older, so running jobs keep theirs.
+  # Each runs one tagged build. A release goes to green first, so running jobs keep blue's.
   - blue
   - green
   - service.yaml
