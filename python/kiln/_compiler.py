@@ -130,17 +130,18 @@ def explain(
     inputs: Examples = None,
     server: str | None = None,
     *,
+    passes: bool = False,
     ir: bool = False,
     code: bool = False,
     picture: bool = False,
 ) -> str:
     """The canonical graph, the key's parts, and the kernels with the bytes that each moves.
 
-    `ir` and `code` add each kernel's IR and its LLVM IR or CUDA C++. `picture` gives Graphviz
-    source instead.
+    `passes` adds the program after each of the compiler's passes. `ir` and `code` add each
+    kernel's IR and its LLVM IR or CUDA C++. `picture` gives Graphviz source instead.
     """
     job = _job(graph, inputs)
-    parts = {"ir": bool(ir), "code": bool(code), "picture": bool(picture)}
+    parts = {"passes": bool(passes), "ir": bool(ir), "code": bool(code), "picture": bool(picture)}
     reply = _agent.ask("explain", job, target=_target(target, [job]), server=server, **parts)
     return reply.payload.decode()
 

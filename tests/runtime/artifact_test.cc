@@ -52,6 +52,7 @@ TEST_CASE("every index in an artifact is checked") {
   SECTION("argument") { plan.steps[0].arguments[1].index = 1; }
   SECTION("scalar") { plan.scalars[0].slot = 1; }
   SECTION("repeat") { plan.steps.push_back({.kind = Step::Kind::kRepeat, .body_steps = 1}); }
+  SECTION("limit") { plan.steps.push_back({.kind = Step::Kind::kRepeat, .arguments = {{}}}); }
   SECTION("alias") { plan.aliases = {{0, 1}}; }
   SECTION("entry") { artifact.host.entries = {2}; }
   SECTION("import") { artifact.host.imports = {{"sin", 0}}; }

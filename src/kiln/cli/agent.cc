@@ -169,9 +169,11 @@ class AgentCommand : public Command {
     if (verb == "grad")
       return ToJson(Gradient(program, header.at("wrt").get<std::vector<std::string>>()));
     KILN_CHECK(verb == "explain");
-    return ClientFor(header).Explain(
-        program, TargetOf(header),
-        {.ir = header.at("ir"), .code = header.at("code"), .picture = header.at("picture")});
+    return ClientFor(header).Explain(program, TargetOf(header),
+                                     {.ir = header.at("ir"),
+                                      .code = header.at("code"),
+                                      .picture = header.at("picture"),
+                                      .passes = header.at("passes")});
   }
 
   void Compile(Exchange& exchange) {

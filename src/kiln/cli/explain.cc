@@ -13,6 +13,8 @@ class ExplainCommand : public Command {
   void Declare(Flags& flags) override {
     flags.Positional("GRAPH", graph_, "A JSON graph, event kernel or .kgrm region").Required();
     flags.Positional("OTHER", other_, "A second one: say why their keys differ");
+    flags.Switch("--passes", request_.passes,
+                 "Show the program after each of the compiler's passes");
     flags.Switch("--ir", request_.ir, "Show each kernel's instructions");
     flags.Switch("--code", request_.code, "Show each kernel's LLVM IR or CUDA C++");
     flags.Switch("--picture", request_.picture, "Print a Graphviz picture, coloured by kernel");
@@ -22,9 +24,9 @@ class ExplainCommand : public Command {
   }
 
   void Run() override {
-    const bool shows_kernels = request_.ir || request_.code;
+    const bool shows_kernels = request_.passes || request_.ir || request_.code;
     if (int{shows_kernels} + int{request_.picture} + int{!other_.empty()} > 1) {
-      Invalid("choose one of a second graph, --picture, and --ir or --code");
+      Invalid("choose one of a second graph, --picture, and --passes, --ir or --code");
     }
     const Program program = ReadProgramFile(graph_, inputs_.TypeLookup());
     std::optional<Program> other;

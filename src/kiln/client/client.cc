@@ -128,6 +128,7 @@ std::string Client::Explain(const Program& program, const Target& target,
   message.set_target(target.ToString());
   message.set_ir(request.ir);
   message.set_code(request.code);
+  message.set_passes(request.passes);
   message.set_picture(request.picture);
   return impl_->source().Explain(message.SerializeAsString(), target);
 }

@@ -36,6 +36,7 @@ struct ExplainRequest {
   bool ir = false;
   bool code = false;     // LLVM IR or CUDA C++.
   bool picture = false;  // Graphviz source, in place of the text.
+  bool passes = false;   // The program after each of the compiler's passes.
 };
 
 // Gets kernels from a kiln service, or from worker processes of its own. Thread-safe. It does not

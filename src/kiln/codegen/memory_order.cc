@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <bit>
+#include <cmath>
 
 namespace kiln {
 namespace {
@@ -20,6 +21,31 @@ std::optional<Extent> StrideWithinRuns(const Terms& terms, Index offset, int slo
 }
 
 }  // namespace
+
+std::vector<int> MemoryOrder(const Terms& terms, const Shape& shape,
+                             std::span<const TermId> values) {
+  std::vector<int> slots;
+  for (int slot = static_cast<int>(shape.size()) - 1; slot >= 0; --slot) {
+    if (shape[slot] != 1) slots.push_back(slot);
+  }
+  const std::vector<TermId> loads = FullLoads(terms, shape, values);
+  if (loads.empty()) return slots;
+  std::ranges::stable_sort(slots, {}, [&](int slot) {
+    const std::optional<Extent> stride = StrideAlong(terms, terms[loads[0]].index, slot);
+    return stride && *stride != 0 ? std::abs(Nominal(*stride)) : HUGE_VAL;
+  });
+  return slots;
+}
+
+Index OffsetInOrder(Terms& terms, const Shape& shape, std::span<const int> order) {
+  Index offset;
+  Extent stride = 1;
+  for (const int slot : order) {
+    offset = offset + terms.Axis(slot, shape[slot]) * stride;
+    stride *= shape[slot];
+  }
+  return offset;
+}
 
 int ScatteredBytes(const Terms& terms, const PlanBuilder& plan, const Stage& stage, AxisSet axes,
                    int slot) {

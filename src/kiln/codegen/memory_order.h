@@ -18,6 +18,12 @@ std::vector<TermId> FullLoads(const Terms& terms, const Shape& shape,
 std::vector<TermId> TurnedLoads(const Terms& terms, const Shape& shape,
                                 std::span<const TermId> values);
 
+// The axes that are not 1, innermost in memory first.
+std::vector<int> MemoryOrder(const Terms& terms, const Shape& shape,
+                             std::span<const TermId> values);
+// The offset into a dense buffer whose axes lie in such an order.
+Index OffsetInOrder(Terms& terms, const Shape& shape, std::span<const int> order);
+
 // Bytes an element of the accesses that vary along all of `axes` and jump along `slot`.
 int ScatteredBytes(const Terms& terms, const PlanBuilder& plan, const Stage& stage, AxisSet axes,
                    int slot);

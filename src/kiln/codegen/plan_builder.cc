@@ -150,6 +150,11 @@ bool PlanBuilder::IsDense(BufferId buffer) const {
   return !IsInput(buffer) || program_.plan.inputs[buffers_[buffer].position].strides.empty();
 }
 
+std::string PlanBuilder::NameOf(BufferId buffer) const {
+  const std::string_view kind = IsInput(buffer) ? "in" : IsOutput(buffer) ? "out" : "t";
+  return Format("{}{}", kind, buffers_[buffer].position);
+}
+
 void PlanBuilder::MoveInto(BufferId temporary, BufferId output) {
   buffers_[temporary] = buffers_[output];
 }
@@ -187,6 +192,7 @@ void PlanBuilder::AddStep(Step step) {
 
 void PlanBuilder::AddLaunch(KernelBuilder& kernel, const Launch& launch) {
   if (launch.tasks == 0) return;
+  if (kernel.may_skip_) kernel.Emit({ir::Opcode::kEnd});
   ir::Kernel code = kernel.Finish(kernel.arguments_.size(), launch.block);
 
   std::vector<int> claimed(code.memories.size(), 1);
@@ -241,11 +247,16 @@ void PlanBuilder::AddZero(BufferId buffer) {
            .arguments = {ArgumentFor(buffer)}});
 }
 
-void PlanBuilder::Repeat(const Extent& count, const std::function<void()>& body) {
+void PlanBuilder::Repeat(const Extent& count, const std::function<void()>& body,
+                         std::optional<BufferId> limit) {
   std::vector<Step>& steps = program_.plan.steps;
   const size_t head = steps.size();
-  AddStep({.kind = Step::Kind::kRepeat, .count = SlotOf(count)});
+  Step repeat{.kind = Step::Kind::kRepeat, .count = SlotOf(count)};
+  if (limit) repeat.arguments = {ArgumentFor(*limit)};
+  AddStep(std::move(repeat));
+  limit_ = limit;
   body();
+  limit_.reset();
   steps[head].body_steps = steps.size() - head - 1;
   // What one round leaves, the next may read.
   for (size_t step = head; step < steps.size(); ++step) {
@@ -310,7 +321,23 @@ ScheduledProgram PlanBuilder::Finish() {
   return std::move(program_);
 }
 
-KernelBuilder::KernelBuilder(PlanBuilder& plan) : ir::Builder(plan.target()), plan_(plan) {}
+KernelBuilder::KernelBuilder(PlanBuilder& plan) : ir::Builder(plan.target()), plan_(plan) {
+  if (plan.limit_ && target().is_cuda()) SkipIfPast(*plan.limit_);
+}
+
+// The host launches rounds ahead of the GPU, so some come after the last. A kernel of the last
+// round may see the limit before or after it is lowered, and runs either way.
+void KernelBuilder::SkipIfPast(BufferId limit) {
+  using Kind = kiln::Argument::Kind;
+  const ir::Value is_past = Iteration() >= Load(Bind(limit), 0);
+  const int word = ArgumentNumber({Kind::kExit});
+  If(is_past & ir::Eq(Block() | Thread(), 0) & ir::Ne(Argument(word, kU64), 0), [&] {
+    Store(Declare({.dtype = kU64, .argument = word}), 0,
+          Argument(ArgumentNumber({Kind::kExit, 1}), kU64));
+  });
+  Emit({ir::Opcode::kIf, {}, {(~is_past).id()}});
+  may_skip_ = true;
+}
 
 int KernelBuilder::ArgumentNumber(const kiln::Argument& argument) {
   return FindOrAppend(arguments_, argument);

@@ -58,6 +58,7 @@ class PlanBuilder {
   bool IsDense(BufferId buffer) const;
   bool IsInput(BufferId buffer) const { return buffers_[buffer].kind == Argument::Kind::kInput; }
   bool IsOutput(BufferId buffer) const { return buffers_[buffer].kind == Argument::Kind::kOutput; }
+  std::string NameOf(BufferId buffer) const;  // Such as "in0", "out1" or "t5".
 
   // Launch-time arithmetic on values that are not negative. What does not fold to a polynomial
   // becomes a new symbol.
@@ -83,8 +84,10 @@ class PlanBuilder {
   };
   void AddLaunch(KernelBuilder& kernel, const Launch& launch);
   void AddZero(BufferId buffer);
-  // The steps that `body` adds run `count` times. See KernelBuilder::Iteration.
-  void Repeat(const Extent& count, const std::function<void()>& body);
+  // The steps that `body` adds run `count` times. See KernelBuilder::Iteration. `limit` is a
+  // temporary of one i64, which a round lowers to its own number plus 1 in order to be the last.
+  void Repeat(const Extent& count, const std::function<void()>& body,
+              std::optional<BufferId> limit = std::nullopt);
 
   ScheduledProgram Finish();
 
@@ -115,6 +118,7 @@ class PlanBuilder {
   std::vector<Buffer> buffers_;
   std::map<Formula, Slot> formula_slots_;
   std::multimap<size_t, uint32_t> kernels_by_size_;
+  std::optional<BufferId> limit_;  // Of the repeat that is being filled.
 };
 
 // An ir::Builder that turns what a kernel needs from the plan into its arguments.
@@ -141,6 +145,7 @@ class KernelBuilder : public ir::Builder {
   friend class PlanBuilder;
 
   int ArgumentNumber(const kiln::Argument& argument);
+  void SkipIfPast(BufferId limit);
 
   PlanBuilder& plan_;
   std::vector<kiln::Argument> arguments_;
@@ -148,6 +153,7 @@ class KernelBuilder : public ir::Builder {
   std::map<BufferId, ir::MemoryId> memories_;
   std::optional<ir::MemoryId> fault_word_;
   Extent thread_scratch_bytes_;
+  bool may_skip_ = false;  // All that is written lies within one kIf, which is still open.
 };
 
 }  // namespace kiln

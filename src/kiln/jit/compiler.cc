@@ -21,6 +21,11 @@ std::string Compile(const Program& program, const Target& target) {
   return SerializeArtifact(CompileScheduled(ScheduleProgram(program, target), target));
 }
 
+std::string ExplainPasses(const Program& program, const Target& target) {
+  const Graph* graph = std::get_if<Graph>(&program);
+  return graph != nullptr ? TracePasses(*graph, target) : "";
+}
+
 std::vector<ExplainedKernel> ExplainKernels(const Program& program, const Target& target,
                                             const ExplainOptions& options) {
   ScheduledProgram scheduled = ScheduleProgram(program, target);

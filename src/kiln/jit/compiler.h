@@ -18,6 +18,7 @@ std::string Compile(const Program& program, const Target& target);
 struct ExplainOptions {
   bool ir = false;
   bool code = false;
+  bool passes = false;
 };
 
 struct ExplainedKernel {
@@ -25,6 +26,9 @@ struct ExplainedKernel {
   std::string ir;
   std::string code;  // LLVM IR or CUDA C++.
 };
+
+// The program after each pass that changes it. An event kernel has no passes.
+std::string ExplainPasses(const Program& program, const Target& target);
 
 // The kernels that Compile() would make. It needs no NVRTC.
 std::vector<ExplainedKernel> ExplainKernels(const Program& program, const Target& target,

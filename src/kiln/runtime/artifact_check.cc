@@ -99,6 +99,8 @@ class PlanChecker {
       if (step.kind == Step::Kind::kZero) Expect(!step.arguments.empty(), "a step's buffer");
       if (step.kind == Step::Kind::kRepeat) {
         Expect(i >= repeat_end && step.body_steps < plan_.steps.size() - i, "a repeat");
+        Expect(step.arguments.empty() || step.arguments[0].kind == Argument::Kind::kScratch,
+               "a repeat's limit");
         repeat_end = i + 1 + step.body_steps;
       }
     }
@@ -116,7 +118,7 @@ class PlanChecker {
   void CheckArgument(const Argument& argument) const {
     using enum Argument::Kind;
     const auto [kind, index] = argument;
-    Expect(kind <= kFault, "an argument's kind");
+    Expect(kind <= kExit, "an argument's kind");
     if (kind == kInput) Expect(index < plan_.inputs.size(), "an input");
     if (kind == kOutput) Expect(index < plan_.outputs.size(), "an output");
     if (kind == kScalar) Expect(index < plan_.scalars.size(), "a scalar");

@@ -1,5 +1,6 @@
 #include "kiln/runtime/executor.h"
 
+#include <atomic>
 #include <span>
 
 #include "kiln/base/error.h"
@@ -67,9 +68,7 @@ class StepRunner {
       const Step& step = steps[i];
       const int64_t count = workspace_.table[step.count];
       if (step.kind == Step::Kind::kRepeat) {
-        for (iteration_ = 0; iteration_ < count; ++iteration_) {
-          Run(steps.subspan(i + 1, step.body_steps));
-        }
+        Repeat(step, count, steps.subspan(i + 1, step.body_steps));
         i += step.body_steps;
       } else if (count > 0 && step.kind == Step::Kind::kZero) {
         queue_.Zero(ValueOf(step.arguments[0]), count);
@@ -84,6 +83,20 @@ class StepRunner {
   }
 
  private:
+  void Repeat(const Step& step, int64_t count, std::span<const Step> body) {
+    const bool has_limit = !step.arguments.empty();
+    exit_ = has_limit ? queue_.NewExitSignal() : ExitSignal{};
+    for (iteration_ = 0; iteration_ < count; ++iteration_) {
+      if (has_limit && IsPast(step.arguments[0])) break;
+      Run(body);
+    }
+  }
+
+  bool IsPast(const Argument& limit) const {
+    if (exit_.word == nullptr) return iteration_ >= *reinterpret_cast<int64_t*>(ValueOf(limit));
+    return std::atomic_ref(*exit_.word).load(std::memory_order_relaxed) == exit_.ticket;
+  }
+
   uint64_t AddressOf(const Placement& tensor) const {
     return tensor.bytes() == 0 ? queue_.spare_address() : tensor.address;
   }
@@ -105,6 +118,8 @@ class StepRunner {
         return iteration_;
       case Argument::Kind::kFault:
         return argument.index == 0 ? queue_.fault_address() : queue_.assertion_address();
+      case Argument::Kind::kExit:
+        return argument.index == 0 ? exit_.address : exit_.ticket;
     }
     Bug("unknown kind of argument");
   }
@@ -113,6 +128,7 @@ class StepRunner {
   Queue& queue_;
   uint64_t scratch_;
   int64_t iteration_ = 0;
+  ExitSignal exit_;
 };
 
 }  // namespace

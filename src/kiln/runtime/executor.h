@@ -35,6 +35,13 @@ std::unique_ptr<Executor> MakeHostExecutor(const Artifact& artifact);
 // Takes the artifact's modules and kernels.
 std::unique_ptr<Executor> MakeCudaExecutor(Artifact& artifact);
 
+// How a device that runs behind the host tells it that a repeat has ended. Nobody waits for it.
+struct ExitSignal {
+  uint64_t* word = nullptr;  // It may be shared, so it counts only when it holds the ticket.
+  uint64_t address = 0;      // The word, as kernels see it.
+  uint64_t ticket = 0;       // Never given twice.
+};
+
 // What a plan asks of a device during one launch. The operations take effect in order.
 class Queue {
  public:
@@ -51,6 +58,8 @@ class Queue {
   // Argument::Kind::kFault with index 0, and with index 1: a text to assert on a fault, or 0.
   virtual uint64_t fault_address() = 0;
   virtual uint64_t assertion_address() { return 0; }
+  // For one run of a repeat with a limit. It has no word if the host can just read the limit.
+  virtual ExitSignal NewExitSignal() { return {}; }
   // Stands for an empty tensor, whose own pointer may be null.
   virtual uint64_t spare_address() = 0;
 };

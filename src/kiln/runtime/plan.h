@@ -76,6 +76,8 @@ struct Argument {
     kIteration,  // The enclosing kRepeat's counter, from 0.
     kFault,      // The address of a u32, in which a kernel stores 1 + an index into Plan::faults.
                  // With `index` 1: the address of a text to assert on a fault, or 0.
+    kExit,  // CUDA: the address of a u64, or 0. A kernel whose round is past its kRepeat's limit
+            // stores there the value that `index` 1 gives, so that no more rounds are launched.
   };
   Kind kind = Kind::kSlot;
   uint32_t index = 0;
@@ -99,7 +101,10 @@ struct Step {
   enum class Kind : uint8_t {
     kLaunch,  // Runs `count` tasks (CUDA: blocks along x) of `kernel`.
     kZero,    // Clears `count` bytes at arguments[0].
-    kRepeat,  // Runs the next `body_steps` steps `count` times. Repeats do not nest.
+    // Runs the next `body_steps` steps `count` times. Repeats do not nest. If it has an argument,
+    // that is its limit: an i64 in the scratch, which the steps may lower. Later rounds are
+    // skipped.
+    kRepeat,
   };
   Kind kind = Kind::kLaunch;
   Slot count = 0;  // 0 skips the step, which is how a plan picks among variants.

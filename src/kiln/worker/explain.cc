@@ -89,6 +89,7 @@ Lines Without(Lines lines, Lines others) {
 std::string Explain(const Program& canonical, const Target& target, const ExplainOptions& options) {
   std::string text = "canonical graph\n" + Indent(Listing(canonical), "  ");
   text += "\n" + DescribeKey(canonical, target);
+  if (options.passes) text += ExplainPasses(canonical, target);
   const std::vector<ExplainedKernel> kernels = ExplainKernels(canonical, target, options);
   const std::vector<std::string> symbols = SignatureOf(canonical).symbols;
   for (size_t i = 0; i < kernels.size(); ++i) {

@@ -35,7 +35,8 @@ std::string AnswerExplain(const std::string& bytes) {
   if (request.has_other()) {
     return ExplainDifference(canonical, Canonicalize(FromProto(request.other())), target);
   }
-  return Explain(canonical, target, {.ir = request.ir(), .code = request.code()});
+  return Explain(canonical, target,
+                 {.ir = request.ir(), .code = request.code(), .passes = request.passes()});
 }
 
 std::string Answer(const std::string& verb, const Target& target, const std::string& payload) {

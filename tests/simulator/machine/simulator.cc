@@ -72,6 +72,10 @@ class SimulatedQueue final : public Queue {
   }
 
   uint64_t fault_address() override { return reinterpret_cast<uint64_t>(&fault_); }
+  // As on a GPU, the host learns of an exit only from a round that comes after it.
+  ExitSignal NewExitSignal() override {
+    return {&exit_word_, reinterpret_cast<uint64_t>(&exit_word_), exit_word_ + 1};
+  }
   uint64_t spare_address() override { return kScratchAlignment; }  // No access gets that far.
 
   uint32_t fault() const { return fault_; }
@@ -92,6 +96,8 @@ class SimulatedQueue final : public Queue {
       }
       case Argument::Kind::kFault:
         return {"the fault word", 0, sizeof(fault_), sizeof(fault_)};
+      case Argument::Kind::kExit:
+        return {"the exit word", 0, sizeof(exit_word_), sizeof(exit_word_)};
       default:
         return {"a number"};
     }
@@ -104,6 +110,7 @@ class SimulatedQueue final : public Queue {
   std::set<int64_t> scratch_bounds_;
   HostMemory scratch_;
   uint32_t fault_ = 0;
+  uint64_t exit_word_ = 0;
 };
 
 class SimulatedExecutor final : public Executor {

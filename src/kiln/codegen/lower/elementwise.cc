@@ -100,7 +100,10 @@ Tensor LowerElementwise(Lowering& lowering, const Node& node, Operands operands)
       break;
   }
   if (x[0].parts.size() == 2) return {shape, ApplyComplex(terms, node.op, x)};
-  return {shape, {ApplyReal(lowering, node, x)}};
+  const Tensor result{shape, {ApplyReal(lowering, node, x)}};
+  const bool may_normalize =
+      (node.op == Op::kDiv || node.op == Op::kMul) && IsFloat(node.type.dtype);
+  return may_normalize ? RespellSoftmax(lowering, result) : result;
 }
 
 std::optional<Tensor> ContractProduct(Lowering& lowering, const Node& node, Operands operands,

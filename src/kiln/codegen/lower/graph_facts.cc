@@ -1,7 +1,9 @@
 #include "kiln/codegen/lower/graph_facts.h"
 
 #include <algorithm>
+#include <cstdlib>
 
+#include "kiln/codegen/lower/family.h"
 #include "kiln/graph/analysis.h"
 
 namespace kiln {
@@ -9,37 +11,61 @@ namespace {
 
 // Ops that never round: their result is rounded only if their operands are.
 bool OnlyMoves(Op op) {
-  return (op >= Op::kTranspose && op <= Op::kGather) || op == Op::kWhere || op == Op::kMaskedFill ||
-         op == Op::kMaximum || op == Op::kMinimum || op == Op::kFmax || op == Op::kFmin ||
-         op == Op::kSort;
+  return FamilyOf(op) == Family::kLayout || FamilyOf(op) == Family::kIndexedRead ||
+         op == Op::kWhere || op == Op::kMaskedFill || op == Op::kMaximum || op == Op::kMinimum ||
+         op == Op::kFmax || op == Op::kFmin || op == Op::kSort;
 }
 
 bool IsProduct(Op op) { return op == Op::kMul || op == Op::kMulScalar || op == Op::kSqr; }
 
-const Node* NodeIf(const Graph& graph, ValueId value, Op op) {
-  return !graph.IsInput(value) && graph.NodeOf(value).op == op ? &graph.NodeOf(value) : nullptr;
+bool IsReshape(Op op) { return op == Op::kReshape || op == Op::kUnsqueeze || op == Op::kSqueeze; }
+
+// How many elements of a layout op's or a gather's result come from each of its first operand's.
+double Spread(const Graph& graph, const Node& node) {
+  const Shape& from = graph.TypeOf(node.operands[0]).shape;
+  const Shape& to = node.type.shape;
+  const int axis = node.attributes.axis;
+  const auto step = static_cast<double>(std::abs(node.attributes.step));
+  if (node.op == Op::kUnfold || node.op == Op::kSlice) {
+    const bool is_known = from[axis].IsConstant() && to[axis].IsConstant() && from[axis] != 0;
+    const double starts = is_known ? Nominal(to[axis]) / Nominal(from[axis]) : 1 / step;
+    return node.op == Op::kUnfold ? starts * Nominal(to.back()) : starts;
+  }
+  if (FamilyOf(node.op) != Family::kIndexedRead) return 1;
+  return Nominal(ElementCount(to)) / std::max(Nominal(ElementCount(from)), 1.0);
 }
 
-// The axes of `folded` that `value` folds by `kind` and then keeps with extent 1.
-std::optional<AxisSet> MatchKeptFold(const Graph& graph, ValueId value, ValueId folded,
-                                     FoldKind kind) {
-  if (const Node* broadcast = NodeIf(graph, value, Op::kBroadcastTo))
-    value = broadcast->operands[0];
-  const Shape& shape = graph.TypeOf(value).shape;
-  for (const Op op : {Op::kReshape, Op::kUnsqueeze}) {
-    if (const Node* view = NodeIf(graph, value, op)) value = view->operands[0];
+// Fills in Uses::reads and Uses::picks. Layout ops pass theirs on, since they compute nothing.
+void CountReads(const Graph& graph, std::vector<Uses>& uses) {
+  constexpr double kMost = 1e9;
+  // All reads of an element at its own place share one computation.
+  std::vector<bool> is_read_in_place(uses.size());
+  for (const ValueId output : graph.outputs) is_read_in_place[output] = true;
+  for (ValueId value = uses.size(); value-- > graph.inputs.size();) {
+    const Node& node = graph.NodeOf(value);
+    Uses& own = uses[value];
+    const double shifted = own.reads;
+    own.reads += is_read_in_place[value] ? 1 : 0;
+    for (size_t i = 0; i < node.operands.size() && node.op != Op::kReducedCount; ++i) {
+      const ValueId operand = node.operands[i];
+      Uses& theirs = uses[operand];
+      // A broadcast decides for itself whether its operand is stored.
+      if (IsReshape(node.op) || node.op == Op::kBroadcastTo) {
+        theirs.reads += shifted;
+        theirs.picks += own.picks;
+        is_read_in_place[operand] = is_read_in_place[operand] || is_read_in_place[value];
+      } else if (FamilyOf(node.op) == Family::kLayout) {
+        theirs.reads += std::min(own.reads * Spread(graph, node), kMost);
+        theirs.picks += std::min(own.picks * Spread(graph, node), kMost);
+      } else if (FamilyOf(node.op) == Family::kIndexedRead && i == 0) {
+        theirs.picks += std::min(std::max(own.picks + own.reads, 1.0) * Spread(graph, node), kMost);
+      } else {
+        is_read_in_place[operand] = true;
+      }
+    }
+    // What it moves is stored instead, which takes no more room.
+    if (FamilyOf(node.op) == Family::kLayout) own.reads = own.picks = 0;
   }
-  const Node* fold = NodeIf(graph, value, Op::kReduce);
-  if (fold == nullptr || fold->operands[0] != folded || fold->attributes.fold != kind) {
-    return std::nullopt;
-  }
-  Shape kept = graph.TypeOf(folded).shape;
-  AxisSet axes = 0;
-  for (const int axis : fold->attributes.axes) {
-    kept[axis] = 1;
-    axes |= AxisBit(axis);
-  }
-  return kept == shape ? std::optional(axes) : std::nullopt;
 }
 
 }  // namespace
@@ -47,23 +73,23 @@ std::optional<AxisSet> MatchKeptFold(const Graph& graph, ValueId value, ValueId 
 GraphFacts::GraphFacts(const Graph& graph) {
   const size_t count = graph.inputs.size() + graph.nodes.size();
   uses.resize(count);
-  last_use.resize(count);
   in_body = BodyValues(graph);
   rounded.resize(count);
   may_cancel.resize(count);
-  for (const ValueId output : graph.outputs) ++uses[output];
+  for (const ValueId output : graph.outputs) ++uses[output].count;
   for (ValueId value = graph.inputs.size(); value < count; ++value) {
     const Node& node = graph.NodeOf(value);
     for (const ValueId operand : node.operands) {
       if (node.op == Op::kReducedCount) continue;
-      ++uses[operand];
-      last_use[operand] = value;
+      ++uses[operand].count;
+      uses[operand].distance = value - operand;
     }
     const auto cancels = [&](ValueId operand) -> bool { return may_cancel[operand]; };
     const bool passes_on = OnlyMoves(node.op) || node.op == Op::kCast || node.op == Op::kAbs;
     may_cancel[value] = IsProduct(node.op) || node.op == Op::kPowI || node.op == Op::kNeg ||
                         (passes_on && std::ranges::any_of(node.operands, cancels));
   }
+  CountReads(graph, uses);
   for (ValueId value = count; value-- > graph.inputs.size();) {
     const Node& node = graph.NodeOf(value);
     const bool passes_on = rounded[value] && OnlyMoves(node.op);
@@ -79,32 +105,14 @@ bool CanContract(const Graph& graph, const GraphFacts& facts, ValueId value, siz
   const Node& node = graph.NodeOf(value);
   if (node.op != Op::kAdd && node.op != Op::kSub && node.op != Op::kAddScalar) return false;
   const ValueId term = node.operands[product];
-  if (graph.IsInput(term) || facts.uses[term] != 1 || !IsProduct(graph.NodeOf(term).op))
+  if (graph.IsInput(term) || facts.uses[term].count != 1 || !IsProduct(graph.NodeOf(term).op))
     return false;
   if (node.op == Op::kAddScalar) return true;
   const ValueId other = node.operands[1 - product];
   // Any variable may hold a product that was rounded elsewhere.
-  if (node.op == Op::kSub) return NodeIf(graph, other, Op::kConst) != nullptr;
+  if (node.op == Op::kSub) return !graph.IsInput(other) && graph.NodeOf(other).op == Op::kConst;
   // Each step of a recurrence waits for this sum, which would take twice as long.
   return !facts.may_cancel[other] || facts.in_body[value];
-}
-
-std::optional<Softmax> MatchSoftmax(const Graph& graph, ValueId value) {
-  if (const Node* fused = NodeIf(graph, value, Op::kFused)) {
-    if (fused->attributes.fused != FusedKind::kSoftmaxLastDim) return std::nullopt;
-    return Softmax{fused->operands[0], AxisBit(fused->type.shape.size() - 1)};
-  }
-  const Node* quotient = NodeIf(graph, value, Op::kDiv);
-  const Node* exp = quotient != nullptr ? NodeIf(graph, quotient->operands[0], Op::kExp) : nullptr;
-  const Node* centred = exp != nullptr ? NodeIf(graph, exp->operands[0], Op::kSub) : nullptr;
-  if (centred == nullptr) return std::nullopt;
-  const ValueId x = centred->operands[0];
-  const auto axes = MatchKeptFold(graph, centred->operands[1], x, FoldKind::kMax);
-  if (!axes || graph.TypeOf(x) != quotient->type ||
-      axes != MatchKeptFold(graph, quotient->operands[1], quotient->operands[0], FoldKind::kAdd)) {
-    return std::nullopt;
-  }
-  return Softmax{x, *axes};
 }
 
 }  // namespace kiln

@@ -1,9 +1,8 @@
 #pragma once
 
-#include <optional>
 #include <vector>
 
-#include "kiln/codegen/tensor/index.h"
+#include "kiln/codegen/choose/storing.h"
 #include "kiln/graph/graph.h"
 
 namespace kiln {
@@ -12,8 +11,7 @@ namespace kiln {
 struct GraphFacts {
   explicit GraphFacts(const Graph& graph);
 
-  std::vector<int> uses;  // Being an output counts as one.
-  std::vector<ValueId> last_use;
+  std::vector<Uses> uses;
   std::vector<bool> in_body;  // It depends on a scan's placeholder.
   // A narrow value may keep f32 precision, but one that reaches a matrix unit is rounded for all.
   std::vector<bool> rounded;
@@ -24,13 +22,5 @@ struct GraphFacts {
 // Whether operand `product` of `value` may be fused into it as a multiply-add. A fused product is
 // not rounded, so taking an equal one from it would leave the rounding error, and not 0.
 bool CanContract(const Graph& graph, const GraphFacts& facts, ValueId value, size_t product);
-
-struct Softmax {
-  ValueId x = 0;
-  AxisSet axes = 0;
-};
-
-// Recognises the op, and e / sum(e) with e = exp(x - max(x)).
-std::optional<Softmax> MatchSoftmax(const Graph& graph, ValueId value);
 
 }  // namespace kiln

@@ -28,7 +28,7 @@ class GraphLowering {
 
  private:
   Tensor LowerNode(ValueId value);
-  bool IsWorthStoring(ValueId value, bool eagerly_inline) const;
+  Tensor LowerScanOrView(ValueId value);
 
   std::map<ValueId, std::array<Tensor, 2>> scan_slots_;
 };

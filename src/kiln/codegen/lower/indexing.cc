@@ -4,18 +4,15 @@
 #include <memory>
 #include <utility>
 
+#include "kiln/codegen/choose/storing.h"
 #include "kiln/codegen/generate/indexing/algorithms.h"
 
 namespace kiln {
 namespace {
 
-// Up to this many updates a line, as in the gradient of picking a label's logit, each element of
-// the result just compares its position with theirs. That is a map, which fuses with anything.
-constexpr int64_t kMostComparedUpdates = 4;
-
 // The totals of the sort of these values, which `sort` and `argsort` share.
 std::vector<Store> Sorted(Lowering& lowering, const Tensor& x, const SortAlgorithm& wanted) {
-  const TermId value = lowering.Stored(x.term());
+  const TermId value = Narrowest(lowering.terms, x.term());
   const AxisSet axes = lowering.AxesOf(x.parts);
   for (const Stage& stage : lowering.sections.back().stages) {
     const auto* sort = dynamic_cast<const SortAlgorithm*>(stage.algorithm.get());
@@ -88,7 +85,7 @@ Tensor LowerScatter(Lowering& lowering, const Node& node, Operands operands) {
   const ScatterKind kind = node.op == Op::kScatter ? node.attributes.scatter : ScatterKind::kAdd;
   TermId result = operands[0].term();
 
-  if (IsBelow(length, kMostComparedUpdates + 1)) {
+  if (IsWorthComparing(length)) {
     const TermId position = terms.ValueOf(terms.Axis(axis, shape[axis]));
     for (int64_t i = 0; i < length.constant(); ++i) {
       const auto [destination, value] = UpdateAt(lowering, node, operands, i);

@@ -4,13 +4,11 @@
 #include <utility>
 
 #include "kiln/base/error.h"
+#include "kiln/codegen/choose/storing.h"
 #include "kiln/codegen/lower/lowering.h"
 
 namespace kiln {
 namespace {
-
-// Past this, choosing among the operands at every element costs more than copying them.
-constexpr size_t kMostInlinedPieces = 4;
 
 // The piece, placed from `start` along `axis` in a tensor of `shape`, and unspecified elsewhere.
 Tensor Piece(Lowering& lowering, const Tensor& piece, const Shape& shape, int axis,
@@ -35,44 +33,28 @@ Tensor SelectPieces(Lowering& lowering, Operands pieces, const Shape& shape, int
   return result;
 }
 
-// Pieces with short rows are copied together, so that each cache line is filled at once.
-bool Joins(const Lowering& lowering, const Stage& copies, const Tensor& piece, int axis) {
-  constexpr size_t kMostPieces = 16;
-  constexpr int kLargestCost = 200;
-  const Terms& terms = lowering.terms;
-  const Extent row_bytes =
-      ElementCount(std::span(piece.shape).subspan(axis)) * SizeOf(terms[copies.values[0]].dtype);
-  return copies.shape == piece.shape && copies.values.size() < kMostPieces &&
-         IsBelow(row_bytes, lowering.plan.target().is_cuda() ? 128 : 1024) &&
-         terms.Cost(copies.values) + terms.Cost(piece.parts) <= kLargestCost;
-}
-
 Tensor CopyPieces(Lowering& lowering, Operands pieces, const TensorType& type, int axis) {
   Terms& terms = lowering.terms;
   AxisSet axes = 0;
   bool is_narrow = true;
   for (const Tensor& piece : pieces) {
     axes |= lowering.AxesOf(piece.parts);
-    is_narrow = is_narrow && terms[lowering.Stored(piece.term())].dtype == type.dtype;
+    is_narrow = is_narrow && terms[Narrowest(terms, piece.term())].dtype == type.dtype;
   }
   const DType dtype = is_narrow ? type.dtype : PartType(type.dtype);
   Tensor result{type.shape};
   for (size_t part = 0; part < pieces[0].parts.size(); ++part) {
     const Store whole = lowering.Allocate(dtype, type.shape, axes);
-    std::vector<Stage> copies;
     Extent start;
     for (const Tensor& piece : pieces) {
-      if (copies.empty() || !Joins(lowering, copies.back(), piece, axis)) {
-        copies.push_back({.shape = piece.shape});
-      }
       Point point = terms.Axes(piece.shape);
       point[axis] = point[axis] + start;
-      copies.back().values.push_back(terms.Cast(piece.parts[part], dtype));
-      copies.back().stores.push_back(
-          {whole.buffer, Rewriter(terms, Substitution::Of(point))(whole.offset)});
+      const Index offset = Rewriter(terms, Substitution::Of(point))(whole.offset);
+      lowering.Emit({.shape = piece.shape,
+                     .values = {terms.Cast(piece.parts[part], dtype)},
+                     .stores = {{whole.buffer, offset}}});
       start += piece.shape[axis];
     }
-    for (Stage& stage : copies) lowering.Emit(std::move(stage));
     result.parts.push_back(lowering.LoadFrom(whole));
   }
   return result;
@@ -174,7 +156,7 @@ Tensor LowerLayout(Lowering& lowering, const Node& node, Operands operands) {
     case Op::kRoll:
       return Roll(lowering, x, axis, attributes.shift);
     case Op::kConcat:
-      if (operands.size() > kMostInlinedPieces)
+      if (!IsWorthSelecting(operands.size()))
         return CopyPieces(lowering, operands, node.type, axis);
       return SelectPieces(lowering, operands, shape, axis);
     case Op::kPad: {

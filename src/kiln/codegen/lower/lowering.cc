@@ -1,12 +1,12 @@
 #include "kiln/codegen/lower/lowering.h"
 
 #include <algorithm>
+#include <array>
 #include <cmath>
 #include <utility>
 
 #include "kiln/base/error.h"
-#include "kiln/codegen/lower/fold_order.h"
-#include "kiln/codegen/memory_order.h"
+#include "kiln/codegen/choose/storing.h"
 
 namespace kiln {
 namespace {
@@ -20,6 +20,28 @@ double LargestWeight(const Terms& terms, const Tensor& x) {
     return true;
   });
   return largest;
+}
+
+// The fold as one term, which need never be stored.
+std::optional<TermId> UnrolledFold(Terms& terms, const Shape& shape, AxisSet folded, Monoid monoid,
+                                   TermId value) {
+  constexpr std::array<std::pair<Monoid, Op>, 4> kOps = {{{Monoid::kAdd, Op::kAdd},
+                                                          {Monoid::kMul, Op::kMul},
+                                                          {Monoid::kMin, Op::kMinimum},
+                                                          {Monoid::kMax, Op::kMaximum}}};
+  const auto* op = std::ranges::find(kOps, monoid, &std::pair<Monoid, Op>::first);
+  if (op == kOps.end() || !IsWorthUnrolling(terms, shape, folded, value)) return std::nullopt;
+  std::optional<TermId> total;
+  for (int64_t i = 0; i < CountAlong(shape, folded).constant(); ++i) {
+    const Point digits = terms.Digits(i, Restrict(shape, folded));
+    Substitution element;
+    for (size_t slot = 0; slot < shape.size(); ++slot) {
+      if ((folded & AxisBit(slot)) != 0) element.axes[slot] = digits[slot];
+    }
+    const TermId next = Rewriter(terms, element)(value);
+    total = total ? terms.Apply(op->second, {*total, next}) : next;
+  }
+  return total;
 }
 
 }  // namespace
@@ -46,7 +68,7 @@ Tensor Lowering::Read(BufferId buffer, const TensorType& type, const Shape& stri
 void Lowering::Write(const Tensor& tensor, BufferId output, DType dtype) {
   if (ElementCount(tensor.shape) == 0) return;
   const int parts = tensor.parts.size();
-  const Index offset = Dot(terms.Axes(tensor.shape), DenseStrides(tensor.shape)) * parts;
+  const Index offset = DenseOffset(terms, tensor.shape) * parts;
   Stage stage{.shape = tensor.shape};
   for (int part = 0; part < parts; ++part) {
     stage.values.push_back(terms.Cast(tensor.parts[part], ComponentType(dtype)));
@@ -75,7 +97,7 @@ Tensor Lowering::Reindex(const Tensor& x, const Shape& shape, const Point& sourc
 
 Tensor Lowering::Reshape(const Tensor& x, const Shape& shape) {
   if (shape == x.shape) return x;
-  const Point source = terms.Digits(Dot(terms.Axes(shape), DenseStrides(shape)), x.shape);
+  const Point source = terms.Digits(DenseOffset(terms, shape), x.shape);
   // Each reshape of a permuted tensor multiplies the weights of its indices, so a series of them
   // goes through memory before those overflow.
   constexpr double kSafeWeight = 0x1p40;
@@ -92,19 +114,7 @@ Tensor Lowering::Reshape(const Tensor& x, const Shape& shape) {
 }
 
 Tensor Lowering::Repeated(const Tensor& x, const Extent& uses) {
-  constexpr int kCostWorthStoring = 24;
-  constexpr int kUsesWorthStoring = 4;
-  if (x.shape.empty() || IsBelow(uses, kUsesWorthStoring)) return x;
-  const int last = static_cast<int>(x.shape.size()) - 1;
-  // Schedules hoist what is the same along the last axis. The rest is recomputed, and costs more if
-  // it is gathered or has 64 bits.
-  const auto is_gathered = [&](TermId load) {
-    return !StrideAlong(terms, terms[load].index, last);
-  };
-  const int words = SizeOf(terms[x.term()].dtype) == 8 ? 2 : 1;
-  const bool is_costly = terms.Cost(x.parts, AxisBit(last)) * words > kCostWorthStoring ||
-                         std::ranges::any_of(terms.Find(x.parts, TermKind::kLoad), is_gathered);
-  return is_costly ? Materialize(x) : x;
+  return IsWorthStoringToRepeat(terms, plan, x.parts, x.shape.size(), uses) ? Materialize(x) : x;
 }
 
 Tensor Lowering::Broadcast(const Tensor& x, const Shape& shape) {
@@ -128,13 +138,6 @@ TermId Lowering::Count(const Extent& extent, DType dtype) {
   return Round(terms.ValueOf(extent), dtype);
 }
 
-TermId Lowering::Stored(TermId value) const {
-  const Term& term = terms[value];
-  const bool is_widened =
-      term.kind == TermKind::kCast && term.dtype == kF32 && IsNarrow(terms[term.operands[0]].dtype);
-  return is_widened ? term.operands[0] : value;
-}
-
 TermId Lowering::Widened(TermId value) {
   return terms.Cast(value, ComputeType(terms[value].dtype));
 }
@@ -147,7 +150,7 @@ AxisSet Lowering::AxesOf(std::span<const TermId> values) const {
 
 Store Lowering::Allocate(DType dtype, const Shape& shape, AxisSet axes) {
   Extent count = ElementCount(shape);
-  Index offset = Dot(terms.Axes(shape), DenseStrides(shape));
+  Index offset = DenseOffset(terms, shape);
   if ((axes & AxisBit(kTimeSlot)) != 0) {
     offset = offset + terms.Axis(kTimeSlot, steps) * count;
     count *= steps;
@@ -166,8 +169,8 @@ Tensor Lowering::Materialize(const Tensor& x) {
     const AxisSet axes = AxesOf(x.parts);
     Stage stage{.shape = Restrict(x.shape, axes)};
     for (const TermId part : x.parts) {
-      stage.values.push_back(Stored(part));
-      stage.stores.push_back(Allocate(terms[Stored(part)].dtype, stage.shape, axes));
+      stage.values.push_back(Narrowest(terms, part));
+      stage.stores.push_back(Allocate(terms[Narrowest(terms, part)].dtype, stage.shape, axes));
       entry->second.push_back(LoadFrom(stage.stores.back()));
     }
     Emit(std::move(stage));
@@ -175,35 +178,10 @@ Tensor Lowering::Materialize(const Tensor& x) {
   return {x.shape, entry->second};
 }
 
-// A fold can follow only one order in memory. If its operands have two, a copy through tiles costs
-// less than reading one of them across its grain.
-void Lowering::TurnStrayInputs(const Shape& shape, std::vector<TermId>& values) {
-  constexpr int64_t kCachedElements = 1 << 18;
-  if (IsBelow(ElementCount(shape), kCachedElements)) return;
-  const std::vector<TermId> stray = TurnedLoads(terms, shape, values);
-  if (stray.empty() || stray.size() == FullLoads(terms, shape, values).size()) return;
-  for (const TermId load : stray) {
-    // A copy of overlapping windows would be far larger than their tensor.
-    const BufferId buffer = terms[load].id;
-    const bool is_no_larger = (plan.ElementsOf(buffer) - ElementCount(shape)).IsNonNegative();
-    if (plan.IsInput(buffer) && is_no_larger && !turned_.contains(load)) {
-      const TermId copy = Stored(Materialize({shape, {Widened(load)}}).term());
-      turned_[load] = copy;
-    }
-  }
-  Rewriter turn(terms, {.terms = turned_});
-  for (TermId& value : values) value = turn(value);
-}
-
 std::vector<TermId> Lowering::Fold(const Shape& shape, AxisSet folded, Monoid monoid,
                                    std::vector<TermId> values) {
   if (CountAlong(shape, folded) == 1) return values;
-  if (const auto total = UnrolledFold(terms, shape, folded, monoid, values)) return {*total};
-  TurnStrayInputs(shape, values);
-  if (const AxisSet first = AxesToFoldFirst(*this, shape, folded, values)) {
-    return Fold(Restrict(shape, ~first), folded & ~first, monoid,
-                Fold(shape, first, monoid, std::move(values)));
-  }
+  if (const auto total = UnrolledFold(terms, shape, folded, monoid, values[0])) return {*total};
   Stage stage{.kind = Stage::Kind::kFold, .shape = shape, .folded = folded, .monoid = monoid};
   std::vector<TermId> results;
   for (const TermId value : values) {
@@ -216,16 +194,7 @@ std::vector<TermId> Lowering::Fold(const Shape& shape, AxisSet folded, Monoid mo
 }
 
 void Lowering::Emit(Stage stage) {
-  if (!turned_.empty()) {
-    Rewriter turn(terms, {.terms = turned_});
-    stage.Rewrite(turn);
-  }
-  const std::vector<TermId> roots = stage.Roots();
-  if (running != Terms::kTrue && !terms.Find(roots, TermKind::kCheck).empty()) {
-    Rewriter guard(terms, {.guard = running});
-    stage.Rewrite(guard);
-  }
-  if ((AxesOf(roots) & AxisBit(kTimeSlot)) != 0) {
+  if ((AxesOf(stage.Roots()) & AxisBit(kTimeSlot)) != 0) {
     stage.shape.insert(stage.shape.begin(), steps);
     const Point point = terms.Axes(stage.shape);
     Substitution shift = Substitution::Of({point.begin() + 1, point.end()});

@@ -5,6 +5,7 @@
 #include <span>
 #include <vector>
 
+#include "kiln/codegen/match/producers.h"
 #include "kiln/codegen/plan_builder.h"
 #include "kiln/codegen/tensor/stage.h"
 
@@ -47,9 +48,7 @@ class Lowering {
   Tensor Select(TermId condition, const Tensor& then, const Tensor& otherwise);
   TermId Round(TermId value, DType dtype);  // As `cast` does; the result has dtype's compute type.
   TermId Count(const Extent& extent, DType dtype);
-  // A value in the narrowest form that holds it, and back.
-  TermId Stored(TermId value) const;
-  TermId Widened(TermId value);
+  TermId Widened(TermId value);  // Undoes Narrowest().
 
   // Writes the tensor to memory, so that its uses load it. Fusion removes the memory again where
   // all of them join its kernel.
@@ -65,33 +64,18 @@ class Lowering {
   // Appends a stage, making time its first axis if it varies in time.
   void Emit(Stage stage);
   // Call when stages are dropped or a loop ends: what they stored is no longer there.
-  void ForgetMaterialized() {
-    materialized_.clear();
-    turned_.clear();
-  }
-
-  struct Summand {
-    Shape shape;
-    AxisSet axes = 0;
-    TermId value = 0;
-    // What a variance about this sum's mean has folded so far: x - mean(x), or a kMoments.
-    std::optional<TermId> deviations;
-    std::vector<TermId> moments;
-  };
+  void ForgetMaterialized() { materialized_.clear(); }
+  // It is good until the next stage is emitted.
+  Producers producers() const { return {terms, plan, sections.back().stages}; }
 
   Terms& terms;
   PlanBuilder& plan;
   std::vector<Section> sections{1};
-  std::map<TermId, Summand> summands;  // What each sum so far is the sum of.
-  ValueId origin = 0;                  // The node being lowered.
-  Extent steps;                        // Of the time axis.
-  TermId running = Terms::kTrue;  // False in the steps after an early exit, which must not fault.
+  ValueId origin = 0;  // The node being lowered.
+  Extent steps;        // Of the time axis.
 
  private:
-  void TurnStrayInputs(const Shape& shape, std::vector<TermId>& values);
-
   std::map<std::vector<TermId>, std::vector<TermId>> materialized_;
-  std::map<TermId, TermId> turned_;  // Loads of inputs, and of the copies that stand in for them.
 };
 
 // Each lowers one family of ops.
@@ -101,7 +85,10 @@ Tensor LowerSource(Lowering& lowering, const Node& node, Operands operands);
 Tensor LowerLayout(Lowering& lowering, const Node& node, Operands operands);
 Tensor LowerIndexedRead(Lowering& lowering, const Node& node, Operands operands);
 Tensor LowerReduction(Lowering& lowering, const Node& node, Operands operands);
-Tensor LowerSoftmax(Lowering& lowering, const Tensor& x, AxisSet axes);
+
+// A softmax that was spelled out, as the op would have been lowered. Any other tensor is returned
+// as it is.
+Tensor RespellSoftmax(Lowering& lowering, const Tensor& tensor);
 
 // a * b + c or a - b * c as one term, if the operand numbered `product` is a product.
 std::optional<Tensor> ContractProduct(Lowering& lowering, const Node& node, Operands operands,

@@ -23,7 +23,7 @@ bool IsFreeToStore(const Lowering& lowering, const Tensor& x) {
   for (size_t slot = 0; slot < x.shape.size(); ++slot) {
     if ((terms.AxesOf(x.term()) & AxisBit(slot)) != 0) count *= x.shape[slot];
   }
-  const int bytes = SizeOf(terms[lowering.Stored(x.term())].dtype);
+  const int bytes = SizeOf(terms[Narrowest(terms, x.term())].dtype);
   const std::vector<BufferId> reads = Reads(terms, {.values = x.parts});
   return !std::ranges::all_of(reads, [&](BufferId buffer) { return plan.IsInput(buffer); }) &&
          std::ranges::any_of(reads, [&](BufferId buffer) {

@@ -1,10 +1,14 @@
 // The `scan` op. Where each element of the carry depends only on itself, the loop runs inside a
-// kernel and the rest of the body is computed for all steps at once. Otherwise the plan loops.
+// kernel and the rest of the body is computed for all steps at once. Otherwise the plan loops, a
+// step in each round. With an early exit it loops in either case, so that it can stop: a round is
+// then as many steps as a kernel should take in one go.
 
 #include <algorithm>
 #include <set>
 #include <utility>
 
+#include "kiln/codegen/choose/storing.h"
+#include "kiln/codegen/lower/family.h"
 #include "kiln/codegen/lower/graph_lowering.h"
 
 namespace kiln {
@@ -12,47 +16,12 @@ namespace {
 
 using Slots = std::array<Tensor, 2>;
 
-struct Affine {
-  TermId scale;
-  TermId offset;
+// What some consecutive steps give.
+struct Steps {
+  Tensor rows;  // One for each step.
+  Tensor carry;
+  TermId has_stopped = Terms::kFalse;
 };
-
-// Matches scale * carry + offset, where neither reads the carry's buffer.
-std::optional<Affine> MatchAffine(Terms& terms, TermId next, TermId carry) {
-  const DType dtype = terms[next].dtype;
-  const auto is_free = [&](TermId term) {
-    const std::vector<TermId> loads = terms.Find({&term, 1}, TermKind::kLoad);
-    return std::ranges::none_of(loads,
-                                [&](TermId load) { return terms[load].id == terms[carry].id; });
-  };
-  const auto other_factor = [&](const Term& product) -> std::optional<TermId> {
-    if (product.operands[0] == carry) return product.operands[1];
-    return product.operands[1] == carry ? std::optional(product.operands[0]) : std::nullopt;
-  };
-  const auto scale_of = [&](TermId term) -> std::optional<TermId> {
-    if (term == carry) return terms.Constant(dtype, int64_t{1});
-    const bool is_product = terms[term].kind == TermKind::kApply && terms[term].op == Op::kMul;
-    return is_product ? other_factor(terms[term]) : std::nullopt;
-  };
-
-  const Term& root = terms[next];
-  std::optional<TermId> scale = scale_of(next);
-  TermId offset = terms.Constant(dtype, int64_t{0});
-  if (root.kind == TermKind::kMulAdd) {
-    scale = other_factor(root);
-    offset = root.operands[2];
-  } else if (root.kind == TermKind::kApply && (root.op == Op::kAdd || root.op == Op::kSub)) {
-    const int side = is_free(root.operands[0]) ? 1 : 0;
-    scale = scale_of(root.operands[side]);
-    offset = root.operands[1 - side];
-    if (scale && root.op == Op::kSub) {
-      TermId& subtracted = side == 0 ? offset : *scale;
-      subtracted = terms.Apply(Op::kNeg, {subtracted});
-    }
-  }
-  if (!scale || !is_free(*scale) || !is_free(offset)) return std::nullopt;
-  return Affine{*scale, offset};
-}
 
 class Recurrence {
  public:
@@ -72,14 +41,12 @@ class Recurrence {
   }
 
   Slots Lower() {
-    std::vector<Stage>& stages = lowering_.sections.back().stages;
-    const size_t before = stages.size();
-    if (MayRunInKernel()) {
-      if (std::optional<Slots> slots = LowerInKernel()) return *std::move(slots);
-      stages.resize(before);
-      lowering_.ForgetMaterialized();
-    }
-    return LowerAsPlanLoop();
+    const Extent most_steps =
+        stop_ ? StepsPerRound(lowering_.plan, ElementCount(init_.shape)) : bound_;
+    if (!MayRunInKernel() || most_steps == 1) return LowerAsPlanLoop(1);
+    if (!(most_steps - bound_).IsNonNegative()) return LowerAsPlanLoop(most_steps);
+    const std::optional<Steps> all = LowerInKernel(init_, 0, bound_);
+    return all ? Slots{all->rows, all->carry} : LowerAsPlanLoop(1);
   }
 
  private:
@@ -108,7 +75,9 @@ class Recurrence {
         Point source = terms_.Axes(node.type.shape);
         source.insert(source.begin(), step);
         const Tensor& xs = graph_.tensors[node_.operands[1 + node.attributes.index]];
-        graph_.tensors[value] = lowering_.Reindex(xs, node.type.shape, source);
+        // The last round may have steps past the bound.
+        graph_.tensors[value] =
+            lowering_.Reindex(xs, node.type.shape, source, terms_.Less(step, bound_));
       }
     }
     lowering_.origin = scan_;
@@ -117,48 +86,17 @@ class Recurrence {
   bool MayRunInKernel() const {
     if ((1 - bound_).IsNonNegative() || ElementCount(init_.shape) == 0) return false;
     return std::ranges::none_of(body_, [&](ValueId value) {
-      const Node& node = graph_.graph.NodeOf(value);
-      const bool may_fault = node.op == Op::kGather || node.op == Op::kIndexSelect;
-      const bool is_scatter = node.op >= Op::kIndexAdd && node.op <= Op::kScatter;
-      // Steps after an early exit are still computed here, and must not fault.
-      return is_scatter || node.op == Op::kSort || node.op == Op::kArgsort || (stop_ && may_fault);
+      const Family family = FamilyOf(graph_.graph.NodeOf(value).op);
+      // Some steps after an early exit are still computed here, and must not fault.
+      return family == Family::kScatter || family == Family::kSort ||
+             (stop_ && family == Family::kIndexedRead);
     });
-  }
-
-  // A chain of dependent steps is the fastest way when there are enough chains to fill the machine.
-  bool PrefersParallelTime(const Affine& affine) const {
-    constexpr int64_t kShortestParallelTime = 256;
-    if ((kShortestParallelTime - bound_).IsNonNegative()) return false;
-    const int64_t enough_chains = lowering_.plan.target().is_cuda() ? 8192 : 64;
-    if ((enough_chains - 1 - ElementCount(init_.shape)).IsNonNegative()) return true;
-    const std::vector<TermId> loads =
-        terms_.Find(std::array{affine.scale, affine.offset}, TermKind::kLoad);
-    return !loads.empty() && std::ranges::all_of(loads, [&](TermId load) {
-      const std::optional<Extent> stride = StrideAlong(terms_, terms_[load].index, kTimeSlot);
-      return stride == 1 || (stride == 0 && loads.size() > 1);
-    });
-  }
-
-  // The stage, as a scan of affine maps where that is faster.
-  Stage Parallelized(Stage stage, const Tensor& carry) {
-    if (carry.parts.size() != 1) return stage;
-    const std::optional<Affine> affine = MatchAffine(terms_, stage.values[0], carry.term());
-    if (!affine || !PrefersParallelTime(*affine)) return stage;
-    const DType dtype = terms_[carry.term()].dtype;
-    stage.kind = Stage::Kind::kScan;
-    stage.monoid = Monoid::kAffine;
-    stage.exclusive = true;
-    stage.values = {affine->scale, affine->offset};
-    stage.initial = {terms_.Constant(dtype, int64_t{1}), stage.initial[0]};
-    stage.stores = {lowering_.Allocate(dtype, stage.shape, stage.folded), stage.stores[0]};
-    stage.totals = {lowering_.Allocate(dtype, stage.shape, 0), stage.totals[0]};
-    return stage;
   }
 
   // Makes time the first axis.
   Tensor Stack(const Tensor& x) {
     Tensor stacked = x;
-    stacked.shape.insert(stacked.shape.begin(), bound_);
+    stacked.shape.insert(stacked.shape.begin(), lowering_.steps);
     const Point point = terms_.Axes(stacked.shape);
     Substitution shift = Substitution::Of({point.begin() + 1, point.end()});
     shift.axes[kTimeSlot] = point[0];
@@ -183,13 +121,15 @@ class Recurrence {
     });
   }
 
-  std::optional<Slots> LowerInKernel() {
-    lowering_.steps = bound_;
-    const Index time = terms_.Axis(kTimeSlot, bound_);
+  // `count` steps from step `first`, unless the carry's elements depend on each other.
+  std::optional<Steps> LowerInKernel(const Tensor& initial, const Index& first,
+                                     const Extent& count) {
+    lowering_.steps = count;
+    const Index time = first + terms_.Axis(kTimeSlot, count);
     Stage stage{.kind = Stage::Kind::kRecurrence,
                 .shape = init_.shape,
                 .folded = AxisBit(kTimeSlot),
-                .initial = init_.parts};
+                .initial = initial.parts};
     Tensor carry{init_.shape};
     Tensor last{init_.shape};
     for (const TermId part : init_.parts) {
@@ -203,28 +143,42 @@ class Recurrence {
     const std::set<ValueId> chain = BodyUnder({&next_, 1});
     LowerBody(chain, carry, time, /*eagerly_inline=*/true);
     stage.values = graph_.tensors[next_].parts;
-    if (!ReadsOnlyItsOwnElement(stage, first_new_stage)) return std::nullopt;
-    lowering_.Emit(Parallelized(std::move(stage), carry));
+    if (!ReadsOnlyItsOwnElement(stage, first_new_stage)) {
+      lowering_.sections.back().stages.resize(first_new_stage);
+      lowering_.ForgetMaterialized();
+      return std::nullopt;
+    }
+    lowering_.Emit(std::move(stage));
 
     std::set<ValueId> rest = body_;
     std::erase_if(rest, [&](ValueId value) { return chain.contains(value); });
     LowerBody(rest, carry, time, /*eagerly_inline=*/false);
-    const Slots slots = {Stack(graph_.tensors[row_]), last};
-    return stop_ ? CutAtFirstStop(slots[0]) : slots;
+    const Tensor rows = Stack(graph_.tensors[row_]);
+    return stop_ ? CutAtFirstStop(rows, first) : Steps{rows, last};
   }
 
-  Slots CutAtFirstStop(const Tensor& rows) {
-    const Index time = terms_.Axis(0, bound_);
+  Steps CutAtFirstStop(const Tensor& rows, const Index& first) {
+    const Extent count = lowering_.steps;
+    const TermId time = terms_.ValueOf(terms_.Axis(0, count));
+    const TermId never = terms_.ValueOf(count);
     const TermId stops = terms_.Truth(Stack(graph_.tensors[*stop_]).term());
-    const TermId candidate = terms_.Select(stops, terms_.ValueOf(time), terms_.ValueOf(bound_ - 1));
-    const TermId final_step = lowering_.Fold({bound_}, AxisBit(0), Monoid::kMin, {candidate})[0];
+    const TermId first_stop =
+        lowering_.Fold({count}, AxisBit(0), Monoid::kMin, {terms_.Select(stops, time, never)})[0];
+    const TermId final_step =
+        terms_.Apply(Op::kMinimum, {first_stop, terms_.ValueOf(Index(bound_ - 1) - first)});
 
     Point source = terms_.Axes(init_.shape);
-    source.insert(source.begin(), terms_.Clamp(final_step, bound_));
-    const TermId ran = terms_.Less(0, bound_);
-    const Tensor last = lowering_.Reindex(Stack(graph_.tensors[next_]), init_.shape, source, ran);
-    const TermId reached = terms_.Apply(Op::kLe, {terms_.ValueOf(time), final_step});
-    return {lowering_.Select(reached, rows, Zeros(rows.shape)), lowering_.Select(ran, last, init_)};
+    source.insert(source.begin(), terms_.Clamp(final_step, count));
+    return {lowering_.Select(terms_.Apply(Op::kLe, {time, first_stop}), rows, Zeros(rows.shape)),
+            lowering_.Reindex(Stack(graph_.tensors[next_]), init_.shape, source),
+            terms_.Apply(Op::kLt, {first_stop, never})};
+  }
+
+  Steps LowerOneStep(const Tensor& carry, const Index& step) {
+    LowerBody(body_, carry, step, /*eagerly_inline=*/false);
+    lowering_.steps = 1;
+    return {Stack(graph_.tensors[row_]), graph_.tensors[next_],
+            stop_ ? terms_.Truth(graph_.tensors[*stop_].term()) : Terms::kFalse};
   }
 
   Tensor Zeros(const Shape& shape) {
@@ -247,29 +201,35 @@ class Recurrence {
     return state;
   }
 
-  Slots LowerAsPlanLoop() {
+  Slots LowerAsPlanLoop(const Extent& most_steps) {
+    PlanBuilder& plan = lowering_.plan;
     const State carry = NewState(init_);
-    const State running = NewState(lowering_.Fill({kU8}, int64_t{1}));
-    if (stop_) lowering_.running = terms_.Truth(running.tensor.term());
-    const TermId is_running = lowering_.running;
+    const TermId unlimited = terms_.ValueOf(bound_);
+    const State limit = NewState({{}, {unlimited}});
 
-    lowering_.sections.push_back({.repeats = bound_});
-    const Index step = terms_.Iteration(bound_);
-    LowerBody(body_, carry.tensor, step, /*eagerly_inline=*/false);
-    const Tensor& row = graph_.tensors[row_];
-    const Tensor rows = StoreRow(lowering_.Select(is_running, row, Zeros(row.shape)), step);
+    lowering_.sections.emplace_back();
+    Extent rounds = plan.CeilDiv(bound_, most_steps);
+    std::optional<Steps> round;
+    if (most_steps != 1) {
+      const Extent count = plan.Min(bound_, most_steps);
+      round = LowerInKernel(carry.tensor, terms_.Iteration(rounds) * count, count);
+    }
+    if (!round) {
+      rounds = bound_;
+      round = LowerOneStep(carry.tensor, terms_.Iteration(rounds));
+    }
+    lowering_.sections.back().repeats = rounds;
+    Tensor rows = StoreRows(round->rows, rounds);
 
-    // After a stop the body must not fault, but the carry must still be read, to be kept.
-    lowering_.running = Terms::kTrue;
-    const auto while_running = [&](ValueId value) {
-      const Tensor& x = graph_.tensors[value];
-      return lowering_.Reindex(x, x.shape, terms_.Axes(x.shape), is_running);
-    };
-    std::vector<std::pair<const State*, Tensor>> updates = {
-        {&carry, lowering_.Select(is_running, while_running(next_), carry.tensor)}};
+    std::vector<std::pair<const State*, Tensor>> updates = {{&carry, round->carry}};
     if (stop_) {
-      const TermId goes_on = terms_.Not(terms_.Truth(while_running(*stop_).term()));
-      updates.push_back({&running, {{}, {terms_.Cast(terms_.And(is_running, goes_on), kU8)}}});
+      lowering_.sections.back().limit = limit.stores[0].buffer;
+      const TermId so_far = terms_.ValueOf(terms_.Iteration(rounds) + 1);
+      const TermId wanted = terms_.Select(round->has_stopped, so_far, unlimited);
+      updates.push_back(
+          {&limit, {{}, {terms_.Apply(Op::kMinimum, {limit.tensor.term(), wanted})}}});
+      rows = ZeroFrom(rows, terms_.Apply(Op::kMul, {limit.tensor.term(),
+                                                    terms_.ValueOf(round->rows.shape[0])}));
     }
     for (auto& [state, value] : updates) value = lowering_.Materialize(value);
     for (const auto& [state, value] : updates) {
@@ -284,21 +244,29 @@ class Recurrence {
     return {rows, carry.tensor};
   }
 
-  // Stores one step's row, and gives the tensor of all rows.
-  Tensor StoreRow(const Tensor& row, const Index& step) {
-    Tensor rows{row.shape};
-    rows.shape.insert(rows.shape.begin(), bound_);
+  // Stores one round's rows, and gives the tensor of all rows.
+  Tensor StoreRows(const Tensor& some, const Extent& rounds) {
+    Tensor rows{some.shape};
+    rows.shape[0] = bound_;
     if (ElementCount(rows.shape) == 0) return Zeros(rows.shape);
-    Point point = terms_.Axes(row.shape);
-    point.insert(point.begin(), step);
-    Stage stage{.shape = row.shape, .values = row.parts};
-    for (const TermId part : row.parts) {
-      const Store whole = lowering_.Allocate(terms_[part].dtype, rows.shape, 0);
-      stage.stores.push_back({whole.buffer, Dot(point, DenseStrides(rows.shape))});
-      rows.parts.push_back(lowering_.LoadFrom(whole));
+    const Extent count = ElementCount(some.shape);
+    const Index offset = terms_.Iteration(rounds) * count + DenseOffset(terms_, some.shape);
+    Stage stage{.shape = some.shape, .values = some.parts};
+    for (const TermId part : some.parts) {
+      const BufferId buffer = lowering_.plan.AddTemporary(terms_[part].dtype, rounds * count);
+      stage.stores.push_back({buffer, offset});
+      rows.parts.push_back(lowering_.LoadFrom({buffer, DenseOffset(terms_, rows.shape)}));
     }
     lowering_.Emit(std::move(stage));
     return rows;
+  }
+
+  // The rounds that never ran have left their rows undefined.
+  Tensor ZeroFrom(const Tensor& rows, TermId first) {
+    const Point point = terms_.Axes(rows.shape);
+    const TermId ran = terms_.Apply(Op::kLt, {terms_.ValueOf(point[0]), first});
+    return lowering_.Select(ran, lowering_.Reindex(rows, rows.shape, point, ran),
+                            Zeros(rows.shape));
   }
 
   GraphLowering& graph_;

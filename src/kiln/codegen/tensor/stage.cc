@@ -36,6 +36,17 @@ std::vector<BufferId> Reads(const Terms& terms, const Stage& stage) {
   return buffers;
 }
 
+Index DenseOffset(Terms& terms, const Shape& shape) {
+  return Dot(terms.Axes(shape), DenseStrides(shape));
+}
+
+TermId Narrowest(const Terms& terms, TermId value) {
+  const Term& term = terms[value];
+  const bool is_widened =
+      term.kind == TermKind::kCast && term.dtype == kF32 && IsNarrow(terms[term.operands[0]].dtype);
+  return is_widened ? term.operands[0] : value;
+}
+
 std::optional<Extent> StrideAlong(const Terms& terms, const Index& offset, int slot) {
   Extent stride;
   for (const auto& [atom, weight] : offset.addends) {

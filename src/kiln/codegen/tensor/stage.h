@@ -85,10 +85,17 @@ struct Stage {
 struct Section {
   std::vector<Stage> stages;
   std::optional<Extent> repeats;
+  std::optional<BufferId> limit;  // Ends the repeats early. See PlanBuilder::Repeat.
 };
 
 // The buffers that a stage loads from, sorted.
 std::vector<BufferId> Reads(const Terms& terms, const Stage& stage);
+
+// The row-major position of the point at axes 0, 1, ...
+Index DenseOffset(Terms& terms, const Shape& shape);
+
+// A value in the narrowest form that holds it: without the cast that widens a narrow float.
+TermId Narrowest(const Terms& terms, TermId value);
 
 // How far an offset usually moves with one step along an axis, carries between digits aside.
 // Nothing if that depends on data.

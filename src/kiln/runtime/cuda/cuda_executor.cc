@@ -7,6 +7,7 @@
 #include "kiln/runtime/cuda/context.h"
 #include "kiln/runtime/cuda/device.h"
 #include "kiln/runtime/cuda/driver.h"
+#include "kiln/runtime/cuda/exit_signal.h"
 #include "kiln/runtime/cuda/loaded_code.h"
 #include "kiln/runtime/executor.h"
 
@@ -91,6 +92,7 @@ class CudaQueue final : public Queue {
   uint64_t assertion_address() override {
     return loaded_.fault ? loaded_.fault->assertion_address() : 0;
   }
+  ExitSignal NewExitSignal() override { return cuda::NewExitSignal(loaded_.device); }
   uint64_t spare_address() override { return loaded_.device.spare_address(); }
 
  private:
@@ -104,7 +106,7 @@ class CudaQueue final : public Queue {
 class CudaExecutor final : public Executor {
  public:
   // Loading waits for the GPU, so it is done now if the caller is already using one.
-  explicit CudaExecutor(Code code) : code_(std::move(code)) {
+  CudaExecutor(Code code, bool exits_early) : code_(std::move(code)), exits_early_(exits_early) {
     try {
       if (const std::optional<int> gpu = Driver::CurrentGpu()) LoadedOn(*gpu);
     } catch (const Error&) {
@@ -155,6 +157,7 @@ class CudaExecutor final : public Executor {
     const std::scoped_lock lock(mutex_);
     if (loaded_[ordinal] == nullptr) {
       std::unique_ptr<LoadedCode> loaded = cuda::Load(code_, device);
+      if (exits_early_) cuda::PinExitWords(device);
       if (label_) loaded->fault->Assert(*label_);
       loaded_[ordinal] = loaded.release();
       device_limit_ = std::max<int>(device_limit_, ordinal + 1);
@@ -163,6 +166,7 @@ class CudaExecutor final : public Executor {
   }
 
   Code code_;
+  bool exits_early_;
   std::optional<std::string> label_;
   std::mutex mutex_;  // Held to load, and never to launch.
   std::array<std::atomic<LoadedCode*>, cuda::kMostDevices> loaded_{};
@@ -172,9 +176,13 @@ class CudaExecutor final : public Executor {
 }  // namespace
 
 std::unique_ptr<Executor> MakeCudaExecutor(Artifact& artifact) {
-  return std::make_unique<CudaExecutor>(Code{artifact.target, std::move(artifact.cuda_modules),
-                                             std::move(artifact.cuda_kernels),
-                                             artifact.plan.faults});
+  const bool exits_early = std::ranges::any_of(artifact.plan.steps, [](const Step& step) {
+    return step.kind == Step::Kind::kRepeat && !step.arguments.empty();
+  });
+  return std::make_unique<CudaExecutor>(
+      Code{artifact.target, std::move(artifact.cuda_modules), std::move(artifact.cuda_kernels),
+           artifact.plan.faults},
+      exits_early);
 }
 
 }  // namespace kiln

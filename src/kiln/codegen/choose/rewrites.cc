@@ -1,0 +1,152 @@
+#include "kiln/codegen/choose/rewrites.h"
+
+#include <algorithm>
+#include <bit>
+#include <cstdlib>
+
+#include "kiln/base/machine.h"
+#include "kiln/codegen/memory_order.h"
+
+namespace kiln {
+namespace {
+
+// Sizes are counted in elements of this many bytes.
+constexpr int kWordBytes = 4;
+constexpr int64_t kWordsPerLine = kLineBytes / kWordBytes;
+
+// The longest row that is still at hand for a second sweep: in a block's registers, or beside the
+// other operands and results in a core's own cache.
+int64_t LongestHeldRow(const Target& target) {
+  if (target.is_cuda()) return kRegistersPerMultiprocessor / 4;
+  return target.cpu().l2_bytes / 4 / kWordBytes - 1;
+}
+
+// As many independent chains as hide the latency of each other's steps.
+int64_t EnoughChains(const Target& target) {
+  if (!target.is_cuda()) return 4 * kWordsPerLine;
+  return std::bit_floor(static_cast<uint32_t>(target.gpu().multiprocessors * 2 * kWarpSize));
+}
+
+// Whether more of what the stage loads lies next to itself along the axis than not.
+bool RunsAlong(const Terms& terms, const PlanBuilder& plan, const Stage& stage, int slot) {
+  double balance = 0;
+  for (const TermId load : terms.Find(stage.values, TermKind::kLoad)) {
+    const std::optional<Extent> stride = StrideAlong(terms, terms[load].index, slot);
+    if (stride == 0) continue;
+    const double size = Nominal(CountAlong(stage.shape, terms.AxesOf(load))) *
+                        SizeOf(plan.ElementType(terms[load].id));
+    balance += stride == 1 || stride == -1 ? size : -size;
+  }
+  return balance > 0;
+}
+
+}  // namespace
+
+bool IsLongFold(const Terms& terms, const PlanBuilder& plan, const Stage& fold) {
+  // With lanes across the rows, each holds a column of its own.
+  constexpr int64_t kLongestHeldColumn = 512;
+  if (AxesToFoldFirst(terms, plan, fold) != 0) return true;
+  const int last = static_cast<int>(fold.shape.size()) - 1;
+  // The last axis of a transposed tensor is not the innermost in memory.
+  const bool is_innermost =
+      std::bit_width(fold.folded) == last + 1 &&
+      ScatteredBytes(terms, plan, {.shape = fold.shape, .values = fold.values},
+                     terms.AxesOf(fold.values[0]), last) == 0;
+  const int64_t longest = is_innermost ? LongestHeldRow(plan.target()) : kLongestHeldColumn;
+  const std::optional<int64_t> count = CountAlong(fold.shape, fold.folded).AsConstant();
+  return count ? *count > longest : plan.target().is_cuda() || !is_innermost;
+}
+
+// The host would rather read a row once more than take each exponential twice.
+bool PrefersOnlineSoftmax(const Terms& terms, const PlanBuilder& plan, const Stage& maximum) {
+  return plan.target().is_cuda() && IsLongFold(terms, plan, maximum);
+}
+
+// A chain of dependent steps does the least work, but needs enough chains, side by side in memory.
+bool PrefersScan(const Terms& terms, const PlanBuilder& plan, const Stage& scan) {
+  constexpr int64_t kLongestQuickChain = 256;
+  const int time = std::countr_zero(scan.folded);
+  const Extent& steps = scan.shape[time];
+  const Extent chains = CountAlong(scan.shape, ~scan.folded);
+  if (chains != 1 && RunsAlong(terms, plan, scan, time)) return true;
+  return !IsBelow(steps, kLongestQuickChain + 1) && IsBelow(chains, EnoughChains(plan.target()));
+}
+
+ArgFoldTypes ArgFoldTypesFor(const Target& target, DType value, const Extent& length) {
+  const DType position = (INT32_MAX - length).IsNonNegative() ? kI32 : kI64;
+  if (target.is_cuda() || target.cpu().has_masks) return {value, position};
+  // Without mask registers, a comparison selects cheaply only among lanes of its own width.
+  if (SizeOf(value) == 8) return {value, kI64};
+  return {SizeOf(value) < 4 && IsInteger(value) ? kI32 : value, position};
+}
+
+std::vector<TermId> LoadsToTranspose(const Terms& terms, const PlanBuilder& plan,
+                                     const Stage& stage) {
+  // So few stay in the cache, in whatever order they are read.
+  constexpr int64_t kCachedElements = 1 << 18;
+  const Extent count = ElementCount(stage.shape);
+  if (stage.kind != Stage::Kind::kFold || IsBelow(count, kCachedElements)) return {};
+  std::vector<TermId> stray = TurnedLoads(terms, stage.shape, stage.values);
+  if (stray.empty() || stray.size() == FullLoads(terms, stage.shape, stage.values).size())
+    return {};
+  // A copy of overlapping windows would be far larger than their tensor.
+  std::erase_if(stray, [&](TermId load) {
+    const BufferId buffer = terms[load].id;
+    return !plan.IsInput(buffer) || !(plan.ElementsOf(buffer) - count).IsNonNegative();
+  });
+  return stray;
+}
+
+AxisSet AxesToFoldFirst(const Terms& terms, const PlanBuilder& plan, const Stage& fold) {
+  // With fewer, the partial results are not much smaller than the input.
+  constexpr int64_t kFewestOuter = 16;
+  const Shape& shape = fold.shape;
+  const AxisSet folded = fold.folded & AxesIn(shape);
+  if (std::popcount(folded) < 2) return 0;
+  const std::vector<int> order = MemoryOrder(terms, shape, fold.values);
+  AxisSet inner = 0;
+  for (const int slot : order) {
+    if ((folded & AxisBit(slot)) == 0) break;
+    inner |= AxisBit(slot);
+  }
+  if (inner == 0) return 0;
+  const auto would_gather = [&](const Extent& run) {
+    return !plan.target().is_cuda() && run.KnownFactor() % kWordsPerLine != 0 &&
+           !IsBelow(run, kWordsPerLine);
+  };
+
+  // A kept axis parts the folded ones, as an image's channels do.
+  if (const AxisSet outer = folded & ~inner) {
+    const Extent run = CountAlong(shape, inner);
+    if (IsBelow(run, kShortestRun) && !IsBelow(CountAlong(shape, outer), kFewestOuter))
+      return outer;
+    return would_gather(run) ? inner : 0;
+  }
+  // A fold of many rows that uses a result for each, as a loss does, can join the kernel of those.
+  const AxisSet columns = AxisBit(order[0]);
+  if (IsBelow(shape[order[0]], kShortestRun)) return 0;
+  const bool has_row_values =
+      std::ranges::any_of(terms.Find(fold.values, TermKind::kLoad), [&](TermId load) {
+        const AxisSet axes = terms.AxesOf(load) & inner;
+        return axes != 0 && (axes & columns) == 0 &&
+               (!plan.IsInput(terms[load].id) || would_gather(shape[order[0]]));
+      });
+  return has_row_values ? columns : 0;
+}
+
+bool PrefersOneCopy(const Terms& terms, const PlanBuilder& plan, const Stage& copies,
+                    const Stage& next) {
+  constexpr size_t kMostPieces = 16;
+  constexpr int kLargestCost = 200;
+  const Store& store = next.stores[0];
+  Extent run = 1;
+  for (size_t slot = next.shape.size(); slot-- > 0;) {
+    if (StrideAlong(terms, store.offset, slot) == run) run *= next.shape[slot];
+  }
+  const int64_t long_run = plan.target().is_cuda() ? 4 * kSectorBytes : 16 * kLineBytes;
+  return copies.values.size() < kMostPieces &&
+         IsBelow(run * SizeOf(plan.ElementType(store.buffer)), long_run) &&
+         terms.Cost(copies.values) + terms.Cost(next.values) <= kLargestCost;
+}
+
+}  // namespace kiln

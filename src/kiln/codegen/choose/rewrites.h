@@ -1,0 +1,36 @@
+#pragma once
+
+#include <vector>
+
+#include "kiln/codegen/plan_builder.h"
+#include "kiln/codegen/tensor/stage.h"
+
+// Whether each of the passes in rewrite/ pays, on the plan's target.
+namespace kiln {
+
+// Whether a second fold of the same values would cost another trip to memory, or round of a
+// cluster.
+bool IsLongFold(const Terms& terms, const PlanBuilder& plan, const Stage& fold);
+bool PrefersOnlineSoftmax(const Terms& terms, const PlanBuilder& plan, const Stage& maximum);
+
+// Whether a scan of affine maps is faster than the recurrence that it stands for.
+bool PrefersScan(const Terms& terms, const PlanBuilder& plan, const Stage& scan);
+
+struct ArgFoldTypes {
+  DType value;
+  DType position;
+};
+ArgFoldTypes ArgFoldTypesFor(const Target& target, DType value, const Extent& length);
+
+// The loads of inputs that a stage should read from a transposed copy.
+std::vector<TermId> LoadsToTranspose(const Terms& terms, const PlanBuilder& plan,
+                                     const Stage& stage);
+
+// The folded axes that should be folded by themselves first, or none.
+AxisSet AxesToFoldFirst(const Terms& terms, const PlanBuilder& plan, const Stage& fold);
+
+// Whether a map should join those before it, which fill other parts of the same buffer.
+bool PrefersOneCopy(const Terms& terms, const PlanBuilder& plan, const Stage& copies,
+                    const Stage& next);
+
+}  // namespace kiln

@@ -1,0 +1,39 @@
+#pragma once
+
+#include "kiln/codegen/rewrite/lowered_program.h"
+
+// The passes between lowering and fusion. Each keeps the program's meaning, and asks
+// choose/rewrites.h whether its change pays on the target.
+namespace kiln {
+
+// Drops the stages that no output depends on. Lowering and the other passes leave many.
+void RemoveUnusedStages(LoweredProgram& program);
+
+// Makes one fold of a maximum and the sum of exp(x - maximum), so that a long row is read once.
+void UseOnlineSoftmax(LoweredProgram& program);
+
+// Takes a sum of squared deviations about the true mean, and not the rounded one. On a long row it
+// uses Chan's update, which needs no mean and so shares the mean's pass.
+void UseRunningVariance(LoweredProgram& program);
+
+// Runs a scan or a recurrence in reverse if its results are read flipped, as a gradient's are.
+// Their readers can then join its kernel.
+void ReverseFlippedScans(LoweredProgram& program);
+
+// Turns a recurrence x -> a * x + b into a scan of affine maps, whose steps need not wait in turn.
+void ScanAffineRecurrences(LoweredProgram& program);
+
+// Gives the values and positions of argmin and argmax the widths that the target selects fastest.
+void SizeArgFolds(LoweredProgram& program);
+
+// A fold can follow only one order in memory. If its inputs have two, this copies one of them
+// through tiles, which costs less than reading it across its grain.
+void TransposeStrayInputs(LoweredProgram& program);
+
+// Folds some axes before the others, where that follows memory better.
+void FoldInTwoSteps(LoweredProgram& program);
+
+// Makes one map of those that fill a buffer with short runs, so that each line is filled at once.
+void MergeShortCopies(LoweredProgram& program);
+
+}  // namespace kiln

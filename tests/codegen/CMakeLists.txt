@@ -1,0 +1,1 @@
+kiln_test(codegen kiln::graph kiln::codegen)

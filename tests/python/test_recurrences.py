@@ -1,0 +1,103 @@
+"""The `scan` op: that it stops at an early exit, and follows memory along any axis."""
+
+import re
+
+import numpy as np
+import pytest
+
+import kiln
+
+# In a kernel, by rounds of many steps, or by the plan a step at a time.
+BODIES = {
+    "elementwise": (lambda c, x: c * 3 % 1001 + x, lambda c, x: c * 3 % 1001 + x),
+    "affine": (lambda c, x: c + x, lambda c, x: c + x),
+    "mixing": (lambda c, x: c.roll(0, 1) + x, lambda c, x: np.roll(c, 1) + x),
+}
+
+
+def stop_at_a_negative_row(body, width, bound):
+    g = kiln.GraphBuilder()
+    xs = g.input("xs", "i64", [bound, width])
+    carry = g.op("scan_placeholder", role="carry", dtype="i64", shape=[width])
+    row = g.op("scan_placeholder", role="elem", dtype="i64", shape=[width])
+    step = body(carry, row)
+    operands = [g.input("init", "i64", [width]), xs, step, step - 1, row.min() < 0]
+    scan = g.op("scan", *operands, n_xs=1, bound=bound, early_exit=True)
+    g.output("rows", scan)
+    g.output("last", g.op("view", scan, slot=1))
+    return g
+
+
+@pytest.mark.parametrize("name", BODIES)
+@pytest.mark.parametrize("symbolic", [False, True], ids=["constant", "symbolic"])
+def test_an_early_exit_anywhere_in_a_round(backend, name, symbolic):
+    body, expected_body = BODIES[name]
+    bound, width = (9 if name == "mixing" else 2100), 5
+    g = stop_at_a_negative_row(body, *(("width", "bound") if symbolic else (width, bound)))
+    kernel = kiln.compile(g, backend.target)
+    for stop in [0, 1, 1023 % bound, 1024 % bound, bound - 1, bound]:
+        xs = np.random.default_rng(stop).integers(0, 9, (bound, width))
+        xs[stop::2, 1] = -1
+        carry, expected = np.arange(width), np.zeros_like(xs)
+        for t, row in enumerate(xs[: stop + 1]):
+            carry = expected_body(carry, row)
+            expected[t] = carry - 1
+        rows, last = map(backend.get, kernel(backend.put(xs), backend.put(np.arange(width))))
+        np.testing.assert_array_equal(rows, expected)
+        np.testing.assert_array_equal(last, carry)
+
+
+@pytest.mark.parametrize("mixes", [False, True])
+def test_a_scan_that_stops_takes_no_more_steps(backend, mixes):
+    g = kiln.GraphBuilder()
+    carry = g.op("scan_placeholder", role="carry", dtype="f32", shape=[8])
+    step = (carry.flip(0) if mixes else carry) + 1
+    # No machine has the time or the memory for this many.
+    options = {"n_xs": 0, "bound": 10**15, "emit": "final", "early_exit": True}
+    g.output("y", g.op("scan", g.input("a", "f32", [8]), step, step, step.max() >= 3, **options))
+    (y,) = kiln.compile(g, backend.target)(backend.put(np.zeros(8, np.float32)))
+    assert backend.get(y).tolist() == [3] * 8
+
+
+def decaying_sums(shape, axis, backwards=False):
+    """h = a * h + b along one axis, with the result in the inputs' order."""
+    g = kiln.GraphBuilder()
+    order = [axis, *(i for i in range(len(shape)) if i != axis)]
+    a, b = (g.input(name, "f32", shape).permute(order) for name in "ab")
+    if backwards:
+        a, b = a.flip(0), b.flip(0)
+    rest = [shape[i] for i in order[1:]]
+    h = g.op("scan_placeholder", role="carry", dtype="f32", shape=rest)
+    a_t, b_t = (
+        g.op("scan_placeholder", role="elem", index=i, dtype="f32", shape=rest) for i in (0, 1)
+    )
+    step = a_t * h + b_t
+    rows = g.op("scan", g.input("h", "f32", rest), a, b, step, step, n_xs=2, bound=shape[axis])
+    g.output("y", (rows.flip(0) if backwards else rows).permute(np.argsort(order).tolist()))
+    return g
+
+
+@pytest.mark.parametrize("backwards", [False, True])
+@pytest.mark.parametrize(
+    ("shape", "axis"),
+    [*(([3, 300, 41], axis) for axis in range(3)), ([2, 70_001], 1), ([30_001, 3], 0)],
+)
+def test_an_affine_recurrence_along_each_axis(backend, shape, axis, backwards):
+    random = np.random.default_rng(0)
+    a, b = random.choice(np.float32([-1, 0, 1]), (2, *shape))
+    h = first = np.ones(np.delete(shape, axis), np.float32)
+    expected = np.empty_like(a)
+    for t in range(shape[axis])[:: -1 if backwards else 1]:
+        h = np.moveaxis(expected, axis, 0)[t] = a.take(t, axis) * h + b.take(t, axis)
+    kernel = kiln.compile(decaying_sums(shape, axis, backwards), backend.target)
+    (y,) = kernel(*map(backend.put, (a, b, first)))
+    np.testing.assert_array_equal(backend.get(y), expected)
+
+
+@pytest.mark.parametrize("target", ["host:x86-64-v3", "cuda:sm_90"])
+@pytest.mark.parametrize("backwards", [False, True])
+@pytest.mark.parametrize("axis", range(3))
+def test_its_states_never_go_to_memory(target, axis, backwards):
+    shape = [128, 128, 128]
+    text = kiln.explain(decaying_sums(shape, axis, backwards), target)
+    assert max(map(int, re.findall(r"moves (\d+) bytes", text))) < 3.1 * 4 * np.prod(shape)
