@@ -15,7 +15,7 @@ inline constexpr std::string_view kAvx2 = "host:x86-64-v3";
 // Stages written by hand, all over one shape.
 struct Handmade {
   Handmade(std::string_view target, Shape shape)
-      : shape(std::move(shape)), plan(Target::Parse(target), 0) {}
+      : shape(std::move(shape)), plan(Target::Parse(target), /*symbol_count=*/1) {}
 
   Stage& Add(Stage stage) {
     stage.shape = shape;

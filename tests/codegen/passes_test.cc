@@ -100,24 +100,27 @@ out0[i0] = t4[i0]  for i0 < 9
   }
 }
 
-TEST_CASE("an affine recurrence is a scan where chains are few, or time is innermost") {
-  const auto is_scanned = [](const Shape& shape, const Shape& strides, Op op = kAdd) {
-    Handmade made(kAvx2, shape);
-    const Store states = made.Temporary(kF32);
-    const TermId scaled = made(kMul, made.Input(kF32, strides), made.Load(states));
-    made.Add({.kind = Stage::Kind::kRecurrence,
-              .folded = AxisBit(0),
-              .values = {made(op, scaled, made.Input(kF32, strides))},
-              .stores = {states},
-              .totals = {made.Temporary(kF32, AxisBit(0))},
-              .initial = {made.terms.Constant(kF32, 0.0)}});
-    return Changes(made, ScanAffineRecurrences);
-  };
-  CHECK(is_scanned({5000, 3}, {}));
-  CHECK(is_scanned({100, 4096}, {1, 100}));
-  CHECK(is_scanned({100, 4096}, {1, 100}, kSub));
-  CHECK_FALSE(is_scanned({5000, 4096}, {}));
-  CHECK_FALSE(is_scanned({5000, 3}, {}, kMaximum));
+// h = op(a * h, b) along axis 0.
+bool IsScanned(const Shape& shape, const Shape& strides, Op op = kAdd) {
+  Handmade made(kAvx2, shape);
+  const Store states = made.Temporary(kF32);
+  const TermId scaled = made(kMul, made.Input(kF32, strides), made.Load(states));
+  made.Add({.kind = Stage::Kind::kRecurrence,
+            .folded = AxisBit(0),
+            .values = {made(op, scaled, made.Input(kF32, strides))},
+            .stores = {states},
+            .totals = {made.Temporary(kF32, AxisBit(0))},
+            .initial = {made.terms.Constant(kF32, 0.0)}});
+  return Changes(made, ScanAffineRecurrences);
+}
+
+TEST_CASE("an affine recurrence is a scan where chains may be few, or time is innermost") {
+  CHECK(IsScanned({5000, 3}, {}));
+  CHECK(IsScanned({5000, Extent::Symbol(0)}, {}));
+  CHECK(IsScanned({100, 4096}, {1, 100}));
+  CHECK(IsScanned({100, 4096}, {1, 100}, kSub));
+  CHECK_FALSE(IsScanned({5000, 4096}, {}));
+  CHECK_FALSE(IsScanned({5000, 3}, {}, kMaximum));
 }
 
 TEST_CASE("an argmax has the widths that the target selects fastest") {

@@ -59,8 +59,8 @@ def test_a_scan_that_stops_takes_no_more_steps(backend, mixes):
     assert backend.get(y).tolist() == [3] * 8
 
 
-def decaying_sums(shape, axis, backwards=False):
-    """h = a * h + b along one axis, with the result in the inputs' order."""
+def decaying_sums(shape, axis, backwards, floor=None):
+    """h = a * h + b, but at least `floor`, along one axis, with the result in the inputs' order."""
     g = kiln.GraphBuilder()
     order = [axis, *(i for i in range(len(shape)) if i != axis)]
     a, b = (g.input(name, "f32", shape).permute(order) for name in "ab")
@@ -71,7 +71,7 @@ def decaying_sums(shape, axis, backwards=False):
     a_t, b_t = (
         g.op("scan_placeholder", role="elem", index=i, dtype="f32", shape=rest) for i in (0, 1)
     )
-    step = a_t * h + b_t
+    step = a_t * h + b_t if floor is None else (a_t * h + b_t).maximum(floor)
     rows = g.op("scan", g.input("h", "f32", rest), a, b, step, step, n_xs=2, bound=shape[axis])
     g.output("y", (rows.flip(0) if backwards else rows).permute(np.argsort(order).tolist()))
     return g
@@ -79,17 +79,23 @@ def decaying_sums(shape, axis, backwards=False):
 
 @pytest.mark.parametrize("backwards", [False, True])
 @pytest.mark.parametrize(
-    ("shape", "axis"),
-    [*(([3, 300, 41], axis) for axis in range(3)), ([2, 70_001], 1), ([30_001, 3], 0)],
+    ("shape", "axis", "floor"),
+    [
+        *(([3, 300, 41], axis, None) for axis in range(3)),
+        ([2, 70_001], 1, None),
+        ([30_001, 3], 0, None),
+        ([900, 301], 1, 0.0),
+    ],
 )
-def test_an_affine_recurrence_along_each_axis(backend, shape, axis, backwards):
+def test_a_recurrence_along_each_axis(backend, shape, axis, floor, backwards):
     random = np.random.default_rng(0)
     a, b = random.choice(np.float32([-1, 0, 1]), (2, *shape))
     h = first = np.ones(np.delete(shape, axis), np.float32)
     expected = np.empty_like(a)
     for t in range(shape[axis])[:: -1 if backwards else 1]:
-        h = np.moveaxis(expected, axis, 0)[t] = a.take(t, axis) * h + b.take(t, axis)
-    kernel = kiln.compile(decaying_sums(shape, axis, backwards), backend.target)
+        h = a.take(t, axis) * h + b.take(t, axis)
+        h = np.moveaxis(expected, axis, 0)[t] = h if floor is None else h.clip(floor)
+    kernel = kiln.compile(decaying_sums(shape, axis, backwards, floor), backend.target)
     (y,) = kernel(*map(backend.put, (a, b, first)))
     np.testing.assert_array_equal(backend.get(y), expected)
 

@@ -102,6 +102,7 @@ class StagePrinter {
 
   std::string Places(const std::vector<Store>& stores) {
     std::vector<std::string> places;
+    places.reserve(stores.size());
     for (const Store& store : stores) {
       places.push_back(Format("{}{}", store.needed ? "" : "%", Place(store.buffer, store.offset)));
     }
@@ -139,7 +140,7 @@ class StagePrinter {
   // A term with several uses gets a name, so that the text grows only as the terms do.
   std::string Text(TermId id) {
     if (const auto name = names_.find(id); name != names_.end()) return name->second;
-    const std::string text = Spelling(id);
+    std::string text = Spelling(id);
     constexpr size_t kLongestRepeated = 12;
     if (uses_[id] < 2 || text.size() <= kLongestRepeated) return text;
     const std::string name = Format("x{}", definitions_.size());

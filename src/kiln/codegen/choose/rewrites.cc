@@ -69,7 +69,10 @@ bool PrefersScan(const Terms& terms, const PlanBuilder& plan, const Stage& scan)
   const Extent& steps = scan.shape[time];
   const Extent chains = CountAlong(scan.shape, ~scan.folded);
   if (chains != 1 && RunsAlong(terms, plan, scan, time)) return true;
-  return !IsBelow(steps, kLongestQuickChain + 1) && IsBelow(chains, EnoughChains(plan.target()));
+  // A scan is never much slower, so it also serves where a symbol may leave next to no chains.
+  const bool may_be_few = chains.IsConstant() ? chains.constant() < EnoughChains(plan.target())
+                                              : chains.KnownFactor() < 2 * kWarpSize;
+  return may_be_few && !IsBelow(steps, kLongestQuickChain + 1);
 }
 
 ArgFoldTypes ArgFoldTypesFor(const Target& target, DType value, const Extent& length) {
