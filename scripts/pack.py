@@ -43,7 +43,7 @@ def pack_project(build: Path, programs: list[Path], folders: list[Path], output:
         stage = Path(name)
         bundle.copy_programs(programs, stage)
         package = stage / "python/kiln"
-        skipped = shutil.ignore_patterns("__pycache__", "bin")
+        skipped = shutil.ignore_patterns("__pycache__", "bin", "_kiln_simulator*")
         shutil.copytree(build / "python", package.parent, ignore=skipped)
         (package / "bin").symlink_to("../../bin")
         for source in SOURCES:

@@ -48,7 +48,9 @@ def gather_and_norm(x, y, weight):
 
 
 def kernel_count(graph, target):
-    return len(re.findall(r"^kernel \d+:", kiln.explain(graph, target), re.MULTILINE))
+    """Of those that a launch with many rows runs."""
+    kernels = kiln.explain(graph, target).split("\nkernel ")[1:]
+    return sum(not re.search("runs if .*rows <=", kernel) for kernel in kernels)
 
 
 @pytest.mark.parametrize("target", ["host:x86-64-v3", "cuda:sm_90"])

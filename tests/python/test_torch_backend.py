@@ -468,8 +468,8 @@ def test_a_training_step_in_a_cuda_graph():
 
 
 def test_a_flipped_prefix_scan_takes_one_pass(device):
-    x = torch.randn(64, 300, device=device, requires_grad=True)
-    check(lambda x: x.flip(1).cumsum(-1).flip(1), x, rtol=1e-4, atol=1e-4)
+    x = torch.randn(64, 300, device=device, dtype=torch.float64, requires_grad=True)
+    check(lambda x: x.flip(1).cumsum(-1).flip(1), x)
     for graph in (graph for entry in kiln.torch.report() for graph in entry.graphs):
         assert kiln.explain(graph).count("\nkernel ") == 1
     check(lambda x: x.cumprod(0).flip(0, 1), x.detach()[:5])

@@ -18,6 +18,18 @@ add_test(NAME random_graphs_that_failed
 set_tests_properties(random_graphs_that_failed PROPERTIES
   ENVIRONMENT PYTHONPATH=${PROJECT_BINARY_DIR}/python)
 
+# The cost model picks few of the candidates at these sizes, so here they are drawn at random.
+foreach(target_and_seeds IN ITEMS host,1000:1300 cuda,1000:1100 simulated:sm_90,1000:1300)
+  string(REPLACE "," ";" fields ${target_and_seeds})
+  list(POP_FRONT fields target seeds)
+  string(MAKE_C_IDENTIFIER random_schedules_${target} name)
+  add_test(NAME ${name}
+    COMMAND Python::Interpreter -m tests.reference --target ${target} --seeds ${seeds} --draw-schedules
+    WORKING_DIRECTORY ${PROJECT_SOURCE_DIR})
+  set_tests_properties(${name} PROPERTIES
+    ENVIRONMENT PYTHONPATH=${PROJECT_BINARY_DIR}/python SKIP_RETURN_CODE 4)
+endforeach()
+
 # Each generation gets graphs of its own.
 foreach(sm_and_seeds IN ITEMS 90,0:200 80,200:250 75,250:300)
   string(REPLACE "," ";" fields ${sm_and_seeds})

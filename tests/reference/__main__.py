@@ -43,6 +43,7 @@ def _judge_seeds(seeds, options: argparse.Namespace) -> tuple[int, int, list[int
             if time.monotonic() > deadline:
                 break
             case = random_case(seed)
+            judge.schedule_seed = seed if options.draw_schedules else None
             failure = judge.check(case)
             if failure is None:
                 passed += 1
@@ -81,6 +82,7 @@ def main() -> int:
     parser.add_argument("--seconds", type=float, default=float("inf"), help="start no later seed")
     parser.add_argument("--shrink", type=int, default=5, help="failures that each job cuts down")
     parser.add_argument("--keep", type=Path, help="a folder for failures, as files for `kiln run`")
+    parser.add_argument("--draw-schedules", action="store_true", help="overrule the cost model")
     options = parser.parse_args()
 
     shares = [options.seeds[job :: options.jobs] for job in range(options.jobs)]

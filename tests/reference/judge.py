@@ -2,9 +2,12 @@
 
 import ctypes
 import faulthandler
+import json
 import mmap
 import multiprocessing
+import subprocess
 from concurrent.futures import BrokenExecutor, ProcessPoolExecutor
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -26,6 +29,7 @@ class Failure(NamedTuple):
 class Judge:
     def __init__(self, target: str) -> None:
         self._target = target
+        self.schedule_seed: int | None = None  # Draws the schedules, in place of the cost model.
         self._process = None
 
     def close(self) -> None:
@@ -42,7 +46,9 @@ class Judge:
             1, multiprocessing.get_context("spawn")
         )
         try:
-            outcome = self._process.submit(_run, case, types, self._target).result()
+            outcome = self._process.submit(
+                _run, case, types, self._target, self.schedule_seed
+            ).result()
         except BrokenExecutor:
             self.close()
             return Failure("crash", "the process died or hung")
@@ -116,19 +122,34 @@ def _guarded(dtype: str, shape: tuple) -> tuple[np.ndarray, list[np.ndarray]]:
     return array, [memory[:start], memory[start + size :]]
 
 
-def _run(case: Case, types: dict, target: str) -> list[np.ndarray] | Failure:
+def _compile(graph: dict, target: str, examples, seed: int | None):
     import kiln
 
     if target.startswith("simulated"):
-        from tests.simulator import compile
-    else:
-        compile = kiln.compile
+        from tests import simulator
+
+        return simulator.Kernel(graph, target, examples, seed)
+    if seed is None:
+        return kiln.compile(graph, target, examples, cache=False)
+    program = Path(kiln.__file__).parents[2] / "bin/schedules_bench"
+    target = kiln._kiln.resolve_target(target, 0)
+    command = [program, "--target", target, "force", "--seed", str(seed)]
+    done = subprocess.run(command, input=json.dumps(graph).encode(), capture_output=True)
+    if done.returncode != 0:
+        raise kiln.Error(f"status {done.returncode}: {done.stderr.decode()}")
+    return kiln._kiln.Launcher(done.stdout, [x["name"] for x in graph["inputs"]], graph["outputs"])
+
+
+def _run(case: Case, types: dict, target: str, seed: int | None) -> list[np.ndarray] | Failure:
+    import kiln
 
     faulthandler.dump_traceback_later(SECONDS_FOR_A_CASE, exit=True)
     on_gpu = target.startswith("cuda")
     fence_at_end = len(case.graph["nodes"]) % 4 != 0
+    # An artifact takes only the layouts that it was compiled for.
+    layouts = case.layouts if seed is None or target.startswith("simulated") else {}
     inputs = {
-        name: _laid_out(x.stored(), case.layouts.get(name), fence_at_end)
+        name: _laid_out(x.stored(), layouts.get(name), fence_at_end)
         for name, x in case.inputs.items()
     }
     guarded = {name: _guarded(*output) for name, output in types.items()}
@@ -139,7 +160,7 @@ def _run(case: Case, types: dict, target: str) -> list[np.ndarray] | Failure:
             outputs = {name: kiln.to_gpu(y) for name, y in outputs.items()}
         outputs |= {output: inputs[name] for output, name in case.in_place.items()}
         examples = inputs.values() if case.bind else None
-        kernel = compile(case.graph, target, examples, cache=False)
+        kernel = _compile(case.graph, target, examples, seed)
         results = kernel(*inputs.values(), scalars=case.scalars, out=list(outputs.values()))
         kernel.check()
         if any((guard != POISON).any() for _, guards in guarded.values() for guard in guards):

@@ -14,10 +14,13 @@ POISON = 0xFF
 
 
 class Kernel:
-    """What tests use of `kiln.Kernel`. A launch runs to its end, and raises a fault at once."""
+    """What tests use of `kiln.Kernel`. A launch runs to its end, and raises a fault at once.
 
-    def __init__(self, graph, target, inputs=None):
-        self.target = target
+    With a `seed`, the schedules are drawn at random from the candidates.
+    """
+
+    def __init__(self, graph, target, inputs=None, seed=None):
+        self.target, self._seed = target, seed
         self._source = _source.read(graph)
         self._bind = inputs is not None
         self._layouts = []
@@ -54,6 +57,7 @@ class Kernel:
             None if examples is None else _tensors(examples),
             self._bind,
             _real(self.target),
+            self._seed,
         )
         self._layouts.append(simulation)
         return simulation

@@ -8,10 +8,11 @@
 #include "kiln/codegen/cuda/resources.h"
 #include "kiln/codegen/fusion/fuse.h"
 #include "kiln/codegen/generate/aliases.h"
-#include "kiln/codegen/generate/schedule_kernel.h"
+#include "kiln/codegen/kernel_names.h"
 #include "kiln/codegen/lower/graph_lowering.h"
 #include "kiln/codegen/print.h"
 #include "kiln/codegen/rewrite/passes.h"
+#include "kiln/codegen/schedule_kernel.h"
 #include "kiln/codegen/verify.h"
 #include "kiln/graph/substitute.h"
 
@@ -21,14 +22,10 @@ namespace {
 constexpr int kMostFolds = 32;
 
 void ScheduleSections(Terms& terms, PlanBuilder& plan, const std::vector<FusedSection>& sections,
-                      const std::vector<Section>& unfused) {
-  Launcher launcher(terms, plan);
+                      const std::vector<Section>& unfused, const Steering& steering) {
+  Launcher launcher(terms, plan, steering);
   for (const FusedSection& section : sections) {
-    for (const FusedKernel& kernel : section.kernels) {
-      for (const TermId load : terms.Find(kernel.Roots(), TermKind::kLoad)) {
-        launcher.read_buffers.insert(terms[load].id);
-      }
-    }
+    for (const FusedKernel& kernel : section.kernels) launcher.NoteReads(kernel);
   }
   for (const FusedSection& section : sections) {
     const auto add_kernels = [&] {
@@ -40,23 +37,6 @@ void ScheduleSections(Terms& terms, PlanBuilder& plan, const std::vector<FusedSe
     } else {
       add_kernels();
     }
-  }
-}
-
-// A kernel knows the nodes that it stores. The nodes inlined in them go to the first to use them.
-void AddInlinedNodes(const Graph& graph, std::vector<KernelSummary>& summaries) {
-  std::vector<bool> taken(graph.inputs.size() + graph.nodes.size());
-  for (KernelSummary& summary : summaries) {
-    std::vector<ValueId> pending = std::exchange(summary.nodes, {});
-    while (!pending.empty()) {
-      const ValueId value = pending.back();
-      pending.pop_back();
-      if (graph.IsInput(value) || taken[value]) continue;
-      taken[value] = true;
-      summary.nodes.push_back(value);
-      std::ranges::copy(graph.NodeOf(value).operands, std::back_inserter(pending));
-    }
-    std::ranges::sort(summary.nodes);
   }
 }
 
@@ -113,7 +93,7 @@ class Trace {
 };
 
 ScheduledProgram RunPasses(const Graph& canonical, const Target& target, int most_folds,
-                           Trace* trace) {
+                           const Steering& steering, Trace* trace) {
   Terms terms;
   PlanBuilder plan(target, BoundSymbolCount(canonical));
   const Graph graph = PlanDefinitions(canonical, plan);
@@ -139,9 +119,9 @@ ScheduledProgram RunPasses(const Graph& canonical, const Target& target, int mos
   const std::vector<FusedSection> kernels = Fuse(terms, plan, lowered.sections, most_folds);
   if (trace != nullptr) trace->After("fuse", terms, plan, kernels);
   AllowAliases(terms, plan, kernels);
-  ScheduleSections(terms, plan, kernels, lowered.sections);
+  ScheduleSections(terms, plan, kernels, lowered.sections, steering);
   ScheduledProgram program = plan.Finish();
-  AddInlinedNodes(graph, program.summaries);
+  NameKernels(graph, program.summaries);
   return program;
 }
 
@@ -153,23 +133,24 @@ bool Fits(const ScheduledProgram& program, const Target& target) {
 
 // On a GPU each fold or scan takes shared memory, and how much is known only once its kernel is
 // written. In the rare graph that asks for too much, fewer of them share a kernel.
-ScheduledProgram RunPassesToFit(const Graph& graph, const Target& target, Trace* trace) {
+ScheduledProgram RunPassesToFit(const Graph& graph, const Target& target, const Steering& steering,
+                                Trace* trace) {
   for (int most_folds = kMostFolds;; most_folds /= 2) {
     if (trace != nullptr) *trace = {};
-    ScheduledProgram program = RunPasses(graph, target, most_folds, trace);
+    ScheduledProgram program = RunPasses(graph, target, most_folds, steering, trace);
     if (most_folds == 1 || Fits(program, target)) return program;
   }
 }
 
 }  // namespace
 
-ScheduledProgram Schedule(const Graph& graph, const Target& target) {
-  return RunPassesToFit(graph, target, nullptr);
+ScheduledProgram Schedule(const Graph& graph, const Target& target, const Steering& steering) {
+  return RunPassesToFit(graph, target, steering, nullptr);
 }
 
 std::string TracePasses(const Graph& graph, const Target& target) {
   Trace trace;
-  RunPassesToFit(graph, target, &trace);
+  RunPassesToFit(graph, target, {}, &trace);
   return trace.text();
 }
 

@@ -139,7 +139,15 @@ BufferId PlanBuilder::AddOutput(const TensorType& type) {
 }
 
 BufferId PlanBuilder::AddTemporary(DType dtype, const Extent& elements) {
-  return AddBuffer(Argument::Kind::kScratch, buffers_.size(), {dtype, {elements}});
+  const BufferId buffer = AddBuffer(Argument::Kind::kScratch, buffers_.size(), {dtype, {elements}});
+  buffers_[buffer].is_used = guard_;
+  return buffer;
+}
+
+BufferId PlanBuilder::AddShared(DType dtype, int64_t elements) {
+  const BufferId buffer = AddTemporary(dtype, elements);
+  buffers_[buffer].is_shared = true;
+  return buffer;
 }
 
 void PlanBuilder::AllowAlias(BufferId output, BufferId input) {
@@ -215,11 +223,13 @@ void PlanBuilder::AddLaunch(KernelBuilder& kernel, const Launch& launch) {
     spec.alignment = std::max<uint32_t>(spec.alignment, std::min(claimed[memory], 16));
   }
 
-  KernelSummary summary{launch.schedule, 0, launch.nodes};
+  KernelSummary summary{launch.schedule, 0,          launch.nodes,
+                        launch.tasks,    condition_, launch.microseconds};
   for (const auto& [buffer, memory] : kernel.memories_) {
+    if (buffers_[buffer].is_shared) continue;
     summary.bytes = CappedSum(summary.bytes, ElementsOf(buffer) * SizeOf(ElementType(buffer)));
   }
-  AddStep({.count = SlotOf(launch.tasks),
+  AddStep({.count = SlotOf(launch.tasks * guard_),
            .kernel = AddKernel(std::move(code), std::move(summary)),
            .arguments = kernel.arguments_,
            .work = SlotOf(launch.work),
@@ -243,7 +253,7 @@ void PlanBuilder::Require(const Extent& non_negative, const std::string& message
 
 void PlanBuilder::AddZero(BufferId buffer) {
   AddStep({.kind = Step::Kind::kZero,
-           .count = SlotOf(ElementsOf(buffer) * SizeOf(ElementType(buffer))),
+           .count = SlotOf(ElementsOf(buffer) * SizeOf(ElementType(buffer)) * guard_),
            .arguments = {ArgumentFor(buffer)}});
 }
 
@@ -269,6 +279,19 @@ void PlanBuilder::Repeat(const Extent& count, const std::function<void()>& body,
   }
 }
 
+void PlanBuilder::When(const Extent& holds, const std::string& condition,
+                       const std::function<void()>& body) {
+  // As one symbol, it adds only one to the degree of what it multiplies.
+  const Extent both = guard_ * holds;
+  const Extent outer =
+      std::exchange(guard_, both.IsConstant() ? both : Extent::Symbol(SlotOf(both)));
+  const size_t length = condition_.size();
+  condition_ += condition_.empty() || condition.empty() ? condition : " and " + condition;
+  body();
+  condition_.resize(length);
+  guard_ = outer;
+}
+
 // Temporaries that are never alive together share a region of the scratch.
 void PlanBuilder::PlaceTemporaries() {
   std::vector<BufferId> temporaries;
@@ -287,7 +310,7 @@ void PlanBuilder::PlaceTemporaries() {
       const size_t region = busy_until.extract(busy_until.begin()).mapped();
       free_by_size.emplace(region_bytes[region], region);
     }
-    const Extent bytes = buffer.elements * SizeOf(buffer.dtype);
+    const Extent bytes = buffer.elements * SizeOf(buffer.dtype) * buffer.is_used;
     auto fit = free_by_size.lower_bound(bytes);
     if (fit == free_by_size.end() && !free_by_size.empty()) --fit;
     if (fit == free_by_size.end()) {
@@ -345,7 +368,9 @@ int KernelBuilder::ArgumentNumber(const kiln::Argument& argument) {
 
 ir::MemoryId KernelBuilder::Bind(BufferId buffer) {
   const auto [entry, is_new] = memories_.try_emplace(buffer);
-  if (is_new) {
+  if (is_new && plan_.buffers_[buffer].is_shared) {
+    entry->second = Shared(plan_.ElementType(buffer), plan_.ElementsOf(buffer).constant());
+  } else if (is_new) {
     entry->second = Declare({.dtype = plan_.ElementType(buffer),
                              .argument = ArgumentNumber(plan_.ArgumentFor(buffer))});
   }

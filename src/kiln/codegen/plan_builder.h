@@ -20,9 +20,13 @@ using BufferId = uint32_t;
 
 // What `kiln explain` says of a kernel.
 struct KernelSummary {
-  std::string schedule;        // Such as "row fold, 128 threads a row".
+  std::string schedule;        // Such as "rows lanes=8 team=32 block=128".
   Extent bytes;                // The size of the buffers that it reads and writes.
   std::vector<ValueId> nodes;  // The values of the canonical graph that it computes.
+  Extent tasks;
+  std::string condition;        // Empty if every launch runs it.
+  double microseconds = 0;      // As estimated, or 0.
+  std::string name = "events";  // What it does, as part of an identifier.
 };
 
 // A program after scheduling: all that is left is to emit each kernel.
@@ -49,6 +53,8 @@ class PlanBuilder {
   BufferId AddOutput(const TensorType& type);
   // Lives from its first use to its last, and starts undefined.
   BufferId AddTemporary(DType dtype, const Extent& elements);
+  // CUDA: an array in the shared memory of each block of one kernel.
+  BufferId AddShared(DType dtype, int64_t elements);
   DType ElementType(BufferId buffer) const { return buffers_[buffer].dtype; }
   const Extent& ElementsOf(BufferId buffer) const { return buffers_[buffer].elements; }
   void AllowAlias(BufferId output, BufferId input);
@@ -81,6 +87,7 @@ class PlanBuilder {
     Extent work;   // Host: see Step::work.
     ir::BlockShape block;
     std::vector<ValueId> nodes;
+    double microseconds = 0;
   };
   void AddLaunch(KernelBuilder& kernel, const Launch& launch);
   void AddZero(BufferId buffer);
@@ -88,6 +95,10 @@ class PlanBuilder {
   // temporary of one i64, which a round lowers to its own number plus 1 in order to be the last.
   void Repeat(const Extent& count, const std::function<void()>& body,
               std::optional<BufferId> limit = std::nullopt);
+
+  // The steps that `body` adds run, and its temporaries take memory, only in the launches at which
+  // `holds` is 1. This is how a launch picks among cases. `condition` says when, for people.
+  void When(const Extent& holds, const std::string& condition, const std::function<void()>& body);
 
   ScheduledProgram Finish();
 
@@ -101,6 +112,8 @@ class PlanBuilder {
     Extent elements;
     std::optional<size_t> first_step;  // A temporary's lifetime.
     size_t last_step = 0;
+    Extent is_used = 1;  // 0 in the launches that skip its steps.
+    bool is_shared = false;
   };
 
   Slot SlotOf(const Extent& extent);
@@ -114,6 +127,8 @@ class PlanBuilder {
   void PlaceTemporaries();
 
   Target target_;
+  Extent guard_ = 1;
+  std::string condition_;
   ScheduledProgram program_;
   std::vector<Buffer> buffers_;
   std::map<Formula, Slot> formula_slots_;

@@ -80,7 +80,7 @@ Extent SymbolTable::Divide(const Extent& dividend, const Extent& divisor) {
 
   // Whole multiples move out. What stays is never negative, and in its lowest terms.
   const int64_t by = divisor.constant();
-  const Extent whole = DivideCoefficients(dividend, by);
+  Extent whole = DivideCoefficients(dividend, by);
   const Extent rest = dividend - (whole * by);
   if (rest.IsConstant()) return whole;
   const int64_t common = std::gcd((rest - rest.constant()).KnownFactor(), by);

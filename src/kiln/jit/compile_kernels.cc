@@ -75,7 +75,9 @@ std::vector<cuda::Source> EmitForCuda(const ScheduledProgram& program, const Tar
   std::vector<cuda::Source> sources;
   sources.reserve(program.kernels.size());
   for (size_t i = 0; i < program.kernels.size(); ++i) {
-    sources.push_back(cuda::Emit(program.kernels[i], target, Format("kiln_{}", i), overlapping[i]));
+    const std::string name = i < program.summaries.size() ? program.summaries[i].name : "kernel";
+    sources.push_back(
+        cuda::Emit(program.kernels[i], target, Format("kiln_{}_{}", name, i), overlapping[i]));
   }
   return sources;
 }

@@ -59,6 +59,12 @@ std::string DescribeKernel(size_t number, const ExplainedKernel& kernel, const P
   const KernelSummary& summary = kernel.summary;
   std::string text = Format("kernel {}: {}\n  moves {} bytes\n", number, summary.schedule,
                             summary.bytes.ToString(symbols));
+  text +=
+      Format("  is named {}, and has {} tasks\n", summary.name, summary.tasks.ToString(symbols));
+  if (!summary.condition.empty()) text += Format("  runs if {}\n", summary.condition);
+  if (summary.microseconds > 0 && summary.bytes.IsConstant()) {
+    text += Format("  takes about {:.1f} us\n", summary.microseconds);
+  }
   if (const Graph* graph = std::get_if<Graph>(&program); graph && !summary.nodes.empty()) {
     text += "  computes";
     for (const ValueId value : summary.nodes) text += " " + graph->NameOf(value);

@@ -59,11 +59,14 @@ Program ReadProgram(std::string_view source, bool is_region, const std::optional
 // A graph, scheduled for one layout of its inputs.
 struct Simulation {
   Simulation(const nb::bytes& source, bool is_region, const std::optional<Tensors>& examples,
-             bool bind, const std::string& target_name) {
+             bool bind, const std::string& target_name, std::optional<uint64_t> seed) {
     const Target target = Target::Parse(target_name);
     const Program program = ReadProgram({source.c_str(), source.size()}, is_region, examples, bind);
-    ScheduledProgram scheduled = std::visit(
-        [&](const auto& canonical) { return Schedule(canonical, target); }, Canonicalize(program));
+    const Program canonical = Canonicalize(program);
+    const Graph* graph = std::get_if<Graph>(&canonical);
+    ScheduledProgram scheduled =
+        graph != nullptr ? Schedule(*graph, target, seed ? DrawAtRandom(*seed) : Steering())
+                         : Schedule(std::get<EventKernel>(canonical), target);
 
     for (const KernelSummary& summary : scheduled.summaries) schedules.push_back(summary.schedule);
     const ProgramSignature signature = SignatureOf(program);
@@ -118,10 +121,10 @@ NB_MODULE(_kiln_simulator, module) {  // NOLINT(performance-unnecessary-value-pa
   const nb::exception<Violation> violation(module, "Violation", error);
   const nb::exception<Unsupported> unsupported(module, "Unsupported", error);
   nb::class_<Simulation>(module, "Simulation")
-      .def(nb::init<const nb::bytes&, bool, const std::optional<Tensors>&, bool,
-                    const std::string&>(),
+      .def(nb::init<const nb::bytes&, bool, const std::optional<Tensors>&, bool, const std::string&,
+                    std::optional<uint64_t>>(),
            nb::arg("source"), nb::arg("is_region"), nb::arg("examples").none(), nb::arg("bind"),
-           nb::arg("target"))
+           nb::arg("target"), nb::arg("seed").none())
       .def("output_types", &Simulation::OutputTypes)
       .def("launch", &Simulation::Launch)
       .def_ro("schedules", &Simulation::schedules)

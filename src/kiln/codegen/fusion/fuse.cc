@@ -20,25 +20,12 @@ class SectionFuser {
   std::vector<Group> Run(const std::vector<Stage>& stages) {
     for (const Stage& stage : stages) {
       if (stage.overwrites) earliest_ = groups_.size();
-      Add(SplitDividedAxes(terms_, stage), /*finishes=*/false);
-    }
-    for (const Stage& stage : stages) {
-      if (!stage.totals.empty()) FinishFold(stage.totals[0].buffer);
+      Add(SplitDividedAxes(terms_, stage));
     }
     return std::move(groups_);
   }
 
  private:
-  // Waiting until a fold is read lets the folds of many tensors finish in one kernel.
-  void FinishFold(BufferId buffer) {
-    const auto writer = last_writer_.find(buffer);
-    if (writer == last_writer_.end() || !groups_[writer->second].IsPartial(buffer)) return;
-    const size_t group = writer->second;
-    const Stage finish = groups_[group].Finish(buffer);
-    for (const BufferId partials : Reads(terms_, finish)) complete_after_[partials] = group;
-    finishers_[group] = Add(finish, /*finishes=*/true);
-  }
-
   // The groups worth trying: the stage's last producer, and those that touch what it reads.
   std::vector<size_t> Candidates(const Stage& stage, const std::vector<BufferId>& reads) const {
     size_t earliest = earliest_;
@@ -47,11 +34,6 @@ class SectionFuser {
       if (const auto writer = last_writer_.find(buffer); writer != last_writer_.end()) {
         earliest = std::max(earliest, writer->second);
         related.insert(writer->second);
-      }
-      if (const auto after = complete_after_.find(buffer); after != complete_after_.end()) {
-        earliest = std::max(earliest, after->second + 1);
-        if (const auto other = finishers_.find(after->second); other != finishers_.end())
-          related.insert(other->second);
       }
       if (const auto reader = last_reader_.find(buffer); reader != last_reader_.end()) {
         related.insert(reader->second);
@@ -62,9 +44,8 @@ class SectionFuser {
         earliest = std::max(earliest, writer->second);
       }
     }
-    // Small folds to one value, and column folds that end together, have only a launch to share.
-    if (!groups_.empty() && stage.kind == Stage::Kind::kFold &&
-        (groups_.back().rows() == 1 || complete_after_.contains(reads.empty() ? 0 : reads[0]))) {
+    // Folds to one value have only their launches to share.
+    if (!groups_.empty() && stage.kind == Stage::Kind::kFold && groups_.back().rows() == 1) {
       related.insert(groups_.size() - 1);
     }
     constexpr size_t kMostCandidates = 4;
@@ -73,25 +54,22 @@ class SectionFuser {
     return candidates;
   }
 
-  size_t Join(const Stage& stage, const std::vector<BufferId>& reads, bool finishes) {
+  size_t Join(const Stage& stage, const std::vector<BufferId>& reads) {
     for (const size_t candidate : Candidates(stage, reads)) {
       if (stage.kind != Stage::Kind::kMap && folds_[candidate] >= most_folds_) continue;
-      if (groups_[candidate].TryAdd(stage, finishes)) return candidate;
-      if (finishes) continue;
+      if (groups_[candidate].TryAdd(stage)) return candidate;
       if (std::optional<Group> regrouped = groups_[candidate].TryRegroupAround(stage)) {
         groups_[candidate] = *std::move(regrouped);
         return candidate;
       }
     }
-    groups_.emplace_back(terms_, plan_, stage, finishes);
+    groups_.emplace_back(terms_, plan_, stage);
     return groups_.size() - 1;
   }
 
-  // Returns the stage's group.
-  size_t Add(const Stage& stage, bool finishes) {
+  void Add(const Stage& stage) {
     const std::vector<BufferId> reads = Reads(terms_, stage);
-    for (const BufferId buffer : reads) FinishFold(buffer);
-    const size_t group = Join(stage, reads, finishes);
+    const size_t group = Join(stage, reads);
     if (stage.kind != Stage::Kind::kMap) ++folds_[group];
     for (const Store& store : stage.Writes()) last_writer_[store.buffer] = group;
     for (const BufferId buffer : reads) {
@@ -101,7 +79,6 @@ class SectionFuser {
       needed_.insert(buffer);
       if (writer != last_writer_.end()) groups_[writer->second].NoteRead(buffer);
     }
-    return group;
   }
 
   Terms& terms_;
@@ -113,8 +90,6 @@ class SectionFuser {
   size_t earliest_ = 0;
   std::map<BufferId, size_t> last_writer_;
   std::map<BufferId, size_t> last_reader_;
-  std::map<size_t, size_t> finishers_;  // For a group of partial results, the one that folds them.
-  std::map<BufferId, size_t> complete_after_;  // Partial results, by the group that writes them.
 };
 
 }  // namespace

@@ -9,6 +9,7 @@ std::vector<Stage*> FusedKernel::Stages() {
     for (Stage& stage : sweep.stages) stages.push_back(&stage);
   }
   for (Stage& stage : row_stages) stages.push_back(&stage);
+  for (Stage& stage : column_stages) stages.push_back(&stage);
   return stages;
 }
 

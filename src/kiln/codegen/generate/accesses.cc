@@ -4,12 +4,10 @@
 #include <map>
 #include <set>
 
-#include "kiln/codegen/fusion/layout_rules.h"
 #include "kiln/codegen/generate/masked_loads.h"
 #include "kiln/codegen/generate/sweep_state.h"
 
 namespace kiln {
-namespace {
 
 std::vector<Access> AllAccesses(const Terms& terms, const PlanBuilder& plan,
                                 const FusedKernel& kernel) {
@@ -27,8 +25,6 @@ std::vector<Access> AllAccesses(const Terms& terms, const PlanBuilder& plan,
   }
   return accesses;
 }
-
-}  // namespace
 
 std::vector<Access> MainAccesses(const Terms& terms, const PlanBuilder& plan,
                                  const FusedKernel& kernel) {
@@ -68,6 +64,11 @@ Extent RunAlong(const Terms& terms, const FusedKernel& kernel, int slot, const E
   return run;
 }
 
+Extent RunOfRows(const Terms& terms, const FusedKernel& kernel) {
+  if (kernel.parts.are_interleaved) return kernel.row_shape.back();
+  return RunAlong(terms, kernel, kRowSlot, kernel.rows());
+}
+
 void Substitute(Terms& terms, FusedKernel& kernel, const Substitution& substitution) {
   Rewriter rewrite(terms, substitution);
   for (Stage* stage : kernel.Stages()) stage->Rewrite(rewrite);
@@ -89,12 +90,22 @@ bool AreSweepsAlike(const FusedKernel& kernel) {
   });
 }
 
+std::optional<Access> LeadingAccess(const Terms& terms, const PlanBuilder& plan,
+                                    const FusedKernel& kernel) {
+  std::optional<Access> lead;
+  for (const Access& access : MainAccesses(terms, plan, kernel)) {
+    if (StrideAlong(terms, access.offset, kColumnSlot) == 1) lead = access;
+  }
+  return lead;
+}
+
 std::optional<Index> ShiftToAlign(Terms& terms, const FusedKernel& kernel, const Index& offset,
-                                  int lanes, bool is_split) {
+                                  int lanes) {
   const Extent& length = kernel.sweeps[0].length;
-  // See PartsAlong.
-  const bool has_room = !is_split || (kernel.rows() != 1 && length.KnownFactor() % lanes != 0);
-  if (!has_room || kernel.shares_parts || HasFoldOfRows(kernel) || !AreSweepsAlike(kernel))
+  // See CutIntoParts.
+  const bool has_room =
+      !kernel.is_split() || (kernel.rows() != 1 && length.KnownFactor() % lanes != 0);
+  if (!has_room || kernel.parts.are_shared || HasFoldOfRows(kernel) || !AreSweepsAlike(kernel))
     return std::nullopt;
   const Index start = offset - terms.Axis(kColumnSlot, length);
   const bool is_picked = std::ranges::any_of(
@@ -135,20 +146,6 @@ std::vector<TermId> RepeatedLoads(const Terms& terms, const PlanBuilder& plan,
     }
   }
   return loads;
-}
-
-FusedKernel AsRowsOf(Terms& terms, const FusedKernel& maps, const Extent& length) {
-  FusedKernel kernel{.row_shape = {*DivideExactly(maps.rows(), length)},
-                     .sweeps = {{.length = length, .stages = maps.row_stages}}};
-  const Index position =
-      terms.Axis(kRowSlot, kernel.rows()) * length + terms.Axis(kColumnSlot, length);
-  Substitute(terms, kernel, {.axes = {{kRowSlot, position}}});
-  return kernel;
-}
-
-void SplitInto(PlanBuilder& plan, FusedKernel& kernel, int64_t part_length) {
-  const Extent parts = PartsAlong(plan, kernel.rows(), kernel.sweeps[0].length, part_length);
-  if (parts != 1) kernel.layout = {.is_split = true, .parts = parts, .part_length = part_length};
 }
 
 }  // namespace kiln

@@ -16,6 +16,8 @@ struct Access {
   bool is_store = false;
 };
 
+std::vector<Access> AllAccesses(const Terms& terms, const PlanBuilder& plan,
+                                const FusedKernel& kernel);
 // The accesses that carry the traffic: those to buffers not far smaller than the kernel's largest.
 std::vector<Access> MainAccesses(const Terms& terms, const PlanBuilder& plan,
                                  const FusedKernel& kernel);
@@ -25,6 +27,8 @@ Extent Traffic(const Terms& terms, PlanBuilder& plan, const FusedKernel& kernel)
 // How many steps along a slot pass before some index wraps into another digit; `extent` if none
 // does.
 Extent RunAlong(const Terms& terms, const FusedKernel& kernel, int slot, const Extent& extent);
+// How many neighbouring rows are neighbours in memory too.
+Extent RunOfRows(const Terms& terms, const FusedKernel& kernel);
 
 void Substitute(Terms& terms, FusedKernel& kernel, const Substitution& substitution);
 // chunk * lanes + lane, for an axis of that extent.
@@ -32,10 +36,13 @@ Index Chunked(Terms& terms, PlanBuilder& plan, const Extent& extent, int lanes);
 bool HasFoldOfRows(const FusedKernel& kernel);
 // Whether all sweeps have one length and one direction.
 bool AreSweepsAlike(const FusedKernel& kernel);
+// The main access that the others are best aligned by: the last that is contiguous along the row.
+std::optional<Access> LeadingAccess(const Terms& terms, const PlanBuilder& plan,
+                                    const FusedKernel& kernel);
 // How far past a multiple of `lanes` each row of a contiguous access starts, if that is known and
-// the kernel's sweeps can be shifted by it. `is_split` may foresee a split.
+// the kernel's sweeps can be shifted by it.
 std::optional<Index> ShiftToAlign(Terms& terms, const FusedKernel& kernel, const Index& offset,
-                                  int lanes, bool is_split);
+                                  int lanes);
 // Puts the lanes along each sweep's columns. The first `shift` lanes come before column 0.
 void VectorizeColumns(Terms& terms, PlanBuilder& plan, FusedKernel& kernel, int lanes,
                       const Index& shift = 0);
@@ -46,9 +53,5 @@ void VectorizeRows(Terms& terms, PlanBuilder& plan, FusedKernel& kernel, const E
 // The main loads that more than one sweep makes, and that vary along the columns or the lanes.
 std::vector<TermId> RepeatedLoads(const Terms& terms, const PlanBuilder& plan,
                                   const FusedKernel& kernel);
-
-// A kernel of maps, as rows of `length` with one sweep along them.
-FusedKernel AsRowsOf(Terms& terms, const FusedKernel& maps, const Extent& length);
-void SplitInto(PlanBuilder& plan, FusedKernel& kernel, int64_t part_length);
 
 }  // namespace kiln

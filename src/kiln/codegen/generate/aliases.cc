@@ -21,8 +21,12 @@ bool ReadsBeforeWriting(const Terms& terms, const FusedKernel& kernel, const Sta
   const auto own = std::ranges::find_if(kernel.sweeps, [&](const Sweep& sweep) {
     return std::ranges::any_of(sweep.stages, [&](const Stage& stage) { return &stage == &writer; });
   });
-  if (own == kernel.sweeps.end() || own->length == 1 || !reads(kernel.row_stages, false))
-    return false;
+  if (own == kernel.sweeps.end() || own->length == 1) return false;
+  if (!reads(kernel.row_stages, false) || !reads(kernel.column_stages, false)) return false;
+  // A schedule may leave these folds to a later kernel.
+  for (const Stage* stage : kernel.Stages()) {
+    if (FoldsRows(*stage) && !terms.Find(stage->Roots(), TermKind::kResult).empty()) return false;
+  }
   return std::ranges::all_of(kernel.sweeps, [&](const Sweep& sweep) {
     return reads(sweep.stages,
                  &sweep <= &*own && sweep.length == own->length && sweep.reverse == own->reverse);

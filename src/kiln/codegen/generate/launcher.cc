@@ -32,6 +32,12 @@ void EmitForCuda(KernelBuilder& b, std::span<const Job> jobs, ir::Value block) {
 
 }  // namespace
 
+void Launcher::NoteReads(const FusedKernel& kernel) {
+  for (const TermId load : terms.Find(kernel.Roots(), TermKind::kLoad)) {
+    read_buffers.insert(terms[load].id);
+  }
+}
+
 void Launcher::Add(Job job, const FusedKernel& kernel) {
   if (job.tasks == 0) return;
   std::set<BufferId> reads;
@@ -67,7 +73,8 @@ void Launcher::Flush() {
   for (const Job& job : jobs_) {
     const Extent begin = launch.tasks;
     launch.tasks = plan.CappedSum(launch.tasks, job.tasks);
-    launch.schedule += (launch.schedule.empty() ? "" : "; ") + job.name;
+    launch.schedule += (launch.schedule.empty() ? "" : "; ") + job.schedule;
+    launch.microseconds += job.microseconds;
     if (plan.target().is_cuda()) continue;
     if (jobs_.size() > 1) {
       const ir::Value first = Max(b.FirstTask() - b.Int(begin), 0);

@@ -5,33 +5,39 @@
 #include <string>
 #include <vector>
 
+#include "kiln/codegen/choose/steering.h"
 #include "kiln/codegen/fusion/fused_kernel.h"
 #include "kiln/codegen/plan_builder.h"
 
 namespace kiln {
 
-// A schedule of one fused kernel, not yet written out.
+// A fused kernel under a schedule, not yet written out.
 struct Job {
-  std::string name;
   Extent tasks;
   ir::BlockShape block;
   // Host: runs tasks [first, last). CUDA: runs block `first`.
   std::function<void(KernelBuilder&, ir::Value first, ir::Value last)> emit;
   bool runs_alone = false;
+  std::string schedule;
+  double microseconds = 0;
 };
 
 // Adds jobs to a plan. Neighbours that do not depend on each other share a launch, which is how
 // many small tensors cost little more than one.
 class Launcher {
  public:
-  Launcher(Terms& terms, PlanBuilder& plan) : terms(terms), plan(plan) {}
+  Launcher(Terms& terms, PlanBuilder& plan, Steering steering = {})
+      : terms(terms), plan(plan), steering(std::move(steering)) {}
 
+  // Call for each kernel before any is added.
+  void NoteReads(const FusedKernel& kernel);
   void Add(Job job, const FusedKernel& kernel);
   // Call before using the plan directly.
   void Flush();
 
   Terms& terms;
   PlanBuilder& plan;
+  const Steering steering;
   std::set<BufferId> read_buffers;  // All that any kernel of the plan reads.
 
  private:

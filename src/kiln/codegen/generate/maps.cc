@@ -4,7 +4,9 @@
 #include <bit>
 #include <map>
 
+#include "kiln/codegen/fusion/binding.h"
 #include "kiln/codegen/generate/accesses.h"
+#include "kiln/codegen/generate/segments.h"
 #include "kiln/codegen/generate/sweep_state.h"
 #include "kiln/codegen/memory_order.h"
 
@@ -50,15 +52,15 @@ size_t Conditions(const Terms& terms, std::span<const Stage> stages) {
   return terms.Find(RootsOf(stages), TermKind::kHolds).size();
 }
 
-// Cuts the last axis into equal pieces, and does the same place in each of them at once.
-FusedKernel Merge(Terms& terms, const FusedKernel& maps, int64_t pieces) {
+// Cuts an axis into equal pieces, and does the same place in each of them at once.
+FusedKernel Merge(Terms& terms, const FusedKernel& maps, size_t axis, int64_t pieces) {
   Shape shape = maps.row_shape;
-  const Extent length = shape.back() = *DivideExactly(shape.back(), pieces);
+  const Extent length = shape[axis] = *DivideExactly(shape[axis], pieces);
   std::vector<Stage> stages;
   for (int64_t piece = 0; piece < pieces; ++piece) {
     // With the axes apart, the simplifier sees each one's range.
     Point point = terms.Axes(shape);
-    point.back() = point.back() + length * piece;
+    point[axis] = point[axis] + length * piece;
     std::ranges::move(At(terms, maps, point), std::back_inserter(stages));
   }
   return Flattened(terms, shape, std::move(stages));
@@ -66,15 +68,26 @@ FusedKernel Merge(Terms& terms, const FusedKernel& maps, int64_t pieces) {
 
 }  // namespace
 
-FusedKernel MergePieces(Terms& terms, const FusedKernel& maps) {
-  constexpr int64_t kMostPieces = 4;
-  if (maps.row_shape.empty() || Conditions(terms, maps.row_stages) == 0) return maps;
-  for (int64_t pieces = 2; pieces <= kMostPieces; ++pieces) {
-    if (!DivideExactly(maps.row_shape.back(), pieces)) continue;
-    FusedKernel merged = Merge(terms, maps, pieces);
-    if (Conditions(terms, merged.row_stages) == 0) return merged;
+std::optional<KernelSchedule> MergingView(Terms& terms, const FusedKernel& maps) {
+  constexpr int kMostPieces = 4;
+  if (Conditions(terms, maps.row_stages) == 0) return std::nullopt;
+  for (int axis = static_cast<int>(maps.row_shape.size()); axis-- > 0;) {
+    for (int pieces = 2; pieces <= kMostPieces; ++pieces) {
+      if (DivideExactly(maps.row_shape[axis], pieces) &&
+          Conditions(terms, Merge(terms, maps, axis, pieces).row_stages) == 0) {
+        return KernelSchedule{.unrolled_axis = axis + 1, .copies = pieces};
+      }
+    }
   }
-  return maps;
+  return std::nullopt;
+}
+
+FusedKernel MergeLongPieces(Terms& terms, const FusedKernel& maps) {
+  const std::optional<KernelSchedule> view = MergingView(terms, maps);
+  if (!view) return maps;
+  const int axis = view->unrolled_axis - 1;
+  const bool are_short = IsBelow(CountAlong(maps.row_shape, ~(AxisBit(axis) - 1)), kShortestRun);
+  return are_short ? maps : Merge(terms, maps, axis, view->copies);
 }
 
 std::vector<FusedKernel> TakeOutRepeatedWork(Terms& terms, PlanBuilder& plan, FusedKernel& maps) {
@@ -83,7 +96,7 @@ std::vector<FusedKernel> TakeOutRepeatedWork(Terms& terms, PlanBuilder& plan, Fu
   constexpr int kLeastCost = 11;
   if (IsBelow(maps.rows(), kFewestElements)) return {};
   const Shape& shape = maps.row_shape;
-  std::vector<Stage> stages = At(terms, maps, terms.Axes(shape));
+  std::vector<Stage> stages = MapsOver(terms, maps, shape);
   std::map<AxisSet, Stage> early;
   Substitution reloads;
   for (const TermId term : RepeatedTerms(terms, shape, RootsOf(stages))) {
@@ -109,103 +122,59 @@ std::vector<FusedKernel> TakeOutRepeatedWork(Terms& terms, PlanBuilder& plan, Fu
   return kernels;
 }
 
-bool CopiesPickedRows(Terms& terms, const FusedKernel& maps) {
-  constexpr int kLargestCost = 40;
-  const int last = static_cast<int>(maps.row_shape.size()) - 1;
-  if (last < 1 || IsBelow(maps.row_shape.back(), 3)) return false;
-  const std::vector<TermId> roots = RootsOf(At(terms, maps, terms.Axes(maps.row_shape)));
-  return terms.Cost(roots, AxisBit(last)) <= kLargestCost &&
-         std::ranges::any_of(terms.Find(roots, TermKind::kLoad), [&](TermId load) {
-           const std::optional<Extent> stride = StrideAlong(terms, terms[load].index, last);
-           return terms.IsPicked(load) && (stride == 1 || stride == 2);
-         });
+std::vector<Stage> MapsOver(Terms& terms, const FusedKernel& maps, const Shape& shape) {
+  Rewriter rewrite(terms, {.axes = {{kRowSlot, Dot(terms.Axes(shape), DenseStrides(shape))}}});
+  std::vector<Stage> stages = maps.row_stages;
+  for (Stage& stage : stages) stage.Rewrite(rewrite);
+  return stages;
 }
 
-FusedKernel UnrollLastAxis(Terms& terms, const FusedKernel& maps) {
-  if (maps.row_shape.size() < 2) return maps;
-  const Extent& length = maps.row_shape.back();
-  const bool wraps = length != 1 && RunAlong(terms, maps, kRowSlot, maps.rows()) == length;
-  const bool is_worthwhile =
-      wraps && !IsBelow(maps.rows(), 1024) && CanUnroll(terms, length, maps.row_stages);
-  return is_worthwhile ? Merge(terms, maps, length.constant()) : maps;
+FusedKernel AsSweep(Terms& terms, const FusedKernel& original, const KernelSchedule& schedule) {
+  const int axis = schedule.unrolled_axis - 1;
+  const FusedKernel maps = axis < 0 ? original : Merge(terms, original, axis, schedule.copies);
+  const Extent length =
+      schedule.by_rows != 0 ? RunAlong(terms, maps, kRowSlot, maps.rows()) : maps.rows();
+  FusedKernel kernel{.row_shape = {*DivideExactly(maps.rows(), length)},
+                     .sweeps = {{.length = length, .stages = maps.row_stages}}};
+  const Index position =
+      terms.Axis(kRowSlot, kernel.rows()) * length + terms.Axis(kColumnSlot, length);
+  Substitute(terms, kernel, {.axes = {{kRowSlot, position}}});
+  if (schedule.segments != 0) kernel.sweeps = CutIntoSegments(terms, kernel.sweeps[0]);
+  return kernel;
 }
 
-std::optional<Transposition> FindTransposition(Terms& terms, const PlanBuilder& plan,
-                                               const FusedKernel& maps) {
-  constexpr size_t kMostCrossing = 4;
-  const Shape& shape = maps.row_shape;
-  const int last = static_cast<int>(shape.size()) - 1;
-  if (last < 1 || IsBelow(maps.rows(), 1024)) return std::nullopt;
-  const std::vector<Stage> apart = At(terms, maps, terms.Axes(shape));
-  const auto crosses = [&](TermId load, int read_slot, int write_slot) {
-    const Term& term = terms[load];
-    const std::optional<Extent> jump = StrideAlong(terms, term.index, write_slot);
-    return StrideAlong(terms, term.index, read_slot) == 1 && jump && !IsBelow(*jump, 9) &&
-           Nominal(plan.ElementsOf(term.id)) * 64 >= Nominal(maps.rows());
-  };
-  const std::vector<TermId> loads = terms.Find(RootsOf(apart), TermKind::kLoad);
-  for (int axis = last - 1; axis >= 0; --axis) {
-    const auto found =
-        std::ranges::find_if(loads, [&](TermId load) { return crosses(load, axis, last); });
-    if (found == loads.end()) continue;
-    // Axes that the load keeps together, such as an image's height and width, count as one.
-    const auto joins_next = [&](int slot) {
-      const std::optional<Extent> next = StrideAlong(terms, terms[*found].index, slot + 1);
-      return next && StrideAlong(terms, terms[*found].index, slot) == *next * shape[slot + 1];
-    };
-    int first_read = axis;
-    while (first_read > 0 && joins_next(first_read - 1)) --first_read;
-    int first_write = last;
-    while (first_write - 1 > axis && joins_next(first_write - 1)) --first_write;
-
-    const auto range = [&](int begin, int end) {
-      return Shape(shape.begin() + begin, shape.begin() + end);
-    };
-    const Shape read_shape = range(first_read, axis + 1);
-    const Shape write_shape = range(first_write, last + 1);
-    Shape batch_shape = range(0, first_read);
-    std::ranges::move(range(axis + 1, first_write), std::back_inserter(batch_shape));
-    Transposition result{ElementCount(batch_shape), ElementCount(read_shape),
-                         ElementCount(write_shape)};
-    if (IsBelow(result.read_length, kShortestTransposedSide) ||
-        IsBelow(result.write_length, kShortestTransposedSide))
-      continue;
-
-    const auto digits = [&](int slot, const Shape& part) {
-      return terms.Digits(terms.Axis(slot, ElementCount(part)), part);
-    };
-    Point point = digits(kRowSlot, batch_shape);
-    const Point read = digits(Transposition::kReadSlot, read_shape);
-    point.insert(point.begin() + first_read, read.begin(), read.end());
-    std::ranges::move(digits(Transposition::kWriteSlot, write_shape), std::back_inserter(point));
-    result.stages = At(terms, maps, point);
-    for (const TermId load : terms.Find(RootsOf(result.stages), TermKind::kLoad)) {
-      if (result.crossing.size() < kMostCrossing &&
-          crosses(load, Transposition::kReadSlot, Transposition::kWriteSlot)) {
-        result.crossing.push_back(load);
-      }
+FusedKernel AsMaps(Terms& terms, const FusedKernel& kernel) {
+  const Sweep& sweep = kernel.sweeps[0];
+  Stage all{.shape = {kernel.rows(), sweep.length}};
+  for (const Stage& map : sweep.stages) {
+    std::ranges::copy(map.values, std::back_inserter(all.values));
+    std::ranges::copy(map.stores, std::back_inserter(all.stores));
+  }
+  all = SplitDividedAxes(terms, std::move(all));
+  std::vector<int> order;
+  for (int slot = 0; slot < std::ssize(all.shape); ++slot) {
+    if (all.shape[slot] != 1) order.push_back(slot);
+  }
+  std::ranges::stable_sort(order, std::greater(), [&](int slot) {
+    return Nominal(StrideAlong(terms, all.stores[0].offset, slot).value_or(0));
+  });
+  Shape shape;
+  Point point(all.shape.size());
+  for (const int slot : order) {
+    point[slot] = terms.Axis(shape.size(), all.shape[slot]);
+    shape.push_back(all.shape[slot]);
+  }
+  Rewriter reorder(terms, Substitution::Of(point));
+  all.Rewrite(reorder);
+  std::vector<Stage> maps = sweep.stages;
+  size_t next = 0;
+  for (Stage& map : maps) {
+    for (size_t i = 0; i < map.values.size(); ++i, ++next) {
+      map.values[i] = all.values[next];
+      map.stores[i] = all.stores[next];
     }
-    if (!result.crossing.empty()) return result;
   }
-  return std::nullopt;
-}
-
-VectorizedTransposition Vectorize(Terms& terms, PlanBuilder& plan,
-                                  const Transposition& transposition, int read_lanes,
-                                  int write_lanes) {
-  Rewriter for_reading(terms,
-                       {.axes = {{Transposition::kReadSlot,
-                                  Chunked(terms, plan, transposition.read_length, read_lanes)}}});
-  Rewriter for_writing(terms,
-                       {.axes = {{Transposition::kWriteSlot,
-                                  Chunked(terms, plan, transposition.write_length, write_lanes)}}});
-  VectorizedTransposition result{.stages = transposition.stages};
-  for (Stage& stage : result.stages) stage.Rewrite(for_writing);
-  for (const TermId load : transposition.crossing) {
-    result.reads.push_back(for_reading(load));
-    result.uses.push_back(for_writing(load));
-  }
-  return result;
+  return Flattened(terms, shape, std::move(maps));
 }
 
 }  // namespace kiln

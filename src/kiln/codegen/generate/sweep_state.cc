@@ -234,13 +234,6 @@ std::vector<SweepState::Total> SweepState::Totals() {
   return totals;
 }
 
-bool CanUnroll(const Terms& terms, const Extent& copies, std::span<const Stage> stages) {
-  constexpr int64_t kMostCopies = 16;
-  constexpr int64_t kLargestCost = 600;
-  return IsBelow(copies, kMostCopies + 1) &&
-         copies.constant() * terms.Cost(RootsOf(stages)) <= kLargestCost;
-}
-
 std::vector<PendingStore> StepThroughAll(Terms& terms, Scope& rows, const Sweep& sweep,
                                          SweepState& state) {
   std::vector<PendingStore> stores;

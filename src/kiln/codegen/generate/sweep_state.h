@@ -87,9 +87,8 @@ class SweepState {
   std::map<size_t, Tuple> after_round_;           // The state of a shared scan.
 };
 
-// With lanes across rows, a few columns are best written out one after another in a single scope:
-// short rows then load and store as whole vectors.
-bool CanUnroll(const Terms& terms, const Extent& copies, std::span<const Stage> stages);
+// With lanes across rows, writes a few columns out one after another in a single scope. Short
+// rows then load and store as whole vectors.
 std::vector<PendingStore> StepThroughAll(Terms& terms, Scope& rows, const Sweep& sweep,
                                          SweepState& state);
 

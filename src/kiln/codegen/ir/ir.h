@@ -10,9 +10,11 @@
 // On the host a vector is a SIMD value. On a GPU it is so many registers of one thread.
 namespace kiln::ir {
 
+inline constexpr int kMostLanes = 64;
+
 struct Type {
   DType dtype = kBool;  // Never complex. A narrow float is only moved, selected or converted.
-  int lanes = 1;        // A power of two, at most 64.
+  int lanes = 1;        // A power of two.
   auto operator<=>(const Type&) const = default;
 };
 

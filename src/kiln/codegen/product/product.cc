@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "kiln/codegen/generate/schedule_kernel.h"
+#include "kiln/codegen/schedule_kernel.h"
 
 namespace kiln {
 namespace {

@@ -29,6 +29,8 @@ size_t Hash(const Term& term) {
   return hash;
 }
 
+}  // namespace
+
 int OwnCost(const Term& term) {
   switch (term.kind) {
     case TermKind::kAxis:
@@ -51,8 +53,6 @@ int OwnCost(const Term& term) {
       return 1;
   }
 }
-
-}  // namespace
 
 Terms::Terms() {
   Intern({.dtype = kBool, .id = 0});

@@ -53,6 +53,9 @@ struct Term {
   bool operator==(const Term&) const = default;
 };
 
+// Roughly the instructions for a term, its operands aside.
+int OwnCost(const Term& term);
+
 struct Range {
   Extent lowest;
   Extent highest;

@@ -5,9 +5,8 @@
 #include <memory>
 #include <utility>
 
-#include "kiln/base/format.h"
 #include "kiln/codegen/generate/accesses.h"
-#include "kiln/codegen/generate/cuda/schedules.h"
+#include "kiln/codegen/generate/cuda/generators.h"
 #include "kiln/codegen/generate/cuda/team.h"
 
 namespace kiln {
@@ -18,49 +17,50 @@ using ir::Value;
 // Each takes a predicate register, so more than these cannot be in flight together.
 constexpr int kMostMaskedLoads = 8;
 
-class ColumnSchedule {
+class ColumnGenerator {
  public:
-  ColumnSchedule(Launcher& launcher, FusedKernel kernel, const ColumnTiling& tiling)
+  ColumnGenerator(Launcher& launcher, FusedKernel kernel, const ColumnSweep& schedule)
       : terms_(launcher.terms),
         plan_(launcher.plan),
         kernel_(std::move(kernel)),
-        tiling_(tiling),
+        schedule_(schedule),
         is_ordered_(std::ranges::any_of(kernel_.Stages(), &Stage::IsOrdered)),
         rows_(kernel_.rows()),
-        tiles_(plan_.CeilDiv(rows_, tiling.width * tiling.lanes)) {
-    VectorizeRows(terms_, plan_, kernel_, rows_, tiling.lanes);
+        tiles_(plan_.CeilDiv(rows_, schedule.width * schedule.lanes)) {
+    VectorizeRows(terms_, plan_, kernel_, rows_, schedule.lanes);
   }
 
-  Extent Blocks() const { return tiles_ * kernel_.layout.parts; }
+  Extent Blocks() const { return tiles_ * kernel_.parts.count; }
 
   void Emit(KernelBuilder& b, Value block, Value /*last*/) {
-    Scope rows(b, terms_, tiling_.lanes);
+    Scope rows(b, terms_, schedule_.lanes);
     const Value tiles = b.Int(tiles_, kI32);
-    const Value part = kernel_.layout.is_split ? block / tiles : b.Int(0, kI32);
+    const Value part = kernel_.is_split() ? block / tiles : b.Int(0, kI32);
     const DType dtype = rows.CounterType(rows_);
-    const Value chunk = Convert(block - part * tiles, dtype) * tiling_.width +
-                        Convert(b.Thread() & (tiling_.width - 1), dtype);
-    const bool is_ragged = rows_.KnownFactor() % (tiling_.width * tiling_.lanes) != 0;
+    const Value chunk = Convert(block - part * tiles, dtype) * schedule_.width +
+                        Convert(b.Thread() & (schedule_.width - 1), dtype);
+    const bool is_ragged = rows_.KnownFactor() % (schedule_.width * schedule_.lanes) != 0;
     rows.Bind(kPartSlot, part);
     rows.BindChunk(chunk, 0, is_ragged ? std::optional(rows_) : std::nullopt);
-    const Value depth = tiling_.depth == 1
+    const Value depth = schedule_.depth == 1
                             ? b.Int(0, kI32)
-                            : b.Thread() >> std::countr_zero<unsigned>(tiling_.width);
-    team_.emplace(Team::OfEvery(b, tiling_.width, tiling_.width * tiling_.depth));
+                            : b.Thread() >> std::countr_zero<unsigned>(schedule_.width);
+    team_.emplace(Team::OfEvery(b, schedule_.width, schedule_.width * schedule_.depth));
 
     std::vector<PendingStore> stores;
     std::map<std::pair<Extent, bool>, Round> resident;
     for (const Sweep& sweep : kernel_.sweeps) {
-      const bool is_whole = !kernel_.layout.is_split;
-      const Extent length = is_whole ? sweep.length : kernel_.layout.part_length;
-      SweepState state(rows, sweep, plan_.CeilDiv(length, tiling_.depth), {});
-      if (tiling_.depth == 1 && is_whole && CanUnroll(terms_, length, sweep.stages)) {
+      const bool is_whole = !kernel_.is_split();
+      const Extent length = is_whole ? sweep.length : kernel_.parts.length;
+      SweepState state(rows, sweep, plan_.CeilDiv(length, schedule_.depth), {});
+      if (schedule_.unroll != 0) {
         rows.Write(StepThroughAll(terms_, rows, sweep, state));
-      } else if (is_whole && length != 0 && IsBelow(length, tiling_.depth * tiling_.batch + 1)) {
+      } else if (is_whole && IsResident(length)) {
         const auto [entry, is_new] = resident.try_emplace({length, sweep.reverse});
         if (is_new)
-          entry->second = NewRound(rows, sweep, depth, b.Int(0, kI32), b.Int(0, kI32),
-                                   b.Int(length, kI32), length.constant(), tiling_.batch);
+          entry->second =
+              NewRound(rows, sweep, depth, b.Int(0, kI32), b.Int(0, kI32), b.Int(length, kI32),
+                       length.AsConstant().value_or(0), schedule_.batch);
         RunRound(rows, entry->second, sweep, state);
       } else {
         EmitRounds(rows, sweep, state, part, depth);
@@ -82,11 +82,16 @@ class ColumnSchedule {
     std::vector<Value> exists;
   };
 
+  bool IsResident(const Extent& length) const {
+    if (!length.IsConstant()) return schedule_.holds != 0;
+    return length != 0 && length.constant() <= int64_t{schedule_.depth} * schedule_.batch;
+  }
+
   // Takes steps from `first` on, of the `count` columns at `begin`. The first `sure` of them exist.
   Round NewRound(const Scope& rows, const Sweep& sweep, Value depth, Value first, Value begin,
                  Value count, int64_t sure, int batch) const {
     // A scan needs each thread's columns to be consecutive.
-    const int spacing = is_ordered_ ? 1 : tiling_.depth;
+    const int spacing = is_ordered_ ? 1 : schedule_.depth;
     const int pitch = is_ordered_ ? batch : 1;
     const Value step = first + Convert(depth, first.dtype()) * pitch;
     const Value column = begin + (sweep.reverse ? count - 1 - step : step);
@@ -94,7 +99,7 @@ class ColumnSchedule {
     for (int i = 0; i < batch; ++i) {
       Scope& scope = round.columns.emplace_back(rows.Nested());
       scope.Bind(kColumnSlot, column, (sweep.reverse ? -i : i) * spacing);
-      const bool is_sure = (tiling_.depth - 1) * pitch + i * spacing < sure;
+      const bool is_sure = (schedule_.depth - 1) * pitch + i * spacing < sure;
       round.exists.push_back(is_sure ? Value() : count - step > i * spacing);
       scope.Restrict(round.exists.back());
     }
@@ -106,7 +111,7 @@ class ColumnSchedule {
     rows.Preload(roots);
     for (Scope& scope : round.columns) scope.Preload(roots);
     rows.Hoist(roots);
-    if (tiling_.depth > 1) {
+    if (schedule_.depth > 1) {
       state.StartFromShare(round.columns, round.exists,
                            std::bind_front(&Team::ScanMembers, &*team_));
     }
@@ -118,11 +123,10 @@ class ColumnSchedule {
   void EmitRounds(const Scope& rows, const Sweep& sweep, SweepState& state, Value part,
                   Value depth) {
     KernelBuilder& b = rows.builder();
-    const Layout& layout = kernel_.layout;
     const DType dtype = rows.CounterType(sweep.length);
-    const int round_length = tiling_.depth * tiling_.batch;
-    const Extent length = layout.is_split ? layout.part_length : sweep.length;
-    const bool has_ragged_part = layout.is_split && !DivideExactly(sweep.length, length);
+    const int round_length = schedule_.depth * schedule_.batch;
+    const Extent length = kernel_.is_split() ? kernel_.parts.length : sweep.length;
+    const bool has_ragged_part = kernel_.HasRaggedPart(sweep);
     const bool is_ragged = has_ragged_part || length.KnownFactor() % round_length != 0;
     const Value begin = Convert(part, dtype) * b.Int(length, dtype);
     Value count = b.Int(length, dtype);
@@ -132,7 +136,7 @@ class ColumnSchedule {
       Scope outer = rows.Nested();
       outer.Hoist(RootsOf(sweep.stages));
       const auto run = [&](Value from, Value to, int batch, bool is_whole) {
-        const int step = tiling_.depth * batch;
+        const int step = schedule_.depth * batch;
         b.For(from, to, step, [&](Value first) {
           Round round =
               NewRound(outer, sweep, depth, first, begin, count, is_whole ? step : 0, batch);
@@ -140,12 +144,12 @@ class ColumnSchedule {
           state.EndRound(first / step, batch);
         });
       };
-      if (!is_ragged || tiling_.batch <= kMostMaskedLoads) {
-        return run(b.Int(0, dtype), count, tiling_.batch, !is_ragged);
+      if (!is_ragged || schedule_.batch <= kMostMaskedLoads) {
+        return run(b.Int(0, dtype), count, schedule_.batch, !is_ragged);
       }
 
       const Value whole = count / round_length * round_length;
-      run(b.Int(0, dtype), whole, tiling_.batch, /*is_whole=*/true);
+      run(b.Int(0, dtype), whole, schedule_.batch, /*is_whole=*/true);
       run(whole, count, kMostMaskedLoads, /*is_whole=*/false);
     });
   }
@@ -153,7 +157,7 @@ class ColumnSchedule {
   Terms& terms_;
   PlanBuilder& plan_;
   FusedKernel kernel_;
-  const ColumnTiling tiling_;
+  const ColumnSweep schedule_;
   const bool is_ordered_;
   const Extent rows_;
   const Extent tiles_;
@@ -162,16 +166,11 @@ class ColumnSchedule {
 
 }  // namespace
 
-Job CudaColumns(Launcher& launcher, FusedKernel kernel, const ColumnTiling& tiling) {
-  const std::string name =
-      Format("{} sweep(s) across {}rows, {} x {} threads, {} x {} elements each",
-             kernel.sweeps.size(), kernel.layout.is_split ? "parts of " : "", tiling.depth,
-             tiling.width, tiling.batch, tiling.lanes);
-  const auto schedule = std::make_shared<ColumnSchedule>(launcher, std::move(kernel), tiling);
-  return {.name = name,
-          .tasks = schedule->Blocks(),
-          .block = {tiling.width * tiling.depth},
-          .emit = std::bind_front(&ColumnSchedule::Emit, schedule)};
+Job Generate(Launcher& launcher, FusedKernel kernel, const ColumnSweep& schedule) {
+  const auto generator = std::make_shared<ColumnGenerator>(launcher, std::move(kernel), schedule);
+  return {.tasks = generator->Blocks(),
+          .block = {schedule.width * schedule.depth},
+          .emit = std::bind_front(&ColumnGenerator::Emit, generator)};
 }
 
 }  // namespace kiln

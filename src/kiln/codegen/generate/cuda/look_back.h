@@ -7,9 +7,11 @@ namespace kiln {
 
 // Gives a block the total of the parts of its row before its own, within one launch. Totals combine
 // along a fixed tree with 32 branches a node, so the bits do not depend on timing. Blocks must take
-// the parts in scan order, as a GPU starts them in order, and have at least eight warps.
+// the parts in scan order, as a GPU starts them in order.
 class LookBack {
  public:
+  static constexpr int kFewestThreads = 8 * kWarpSize;
+
   // Adds the step that clears the board on which blocks post their totals.
   LookBack(PlanBuilder& plan, Monoid monoid, std::vector<DType> dtypes, const Extent& rows,
            const Extent& parts);

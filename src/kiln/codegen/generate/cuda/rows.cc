@@ -5,10 +5,12 @@
 #include <memory>
 #include <utility>
 
-#include "kiln/base/format.h"
 #include "kiln/codegen/generate/accesses.h"
-#include "kiln/codegen/generate/cuda/schedules.h"
+#include "kiln/codegen/generate/cuda/generators.h"
+#include "kiln/codegen/generate/cuda/look_back.h"
+#include "kiln/codegen/generate/cuda/slabs.h"
 #include "kiln/codegen/generate/cuda/team.h"
+#include "kiln/codegen/generate/split.h"
 
 namespace kiln {
 namespace {
@@ -16,38 +18,57 @@ namespace {
 using ir::Value;
 using Batch = std::deque<Scope>;
 
-class RowSchedule {
+// Turns a total of the first sweep into the state that a part's scan starts from.
+struct Chain {
+  LookBack look_back;
+  std::vector<TermId> initial;  // Before the first part; the identity if empty.
+};
+
+class RowGenerator {
  public:
-  RowSchedule(Launcher& launcher, FusedKernel kernel, const RowTiling& tiling,
-              std::vector<Chain> chains)
+  RowGenerator(Launcher& launcher, FusedKernel kernel, const RowSweep& schedule)
       : terms_(launcher.terms),
         plan_(launcher.plan),
         kernel_(std::move(kernel)),
-        tiling_(tiling),
-        chains_(std::move(chains)),
-        teams_(tiling.block_threads / tiling.team),
+        schedule_(schedule),
+        teams_(schedule.block / schedule.team),
         folds_rows_(HasFoldOfRows(kernel_)),
-        tasks_(folds_rows_ ? kernel_.row_parts : kernel_.rows() * kernel_.layout.parts) {
-    VectorizeColumns(terms_, plan_, kernel_, tiling.lanes, tiling.shift);
-    if (tiling.stashes) stashed_ = RepeatedLoads(terms_, plan_, kernel_);
+        repeats_(folds_rows_ || schedule.slab != 0),
+        tasks_(kernel_.rows() * kernel_.parts.count) {
+    if (kernel_.is_split() && !kernel_.parts.are_shared &&
+        std::ranges::any_of(kernel_.Stages(), &Stage::IsOrdered)) {
+      launcher.Flush();
+      ChainParts();
+    }
+    if (schedule.slab != 0) slabs_.emplace(terms_, plan_, kernel_, schedule.slab, schedule.block);
+    if (const auto lead =
+            schedule.shift != 0 ? LeadingAccess(terms_, plan_, kernel_) : std::nullopt) {
+      shift_index_ = ShiftToAlign(terms_, kernel_, lead->offset, schedule.lanes).value_or(0);
+    }
+    VectorizeColumns(terms_, plan_, kernel_, schedule.lanes, shift_index_);
+    if (schedule.stash != 0) stashed_ = RepeatedLoads(terms_, plan_, kernel_);
   }
 
-  Extent Blocks() const { return plan_.CeilDiv(tasks_, teams_) * tiling_.cluster; }
+  Extent Blocks() const {
+    if (folds_rows_) return plan_.FloorDiv(kernel_.parts.count, PartsInBlock()) * schedule_.cluster;
+    return slabs_ ? slabs_->groups() : plan_.CeilDiv(tasks_, teams_) * schedule_.cluster;
+  }
+  bool is_chained() const { return !chains_.empty(); }
 
   void Emit(KernelBuilder& b, Value block, Value /*last*/) {
-    Scope top(b, terms_, tiling_.lanes);
-    team_.emplace(Team::OfNeighbours(b, tiling_.team, tiling_.block_threads, tiling_.cluster));
-    rank_ = teams_ == 1 ? b.Thread() : Remainder(b.Thread(), tiling_.team);
-    rank_ = rank_ + Remainder(block, tiling_.cluster) * tiling_.team;
-    const DType dtype = top.CounterType(folds_rows_ ? kernel_.rows() : tasks_);
-    const Value first_task = Convert(Quotient(block, tiling_.cluster), dtype) * teams_;
-    const Value own = Convert(
-        teams_ == 1 ? b.Constant(kI32, int64_t{0}) : Quotient(b.Thread(), tiling_.team), dtype);
-    const Value task = first_task + own;
-    if (tasks_.KnownFactor() % teams_ != 0) top.Restrict(task < b.Int(tasks_, dtype));
-    if (folds_rows_) return EmitRunOfRows(top, first_task, own);
+    Scope top(b, terms_, schedule_.lanes);
+    team_.emplace(Team::OfNeighbours(b, schedule_.team, schedule_.block, schedule_.cluster));
+    rank_ = teams_ == 1 ? b.Thread() : Remainder(b.Thread(), schedule_.team);
+    rank_ = rank_ + Remainder(block, schedule_.cluster) * schedule_.team;
+    own_ = teams_ == 1 ? b.Constant(kI32, int64_t{0}) : Quotient(b.Thread(), schedule_.team);
+    const Value cluster = Quotient(block, schedule_.cluster);
+    if (folds_rows_) return EmitRunOfRows(top, cluster);
+    if (slabs_) return EmitSlabs(top, cluster);
 
-    const Value parts = b.Int(kernel_.layout.parts, dtype);
+    const DType dtype = top.CounterType(tasks_);
+    const Value task = Convert(cluster, dtype) * teams_ + Convert(own_, dtype);
+    if (tasks_.KnownFactor() % teams_ != 0) top.Restrict(task < b.Int(tasks_, dtype));
+    const Value parts = b.Int(kernel_.parts.count, dtype);
     turn_ = kernel_.rows() == 1 ? task : task % parts;
     part_ = !chains_.empty() && kernel_.sweeps[0].reverse ? parts - 1 - turn_ : turn_;
     row_ = kernel_.rows() == 1 ? b.Int(0, dtype) : task / parts;
@@ -60,34 +81,79 @@ class RowSchedule {
   static Value Quotient(Value a, int b) { return Convert(Convert(a, kU32) / b, kI32); }
   static Value Remainder(Value a, int b) { return Convert(Convert(a, kU32) % b, kI32); }
 
-  // A team stays for every `tasks_`-th row, and keeps the totals of its columns in registers.
-  void EmitRunOfRows(Scope& top, Value first_task, Value own) {
-    KernelBuilder& b = top.builder();
-    top.Bind(kPartSlot, first_task + own);
-    for (const Sweep& sweep : kernel_.sweeps) {
-      for (const Stage& stage : sweep.stages) {
-        for (int i = 0; FoldsRows(stage) && i < tiling_.batch; ++i) {
-          column_totals_[&stage].emplace_back(stage.monoid, IdentityOf(top, stage, tiling_.lanes),
-                                              false);
-        }
+  // Puts a sweep first that finds each scan's total. Those of the parts before then take its place.
+  void ChainParts() {
+    Sweep totals{kernel_.sweeps[0].length, kernel_.sweeps[0].reverse};
+    for (Stage& scan : kernel_.sweeps[0].stages) {
+      if (!scan.IsOrdered()) continue;
+      Stage& total = totals.stages.emplace_back(TotalOf(scan));
+      std::vector<TermId> initial = std::exchange(scan.initial, {});
+      std::vector<DType> dtypes;
+      for (Store& store : total.totals) {
+        const DType dtype = dtypes.emplace_back(plan_.ElementType(store.buffer));
+        store = {.buffer = plan_.AddTemporary(dtype, 1), .needed = false};
+        scan.initial.push_back(terms_.Result(store.buffer, dtype, 0));
       }
+      chains_.push_back({LookBack(plan_, scan.monoid, dtypes, kernel_.rows(), kernel_.parts.count),
+                         std::move(initial)});
     }
-    const Value rows = b.Int(kernel_.rows(), own.dtype());
-    const Value stride = b.Int(tasks_, own.dtype());
-    b.For(first_task, rows, stride, [&](Value first_row) {
-      Scope row = top.Nested();
-      row.Bind(kRowSlot, first_row + own);
-      if (teams_ > 1) row.Restrict(first_row + own < rows);
+    kernel_.sweeps.insert(kernel_.sweeps.begin(), std::move(totals));
+  }
 
+  // The block's teams take a row each from `first` on, and then every `step`-th.
+  void EmitRows(const Scope& outer, Value first, Value end, Value step) {
+    outer.builder().For(first, end, step, [&](Value first_row) {
+      const Value position = first_row + Convert(own_, first_row.dtype());
+      Scope row = outer.Nested();
+      row.Bind(kRowSlot, position);
+      if (teams_ > 1) row.Restrict(position < end);
       EmitRow(row);
     });
+  }
+
+  void EmitSlabs(const Scope& top, Value group) {
+    KernelBuilder& b = top.builder();
+    Scope scope = top.Nested();
+    scope.Bind(kSlabSlot, group);
+    const Value left = b.Int(kernel_.rows()) - Convert(group, kI64) * slabs_->rows();
+    slabs_->CopyIn(b, group);
+    EmitRows(scope, b.Int(0, kI32), Convert(Min(left, slabs_->rows()), kI32), b.Int(teams_, kI32));
+    slabs_->CopyOut(b, group);
+  }
+
+  int PartsInBlock() const { return schedule_.block / std::max(schedule_.team, kWarpSize); }
+
+  // A block stays for many rows, and its threads keep the totals of their columns in registers.
+  void EmitRunOfRows(Scope& top, Value cluster) {
+    KernelBuilder& b = top.builder();
+    for (const Stage* stage : kernel_.Stages()) {
+      for (int i = 0; FoldsRows(*stage) && i < schedule_.batch; ++i) {
+        column_totals_[stage].emplace_back(stage->monoid, IdentityOf(top, *stage, schedule_.lanes),
+                                           false);
+      }
+    }
+    const DType dtype = top.CounterType(kernel_.rows());
+    const Value first = Convert(cluster, dtype);
+    const Value clusters = b.Int(plan_.FloorDiv(kernel_.parts.count, PartsInBlock()), dtype);
+    if (slabs_) {
+      b.For(first, b.Int(slabs_->groups(), dtype), clusters,
+            [&](Value group) { EmitSlabs(top, group); });
+    } else {
+      EmitRows(top, first * teams_, b.Int(kernel_.rows(), dtype), clusters * teams_);
+    }
+    team_->Leave();
+
+    top.Bind(kPartSlot,
+             cluster * PartsInBlock() + Quotient(b.Thread(), std::max(schedule_.team, kWarpSize)));
+    if (schedule_.team < kWarpSize) top.Restrict(b.LaneOfWarp() < schedule_.team);
     for (const Sweep& sweep : kernel_.sweeps) {
       Batch batch = NewBatch(top, sweep, {});
       for (const Stage& stage : sweep.stages) {
         for (size_t i = 0; FoldsRows(stage) && i < batch.size(); ++i) {
+          const Tuple totals =
+              FoldInWarp(stage.monoid, column_totals_[&stage][i].Get(), schedule_.team, kWarpSize);
           std::vector<PendingStore> stores;
-          Publish(batch[i], std::array{SweepState::Total{&stage, column_totals_[&stage][i].Get()}},
-                  stores);
+          Publish(batch[i], std::array{SweepState::Total{&stage, totals}}, stores);
           batch[i].Write(stores);
         }
       }
@@ -98,9 +164,9 @@ class RowSchedule {
   void PrefetchLaterPart(const Scope& row) const {
     constexpr int kBytesAhead = 4 << 20;
     constexpr int kChunksInALine = 8;
-    const int64_t chunks = kernel_.layout.part_length.constant() / tiling_.lanes;
+    const int64_t chunks = kernel_.parts.length / schedule_.lanes;
     const std::vector<TermId> loads = RepeatedLoads(terms_, plan_, kernel_);
-    for (int64_t first = 0; first < chunks; first += tiling_.team * kChunksInALine) {
+    for (int64_t first = 0; first < chunks; first += schedule_.team * kChunksInALine) {
       Scope scope = row.Nested();
       scope.BindChunk(part_ * chunks + Convert(rank_, part_.dtype()) * kChunksInALine, first);
       for (const TermId load : loads) {
@@ -114,12 +180,13 @@ class RowSchedule {
 
   // Of what a team covers in a sweep.
   Extent LengthOf(const Sweep& sweep) const {
-    if (kernel_.layout.is_split) return kernel_.layout.part_length;
-    return tiling_.shift == 0 ? sweep.length : sweep.length + (tiling_.lanes - 1);
+    if (kernel_.is_split()) return kernel_.parts.length;
+    return shift_index_ == 0 ? sweep.length : sweep.length + (schedule_.lanes - 1);
   }
 
   bool IsResident(const Sweep& sweep) const {
-    return IsBelow(LengthOf(sweep), tiling_.round_length() + 1);
+    const std::optional<int64_t> length = LengthOf(sweep).AsConstant();
+    return length ? *length <= schedule_.round_length() : schedule_.holds != 0;
   }
 
   // The thread's vectors in one round; with no `round`, in the only one. A reverse sweep mirrors
@@ -127,23 +194,24 @@ class RowSchedule {
   Batch NewBatch(const Scope& row, const Sweep& sweep, Value round) const {
     KernelBuilder& b = row.builder();
     const DType dtype = row.CounterType(sweep.length);
-    const int members = tiling_.team * tiling_.cluster;
-    const int64_t step = int64_t{members} * tiling_.lanes;
+    const int members = schedule_.team * schedule_.cluster;
+    const int64_t step = int64_t{members} * schedule_.lanes;
     const Extent length = LengthOf(sweep);
-    const int count =
-        round ? tiling_.batch : std::max<int64_t>(plan_.CeilDiv(length, step).constant(), 1);
+    const int count = round || !length.IsConstant()
+                          ? schedule_.batch
+                          : std::max<int64_t>(plan_.CeilDiv(length, step).constant(), 1);
     const Extent padded =
-        round ? plan_.CeilDiv(length, tiling_.round_length()) * tiling_.round_length()
+        round ? plan_.CeilDiv(length, schedule_.round_length()) * schedule_.round_length()
               : count * step;
 
     Value chunk = Convert(rank_, dtype);
-    if (round) chunk = chunk + Convert(round, dtype) * (members * tiling_.batch);
-    if (sweep.reverse) chunk = b.Int(plan_.FloorDiv(padded, tiling_.lanes) - 1, dtype) - chunk;
+    if (round) chunk = chunk + Convert(round, dtype) * (members * schedule_.batch);
+    if (sweep.reverse) chunk = b.Int(plan_.FloorDiv(padded, schedule_.lanes) - 1, dtype) - chunk;
     const Value in_part = chunk;
-    const bool is_split = kernel_.layout.is_split;
-    const Value part_chunks = b.Int(plan_.FloorDiv(length, tiling_.lanes), dtype);
+    const bool is_split = kernel_.is_split();
+    const Value part_chunks = b.Int(plan_.FloorDiv(length, schedule_.lanes), dtype);
     if (is_split) chunk = chunk + Convert(part_, dtype) * part_chunks;
-    const bool has_ragged_part = is_split && !DivideExactly(sweep.length, length);
+    const bool has_ragged_part = kernel_.HasRaggedPart(sweep);
 
     Batch batch;
     for (int i = 0; i < count; ++i) {
@@ -167,7 +235,7 @@ class RowSchedule {
   }
 
   void EmitRow(Scope& row) {
-    if (tiling_.shift != 0) shift_ = row(terms_.ValueOf(tiling_.shift));
+    if (shift_index_ != 0) shift_ = row(terms_.ValueOf(shift_index_));
     if (!chains_.empty()) PrefetchLaterPart(row);
     // Loads go first, so that all are in flight before the first barrier or store.
     std::map<std::pair<Extent, bool>, Batch> resident;
@@ -180,10 +248,10 @@ class RowSchedule {
     std::vector<PendingStore> stores;
     std::vector<PendingStore> last_stores;  // Only the last part has the state that ends a scan.
     for (const Sweep& sweep : kernel_.sweeps) {
-      const Extent rounds = plan_.CeilDiv(LengthOf(sweep), tiling_.round_length());
-      const bool is_in_loop = folds_rows_ || !IsResident(sweep);
+      const Extent rounds = plan_.CeilDiv(LengthOf(sweep), schedule_.round_length());
+      const bool is_in_loop = repeats_ || !IsResident(sweep);
       size_t position = 0;
-      SweepState state(row, sweep, rounds * tiling_.batch, HooksFor(sweep, is_in_loop, position));
+      SweepState state(row, sweep, rounds * schedule_.batch, HooksFor(sweep, is_in_loop, position));
       const auto run = [&](Batch& batch, Scope& outer) {
         Preload(outer, batch, sweep);
         for (position = 0; position < batch.size(); ++position) {
@@ -200,11 +268,11 @@ class RowSchedule {
           Scope outer = row.Nested();
           Batch batch = NewBatch(outer, sweep, round);
           RunWithStash(batch, sweep, round, [&] { run(batch, outer); });
-          state.EndRound(round, tiling_.batch);
+          state.EndRound(round, schedule_.batch);
         });
       }
       std::vector<SweepState::Total> totals = state.Totals();
-      team_->Fold(totals, folds_rows_);
+      team_->Fold(totals, repeats_);
       if (&sweep == kernel_.sweeps.data()) LookBackFrom(row, totals);
       for (const SweepState::Total& total : totals) {
         Publish(row, {&total, 1},
@@ -216,7 +284,7 @@ class RowSchedule {
       Scope leader = row.Nested();
       FinishRow(leader, kernel_, std::move(stores));
       if (last_stores.empty()) return;
-      b.If(Eq(turn_ + 1, b.Int(kernel_.layout.parts, turn_.dtype())),
+      b.If(Eq(turn_ + 1, b.Int(kernel_.parts.count, turn_.dtype())),
            [&] { leader.Write(last_stores); });
     });
   }
@@ -236,29 +304,29 @@ class RowSchedule {
     ir::Builder& b = round.builder();
     const auto each_place = [&](TermId load, const auto& visit) {
       const ir::Access access{.alignment =
-                                  std::min(16, tiling_.lanes * SizeOf(terms_[load].dtype))};
-      const Value first = Convert(round, kI32) * (tiling_.batch * tiling_.team) + b.Thread();
-      for (int i = 0; i < tiling_.batch; ++i) {
-        visit(batch[i], first * tiling_.lanes + i * tiling_.team * tiling_.lanes, access);
+                                  std::min(16, schedule_.lanes * SizeOf(terms_[load].dtype))};
+      const Value first = Convert(round, kI32) * (schedule_.batch * schedule_.team) + b.Thread();
+      for (int i = 0; i < schedule_.batch; ++i) {
+        visit(batch[i], first * schedule_.lanes + i * schedule_.team * schedule_.lanes, access);
       }
     };
     std::vector<TermId> fresh;
     for (const TermId load : terms_.Find(RootsOf(sweep.stages), TermKind::kLoad)) {
       if (stash_.contains(load)) {
         each_place(load, [&](Scope& scope, Value offset, const ir::Access& access) {
-          scope.Define(load, b.Load(stash_.at(load), offset, tiling_.lanes, access));
+          scope.Define(load, b.Load(stash_.at(load), offset, schedule_.lanes, access));
         });
       } else if (std::ranges::count(stashed_, load) > 0) {
         fresh.push_back(load);
       }
     }
     run();
-    const Extent rounds = plan_.CeilDiv(LengthOf(sweep), tiling_.round_length());
+    const Extent rounds = plan_.CeilDiv(LengthOf(sweep), schedule_.round_length());
     for (const TermId load : fresh) {
       stash_[load] = b.Shared(terms_[load].dtype,
-                              rounds.constant() * tiling_.round_length() / tiling_.cluster);
+                              rounds.constant() * schedule_.round_length() / schedule_.cluster);
       each_place(load, [&](Scope& scope, Value offset, const ir::Access& access) {
-        b.Store(stash_[load], offset, Splat(scope(load), tiling_.lanes), access);
+        b.Store(stash_[load], offset, Splat(scope(load), schedule_.lanes), access);
       });
     }
   }
@@ -284,7 +352,7 @@ class RowSchedule {
       // Columns past the end are never stored, so only rows past the end need masking.
       const Value exists = teams_ > 1 ? scope.Mask() : Value();
       column_totals_[&stage][position].Add(
-          Select(exists, values, IdentityOf(scope, stage, tiling_.lanes)));
+          Select(exists, values, IdentityOf(scope, stage, schedule_.lanes)));
     };
     return {scan, fold_rows};
   }
@@ -292,15 +360,19 @@ class RowSchedule {
   Terms& terms_;
   PlanBuilder& plan_;
   FusedKernel kernel_;
-  const RowTiling tiling_;
-  const std::vector<Chain> chains_;
+  const RowSweep schedule_;
   const int teams_;  // In a block.
   const bool folds_rows_;
+  const bool repeats_;  // Whether a team takes one row after another.
   const Extent tasks_;
+  std::vector<Chain> chains_;
+  std::optional<SlabCopier> slabs_;
+  Index shift_index_;  // How many lanes come before a row's first column.
   std::vector<TermId> stashed_;
 
   std::optional<Team> team_;
   Value rank_;
+  Value own_;  // The team's number in its block.
   Value row_;
   Value part_;
   Value turn_;  // The part's place in the order of blocks.
@@ -311,18 +383,12 @@ class RowSchedule {
 
 }  // namespace
 
-Job CudaRows(Launcher& launcher, FusedKernel kernel, const RowTiling& tiling,
-             std::vector<Chain> chains) {
-  const std::string name =
-      Format("{} sweep(s) along {}rows, {} x {} threads, {} x {} elements each",
-             kernel.sweeps.size(), kernel.layout.is_split ? "parts of " : "", tiling.cluster,
-             tiling.team, tiling.batch, tiling.lanes);
-  const auto schedule =
-      std::make_shared<RowSchedule>(launcher, std::move(kernel), tiling, std::move(chains));
-  return {.name = name,
-          .tasks = schedule->Blocks(),
-          .block = {tiling.block_threads, tiling.blocks_per_multiprocessor, tiling.cluster},
-          .emit = std::bind_front(&RowSchedule::Emit, schedule)};
+Job Generate(Launcher& launcher, FusedKernel kernel, const RowSweep& schedule) {
+  const auto generator = std::make_shared<RowGenerator>(launcher, std::move(kernel), schedule);
+  return {.tasks = generator->Blocks(),
+          .block = {schedule.block, schedule.residents, schedule.cluster},
+          .emit = std::bind_front(&RowGenerator::Emit, generator),
+          .runs_alone = generator->is_chained()};
 }
 
 }  // namespace kiln

@@ -65,7 +65,11 @@ void Team::Fold(std::span<SweepState::Total> totals, bool is_in_loop) {
     if (is_in_loop) b_.Barrier();
     FoldWarps(folds);
   }
-  if (cluster_ > 1) FoldBlocks(folds);
+  if (cluster_ > 1) FoldBlocks(folds, is_in_loop);
+}
+
+void Team::Leave() {
+  if (cluster_ > 1) b_.Assembly("barrier.cluster.wait.aligned;");
 }
 
 void Team::FoldWarps(std::span<SweepState::Total* const> totals) {
@@ -100,8 +104,9 @@ void Team::FoldWarps(std::span<SweepState::Total* const> totals) {
 }
 
 // Each block sends its total to all. No block then reads another's memory, so any may exit early.
-void Team::FoldBlocks(std::span<SweepState::Total* const> totals) {
-  if (!std::exchange(has_met_cluster_, true)) b_.Assembly("barrier.cluster.wait.aligned;");
+void Team::FoldBlocks(std::span<SweepState::Total* const> totals, bool is_in_loop) {
+  if (!std::exchange(has_met_cluster_, true) || is_in_loop)
+    b_.Assembly("barrier.cluster.wait.aligned;");
   std::vector<SharedTuples> shared;
   for (const SweepState::Total* total : totals) shared.emplace_back(total->values, cluster_);
   b_.If(b_.Thread() < cluster_, [&] {
@@ -114,6 +119,8 @@ void Team::FoldBlocks(std::span<SweepState::Total* const> totals) {
     totals[i]->values =
         shared[i].Fold(totals[i]->stage->monoid, b_.Constant(kI32, int64_t{0}), cluster_);
   }
+  // The next fold may send its totals once every block has read these.
+  if (is_in_loop) b_.Assembly("barrier.cluster.arrive.release;");
 }
 
 Prefixes Team::ScanMembers(Monoid monoid, const Tuple& values) {

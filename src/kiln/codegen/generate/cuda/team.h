@@ -17,6 +17,8 @@ class Team {
 
   // In a loop, a call must wait until the last round's readers are done with shared memory.
   void Fold(std::span<SweepState::Total> totals, bool is_in_loop);
+  // Call after such a loop.
+  void Leave();
   // Neighbours only. Members hold the columns in scan order. Each prefix starts from any `carry`.
   Prefixes Scan(const Stage& stage, const Tuple& values, bool is_in_loop, const Tuple& carry = {});
   // OfEvery only, with each lane a scan of its own. Gives the total of earlier members, and of all.
@@ -26,7 +28,7 @@ class Team {
   Team(ir::Builder& builder, int size, int stride, int block_threads, int cluster);
 
   void FoldWarps(std::span<SweepState::Total* const> totals);
-  void FoldBlocks(std::span<SweepState::Total* const> totals);
+  void FoldBlocks(std::span<SweepState::Total* const> totals, bool is_in_loop);
 
   ir::Builder& b_;
   int size_;

@@ -2,10 +2,9 @@
 #include <memory>
 #include <utility>
 
-#include "kiln/base/format.h"
-#include "kiln/codegen/fusion/layout_rules.h"
 #include "kiln/codegen/generate/accesses.h"
-#include "kiln/codegen/generate/host/schedules.h"
+#include "kiln/codegen/generate/host/generators.h"
+#include "kiln/codegen/generate/host/loops.h"
 #include "kiln/codegen/generate/sweep_state.h"
 
 namespace kiln {
@@ -13,66 +12,55 @@ namespace {
 
 using ir::Value;
 
-// A tile's running values wait in memory between visits, and stay in registers for this many
-// columns.
-constexpr int kColumnsPerVisit = 4;
-constexpr int64_t kWidestTile = 4096;
-// Up to this many columns can each be a stream of their own.
-constexpr int64_t kMostStreams = 128;
+constexpr int kColumnsAhead = 4;
 constexpr int kStreamBytesAhead = 256;
-// A tile that is swept again should still be in the second-level cache.
-constexpr int64_t kMostRevisitedElements = 1 << 17;
-constexpr int64_t kNarrowestTile = 64;
-constexpr int64_t kEnoughTasks = 8;
 
-class ColumnSchedule {
+class ColumnGenerator {
  public:
-  ColumnSchedule(Launcher& launcher, FusedKernel kernel, int lanes)
+  ColumnGenerator(Launcher& launcher, FusedKernel kernel, const HostColumnSweep& schedule)
       : terms_(launcher.terms),
         plan_(launcher.plan),
         kernel_(std::move(kernel)),
-        lanes_(lanes),
+        schedule_(schedule),
+        lanes_(schedule.lanes),
         streaming_(launcher, kernel_),
-        slides_(std::ranges::any_of(kernel_.sweeps[0].stages,
-                                    [&](const Stage& stage) {
-                                      return FoldsWindows(terms_, stage, kernel_.sweeps[0].length);
-                                    })),
-        run_(RunAlong(terms_, kernel_, kRowSlot, kernel_.rows())) {
-    if (IsBelow(run_, lanes / 2) && IsBelow(run_, 4)) run_ = kernel_.rows();
-    runs_ = *DivideExactly(kernel_.rows(), run_);
-    // Wide tiles read long stretches of memory, but there must be enough of them to share out.
-    int64_t width = kWidestTile;
-    const double length = Nominal(kernel_.sweeps[0].length);
-    while (kernel_.sweeps.size() > 1 && width > 256 && width * length > kMostRevisitedElements)
-      width /= 2;
-    while (width > std::max<int64_t>(kNarrowestTile, lanes) &&
-           IsBelow(runs_ * kernel_.layout.parts * plan_.CeilDiv(run_, width), kEnoughTasks)) {
-      width /= 2;
-    }
-    tile_chunks_ = width / lanes;
-    tiles_ = plan_.CeilDiv(run_, width);
-    if (StaysInRegisters()) streaming_.SpareSplitLines(launcher, kernel_, lanes);
-    VectorizeRows(terms_, plan_, kernel_, run_, lanes);
+        run_(schedule.gather != 0 ? kernel_.rows() : RunOfRows(terms_, kernel_)),
+        runs_(*DivideExactly(kernel_.rows(), run_)),
+        strips_(plan_.CeilDiv(run_, HostColumnSweep::kStrip)),
+        tile_chunks_(schedule.tile / lanes_) {
+    if (schedule.visit == 0) streaming_.SpareSplitLines(launcher, kernel_, lanes_);
+    streaming_.SpareCrookedRuns(plan_, run_);
+    VectorizeRows(terms_, plan_, kernel_, run_, lanes_);
     if (streaming_.IsWorthPrefetching()) {
       for (const Access& access : MainAccesses(terms_, plan_, kernel_))
         prefetched_.insert(access.buffer);
     }
   }
 
-  Extent Tasks() const { return runs_ * kernel_.layout.parts * tiles_; }
+  Extent Tasks() const { return runs_ * kernel_.parts.count * strips_; }
 
+  // A task is a narrow strip of rows, so that there is work for many threads. A thread that gets
+  // neighbouring strips sweeps them as one tile, which changes no result.
   void Emit(KernelBuilder& b, Value first_task, Value last_task) {
+    const int strip_chunks = HostColumnSweep::kStrip / lanes_;
     Scope top(b, terms_, lanes_);
     top.Hoist(kernel_.Roots(), /*with_loads=*/false);
-    b.For(first_task, last_task, 1, [&](Value task) {
-      const Value line = task / b.Int(tiles_);
-      part_ = line % b.Int(kernel_.layout.parts);
-      first_ = task % b.Int(tiles_) * tile_chunks_;
-      last_ = Min(first_ + tile_chunks_, b.Int(plan_.CeilDiv(run_, lanes_)));
+    const ir::Variable next = b.Var(first_task);
+    b.Loop([&] {
+      const Value task = next.Get();
+      b.BreakIf(task >= last_task);
+      const Value line = task / b.Int(strips_);
+      const Value strip = task % b.Int(strips_);
+      const Value count =
+          Min(Min(last_task - task, b.Int(strips_) - strip), tile_chunks_ / strip_chunks);
+      next.Set(task + count);
+      part_ = line % b.Int(kernel_.parts.count);
+      first_ = strip * strip_chunks;
+      last_ = Min(first_ + count * strip_chunks, b.Int(plan_.CeilDiv(run_, lanes_)));
       Scope tile = top.Nested();
       tile.Bind(kPartSlot, part_);
-      tile.Bind(kRowSlot, line / b.Int(kernel_.layout.parts));
-      if (StaysInRegisters()) {
+      tile.Bind(kRowSlot, line / b.Int(kernel_.parts.count));
+      if (schedule_.visit == 0) {
         ForChunks(tile, run_, first_, last_, [&](Scope& rows, Value) { EmitInRegisters(rows); });
       } else {
         EmitInVisits(tile);
@@ -87,24 +75,14 @@ class ColumnSchedule {
     Value count;
   };
 
-  // Whether a vector of rows goes through all its columns before the next one starts.
-  bool StaysInRegisters() const {
-    const bool is_short = (kernel_.sweeps.size() > 1 ||
-                           IsBelow(kernel_.sweeps[0].length, 2 * kColumnsPerVisit + 1)) &&
-                          std::ranges::all_of(kernel_.sweeps, [](const Sweep& sweep) {
-                            return IsBelow(sweep.length, kMostStreams + 1);
-                          });
-    return is_short || slides_ || IsBelow(run_, lanes_ + 1);
-  }
-
   Span ColumnsOf(KernelBuilder& b, const Sweep& sweep) const {
-    if (!kernel_.layout.is_split) return {b.Int(0), b.Int(sweep.length)};
-    const Value begin = part_ * b.Int(kernel_.layout.part_length);
-    return {begin, Min(b.Int(kernel_.layout.part_length), b.Int(sweep.length) - begin)};
+    if (!kernel_.is_split()) return {b.Int(0), b.Int(sweep.length)};
+    const Value begin = part_ * b.Int(kernel_.parts.length);
+    return {begin, Min(kernel_.parts.length, b.Int(sweep.length) - begin)};
   }
 
   SweepState NewState(Scope& rows, const Sweep& sweep) const {
-    return {rows, sweep, kernel_.layout.is_split ? kernel_.layout.part_length : sweep.length, {}};
+    return {rows, sweep, kernel_.is_split() ? kernel_.parts.length : sweep.length, {}};
   }
 
   // Runs steps [from, to) of the sweep, counted in its own direction.
@@ -120,7 +98,9 @@ class ColumnSchedule {
     };
     b.For(from, to, 1, [&](Value step) {
       // What comes next is the next visit's columns, or else later rows of the same column.
-      Scope ahead = at(is_visit || IsBelow(run_, lanes_ + 1) ? step + kColumnsPerVisit : step);
+      Scope ahead =
+          at(is_visit || IsBelow(run_, lanes_ + 1) ? step + std::max(schedule_.visit, kColumnsAhead)
+                                                   : step);
       for (const TermId id : terms_.Find(roots, TermKind::kLoad)) {
         const bool is_direct = !terms_.IsPicked(id);
         if (is_direct && prefetched_.contains(terms_[id].id))
@@ -137,7 +117,7 @@ class ColumnSchedule {
     std::vector<PendingStore> stores;
     for (const Sweep& sweep : kernel_.sweeps) {
       SweepState state = NewState(rows, sweep);
-      if (!kernel_.layout.is_split && CanUnroll(terms_, sweep.length, sweep.stages)) {
+      if (schedule_.unroll != 0) {
         streaming_.Write(rows, StepThroughAll(terms_, rows, sweep, state));
       } else {
         EmitSteps(rows, sweep, state, b.Int(0), ColumnsOf(b, sweep).count, /*is_visit=*/false);
@@ -167,8 +147,7 @@ class ColumnSchedule {
   void EmitInVisits(const Scope& tile) {
     KernelBuilder& b = tile.builder();
     waiting_.resize(kernel_.sweeps.size());
-    // Short runs follow each other in memory, and are quickest read in that order.
-    const int visit = kernel_.sweeps.size() == 1 && IsBelow(run_, 513) ? 1 : kColumnsPerVisit;
+    const int visit = schedule_.visit;
     const auto publish_before = [&](Scope& rows, size_t number, Value chunk) {
       std::vector<PendingStore> stores;
       for (size_t earlier = 0; earlier < number; ++earlier) {
@@ -204,13 +183,13 @@ class ColumnSchedule {
   Terms& terms_;
   PlanBuilder& plan_;
   FusedKernel kernel_;
+  const HostColumnSweep schedule_;
   const int lanes_;
   Streaming streaming_;
-  const bool slides_;
-  Extent run_;  // Neighbouring rows that are neighbours in memory too.
-  Extent runs_;
-  Extent tiles_;  // In a run.
-  int64_t tile_chunks_ = 0;
+  const Extent run_;  // Neighbouring rows that are neighbours in memory too.
+  const Extent runs_;
+  const Extent strips_;  // In a run.
+  const int64_t tile_chunks_;
   std::set<BufferId> prefetched_;
 
   // The task being written.
@@ -222,13 +201,9 @@ class ColumnSchedule {
 
 }  // namespace
 
-Job HostColumns(Launcher& launcher, FusedKernel kernel, int lanes) {
-  const std::string name = Format("{} sweep(s) across {}rows, {} lanes", kernel.sweeps.size(),
-                                  kernel.layout.is_split ? "parts of " : "", lanes);
-  const auto schedule = std::make_shared<ColumnSchedule>(launcher, std::move(kernel), lanes);
-  return {.name = name,
-          .tasks = schedule->Tasks(),
-          .emit = std::bind_front(&ColumnSchedule::Emit, schedule)};
+Job Generate(Launcher& launcher, FusedKernel kernel, const HostColumnSweep& schedule) {
+  const auto generator = std::make_shared<ColumnGenerator>(launcher, std::move(kernel), schedule);
+  return {.tasks = generator->Tasks(), .emit = std::bind_front(&ColumnGenerator::Emit, generator)};
 }
 
 }  // namespace kiln

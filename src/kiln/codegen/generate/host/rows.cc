@@ -4,9 +4,9 @@
 #include <set>
 #include <utility>
 
-#include "kiln/base/format.h"
 #include "kiln/codegen/generate/accesses.h"
-#include "kiln/codegen/generate/host/schedules.h"
+#include "kiln/codegen/generate/host/generators.h"
+#include "kiln/codegen/generate/host/loops.h"
 #include "kiln/codegen/generate/sweep_state.h"
 
 namespace kiln {
@@ -46,24 +46,26 @@ Tuple ScanVector(const Stage& stage, const Accumulator& state, const Tuple& valu
   return prefixes.Get();
 }
 
-class RowSchedule {
+class RowGenerator {
  public:
-  RowSchedule(Launcher& launcher, FusedKernel kernel, int lanes)
+  RowGenerator(Launcher& launcher, FusedKernel kernel, const HostRowSweep& schedule)
       : terms_(launcher.terms),
         plan_(launcher.plan),
         kernel_(std::move(kernel)),
-        lanes_(lanes),
+        lanes_(schedule.lanes),
         streaming_(launcher, kernel_),
         folds_rows_(HasFoldOfRows(kernel_)) {
-    ChooseShift();
-    VectorizeColumns(terms_, plan_, kernel_, lanes, shift_);
+    if (schedule.shift != 0) {
+      FindShift();
+    } else {
+      streaming_.SpareCrookedRows(launcher, kernel_);
+    }
+    VectorizeColumns(terms_, plan_, kernel_, lanes_, shift_);
     ChooseKeptValues();
     if (streaming_.IsWorthPrefetching()) ChoosePrefetches();
   }
 
-  Extent Tasks() const {
-    return folds_rows_ ? kernel_.row_parts : kernel_.rows() * kernel_.layout.parts;
-  }
+  Extent Tasks() const { return kernel_.parts.count * (folds_rows_ ? 1 : kernel_.rows()); }
 
   void Emit(KernelBuilder& b, Value first, Value last) {
     for (Kept& kept : kept_) {
@@ -74,7 +76,7 @@ class RowSchedule {
     top.Hoist(kernel_.Roots(), /*with_loads=*/false);
     b.For(first, last, 1, [&](Value task) {
       Scope scope = top.Nested();
-      const Value parts = b.Int(folds_rows_ ? kernel_.row_parts : kernel_.layout.parts);
+      const Value parts = b.Int(kernel_.parts.count);
       const Value part = task % parts;
       scope.Bind(kPartSlot, part);
       if (!folds_rows_) return EmitRow(scope, task / parts, part);
@@ -95,15 +97,13 @@ class RowSchedule {
   };
 
   // Only aligned stores can stream, so a row that starts out of line begins with a partial vector.
-  void ChooseShift() {
-    if (IsBelow(kernel_.sweeps[0].length, kShortestShiftedRow)) return;
+  void FindShift() {
     for (const Access& access : MainAccesses(terms_, plan_, kernel_)) {
       if (!streaming_.MayStream(access.buffer) ||
           StrideAlong(terms_, access.offset, kColumnSlot) != 1)
         continue;
       const int aligned = std::min(plan_.target().vector_bytes() / access.bytes, lanes_);
-      shift_ = ShiftToAlign(terms_, kernel_, access.offset, aligned, kernel_.layout.is_split)
-                   .value_or(0);
+      shift_ = ShiftToAlign(terms_, kernel_, access.offset, aligned).value_or(0);
       return;
     }
   }
@@ -121,7 +121,8 @@ class RowSchedule {
         if (is_ragged) scope.KeepWithin(shift, end);
         body(scope, chunk);
       };
-      b.If((chunk > 0) & (chunk < end / lanes_), [&] { visit(false); }, [&] { visit(true); });
+      b.If((chunk * lanes_ >= shift) & (chunk < end / lanes_), [&] { visit(false); },
+           [&] { visit(true); });
     });
   }
 
@@ -155,7 +156,7 @@ class RowSchedule {
       if (access.is_store) continue;
       const bool is_long = !IsBelow(kernel_.sweeps.back().length, 65536) &&
                            kernel_.sweeps.back().length.IsConstant();
-      if ((kernel_.sweeps.size() > 1 && !is_long && !kernel_.layout.is_split) || is_apart) {
+      if ((kernel_.sweeps.size() > 1 && !is_long && !kernel_.is_split()) || is_apart) {
         next_row_.insert(access.buffer);
         if (is_apart) rows_ahead_ = RowsToFetchAhead(access);
       } else {
@@ -267,13 +268,13 @@ class RowSchedule {
                                            Value part) const {
     KernelBuilder& b = row.builder();
     const Sweep& sweep = kernel_.sweeps[number];
-    const Layout& layout = kernel_.layout;
-    const Extent steps = plan_.CeilDiv(layout.is_split ? layout.part_length : sweep.length, lanes_);
+    const Extent steps =
+        plan_.CeilDiv(kernel_.is_split() ? kernel_.parts.length : sweep.length, lanes_);
     const Value shift = shift_ == 0 ? Value() : row(terms_.ValueOf(shift_));
     const Value chunks = shift ? (shift + b.Int(sweep.length + (lanes_ - 1))) / lanes_
                                : b.Int(plan_.CeilDiv(sweep.length, lanes_));
-    const Value first = layout.is_split ? part * b.Int(steps) : b.Int(0);
-    const Value last = layout.is_split ? Min(first + b.Int(steps), chunks) : chunks;
+    const Value first = kernel_.is_split() ? part * b.Int(steps) : b.Int(0);
+    const Value last = kernel_.is_split() ? Min(first + b.Int(steps), chunks) : chunks;
 
     SweepState state(
         row, sweep, steps,
@@ -312,7 +313,7 @@ class RowSchedule {
   PlanBuilder& plan_;
   FusedKernel kernel_;
   const int lanes_;
-  const Streaming streaming_;
+  Streaming streaming_;
   const bool folds_rows_;
   Index shift_;  // How many lanes come before a row's first column.
   std::vector<Kept> kept_;
@@ -323,13 +324,9 @@ class RowSchedule {
 
 }  // namespace
 
-Job HostRows(Launcher& launcher, FusedKernel kernel, int lanes) {
-  const std::string name = Format("{} sweep(s) along {}rows, {} lanes", kernel.sweeps.size(),
-                                  kernel.layout.is_split ? "parts of " : "", lanes);
-  const auto schedule = std::make_shared<RowSchedule>(launcher, std::move(kernel), lanes);
-  return {.name = name,
-          .tasks = schedule->Tasks(),
-          .emit = std::bind_front(&RowSchedule::Emit, schedule)};
+Job Generate(Launcher& launcher, FusedKernel kernel, const HostRowSweep& schedule) {
+  const auto generator = std::make_shared<RowGenerator>(launcher, std::move(kernel), schedule);
+  return {.tasks = generator->Tasks(), .emit = std::bind_front(&RowGenerator::Emit, generator)};
 }
 
 }  // namespace kiln

@@ -3,7 +3,7 @@
 #include <bit>
 
 #include "kiln/codegen/generate/accesses.h"
-#include "kiln/codegen/generate/host/schedules.h"
+#include "kiln/codegen/generate/host/loops.h"
 #include "kiln/codegen/generate/indexing/inversion.h"
 #include "kiln/codegen/ir/real.h"
 

@@ -4,7 +4,7 @@
 #include <array>
 #include <bit>
 
-#include "kiln/codegen/generate/host/schedules.h"
+#include "kiln/codegen/generate/host/loops.h"
 #include "kiln/codegen/generate/indexing/digit_counts.h"
 #include "kiln/codegen/generate/indexing/inversion.h"
 

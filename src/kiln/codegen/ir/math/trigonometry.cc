@@ -48,8 +48,9 @@ Value Sin(Value x) {
 }
 
 Value Cos(Value x) {
-  return Unless(NeedsLongReduction(x), Wave(x, /*is_cosine=*/true),
-                [&] { return ColdLibrary("cos", {x}); });
+  // The polynomial is an ulp short at its end, and a rotation by 0 must change nothing.
+  const Value usual = Select(Abs(x) < Like(x, 0x1p-12, 0x1p-27), 1.0, Wave(x, /*is_cosine=*/true));
+  return Unless(NeedsLongReduction(x), usual, [&] { return ColdLibrary("cos", {x}); });
 }
 
 Value Atan(Value x) {

@@ -2,7 +2,7 @@
 // k, so b is read, and dequantized, where it lies.
 
 #include "kiln/base/format.h"
-#include "kiln/codegen/generate/host/schedules.h"
+#include "kiln/codegen/generate/host/loops.h"
 #include "kiln/codegen/product/host/operands.h"
 #include "kiln/codegen/product/host/result_writer.h"
 #include "kiln/codegen/product/host/schedules.h"
@@ -46,7 +46,8 @@ class DotProducts {
         tile_{tile_rows, std::min(columns_, plan_.target().level >= 4 || tile_rows <= 2 ? 4 : 2),
               lanes_},
         blocks_(plan_.CeilDiv(product.n, columns_)),
-        parts_(DepthParts::Of(plan_, length_, product.batch * blocks_, kShortestPart)),
+        parts_(DepthParts::Of(plan_, length_, product.batch * blocks_, plan_.target().cpu().cores,
+                              kShortestPart)),
         b_(plan_) {
     Terms& terms = launcher.terms;
     // Each phase of a is stored by itself, so that its lanes are contiguous too.

@@ -4,7 +4,7 @@
 #include <bit>
 
 #include "kiln/codegen/generate/accesses.h"
-#include "kiln/codegen/generate/host/schedules.h"
+#include "kiln/codegen/generate/host/loops.h"
 
 namespace kiln {
 namespace {

@@ -49,7 +49,10 @@ class PackedProduct {
         bands_(plan_.CeilDiv(product.m, kBandRows)),
         b_(plan_) {
     const Extent most_row_blocks = plan_.CeilDiv(product.m, kShortestBlockRows);
-    parts_ = DepthParts::Of(plan_, product.k, product.batch * panels_ * most_row_blocks, 1024);
+    // Each part stores a whole result, which a small machine would pay for in vain.
+    const int enough = plan_.target().cpu().cores / 4;
+    parts_ =
+        DepthParts::Of(plan_, product.k, product.batch * panels_ * most_row_blocks, enough, 1024);
     ChooseBlocks();
     const Extent others = parts_.count * product.batch * bands_ * column_blocks_;
     row_blocks_ = plan_.Max(plan_.Min(plan_.CeilDiv(kEnoughTasks, plan_.Max(others, 1)),

@@ -4,7 +4,7 @@
 
 #include "kiln/base/format.h"
 #include "kiln/codegen/generate/accesses.h"
-#include "kiln/codegen/generate/host/schedules.h"
+#include "kiln/codegen/generate/host/loops.h"
 #include "kiln/codegen/generate/sweep_state.h"
 
 namespace kiln {
@@ -12,20 +12,18 @@ namespace {
 
 using ir::Value;
 
-constexpr int64_t kEnoughTasks = 32;
 constexpr int64_t kPartStep = 128;
 constexpr int64_t kCachedElements = 1 << 16;
 
 }  // namespace
 
 DepthParts DepthParts::Of(PlanBuilder& plan, const Extent& depth, const Extent& tasks,
-                          int64_t shortest, std::optional<int64_t> longest) {
+                          int64_t enough, int64_t shortest, std::optional<int64_t> longest) {
   // A symbol is not worth a second kernel if the constant factor of the tasks is half enough.
   const int64_t known_tasks = tasks.IsConstant() ? 0 : tasks.KnownFactor();
   Extent wanted = 1;
-  if (2 * known_tasks < kEnoughTasks && Nominal(depth) >= (depth.IsConstant() ? 2 * shortest : 0)) {
-    wanted =
-        plan.Min(plan.FloorDiv(kEnoughTasks, plan.Max(tasks, 1)), plan.FloorDiv(depth, shortest));
+  if (2 * known_tasks < enough && Nominal(depth) >= (depth.IsConstant() ? 2 * shortest : 0)) {
+    wanted = plan.Min(plan.FloorDiv(enough, plan.Max(tasks, 1)), plan.FloorDiv(depth, shortest));
   }
   if (longest) wanted = plan.Max(wanted, plan.CeilDiv(depth, *longest));
   if (wanted == 0 || wanted == 1) return {1, depth};

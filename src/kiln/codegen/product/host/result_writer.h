@@ -10,9 +10,9 @@ namespace kiln {
 // Runs of k that different tasks sum. They follow from the shapes alone, and are added up in order,
 // so the bits do not depend on the threads.
 struct DepthParts {
-  // As many parts of at least `shortest` as make enough tasks, given `tasks` for each. None is much
-  // longer than `longest`, if that is given.
-  static DepthParts Of(PlanBuilder& plan, const Extent& depth, const Extent& tasks,
+  // As many parts of at least `shortest` as make `enough` tasks, given `tasks` for each. None is
+  // much longer than `longest`, if that is given.
+  static DepthParts Of(PlanBuilder& plan, const Extent& depth, const Extent& tasks, int64_t enough,
                        int64_t shortest, std::optional<int64_t> longest = std::nullopt);
   Span Range(KernelBuilder& b, ir::Value part, const Extent& depth) const;
 

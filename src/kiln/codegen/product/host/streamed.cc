@@ -32,7 +32,8 @@ void MultiplyStreamed(Launcher& launcher, const Product& product, const Extent& 
   const Extent panels = plan.CeilDiv(n, tile.columns());
   const int block_panels = EvenTileRows(panels, kBlockBytes / SizeOf(dtype) / tile.columns());
   const Extent blocks = plan.CeilDiv(panels, block_panels);
-  const DepthParts parts = DepthParts::Of(plan, k, batch * blocks, kShortestPart, kLongestPart);
+  const DepthParts parts = DepthParts::Of(plan, k, batch * blocks, plan.target().cpu().cores,
+                                          kShortestPart, kLongestPart);
   const TermId a = ReadableLeftOperand(launcher, product, runs);
   const TermId lines = WithLanes(launcher, right, {kNSlot, n}, lanes);
   const Prefetcher prefetch(launcher, lines);

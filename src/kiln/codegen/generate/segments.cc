@@ -1,4 +1,4 @@
-#include "kiln/codegen/generate/host/segments.h"
+#include "kiln/codegen/generate/segments.h"
 
 #include <set>
 

@@ -5,8 +5,9 @@
 #include <bit>
 #include <memory>
 
-#include "kiln/base/format.h"
-#include "kiln/codegen/generate/host/schedules.h"
+#include "kiln/codegen/generate/accesses.h"
+#include "kiln/codegen/generate/host/generators.h"
+#include "kiln/codegen/generate/host/loops.h"
 #include "kiln/codegen/generate/sweep_state.h"
 
 namespace kiln {
@@ -14,31 +15,64 @@ namespace {
 
 using ir::Value;
 
-// Both sides must be long for memory to stream, and the tile must fit the second-level cache.
-constexpr int64_t kTileSide = 256;
+// A permutation over {kRowSlot: the other axes, kReadSlot, kWriteSlot}.
+struct Transposition {
+  static constexpr int kReadSlot = 1;
+  static constexpr int kWriteSlot = 2;
 
-class TransposeSchedule {
+  Transposition(Terms& terms, PlanBuilder& plan, const Permutation& permutation, int lanes)
+      : read_length(permutation.shape[permutation.read_order[0]]),
+        write_length(permutation.shape.back()),
+        stages(permutation.stages) {
+    Shape others = permutation.shape;
+    others[permutation.read_order[0]] = others.back() = 1;
+    batches = ElementCount(others);
+    const auto with = [&](const Index& read, const Index& write) {
+      Point point = terms.Digits(terms.Axis(kRowSlot, batches), others);
+      point[permutation.read_order[0]] = read;
+      point.back() = write;
+      return Rewriter(terms, Substitution::Of(point));
+    };
+    Rewriter reading =
+        with(Chunked(terms, plan, read_length, lanes), terms.Axis(kWriteSlot, write_length));
+    Rewriter writing =
+        with(terms.Axis(kReadSlot, read_length), Chunked(terms, plan, write_length, lanes));
+    for (Stage& stage : stages) stage.Rewrite(writing);
+    for (const TermId load : permutation.crossing) {
+      reads.push_back(reading(load));
+      uses.push_back(writing(load));
+    }
+  }
+
+  Extent batches;
+  Extent read_length;
+  Extent write_length;
+  std::vector<Stage> stages;  // With lanes along the write axis.
+  std::vector<TermId> reads;  // The crossing loads, with lanes along the read axis.
+  std::vector<TermId> uses;   // What each of those is called in the stages.
+};
+
+class TileGenerator {
  public:
-  TransposeSchedule(Launcher& launcher, const FusedKernel& maps, const Transposition& shape,
-                    int lanes)
+  TileGenerator(Launcher& launcher, const FusedKernel& maps, const Permutation& permutation,
+                const HostTiles& schedule)
       : terms_(launcher.terms),
         plan_(launcher.plan),
-        shape_(shape),
-        lanes_(lanes),
-        code_(Vectorize(terms_, plan_, shape, lanes, lanes)),
+        shape_(terms_, plan_, permutation, schedule.lanes),
+        lanes_(schedule.lanes),
         streaming_(launcher, maps),
-        side_(streaming_.IsWorthPrefetching() ? kTileSide : 64),
-        pitch_(side_ + lanes),
-        read_tiles_(plan_.CeilDiv(shape.read_length, side_)),
-        write_tiles_(plan_.CeilDiv(shape.write_length, side_)) {}
+        side_(schedule.side),
+        pitch_(side_ + lanes_),
+        read_tiles_(plan_.CeilDiv(shape_.read_length, side_)),
+        write_tiles_(plan_.CeilDiv(shape_.write_length, side_)) {}
 
   Extent Tasks() const { return shape_.batches * read_tiles_ * write_tiles_; }
 
   void Emit(KernelBuilder& b, Value first, Value last) {
-    for (const TermId read : code_.reads)
+    for (const TermId read : shape_.reads)
       tiles_.push_back(b.ThreadScratch(terms_[read].dtype, side_ * pitch_));
     Scope top(b, terms_, lanes_);
-    top.Hoist(RootsOf(code_.stages), /*with_loads=*/false);
+    top.Hoist(RootsOf(shape_.stages), /*with_loads=*/false);
     b.For(first, last, 1, [&](Value task) {
       const Value line = task / b.Int(write_tiles_);
       Scope tile = top.Nested();
@@ -64,7 +98,7 @@ class TransposeSchedule {
 
   void Fill(const Scope& tile, size_t number, const Corner& begin, const Corner& end) const {
     KernelBuilder& b = tile.builder();
-    const TermId read = code_.reads[number];
+    const TermId read = shape_.reads[number];
     const bool is_ragged = shape_.write_length.KnownFactor() % lanes_ != 0;
     const bool prefetches = streaming_.IsWorthPrefetching() && !terms_.IsPicked(read);
     b.For(begin.write, end.write, lanes_, [&](Value write) {
@@ -95,7 +129,7 @@ class TransposeSchedule {
 
   void Drain(const Scope& tile, const Corner& begin, const Corner& end) const {
     KernelBuilder& b = tile.builder();
-    const std::vector<TermId> roots = RootsOf(code_.stages);
+    const std::vector<TermId> roots = RootsOf(shape_.stages);
     b.For(begin.read, end.read, 1, [&](Value read) {
       Scope line = tile.Nested();
       line.Bind(Transposition::kReadSlot, read);
@@ -105,7 +139,7 @@ class TransposeSchedule {
                   for (size_t i = 0; i < tiles_.size(); ++i) {
                     const Value offset =
                         (read - begin.read) * pitch_ + (chunk * lanes_ - begin.write);
-                    scope.Define(code_.uses[i], b.Load(tiles_[i], offset, lanes_));
+                    scope.Define(shape_.uses[i], b.Load(tiles_[i], offset, lanes_));
                   }
                   Scope ahead = tile.Nested();
                   ahead.Bind(Transposition::kReadSlot, read, 4);
@@ -115,7 +149,7 @@ class TransposeSchedule {
                       ahead.Prefetch(terms_[load].id, terms_[load].index, 0);
                     }
                   }
-                  streaming_.Write(scope, EvaluateMaps(scope, code_.stages));
+                  streaming_.Write(scope, EvaluateMaps(scope, shape_.stages));
                 });
     });
   }
@@ -124,7 +158,6 @@ class TransposeSchedule {
   PlanBuilder& plan_;
   const Transposition shape_;
   const int lanes_;
-  const VectorizedTransposition code_;
   const Streaming streaming_;
   const int64_t side_;
   const int64_t pitch_;  // Not a power of two, or a tile's lines would share cache sets.
@@ -155,12 +188,10 @@ Tuple Turn(Tuple square) {
   return square;
 }
 
-Job HostTranspose(Launcher& launcher, const FusedKernel& maps, const Transposition& transposition,
-                  int lanes) {
-  const auto schedule = std::make_shared<TransposeSchedule>(launcher, maps, transposition, lanes);
-  return {.name = Format("transposing map, {} lanes", lanes),
-          .tasks = schedule->Tasks(),
-          .emit = std::bind_front(&TransposeSchedule::Emit, schedule)};
+Job Generate(Launcher& launcher, const FusedKernel& maps, const Permutation& permutation,
+             const HostTiles& schedule) {
+  const auto generator = std::make_shared<TileGenerator>(launcher, maps, permutation, schedule);
+  return {.tasks = generator->Tasks(), .emit = std::bind_front(&TileGenerator::Emit, generator)};
 }
 
 }  // namespace kiln

@@ -3,22 +3,13 @@
 #include <functional>
 
 #include "kiln/codegen/generate/launcher.h"
-#include "kiln/codegen/generate/maps.h"
 #include "kiln/codegen/generate/scope.h"
 
+// What the host's generators share.
 namespace kiln {
 
-// A shorter row does not repay the partial vector that would align the rest of it.
-inline constexpr int64_t kShortestShiftedRow = 512;
-
-void ScheduleForHost(Launcher& launcher, const FusedKernel& kernel);
-
-// A task sweeps a row, or a part of one, with lanes along it.
-Job HostRows(Launcher& launcher, FusedKernel kernel, int lanes);
-// A task sweeps a tile of neighbouring rows, with lanes across them.
-Job HostColumns(Launcher& launcher, FusedKernel kernel, int lanes);
-Job HostTranspose(Launcher& launcher, const FusedKernel& maps, const Transposition& transposition,
-                  int lanes);
+// In a shorter run that starts out of line, too many lines would be only partly streamed.
+inline constexpr int64_t kShortestStreamedRun = 512;
 
 // Transposes a square of vectors.
 std::vector<ir::Value> Turn(std::vector<ir::Value> square);
@@ -38,6 +29,10 @@ class Streaming {
   // For a loop that moves to the next column after each vector: streams only whole lines, since the
   // processor would send each part of a line to memory by itself.
   void SpareSplitLines(Launcher& launcher, const FusedKernel& kernel, int lanes);
+  // Likewise where only a chance row starts at a line.
+  void SpareCrookedRows(Launcher& launcher, const FusedKernel& kernel);
+  // And where short runs of rows start anywhere in a line.
+  void SpareCrookedRuns(const PlanBuilder& plan, const Extent& run);
   void Write(Scope& scope, std::span<const PendingStore> stores) const;
   void Finish(KernelBuilder& builder) const;
 

@@ -1,0 +1,89 @@
+#include "kiln/codegen/choose/fusion_profit.h"
+
+#include <algorithm>
+
+#include "kiln/codegen/memory_order.h"
+
+namespace kiln {
+namespace {
+
+// Past these, registers spill and compile time grows faster than the saving in traffic.
+constexpr int kLargestKernelCost = 1200;
+constexpr size_t kMostStages = 32;
+// Below this, a launch costs more than a poor access pattern.
+constexpr int64_t kSmallElements = 16384;
+
+// Whether a large stage's columns jump in memory every few elements.
+bool HasShortRuns(const Terms& terms, const Stage& bound) {
+  if (IsBelow(ElementCount(bound.shape), kSmallElements)) return false;
+  return std::ranges::any_of(terms.Find(bound.Roots(), TermKind::kQuotient), [&](TermId digit) {
+    return (terms.AxesOf(digit) & AxisBit(kColumnSlot)) != 0 &&
+           IsBelow(terms[digit].extent, kShortestRun);
+  });
+}
+
+// In a kernel of the stage's own. A map that transposes goes through tiles there.
+int ScatteredAlone(const Terms& terms, const PlanBuilder& plan, const Stage& stage) {
+  if (stage.kind == Stage::Kind::kMap && !TurnedLoads(terms, stage.shape, stage.values).empty())
+    return 0;
+  int least = INT32_MAX;
+  for (size_t slot = 0; slot < stage.shape.size(); ++slot) {
+    if (stage.shape[slot] == 1) continue;
+    least = std::min(least, ScatteredBytes(terms, plan, stage, AxesIn(stage.shape), slot));
+  }
+  return least;
+}
+
+// One schedule serves all of a kernel's sweeps, so a slice or a padded copy of the row may have its
+// own only if it is short, or not much longer. Folds to one value are split one by one.
+bool SuitsLength(const Terms& terms, const KernelOutline& kernel, const Stage& bound) {
+  constexpr int64_t kLongestAcrossRows = 512;
+  const Extent& length = bound.shape[kColumnSlot];
+  if (length == kernel.columns.value_or(1)) return true;
+  if (!kernel.columns) return false;
+  if (kernel.row_shape.empty() && bound.kind == Stage::Kind::kFold) return true;
+  const int64_t longest = kernel.lies_across_rows ? kLongestAcrossRows : kSmallElements;
+  return (IsBelow(length, longest + 1) && !HasShortRuns(terms, bound)) ||
+         (*kernel.columns * 2 + 64 - length).IsNonNegative();
+}
+
+}  // namespace
+
+bool LiesAcrossRows(const Terms& terms, const PlanBuilder& plan, const Stage& stage) {
+  const AxisSet both = AxisBit(kRowSlot) | AxisBit(kColumnSlot);
+  return stage.kind == Stage::Kind::kRecurrence ||
+         ScatteredBytes(terms, plan, stage, both, kRowSlot) <
+             ScatteredBytes(terms, plan, stage, both, kColumnSlot);
+}
+
+bool IsFull(size_t stages) { return stages >= kMostStages; }
+
+bool IsWorthJoining(const Terms& terms, const PlanBuilder& plan, const KernelOutline& kernel,
+                    const Stage& original, const Stage& bound) {
+  if (kernel.cost > kLargestKernelCost || !SuitsLength(terms, kernel, bound)) return false;
+  if (FoldsRows(bound) && kernel.lies_across_rows) return false;
+  if (bound.IsOrdered() && LiesAcrossRows(terms, plan, bound) != kernel.lies_across_rows) {
+    return false;
+  }
+  const bool has_columns = kernel.columns.has_value();
+  if (IsBelow(ElementCount(bound.shape), kSmallElements) ||
+      (has_columns && bound.shape[kColumnSlot] == 1)) {
+    return true;
+  }
+
+  // Joining must not turn neighbouring accesses into scattered ones.
+  const auto scattered = [&](const Stage& stage, int slot) {
+    const AxisSet axes = (bound.shape[kRowSlot] == 1 ? 0 : AxisBit(kRowSlot)) |
+                         (has_columns ? AxisBit(kColumnSlot) : 0);
+    return ScatteredBytes(terms, plan, stage, axes, slot);
+  };
+  const int slot = has_columns && !kernel.lies_across_rows ? kColumnSlot : kRowSlot;
+  // A map that keeps its own shape and order reads as it would alone.
+  Shape shape = original.shape;
+  std::erase(shape, 1);
+  const bool keeps_order = !has_columns && shape == kernel.row_shape &&
+                           scattered({.shape = bound.shape, .stores = bound.stores}, slot) == 0;
+  return keeps_order || scattered(bound, slot) <= ScatteredAlone(terms, plan, original);
+}
+
+}  // namespace kiln

@@ -1,0 +1,71 @@
+#include "kiln/codegen/generate/permutation.h"
+
+#include <algorithm>
+#include <cmath>
+#include <set>
+
+#include "kiln/codegen/generate/accesses.h"
+#include "kiln/codegen/generate/maps.h"
+#include "kiln/codegen/generate/sweep_state.h"
+
+namespace kiln {
+namespace {
+
+// Each needs a tile of its own.
+constexpr size_t kMostCrossing = 4;
+
+// The axes by the load's strides, if it is contiguous along one and that order is not row-major.
+std::optional<std::vector<int>> CrossingOrder(const Terms& terms, const Shape& shape, TermId load) {
+  std::vector<int> moving;
+  std::vector<int> still;
+  std::vector<double> strides(shape.size());
+  for (int axis = static_cast<int>(shape.size()) - 1; axis >= 0; --axis) {
+    const std::optional<Extent> stride = StrideAlong(terms, terms[load].index, axis);
+    strides[axis] = stride ? std::abs(Nominal(*stride)) : HUGE_VAL;
+    (strides[axis] == 0 || !stride ? still : moving).push_back(axis);
+  }
+  std::ranges::stable_sort(moving, {}, [&](int axis) { return strides[axis]; });
+  if (std::ranges::is_sorted(moving, std::greater()) || strides[moving[0]] != 1)
+    return std::nullopt;
+  moving.insert(moving.end(), still.begin(), still.end());
+  return moving;
+}
+
+std::optional<Permutation> Over(Terms& terms, const std::set<BufferId>& main,
+                                const FusedKernel& maps, const Shape& shape) {
+  Permutation permutation{shape, MapsOver(terms, maps, shape)};
+  for (const TermId load : terms.Find(RootsOf(permutation.stages), TermKind::kLoad)) {
+    if (!main.contains(terms[load].id) || permutation.crossing.size() == kMostCrossing) continue;
+    const std::optional<std::vector<int>> order = CrossingOrder(terms, shape, load);
+    if (order && permutation.crossing.empty()) permutation.read_order = *order;
+    if (order == permutation.read_order) permutation.crossing.push_back(load);
+  }
+  return permutation.crossing.empty() ? std::nullopt : std::optional(permutation);
+}
+
+}  // namespace
+
+std::optional<Permutation> FindPermutation(Terms& terms, const PlanBuilder& plan,
+                                           const FusedKernel& maps) {
+  const Shape& shape = maps.row_shape;
+  if (shape.size() < 2 || RunAlong(terms, maps, kRowSlot, maps.rows()) == maps.rows()) {
+    return std::nullopt;
+  }
+  std::set<BufferId> main;
+  for (const Access& access : MainAccesses(terms, plan, maps)) main.insert(access.buffer);
+  const std::optional<Permutation> apart = Over(terms, main, maps, shape);
+  if (!apart) return std::nullopt;
+  const Index& offset = terms[apart->crossing[0]].index;
+  Shape joined = {shape[0]};
+  for (int axis = 1; axis < std::ssize(shape); ++axis) {
+    const std::optional<Extent> stride = StrideAlong(terms, offset, axis);
+    if (stride && StrideAlong(terms, offset, axis - 1) == *stride * shape[axis]) {
+      joined.back() *= shape[axis];
+    } else {
+      joined.push_back(shape[axis]);
+    }
+  }
+  return joined.size() == shape.size() ? apart : Over(terms, main, maps, joined);
+}
+
+}  // namespace kiln
