@@ -16,6 +16,14 @@ def test_a_recording_warms_a_server_for_the_next_job(cluster):
     assert cluster.origin(server, 3) == "memory"
 
 
+def test_a_recording_is_explained_for_its_own_target(cluster):
+    recorded = cluster.folder / "recorded"
+    cluster.kiln("compile", cluster.graph(2), "--target", "host:x86-64-v2", "--record", recorded)
+    (recording,) = recorded.iterdir()
+    assert "host:x86-64-v2" in cluster.kiln("explain", recording)
+    assert "host:x86-64-v4" in cluster.kiln("explain", recording, "--target", "host:x86-64-v4")
+
+
 def test_compile_goes_past_a_bad_file_and_shows_progress_only_on_a_terminal(cluster):
     bad = cluster.folder / "bad.json"
     bad.write_text("{")

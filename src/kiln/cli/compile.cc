@@ -127,10 +127,7 @@ class CompileCommand : public Command {
 
   // A recording keeps its own target, unless the user names some.
   void Read(const std::string& file, const std::vector<Target>& named) {
-    const Recording item =
-        file.ends_with(kRecordingExtension)
-            ? ReadRecording(file)
-            : Recording{ReadProgramFile(file, inputs_.TypeLookup()), Target::Host()};
+    const Recording item = inputs_.ReadGraphOrRecording(file);
     for (const Target& target : named.empty() ? std::vector{item.target} : named) {
       Batch& batch = batches_[target.ToString()];
       batch.files.push_back(file);

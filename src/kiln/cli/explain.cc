@@ -11,7 +11,8 @@ namespace {
 class ExplainCommand : public Command {
  public:
   void Declare(Flags& flags) override {
-    flags.Positional("GRAPH", graph_, "A JSON graph, event kernel or .kgrm region").Required();
+    flags.Positional("GRAPH", graph_, "A JSON graph, event kernel, .kgrm region or recording")
+        .Required();
     flags.Positional("OTHER", other_, "A second one: say why their keys differ");
     flags.Switch("--passes", request_.passes,
                  "Show the program after each of the compiler's passes");
@@ -28,17 +29,18 @@ class ExplainCommand : public Command {
     if (int{shows_kernels} + int{request_.picture} + int{!other_.empty()} > 1) {
       Invalid("choose one of a second graph, --picture, and --passes, --ir or --code");
     }
-    const Program program = ReadProgramFile(graph_, inputs_.TypeLookup());
+    const Recording item = inputs_.ReadGraphOrRecording(graph_);
+    const Target target = target_.empty() ? item.target : ResolveTarget(target_);
     std::optional<Program> other;
     if (!other_.empty())
-      request_.other = &other.emplace(ReadProgramFile(other_, inputs_.TypeLookup()));
-    std::cout << Client(options_).Explain(program, ResolveTarget(target_), request_);
+      request_.other = &other.emplace(inputs_.ReadGraphOrRecording(other_).program);
+    std::cout << Client(options_).Explain(item.program, target, request_);
   }
 
  private:
   std::string graph_;
   std::string other_;
-  std::string target_ = "host";
+  std::string target_;
   ExplainRequest request_;
   InputFiles inputs_;
   ClientOptions options_;

@@ -51,6 +51,11 @@ std::vector<std::string> InputFiles::PathsWith(std::vector<std::string> graphs) 
   return graphs;
 }
 
+Recording InputFiles::ReadGraphOrRecording(const std::string& path) const {
+  if (path.ends_with(kRecordingExtension)) return ReadRecording(path);
+  return {ReadProgramFile(path, TypeLookup()), Target::Host()};
+}
+
 std::vector<Array> InputFiles::Read(const ProgramSignature& signature) const {
   const PathsByName paths = Split(arguments_);
   PathsByName unused = paths;

@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "kiln/cli/flags.h"
+#include "kiln/client/recording.h"
 #include "kiln/graph/program.h"
 #include "kiln/runtime/array.h"
 
@@ -16,6 +17,9 @@ class InputFiles {
 
   // For ReadProgramFile: a region takes its types from the files' headers.
   InputTypeLookup TypeLookup() const;
+
+  // Only a recording has a target of its own. Any other graph gets this host's.
+  Recording ReadGraphOrRecording(const std::string& path) const;
 
   // One array for each input, in the signature's order. Any other file is refused.
   std::vector<Array> Read(const ProgramSignature& signature) const;
