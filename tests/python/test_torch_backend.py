@@ -274,6 +274,28 @@ def test_sizes_that_only_a_guard_makes_equal(device):
     assert len(kiln.torch.report()) == 2
 
 
+def test_sizes_that_only_the_op_requires_to_be_equal(device):
+    def function(base, index, source):
+        return base.index_add(0, index, source * 2)
+
+    def inputs(width, other_width):
+        base, source = (
+            torch.randn(9, width, device=device),
+            torch.randn(7, other_width, device=device),
+        )
+        for x in (base, source):
+            torch._dynamo.mark_dynamic(x, 1)
+        return base, torch.randint(9, [7], device=device), source
+
+    ours = compiled(function)
+    for width in (5, 6):
+        arguments = inputs(width, width)
+        torch.testing.assert_close(ours(*arguments), function(*arguments))
+    assert not in_aten()
+    with pytest.raises(RuntimeError, match="along axis 1 must have the same size"):
+        ours(*inputs(5, 6))
+
+
 def test_what_kiln_lacks_runs_in_aten(device):
     def function(x):
         spectrum = torch.fft.rfft(x * 2) * 3

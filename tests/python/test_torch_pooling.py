@@ -63,9 +63,11 @@ def test_a_maximum_of_nans_or_infinities_has_eager_modes_index(device):
 
 
 @pytest.mark.skipif(torch.__version__ < "2.16", reason="PyTorch traces a pool for each size")
-def test_images_of_any_size_share_kernels(device):
+@pytest.mark.parametrize("padding", [0, 1])
+def test_images_of_any_size_share_kernels(device, padding):
     def function(x):
-        return F.avg_pool2d(F.max_pool2d(F.pad(x, (1, 2, 2, 1), "reflect"), 3, (2, 1), 1), 2)
+        maxima = F.max_pool2d(F.pad(x, (1, 2, 2, 1), "reflect"), 3, (2, 1), 1)
+        return F.avg_pool2d(maxima, 2, padding=padding)
 
     ours = compiled(function, dynamic=True)
     for shape in [(2, 3, 14, 17), (4, 3, 21, 12), (5, 3, 16, 31)]:

@@ -61,6 +61,16 @@ def _roll(x: torch.Tensor, shifts: Sequence[int], dims: Sequence[int] = ()) -> A
     return x
 
 
+def _index_add(x: torch.Tensor, dim: int, _: torch.Tensor, source: torch.Tensor, **__: Any) -> Any:
+    """Eager mode requires these sizes to be equal, but a trace would leave them as two symbols."""
+    for axis in range(x.dim() if x.dim() == source.dim() else 0):
+        if axis != dim % x.dim():
+            _private.require_equal(
+                x.shape[axis], source.shape[axis], f"index_add's tensors along axis {axis}"
+            )
+    return NotImplemented
+
+
 def _dropout(x: torch.Tensor, p: float, train: bool | None) -> Any:
     """Draws the mask that eager mode would, and leaves the rest to fuse.
 
@@ -107,6 +117,7 @@ def decompositions() -> dict[Any, Callable[..., Any]]:
         aten.split_with_sizes.default: _split,
         aten.cat.default: _cat,
         aten.roll.default: _roll,
+        aten.index_add.default: _index_add,
         aten.native_dropout.default: _dropout,
         aten.nll_loss_backward.default: _nll_loss_backward,
         aten.nll_loss2d_backward.default: _nll_loss_backward,

@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -34,6 +34,7 @@ class _Windows:
     step: int
     padding: int
     dilation: int = 1
+    ceil_mode: bool = field(kw_only=True)
 
     @property
     def places(self) -> range:
@@ -42,9 +43,10 @@ class _Windows:
 
     @property
     def overrun(self) -> Size:
-        """How far the last window reaches past the image."""
+        """How far the last window may reach past the image."""
         end = (self.count - 1) * self.step - self.padding + self.places[-1] + 1
-        return excess(end, self.extent)
+        overrun = excess(end, self.extent)
+        return overrun if self.ceil_mode or isinstance(overrun, int) else self.padding
 
     @property
     def depth(self) -> int:
@@ -82,7 +84,9 @@ class _Windows:
 class _Pool:
     """The windows on both axes. Its values have their axes in the image's order in memory."""
 
-    def __init__(self, c: Call, image: Tensor, pooled: Sequence[Size], *settings: Pair) -> None:
+    def __init__(
+        self, c: Call, image: Tensor, pooled: Sequence[Size], *settings: Pair, ceil_mode: bool
+    ) -> None:
         """The settings are lengths, steps, paddings and dilations. One number serves both axes."""
         lists: list[Any] = [x if isinstance(x, Sequence) else [x] for x in settings]
         lists[1] = lists[1] or lists[0]
@@ -97,6 +101,7 @@ class _Pool:
                 image.shape[i],
                 pooled[i],
                 *(x[i % len(x)] for x in lists),
+                ceil_mode=ceil_mode,
             )
             for i in (-2, -1)
         )
@@ -124,7 +129,7 @@ def _max_pool(
     dilation: Pair = 1,
     ceil_mode: bool = False,
 ) -> tuple[Value, Value]:
-    pool = _Pool(c, x, c.shape, kernel_size, stride, padding, dilation)
+    pool = _Pool(c, x, c.shape, kernel_size, stride, padding, dilation, ceil_mode=ceil_mode)
     rows, columns, dtype = pool.rows, pool.columns, pool.position_dtype
     top, left, width = rows.starts(c, dtype), columns.starts(c, dtype), c.cast(x.shape[-1], dtype)
     # As in ATen: the first of equal maxima, the last NaN, and never a place in the padding.
@@ -145,8 +150,8 @@ def _max_pool(
 
 @translates(aten.max_pool2d_with_indices_backward.default)
 def _max_pool_backward(c: Call, grad: Tensor, x: Tensor, *rest: Any) -> Value:
-    *settings, _, indices = rest
-    pool = _Pool(c, x, grad.shape, *settings)
+    *settings, ceil_mode, indices = rest
+    pool = _Pool(c, x, grad.shape, *settings, ceil_mode=ceil_mode)
     rows, columns, dtype = pool.rows, pool.columns, pool.position_dtype
     require(2 * rows.depth * columns.depth <= _MOST_LOADS, "a large window")
     # Each cover is then a gather, where ATen scatters once.
@@ -191,15 +196,15 @@ def _mean_pool(
     count_include_pad: bool = True,
     divisor_override: int | None = None,
 ) -> Value:
-    pool = _Pool(c, x, c.shape, kernel_size, stride, padding)
+    pool = _Pool(c, x, c.shape, kernel_size, stride, padding, ceil_mode=ceil_mode)
     sums = total(pool.taps(pool.order.arranged(c.widen(x)), 0))
     return pool.order.restored(_divided(c, sums, pool, count_include_pad, divisor_override))
 
 
 @translates(aten.avg_pool2d_backward.default)
 def _mean_pool_backward(c: Call, grad: Tensor, x: Tensor, *rest: Any) -> Value:
-    *settings, _, count_include_pad, divisor_override = rest
-    pool = _Pool(c, x, grad.shape, *settings)
+    *settings, ceil_mode, count_include_pad, divisor_override = rest
+    pool = _Pool(c, x, grad.shape, *settings, ceil_mode=ceil_mode)
     share = _divided(
         c, pool.order.arranged(c.widen(grad)), pool, count_include_pad, divisor_override
     )

@@ -233,6 +233,11 @@ def tracing_settings() -> list[Any]:
     ]
 
 
+def require_equal(a: int, b: int, what: str) -> None:
+    """Guards on it, so that the trace may take the two sizes as one."""
+    torch._check(a == b, lambda: f"{what} must have the same size")
+
+
 def shape_env() -> Any:
     """PyTorch's record of the symbols of the graph that is being compiled, and their guards."""
     return torch._guards.TracingContext.get().fake_mode.shape_env
