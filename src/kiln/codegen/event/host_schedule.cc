@@ -23,6 +23,16 @@ Value SumOfLanes(Value value) {
   return value;
 }
 
+// An event's instructions are one long chain, so the narrow cores idle unless several registers of
+// events go side by side. That multiplies the code, which only a short program repays.
+int LanesFor(const Cpu& cpu, const EventProgram& program, int64_t cost) {
+  constexpr int64_t kLargestCost = 600;
+  const int registers =
+      cpu.has_masks ? 1 : std::bit_floor<unsigned>(std::clamp<int64_t>(kLargestCost / cost, 1, 4));
+  return std::max(registers * cpu.vector_bytes / SizeOf(program.kernel().precision),
+                  SubgroupWidth(program));
+}
+
 class HostSchedule {
  public:
   explicit HostSchedule(const PlanParts& parts)
@@ -31,8 +41,7 @@ class HostSchedule {
         program_(parts.program),
         events_(program_.kernel().EventCount()),
         cost_(std::max<int64_t>(1, program_.Cost(program_.event_nodes()))),
-        lanes_(std::max(plan_.target().vector_bytes() / SizeOf(program_.kernel().precision),
-                        SubgroupWidth(program_))),
+        lanes_(LanesFor(plan_.target().cpu(), program_, cost_)),
         padded_sums_(RoundUp(program_.sum_count(), kSumsAtOnce)) {
     // The events that fill no whole vector get a task of their own, so that in any task the same
     // lanes count at every turn.
