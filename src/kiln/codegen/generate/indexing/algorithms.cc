@@ -68,11 +68,17 @@ void SortAlgorithm::Schedule(Launcher& launcher, const FusedKernel& kernel) cons
 void ScatterAlgorithm::Schedule(Launcher& launcher, const FusedKernel& kernel) const {
   const Scatter scatter(launcher, kernel, inner_axes, kind);
   scatter.RequireShort(scatter.length);
-  if (!scatter.VariesAlongInner(scatter.destination) && !IsBelow(scatter.inner, kThinnestSlice)) {
+  PlanBuilder& plan = scatter.plan;
+  const bool has_slices = !scatter.VariesAlongInner(scatter.destination);
+  if (has_slices && !scatter.inner.IsConstant() && !plan.target().is_cuda()) {
+    const Extent is_thick = plan.LessEqual(kThinnestSlice, scatter.inner);
+    plan.When(is_thick, "slices are thick", [&] { ScatterSlices(scatter); });
+    plan.When(1 - is_thick, "slices are thin", [&] { ScatterElementsOnHost(scatter); });
+  } else if (has_slices && !IsBelow(scatter.inner, kThinnestSlice)) {
     ScatterSlices(scatter);
-  } else if (scatter.plan.target().is_cuda() && HasManyLikeLines(scatter)) {
+  } else if (plan.target().is_cuda() && HasManyLikeLines(scatter)) {
     ScatterLinesOnCuda(scatter);
-  } else if (scatter.plan.target().is_cuda()) {
+  } else if (plan.target().is_cuda()) {
     ScatterElementsOnCuda(scatter);
   } else {
     ScatterElementsOnHost(scatter);
