@@ -70,6 +70,12 @@ llvm::Value* Emitter::Access(const ir::Instruction& access) {
   llvm::Value* mask = values_[ir::MaskOf(access)];
   const bool is_scalar = !mask->getType()->isVectorTy();
   const bool scattered = address->getType()->isVectorTy();
+  // Before AVX-512, a masked store takes as long as a dozen plain ones on AMD's cores.
+  auto* known = llvm::dyn_cast<llvm::Constant>(mask);
+  if (known != nullptr && !is_scalar && !scattered && !IsLoad(access) && target_.level < 4) {
+    StoreKnownLanes(access, address, known);
+    return nullptr;
+  }
   if (!is_scalar && HasMaskedForm(target_, access.type, scattered)) {
     return MaskedAccess(access, address, mask);
   }
@@ -114,6 +120,26 @@ llvm::Value* Emitter::IsSafeToLoadWhole(const ir::Instruction& load, llvm::Value
   return builder_.CreateAnd(
       builder_.CreateIsNotNull(MaskBits(mask)),
       builder_.CreateICmpULE(in_page, builder_.getInt32(kPageBytes - BytesOf(load))));
+}
+
+void Emitter::StoreKnownLanes(const ir::Instruction& store, llvm::Value* address,
+                              llvm::Constant* mask) {
+  const auto is_on = [&](int lane) {
+    return lane < store.type.lanes && mask->getAggregateElement(lane)->isOneValue();
+  };
+  for (int first = 0; first < store.type.lanes;) {
+    int run = 0;
+    while (is_on(first + run)) ++run;
+    std::vector<int> piece(std::bit_floor<unsigned>(run));
+    std::iota(piece.begin(), piece.end(), first);
+    if (!piece.empty()) {
+      builder_.CreateAlignedStore(
+          builder_.CreateShuffleVector(Operand(store, 1), piece),
+          builder_.CreateConstGEP1_64(TypeOf({store.type.dtype}), address, first),
+          llvm::Align(SizeOf(store.type.dtype)));
+    }
+    first += std::max<int>(piece.size(), 1);
+  }
 }
 
 // The lanes that are on are nearly always neighbours, and two overlapping moves store any such run.

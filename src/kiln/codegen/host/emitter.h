@@ -70,6 +70,7 @@ class Emitter {
   llvm::Value* AllOn(llvm::Value* mask);
   llvm::Value* IsSafeToLoadWhole(const ir::Instruction& load, llvm::Value* address,
                                  llvm::Value* mask);
+  void StoreKnownLanes(const ir::Instruction& store, llvm::Value* address, llvm::Constant* mask);
   void StoreSomeLanes(const ir::Instruction& store, llvm::Value* address, llvm::Value* mask);
   void CopyBytes(llvm::Value* from, llvm::Value* to, llvm::Value* begin, llvm::Value* end,
                  int piece, int least);
