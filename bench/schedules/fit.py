@@ -24,7 +24,10 @@ class Times:
     """The trials that still have counts, by case."""
 
     def __init__(self, trials: list[dict[str, Any]], resources: list[int]) -> None:
-        self.trials = [trial for trial in trials if "launches" in trial]
+        # Of a trial that was timed several times, the quickest is the least disturbed.
+        slowest_first = sorted(trials, key=lambda trial: -trial["microseconds"])
+        least = {(t["case"], *t["schedules"]): t for t in slowest_first if "launches" in t}
+        self.trials = list(least.values())
         self.names, self.case = np.unique([t["case"] for t in self.trials], return_inverse=True)
         self.measured = np.array([trial["microseconds"] for trial in self.trials])
         self.counts = np.array([each for trial in self.trials for each in trial["launches"]])
@@ -100,6 +103,7 @@ def report(title: str, times: Times, weights: Floats, others: dict[str, float], 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--write", type=Path, help="the header that holds the weights")
+    parser.add_argument("--column", type=int, default=0, help="which of each count's weights")
     parser.add_argument("--judge", action="store_true", help="report on today's weights only")
     parser.add_argument("--worst", type=int, default=0, help="list so many of the worst choices")
     options = parser.parse_args()
@@ -126,7 +130,8 @@ def main() -> None:
     if options.write:
         text = options.write.read_text()
         for name, weight in zip(names, weights, strict=True):
-            text = re.sub(rf"(X\({name}, +\w+, +)[^)]+", rf"\g<1>{weight:.3g}", text)
+            before = rf"X\({name}, +\w+, +(?:[^,]+, ){{{options.column}}}"
+            text = re.sub(rf"({before})[^,)]+", rf"\g<1>{weight:.3g}", text)
         options.write.write_text(text)
 
 

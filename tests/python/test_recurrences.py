@@ -100,6 +100,12 @@ def test_a_recurrence_along_each_axis(backend, shape, axis, floor, backwards):
     np.testing.assert_array_equal(backend.get(y), expected)
 
 
+def test_the_host_turns_the_rows_of_one_that_is_not_affine():
+    text = kiln.explain(decaying_sums([900, 301], 1, False, 0.0), "host:x86-64-v3")
+    assert re.findall(r"\nkernel \d+: \w+ .*(turn)=", text) == ["turn"]
+    assert "\nkernel 1:" not in text
+
+
 @pytest.mark.parametrize("target", ["host:x86-64-v3", "cuda:sm_90"])
 @pytest.mark.parametrize("backwards", [False, True])
 @pytest.mark.parametrize("axis", range(3))

@@ -131,9 +131,16 @@ def _compile(graph: dict, target: str, examples, seed: int | None):
         return simulator.Kernel(graph, target, examples, seed)
     if seed is None:
         return kiln.compile(graph, target, examples, cache=False)
+    return compile_steered(graph, target, "--seed", str(seed))
+
+
+def compile_steered(graph: dict, target: str, *arguments: str):
+    """With the schedules that `schedules_bench force` takes from the arguments."""
+    import kiln
+
     program = Path(kiln.__file__).parents[2] / "bin/schedules_bench"
     target = kiln._kiln.resolve_target(target, 0)
-    command = [program, "--target", target, "force", "--seed", str(seed)]
+    command = [program, "--target", target, "force", *arguments]
     done = subprocess.run(command, input=json.dumps(graph).encode(), capture_output=True)
     if done.returncode != 0:
         raise kiln.Error(f"status {done.returncode}: {done.stderr.decode()}")

@@ -8,12 +8,16 @@
 namespace kiln {
 
 std::span<const Weight> WeightsOf(const Target& target) {
-#define KILN_WEIGHT(name, resource, value) {#name, Resource::resource, value},
-  static constexpr auto kCuda = std::to_array<Weight>({KILN_CUDA_COUNTS(KILN_WEIGHT)});
-  static constexpr auto kHost = std::to_array<Weight>({KILN_HOST_COUNTS(KILN_WEIGHT)});
-#undef KILN_WEIGHT
+#define KILN_FIRST(name, resource, value, ...) {#name, Resource::resource, value},
+#define KILN_SECOND(name, resource, first, value) KILN_FIRST(name, resource, value)
+  static constexpr auto kCuda = std::to_array<Weight>({KILN_CUDA_COUNTS(KILN_FIRST)});
+  static constexpr auto kHost = std::to_array<Weight>({KILN_HOST_COUNTS(KILN_FIRST)});
+  static constexpr auto kHostWithMasks = std::to_array<Weight>({KILN_HOST_COUNTS(KILN_SECOND)});
+#undef KILN_SECOND
+#undef KILN_FIRST
   static_assert(kCuda.size() <= Counts().size() && kHost.size() <= Counts().size());
-  return target.is_cuda() ? std::span<const Weight>(kCuda) : kHost;
+  if (target.is_cuda()) return kCuda;
+  return target.cpu().has_masks ? kHostWithMasks : kHost;
 }
 
 double Microseconds(std::span<const Counts> launches, std::span<const Weight> weights) {

@@ -56,6 +56,13 @@ bool LiesAcrossRows(const Terms& terms, const PlanBuilder& plan, const Stage& st
              ScatteredBytes(terms, plan, stage, both, kColumnSlot);
 }
 
+bool TurnsRows(const Terms& terms, const PlanBuilder& plan, const Stage& stage) {
+  const AxisSet both = AxisBit(kRowSlot) | AxisBit(kColumnSlot);
+  return stage.kind == Stage::Kind::kRecurrence && !plan.target().is_cuda() &&
+         ScatteredBytes(terms, plan, stage, both, kColumnSlot) <
+             ScatteredBytes(terms, plan, stage, both, kRowSlot);
+}
+
 bool IsFull(size_t stages) { return stages >= kMostStages; }
 
 bool IsWorthJoining(const Terms& terms, const PlanBuilder& plan, const KernelOutline& kernel,
@@ -77,6 +84,7 @@ bool IsWorthJoining(const Terms& terms, const PlanBuilder& plan, const KernelOut
                          (has_columns ? AxisBit(kColumnSlot) : 0);
     return ScatteredBytes(terms, plan, stage, axes, slot);
   };
+  if (kernel.turns_rows && scattered(bound, kColumnSlot) == 0) return true;
   const int slot = has_columns && !kernel.lies_across_rows ? kColumnSlot : kRowSlot;
   // A map that keeps its own shape and order reads as it would alone.
   Shape shape = original.shape;

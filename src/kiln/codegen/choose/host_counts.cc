@@ -1,13 +1,16 @@
 // What a host schedule asks of a processor.
 
+#include <numeric>
+
 #include "kiln/codegen/choose/host_weights.h"
 #include "kiln/codegen/choose/models.h"
 #include "kiln/codegen/generate/host/loops.h"
+#include "kiln/codegen/generate/host/turning.h"
 
 namespace kiln {
 namespace {
 
-#define KILN_NAME(name, resource, value) name,
+#define KILN_NAME(name, ...) name,
 enum : uint8_t { KILN_HOST_COUNTS(KILN_NAME) };
 #undef KILN_NAME
 
@@ -50,7 +53,7 @@ class Launch {
 
   // `interleaved` streams take turns in memory.
   void Access(const Stream& stream, const Walk& walk, double steps, double masked,
-              double interleaved) {
+              double interleaved, bool is_mask_known) {
     const double stride = std::abs(walk.stride);
     const double vectors = std::max(1.0 * lanes_ * stream.bytes / cpu_.vector_bytes, 1.0);
     const bool is_unbroken = walk.unbroken >= lanes_;
@@ -65,14 +68,26 @@ class Launch {
       counts_[kVectors] += steps * vectors;
     } else if (is_unbroken && is_shuffled) {
       counts_[kVectors] += steps * vectors * stride / std::min(interleaved, stride);
-      counts_[kShuffles] += steps * vectors * vectors * stride;
+      counts_[stream.is_store ? kInterleaves : kShuffles] += steps * vectors * vectors * stride;
     } else {
       counts_[stream.is_store ? kScattered : kGathered] += steps * lanes_;
       return;
     }
     const bool is_cheap =
-        cpu_.has_masks || (cpu_.level >= 3 && stream.bytes >= 4 && !stream.is_store);
+        cpu_.has_masks || (stream.is_store ? is_mask_known : cpu_.level >= 3 && stream.bytes >= 4);
     counts_[vectors > 1 ? kWideMasked : kMasked] += masked * (is_cheap ? 1 : 6);
+  }
+
+  // Each of so many vectors of rows has `length` columns, which go through the scratch.
+  void Turn(const Stream& stream, double vectors, double length, bool is_in_scratch) {
+    const int side = SideOfSquares(cpu_, lanes_, stream.bytes);
+    const double rows = vectors * lanes_;
+    counts_[kVectors] += rows * length / side;
+    if (is_in_scratch) return;
+    counts_[kTurns] += rows * std::ceil(length / side) * (std::log2(side) + 2);
+    if (std::fmod(length, side) != 0) counts_[kMasked] += rows;
+    counts_[kLoops] += rows;
+    counts_[kCode] += side * 8;
   }
 
   // A thread goes through `pieces` of the stream's tensor one after another, `times` over in all.
@@ -172,8 +187,10 @@ Counts CountRows(const Cpu& cpu, const Workload& load, const KernelSchedule& sch
       if (stream.is_store && pass.only_totals) continue;
       launch.Access(stream, stream.column,
                     stream.column.moves() || stream.column.unguarded < lanes ? steps : lines,
-                    masked, stream.peers);
-      if (stream.column.aligned * stream.bytes < kLineBytes) {
+                    masked, stream.peers, shift == 0 && sweep.length.extent.IsConstant());
+      if (stream.column.stride == 1 && AreCrowded(stream.peers, lanes * stream.bytes)) {
+        launch.Allocate(stream, sweep, 1);
+      } else if (stream.column.aligned * stream.bytes < kLineBytes) {
         // Mixing both kinds of store in neighbouring lines is slower than either.
         launch.Allocate(stream, sweep,
                         shift == 0 ? 1 : 16 * kLineBytes / (sweep.length * stream.bytes));
@@ -220,6 +237,7 @@ Counts CountColumns(const Cpu& cpu, const Workload& load, const KernelSchedule& 
                     const Pass& pass) {
   constexpr double kRanges = 8 * kFewestCores;  // Into which the runtime cuts the tasks.
   constexpr double kFollowedStreams = 16;
+  constexpr double kWays = 8;
   const auto& s = std::get<HostColumnSweep>(schedule.loops);
   const int ways = schedule.interleave;
   Launch launch(cpu, load, s.lanes);
@@ -237,17 +255,37 @@ Counts CountColumns(const Cpu& cpu, const Workload& load, const KernelSchedule& 
     const double steps = vectors * length;
     const double masked = std::fmod(run, s.lanes) == 0 ? 0 : runs * length;
     const double at_once = s.visit == 0 ? length / parts : std::min<double>(s.visit, length);
+    const auto main_streams =
+        static_cast<double>(std::ranges::count(sweep.streams, true, &Stream::is_main));
     launch.Compute(sweep.across, steps * (s.unroll != 0 ? sweep.fresh : 1), s.unroll != 0);
     if (s.unroll != 0) launch[kCode] += length * sweep.cost();
     for (Stream stream : sweep.streams) {
       if ((stream.is_store && pass.only_totals) || (stream.is_repeated && s.unroll != 0)) continue;
       const double bytes = load.BytesOf(stream, sweep);
+      if (s.turn != 0 && stream.CanTurn()) {
+        launch.Turn(stream, vectors, length, stream.is_repeated && length <= s.turn);
+        if (!stream.is_first) continue;
+        // A block of each stream is in the scratch, and another is on its way.
+        launch.Reread(4 * bytes,
+                      2 * LoadedBytes(load, sweep) / vectors * std::min(s.turn / length, 1.0));
+        launch.Allocate(stream, sweep, 1);
+        const double blocks = std::ceil(length / s.turn);
+        if (stream.is_repeated) {
+          launch.Reread(blocks > 1 ? bytes : 0, LoadedBytes(load, sweep) / vectors);
+        } else {
+          launch.Move(stream, sweep, PiecesOf(stream, s.lanes, length / blocks, kLineBytes),
+                      vectors * blocks);
+        }
+        continue;
+      }
       const bool is_contiguous = ways == 1 || Interleave(stream, load, ways);
       Walk walk = stream.row;
       if (s.gather == 0 && is_contiguous) walk.unbroken = ir::kMostLanes;
+      if (stream.column.run.extent.KnownFactor() % ways != 0) walk.unbroken = 1;
       const double interleaved =
           s.unroll != 0 && std::abs(stream.column.stride) == 1 ? length : stream.peers;
-      launch.Access(stream, walk, stream.column.moves() ? steps : vectors, masked, interleaved);
+      launch.Access(stream, walk, stream.column.moves() ? steps : vectors, masked, interleaved,
+                    load.run.extent.IsConstant());
       if (!stream.is_first) continue;
       const bool is_apart =
           std::abs(stream.column.stride) * stream.bytes > kLineBytes && stream.row.moves();
@@ -256,10 +294,17 @@ Counts CountColumns(const Cpu& cpu, const Workload& load, const KernelSchedule& 
         launch[leaves_page ? kStridedPages : kStridedLines] +=
             steps * std::max(kLineBytes, s.lanes * stream.bytes);
       }
+      // Lines a whole number of pages apart compete for one set of the innermost cache.
+      const int64_t period =
+          std::gcd<int64_t>(stream.column.stride.extent.KnownFactor(), kPageBytes / stream.bytes);
+      const double rivals = std::min(at_once, kWays) * main_streams *
+                            static_cast<double>(period * stream.bytes) / kPageBytes;
+      if (is_apart && stream.is_main && s.unroll == 0)
+        launch[kConflicts] += bytes * std::clamp(rivals / kWays - 1, 0.0, 1.0);
       const Size& whole_run = s.gather != 0 ? load.rows : load.run;
-      if (IsBelow(whole_run.extent, kShortestStreamedRun) &&
-          std::fmod(whole_run * stream.bytes, kLineBytes) != 0)
-        launch.Allocate(stream, sweep, 1);
+      const bool is_crooked = std::fmod(whole_run * stream.bytes, kLineBytes) != 0;
+      const bool splits_lines = is_apart && s.visit != 1 && s.lanes * stream.bytes < kLineBytes;
+      if (is_crooked || splits_lines) launch.Allocate(stream, sweep, 1);
       launch.Pick(stream, sweep, runs * length);
       if (stream.is_repeated && pass.part == 0) {
         launch.Reread(bytes, LoadedBytes(load, sweep) / (load.rows * ways) *
@@ -302,8 +347,8 @@ Counts Count(const Cpu& cpu, const Workload& load, const PermutationLoad& permut
   const auto& s = std::get<HostTiles>(schedule.loops);
   const SweepLoad& sweep = load.sweeps[0];
   Launch launch(cpu, load, s.lanes);
-  const double read = std::max<double>(permutation.extents[permutation.read_order[0]], 1);
-  const double write = std::max<double>(permutation.extents.back(), 1);
+  const double read = std::max<double>(permutation.read_length, 1);
+  const double write = std::max<double>(permutation.write_length, 1);
   const double batches = load.rows * sweep.length / read / write;
   const double tasks = batches * std::ceil(read / s.side) * std::ceil(write / s.side);
   const double squares = batches * std::ceil(read / s.lanes) * std::ceil(write / s.lanes);
@@ -318,13 +363,14 @@ Counts Count(const Cpu& cpu, const Workload& load, const PermutationLoad& permut
     const double along = crosses ? read : write;
     const double across = crosses ? write : read;
     const double masked = std::fmod(along, s.lanes) == 0 ? 0 : batches * across;
-    launch.Access(stream, {.stride = Extent(1)}, crosses ? squares * s.lanes : steps, masked, 1);
+    launch.Access(stream, {.stride = Extent(1)}, crosses ? squares * s.lanes : steps, masked, 1,
+                  permutation.write_length.extent.IsConstant());
     Pieces pieces{std::min<double>(across, s.side), std::min<double>(along, s.side) * stream.bytes};
-    const bool goes_on = along <= s.side &&
-                         (crosses ? permutation.read_strides.back() == read
-                                  : permutation.read_order[0] + 2 == std::ssize(permutation.shape));
+    const bool goes_on = along <= s.side && (crosses ? permutation.has_adjacent_reads
+                                                     : permutation.has_adjacent_writes);
     if (goes_on) pieces = {1, pieces.count * pieces.bytes};
     if (stream.is_first) launch.Move(stream, sweep, pieces, tasks);
+    if (std::fmod(write * stream.bytes, kLineBytes) != 0) launch.Allocate(stream, sweep, 1);
     if (!crosses) continue;
     launch[kTurns] += squares * s.lanes * (std::log2(s.lanes) + 2);
     const double tile_bytes =

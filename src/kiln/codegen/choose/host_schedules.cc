@@ -15,7 +15,7 @@ int NativeLanes(const Cpu& cpu, const Workload& load) {
   return cpu.vector_bytes / load.widest_value;
 }
 
-// One register's lanes and two registers', or as few as cover that extent.
+// The lanes of one register or a few, or as few as cover that extent.
 std::set<int> LanesAlong(const Cpu& cpu, const Workload& load, const Size& extent) {
   const int native = NativeLanes(cpu, load);
   const int most = extent.extent.IsConstant() ? CeilPow2(extent) : ir::kMostLanes;
@@ -23,15 +23,23 @@ std::set<int> LanesAlong(const Cpu& cpu, const Workload& load, const Size& exten
   const bool is_often_masked =
       IsBelow(extent.extent, 8 * native) && extent.extent.constant() % (2 * native) != 0;
   if (is_often_masked) return {std::min(native, most)};
-  return {std::min(native, most), std::min({2 * native, most, ir::kMostLanes})};
+  std::set<int> lanes;
+  // A recurrence waits for each step, so it gains from still more chains.
+  for (int registers = 1; registers <= (load.has_recurrence ? 4 : 2); registers *= 2)
+    lanes.insert(std::min({registers * native, most, ir::kMostLanes}));
+  return lanes;
+}
+
+bool AnyStream(const Workload& load, const auto& holds) {
+  return std::ranges::any_of(load.sweeps, [&](const SweepLoad& sweep) {
+    return std::ranges::any_of(sweep.streams, holds);
+  });
 }
 
 bool HasCrookedStores(const Workload& load) {
-  return std::ranges::any_of(load.sweeps, [](const SweepLoad& sweep) {
-    return std::ranges::any_of(sweep.streams, [](const Stream& x) {
-      return x.is_store && x.is_main && x.column.stride == 1 &&
-             x.column.aligned * x.bytes < kLineBytes;
-    });
+  return AnyStream(load, [](const Stream& x) {
+    return x.is_store && x.is_main && x.column.stride == 1 &&
+           x.column.aligned * x.bytes < kLineBytes;
   });
 }
 
@@ -68,10 +76,17 @@ std::vector<KernelSchedule> SchedulesFor(const Cpu& cpu, const Workload& load,
       }
     }
   }
-  if (request.is_of_maps || load.folds_rows ||
-      !(lies_across || load.has_recurrence || (!lies_along && load.rows.extent != 1))) {
-    return schedules;
+  if (request.is_of_maps || load.folds_rows) return schedules;
+  if (AnyStream(load, [](const Stream& x) { return x.is_main && x.CanTurn(); })) {
+    for (const int lanes : LanesAlong(cpu, load, load.run)) {
+      for (const int turn : {32, 64, 128}) {
+        if (lanes > 1) add(HostColumnSweep{.lanes = lanes, .tile = 1024, .turn = turn});
+        if (IsBelow(length.extent, turn + 1)) break;
+      }
+    }
   }
+  if (!(lies_across || load.has_recurrence || (!lies_along && load.rows.extent != 1)))
+    return schedules;
 
   const auto add_columns = [&](int lanes, int gather, int ways, double run) {
     for (const int tile : {64, 256, 1024, 4096}) {

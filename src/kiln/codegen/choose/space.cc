@@ -5,6 +5,7 @@
 #include "kiln/codegen/generate/maps.h"
 #include "kiln/codegen/generate/split.h"
 #include "kiln/codegen/generate/sweep_state.h"
+#include "kiln/codegen/memory_order.h"
 
 namespace kiln {
 namespace {
@@ -61,6 +62,12 @@ void Space::AddViews(Terms& terms, PlanBuilder& plan, const FusedKernel& maps) {
   constexpr int64_t kFewestElements = 1024;
   constexpr int64_t kMostCopies = 16;
   const bool is_large = !IsBelow(maps.rows(), kFewestElements);
+  const auto add_segments = [&](KernelSchedule view, const FusedKernel& whole) {
+    if (terms.Find(whole.Roots(), TermKind::kHolds).empty()) return;
+    view.segments = 1;
+    const FusedKernel cut = AsSweep(terms, maps, view);
+    if (cut.sweeps.size() > 1) views_.push_back({view, Workload(terms, plan, cut)});
+  };
   const auto add = [&](KernelSchedule view) {
     if (std::ranges::count(views_, view, &View::schedule) > 0) return;
     const FusedKernel flat = AsSweep(terms, maps, view);
@@ -69,11 +76,15 @@ void Space::AddViews(Terms& terms, PlanBuilder& plan, const FusedKernel& maps) {
     view.by_rows = static_cast<int>(RunAlong(terms, flat, kColumnSlot, all) != all);
     if (view.by_rows != 0)
       views_.push_back({view, Workload(terms, plan, AsSweep(terms, maps, view))});
-    if (target_.is_cuda() || !is_large || terms.Find(flat.Roots(), TermKind::kHolds).empty())
-      return;
-    view.segments = 1;
-    const FusedKernel cut = AsSweep(terms, maps, view);
-    if (cut.sweeps.size() > 1) views_.push_back({view, Workload(terms, plan, cut)});
+    if (target_.is_cuda() || !is_large) return;
+    const Extent shortest = views_.back().load.sweeps[0].length.extent;
+    add_segments(view, flat);
+    if (view.by_rows == 0 || !IsBelow(shortest, kShortestRun)) return;
+    view.by_rows = 2;
+    const FusedKernel longer = AsSweep(terms, maps, view);
+    if (longer.rows() == 1) return;
+    views_.push_back({view, Workload(terms, plan, longer)});
+    add_segments(view, longer);
   };
   add({});
   const bool has_jumps = views_.size() > 1 && views_[1].schedule.by_rows != 0;

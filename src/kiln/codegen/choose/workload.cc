@@ -133,6 +133,9 @@ class Describer {
 
   SweepLoad Describe(const Sweep& sweep, Workload& workload) {
     SweepLoad load{.length = sweep.length, .level = sweep.level};
+    std::set<TermId> indices;
+    for (const TermId clamp : terms_.Find(RootsOf(sweep.stages), TermKind::kClamp))
+      indices.insert(terms_[clamp].operands[0]);
     double all = 0;
     double fresh = 0;
     terms_.Walk(RootsOf(sweep.stages), [&](TermId id) {
@@ -149,7 +152,8 @@ class Describer {
       }
       const Instructions own = InstructionsOf(term);
       if (terms_.AxesOf(id) != 0 && term.kind != TermKind::kAxis) {
-        const bool is_data = IsFloat(term.dtype) || term.kind == TermKind::kLoad;
+        const bool is_data =
+            IsFloat(term.dtype) || (term.kind == TermKind::kLoad && !indices.contains(id));
         const bool is_wide = is_data && (terms_.AxesOf(id) & AxisBit(kColumnSlot)) != 0;
         workload.widest_value =
             std::max(workload.widest_value, std::min(SizeOf(term.dtype), is_wide ? 8 : 4));
@@ -385,11 +389,18 @@ PermutationLoad::PermutationLoad(const Terms& terms, const Permutation& permutat
     read_strides.emplace_back(StrideAlong(terms, offset, axis).value_or(kFar));
   }
   for (const TermId load : permutation.crossing) crossing.push_back(terms[load].id);
+  const auto [read, write] = SidesOfTiles(terms, permutation);
+  read_length = ElementCount(ExtentsOf(permutation, read));
+  write_length = ElementCount(ExtentsOf(permutation, write));
+  has_adjacent_reads = read_strides.back().extent == read_length.extent;
+  has_adjacent_writes = read.back() + 1 == write[0];
 }
 
 void PermutationLoad::Bind(const Sizes& sizes) {
   for (Size& size : extents) size.Bind(sizes);
   for (Size& size : read_strides) size.Bind(sizes);
+  read_length.Bind(sizes);
+  write_length.Bind(sizes);
 }
 
 bool Interleave(Stream& stream, const Workload& load, int ways) {

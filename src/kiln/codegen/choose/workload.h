@@ -45,6 +45,11 @@ struct Walk {
 // A load or a store.
 struct Stream {
   const Walk& Along(bool rows) const { return rows ? row : column; }
+  // Whether it has whole rows that lie along memory.
+  bool CanTurn() const {
+    return column.stride == 1 && column.run == 0 && std::abs(row.stride) > 1 && !is_picked &&
+           std::min(row.unguarded, column.unguarded) == ir::kMostLanes;
+  }
 
   BufferId buffer = 0;
   int bytes = 0;
@@ -145,6 +150,11 @@ struct PermutationLoad {
   std::vector<Size> read_strides;
   int64_t read_start = 0;  // A factor of where the reads begin.
   std::vector<BufferId> crossing;
+  // The sides of a host's tiles.
+  Size read_length;
+  Size write_length;
+  bool has_adjacent_reads = false;  // One line of a tile ends where the next begins.
+  bool has_adjacent_writes = false;
 };
 
 // The stream once `ways` columns of each run of rows have become rows. True if that

@@ -18,6 +18,7 @@ Group::Group(Terms& terms, PlanBuilder& plan, const Stage& seed)
   if (seed.kind != Stage::Kind::kMap) {
     columns_ = bound.shape[kColumnSlot];
     lies_across_rows_ = LiesAcrossRows(terms, plan, bound);
+    turns_rows_ = TurnsRows(terms, plan, bound);
   }
   KILN_CHECK(Forward(bound, known_));
   Record(*Place(std::move(bound)));
@@ -58,7 +59,8 @@ bool Group::TryBinding(const Stage& stage, const Binding& binding) {
   for (const Member& member : members_) {
     roots.insert(roots.end(), member.stage.values.begin(), member.stage.values.end());
   }
-  const KernelOutline outline{frame_.row_shape(), columns_, lies_across_rows_, terms_->Cost(roots)};
+  const KernelOutline outline{frame_.row_shape(), columns_, lies_across_rows_, turns_rows_,
+                              terms_->Cost(roots)};
   if (!IsWorthJoining(*terms_, *plan_, outline, stage, *bound)) return false;
   std::optional<Member> member = Place(*std::move(bound));
   if (!member) return false;

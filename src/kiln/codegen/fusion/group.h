@@ -65,6 +65,7 @@ class Group {
   Extent rows_;
   std::optional<Extent> columns_;  // None while there are only maps, of one value a row.
   bool lies_across_rows_ = false;
+  bool turns_rows_ = false;
   std::optional<Stage> custom_;
   std::vector<Stage> originals_;
   std::vector<Member> members_;

@@ -132,8 +132,12 @@ std::vector<Stage> MapsOver(Terms& terms, const FusedKernel& maps, const Shape& 
 FusedKernel AsSweep(Terms& terms, const FusedKernel& original, const KernelSchedule& schedule) {
   const int axis = schedule.unrolled_axis - 1;
   const FusedKernel maps = axis < 0 ? original : Merge(terms, original, axis, schedule.copies);
-  const Extent length =
+  Extent length =
       schedule.by_rows != 0 ? RunAlong(terms, maps, kRowSlot, maps.rows()) : maps.rows();
+  if (schedule.by_rows == 2) {
+    const FusedKernel shortest = AsSweep(terms, maps, {.by_rows = 1});
+    length *= RunAlong(terms, shortest, kRowSlot, shortest.rows());
+  }
   FusedKernel kernel{.row_shape = {*DivideExactly(maps.rows(), length)},
                      .sweeps = {{.length = length, .stages = maps.row_stages}}};
   const Index position =

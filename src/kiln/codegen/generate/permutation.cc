@@ -7,6 +7,7 @@
 #include "kiln/codegen/generate/accesses.h"
 #include "kiln/codegen/generate/maps.h"
 #include "kiln/codegen/generate/sweep_state.h"
+#include "kiln/codegen/memory_order.h"
 
 namespace kiln {
 namespace {
@@ -66,6 +67,47 @@ std::optional<Permutation> FindPermutation(Terms& terms, const PlanBuilder& plan
     }
   }
   return joined.size() == shape.size() ? apart : Over(terms, main, maps, joined);
+}
+
+TileSides SidesOfTiles(const Terms& terms, const Permutation& permutation) {
+  const auto& order = permutation.read_order;
+  TileSides sides{{order[0]}, {static_cast<int>(permutation.shape.size()) - 1}};
+  const auto length = [&](const std::vector<int>& side) {
+    return ElementCount(ExtentsOf(permutation, side));
+  };
+  const auto grow_read = [&] {
+    if (sides.read.size() == order.size()) return false;
+    const int next = order[sides.read.size()];
+    const bool is_adjacent = std::ranges::all_of(permutation.crossing, [&](TermId load) {
+      return StrideAlong(terms, terms[load].index, next) == length(sides.read);
+    });
+    if (next >= sides.write[0] || !is_adjacent) return false;
+    sides.read.insert(sides.read.begin(), next);
+    return true;
+  };
+  const auto grow_write = [&] {
+    const int next = sides.write[0] - 1;
+    if (next < 0 || std::ranges::count(sides.read, next) > 0) return false;
+    sides.write.insert(sides.write.begin(), next);
+    return true;
+  };
+  // Where both sides want one axis, the shorter gets it.
+  while (true) {
+    const bool is_read_short = IsBelow(length(sides.read), kShortestRun);
+    const bool is_write_short = IsBelow(length(sides.write), kShortestRun);
+    const bool reads_first =
+        is_read_short && Nominal(length(sides.read)) * 2 < Nominal(length(sides.write));
+    if (!(reads_first && grow_read()) && !(is_write_short && grow_write()) &&
+        !(is_read_short && grow_read())) {
+      return sides;
+    }
+  }
+}
+
+Shape ExtentsOf(const Permutation& permutation, std::span<const int> axes) {
+  Shape extents;
+  for (const int axis : axes) extents.push_back(permutation.shape[axis]);
+  return extents;
 }
 
 }  // namespace kiln

@@ -19,4 +19,13 @@ struct Permutation {
 std::optional<Permutation> FindPermutation(Terms& terms, const PlanBuilder& plan,
                                            const FusedKernel& maps);
 
+// The axes along which a host's tile is read, and those along which it is written, outermost
+// first. A short axis takes its neighbours in memory with it.
+struct TileSides {
+  std::vector<int> read;
+  std::vector<int> write;
+};
+TileSides SidesOfTiles(const Terms& terms, const Permutation& permutation);
+Shape ExtentsOf(const Permutation& permutation, std::span<const int> axes);
+
 }  // namespace kiln

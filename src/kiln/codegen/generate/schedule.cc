@@ -42,7 +42,7 @@ Fields FieldsOf(Tiles& s) {
 Fields FieldsOf(HostRowSweep& s) { return {{"lanes", &s.lanes}, {"rows", &s.rows}, {"shift", &s.shift}}; }
 Fields FieldsOf(HostColumnSweep& s) {
   return {{"lanes", &s.lanes}, {"tile", &s.tile}, {"visit", &s.visit}, {"unroll", &s.unroll},
-          {"gather", &s.gather}};
+          {"gather", &s.gather}, {"turn", &s.turn}};
 }
 Fields FieldsOf(HostTiles& s) { return {{"lanes", &s.lanes}, {"side", &s.side}}; }
 Fields FieldsOf(Apart& /*apart*/) { return {}; }

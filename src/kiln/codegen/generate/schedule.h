@@ -69,6 +69,7 @@ struct HostColumnSweep {
   int visit = 0;
   int unroll = 0;  // As in ColumnSweep.
   int gather = 0;  // Vectors run on from one run of rows into the next.
+  int turn = 0;    // Rows that lie along memory are transposed, so many columns at a time.
   auto operator<=>(const HostColumnSweep&) const = default;
 };
 
@@ -96,7 +97,7 @@ struct KernelSchedule {
   // This axis, counted from 1, is cut into `copies` pieces, whose elements are worked out together.
   int unrolled_axis = 0;
   int copies = 1;
-  int by_rows = 0;   // A row ends wherever an index jumps.
+  int by_rows = 0;   // A row ends wherever an index jumps. With 2, it runs past the shortest jumps.
   int segments = 0;  // Rows are cut wherever a condition changes.
 
   bool is_across_rows() const {

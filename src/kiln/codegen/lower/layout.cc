@@ -6,6 +6,7 @@
 #include "kiln/base/error.h"
 #include "kiln/codegen/choose/storing.h"
 #include "kiln/codegen/lower/lowering.h"
+#include "kiln/codegen/memory_order.h"
 
 namespace kiln {
 namespace {
@@ -76,7 +77,7 @@ Tensor Roll(Lowering& lowering, const Tensor& x, int axis, int64_t shift) {
   const auto modulo = [&](int64_t value) { return value - extent * plan.FloorDiv(value, extent); };
   // A negative shift goes through its complement, since the lowest i64 has no negation.
   const Extent moved = plan.Max(shift >= 0 ? modulo(shift) : extent - 1 - modulo(~shift), 0);
-  if (static_cast<size_t>(axis) + 1 == x.shape.size()) {
+  if (IsBelow(CountAlong(x.shape, ~(AxisBit(axis + 1) - 1)), kShortestRun)) {
     // Two runs of adjacent elements load faster than one that wraps around.
     const std::array pieces = {Slice(lowering, x, axis, extent - moved, moved),
                                Slice(lowering, x, axis, 0, extent - moved)};

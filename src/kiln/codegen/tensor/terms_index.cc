@@ -177,6 +177,18 @@ TermId Terms::Holds(const Index& non_negative) {
     if (!step.IsConstant()) continue;
     if (const auto coarse = DivideWithoutAtom(non_negative, step)) return Holds(*coarse);
   }
+  // i / 5 >= 2 is i >= 10, so short runs that lie end to end can be swept as one.
+  if (non_negative.addends.size() == 1 && non_negative.constant.IsConstant()) {
+    constexpr int64_t kLongestRun = 64;
+    const auto& [atom, sign] = non_negative.addends[0];
+    const Term quotient = (*this)[atom];
+    const int64_t bound = non_negative.constant.constant();
+    if (quotient.kind == TermKind::kQuotient && IsBelow(quotient.extent, kLongestRun) &&
+        bound > INT32_MIN && bound < INT32_MAX) {
+      if (sign == 1) return Holds(quotient.index + quotient.extent * bound);
+      if (sign == -1) return Holds(Index(quotient.extent * (bound + 1) - 1) - quotient.index);
+    }
+  }
   return Intern({.kind = TermKind::kHolds, .dtype = kBool, .index = non_negative});
 }
 

@@ -5,6 +5,7 @@
 #include "kiln/codegen/generate/accesses.h"
 #include "kiln/codegen/generate/host/generators.h"
 #include "kiln/codegen/generate/host/loops.h"
+#include "kiln/codegen/generate/host/turning.h"
 #include "kiln/codegen/generate/sweep_state.h"
 
 namespace kiln {
@@ -28,7 +29,7 @@ class ColumnGenerator {
         runs_(*DivideExactly(kernel_.rows(), run_)),
         strips_(plan_.CeilDiv(run_, HostColumnSweep::kStrip)),
         tile_chunks_(schedule.tile / lanes_) {
-    if (schedule.visit == 0) streaming_.SpareSplitLines(launcher, kernel_, lanes_);
+    if (schedule.visit != 1) streaming_.SpareSplitLines(launcher, kernel_, lanes_);
     streaming_.SpareCrookedRuns(plan_, run_);
     VectorizeRows(terms_, plan_, kernel_, run_, lanes_);
     if (streaming_.IsWorthPrefetching()) {
@@ -45,6 +46,7 @@ class ColumnGenerator {
     const int strip_chunks = HostColumnSweep::kStrip / lanes_;
     Scope top(b, terms_, lanes_);
     top.Hoist(kernel_.Roots(), /*with_loads=*/false);
+    if (schedule_.turn != 0) turned_.emplace(terms_, b, kernel_, lanes_, schedule_.turn);
     const ir::Variable next = b.Var(first_task);
     b.Loop([&] {
       const Value task = next.Get();
@@ -60,7 +62,11 @@ class ColumnGenerator {
       Scope tile = top.Nested();
       tile.Bind(kPartSlot, part_);
       tile.Bind(kRowSlot, line / b.Int(kernel_.parts.count));
-      if (schedule_.visit == 0) {
+      if (streaming_.IsWorthPrefetching()) PrefetchPicks(top, line / b.Int(kernel_.parts.count));
+      if (turned_) {
+        b.For(first_, last_, 1, [&](Value chunk) { EmitTurned(tile, chunk); });
+      } else if (schedule_.visit == 0) {
+        if (schedule_.unroll != 0) HoistPicks(tile);
         ForChunks(tile, run_, first_, last_, [&](Scope& rows, Value) { EmitInRegisters(rows); });
       } else {
         EmitInVisits(tile);
@@ -83,6 +89,58 @@ class ColumnGenerator {
 
   SweepState NewState(Scope& rows, const Sweep& sweep) const {
     return {rows, sweep, kernel_.is_split() ? kernel_.parts.length : sweep.length, {}};
+  }
+
+  // Loads of neighbouring elements from a place that data picks, as an embedding's rows are.
+  std::vector<TermId> PicksOf(const Sweep& sweep) const {
+    std::vector<TermId> loads = terms_.Find(RootsOf(sweep.stages), TermKind::kLoad);
+    std::erase_if(loads, [&](TermId id) {
+      const std::optional<LaneWalk> walk = WalkOfLanes(terms_, terms_[id].index);
+      return !terms_.IsPicked(id) || !walk || walk->stride != 1 ||
+             !terms_.Find({&id, 1}, TermKind::kResult).empty();
+    });
+    return loads;
+  }
+
+  // No processor foresees a pick, so this fetches the start of a later run's.
+  void PrefetchPicks(const Scope& top, Value run) const {
+    constexpr int kMostColumns = 32;
+    constexpr double kMostRuns = 16;
+    constexpr double kMostBytes = 8 * kLineBytes;
+    constexpr double kBytesAhead = 2048;
+    KernelBuilder& b = top.builder();
+    for (const Sweep& sweep : kernel_.sweeps) {
+      for (const TermId id : PicksOf(sweep)) {
+        const int size = SizeOf(terms_[id].dtype);
+        const int bytes = std::min(Nominal(run_) * size, kMostBytes);
+        const double each = std::max(bytes * Nominal(sweep.length), 1.0);
+        const int ahead = std::clamp(kBytesAhead / each, 1.0, kMostRuns);
+        const auto [begin, count] = ColumnsOf(b, sweep);
+        b.For(begin, begin + Min(count, kMostColumns), 1, [&](Value column) {
+          Scope later = top.Nested();
+          later.Bind(kPartSlot, part_);
+          later.Bind(kRowSlot, Min(run + ahead, b.Int(runs_) - 1));
+          later.Bind(kColumnSlot, column);
+          later.BindChunk(first_);
+          const Value start = later(terms_.ValueOf(WalkOfLanes(terms_, terms_[id].index)->start));
+          for (int byte = 0; byte < bytes + kLineBytes - size; byte += kLineBytes)
+            b.Prefetch(b.Bind(terms_[id].id), start + std::min(byte, bytes - size) / size);
+        });
+      }
+    }
+  }
+
+  // Each vector of the tile would otherwise load and clamp the same indices.
+  void HoistPicks(Scope& tile) const {
+    for (const Sweep& sweep : kernel_.sweeps) {
+      if (PicksOf(sweep).empty()) continue;
+      for (int64_t column = 0; column < sweep.length.constant(); ++column) {
+        Rewriter at_column(terms_, {.axes = {{kColumnSlot, column}}});
+        std::vector<TermId> roots = RootsOf(sweep.stages);
+        for (TermId& root : roots) root = at_column(root);
+        tile.Hoist(roots);
+      }
+    }
   }
 
   // Runs steps [from, to) of the sweep, counted in its own direction.
@@ -125,6 +183,47 @@ class ColumnGenerator {
       Publish(rows, state.Totals(), stores);
     }
     FinishRow(rows, kernel_, std::move(stores));
+  }
+
+  // One copy of the code serves whole vectors and the ragged one, since scratch needs no mask.
+  void EmitTurned(const Scope& tile, Value chunk) const {
+    KernelBuilder& b = tile.builder();
+    const bool is_ragged = run_.KnownFactor() % lanes_ != 0;
+    Scope rows = tile.Nested();
+    rows.BindChunk(chunk, 0, is_ragged ? std::optional(run_) : std::nullopt);
+    const Value count = is_ragged ? Min(b.Int(run_) - chunk * lanes_, lanes_) : b.Int(lanes_);
+    std::vector<PendingStore> stores;
+    for (size_t number = 0; number < kernel_.sweeps.size(); ++number) {
+      const Sweep& sweep = kernel_.sweeps[number];
+      SweepState state = NewState(rows, sweep);
+      const Value blocks = b.Int(plan_.CeilDiv(sweep.length, schedule_.turn));
+      b.For(b.Int(0), blocks, 1, [&](Value step) {
+        const Value first = (sweep.reverse ? blocks - 1 - step : step) * schedule_.turn;
+        const Value last = Min(first + schedule_.turn, b.Int(sweep.length));
+        EmitBlock(rows.Nested(), {number, first, last, count}, state);
+      });
+      Publish(rows, state.Totals(), stores);
+    }
+    FinishRow(rows, kernel_, std::move(stores));
+  }
+
+  void EmitBlock(Scope rows, const TurnedRows::Block& block, SweepState& state) const {
+    KernelBuilder& b = rows.builder();
+    const Sweep& sweep = kernel_.sweeps[block.sweep];
+    turned_->Fill(rows, block);
+    rows.Hoist(RootsOf(sweep.stages));
+    b.For(block.first, block.last, 1, [&](Value step) {
+      const Value column = sweep.reverse ? block.first + block.last - 1 - step : step;
+      Scope scope = rows.Nested();
+      scope.Bind(kColumnSlot, column);
+      if (streaming_.IsWorthPrefetching()) turned_->Prefetch(scope, block, step);
+      turned_->Read(scope, block, column);
+      std::vector<PendingStore> stores = state.Step(scope, sweep.stages, {});
+      turned_->Write(stores, block, column);
+      streaming_.Write(scope, stores);
+      state.EndRound(sweep.reverse ? b.Int(sweep.length) - 1 - column : column, 1);
+    });
+    turned_->Drain(rows, block);
   }
 
   // Brings back a sweep's running values, or with `is_new` makes room for them.
@@ -196,6 +295,7 @@ class ColumnGenerator {
   Value part_;
   Value first_;
   Value last_;
+  std::optional<TurnedRows> turned_;
   std::vector<std::vector<ir::MemoryId>> waiting_;  // By sweep, then by variable.
 };
 

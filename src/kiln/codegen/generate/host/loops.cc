@@ -45,15 +45,15 @@ Streaming::Streaming(Launcher& launcher, const FusedKernel& kernel) {
   const Cpu& cpu = plan.target().cpu();
   const Extent traffic = Traffic(launcher.terms, plan, kernel);
   // A kernel that moves this much has pushed its own results out of the cache by the time it ends.
-  is_large_ = plan.LessEqual(cpu.l3_bytes / 4 * 3, traffic);
+  const Extent is_large = plan.LessEqual(cpu.l3_bytes / 4 * 3, traffic);
   prefetches_ = !IsBelow(traffic, cpu.l2_bytes);
   for (const Access& access : MainAccesses(launcher.terms, plan, kernel)) {
     // What a later kernel reads stays in the cache, if it fits.
     const bool is_wanted_soon =
         launcher.read_buffers.contains(access.buffer) &&
         Nominal(plan.ElementsOf(access.buffer)) * access.bytes <= cpu.l3_bytes;
-    if (access.is_store && !is_wanted_soon && is_large_ != 0) {
-      streamed_.insert(access.buffer);
+    if (access.is_store && !is_wanted_soon && is_large != 0) {
+      streamed_.emplace(access.buffer, is_large);
     }
   }
 }
@@ -79,15 +79,41 @@ void Streaming::SpareCrookedRows(Launcher& launcher, const FusedKernel& kernel) 
 }
 
 void Streaming::SpareCrookedRuns(const PlanBuilder& plan, const Extent& run) {
-  std::erase_if(streamed_, [&](BufferId buffer) {
+  std::erase_if(streamed_, [&](const auto& entry) {
     return IsBelow(run, kShortestStreamedRun) &&
-           run.constant() * SizeOf(plan.ElementType(buffer)) % kLineBytes != 0;
+           run.constant() * SizeOf(plan.ElementType(entry.first)) % kLineBytes != 0;
   });
+}
+
+void Streaming::SpareParallelRuns(const Launcher& launcher, const Sweep& sweep, int lanes) {
+  std::map<BufferId, std::vector<Index>> runs;
+  for (const Stage& stage : sweep.stages) {
+    for (const Store& store : stage.stores) {
+      if (StrideAlong(launcher.terms, store.offset, kColumnSlot) == 1)
+        runs[store.buffer].push_back(store.offset);
+    }
+  }
+  for (const auto& [buffer, offsets] : runs) {
+    const int bytes = SizeOf(launcher.plan.ElementType(buffer));
+    const auto is_in_step = [&](const Index& offset) {
+      return (offset - offsets[0]).KnownFactor() % (kLineBytes / bytes) == 0;
+    };
+    if (AreCrowded(offsets.size(), lanes * bytes) || !std::ranges::all_of(offsets, is_in_step))
+      streamed_.erase(buffer);
+  }
+}
+
+void Streaming::RequireWholeLines(PlanBuilder& plan, const Extent& run) {
+  for (auto& [buffer, streams] : streamed_) {
+    const int in_line = kLineBytes / SizeOf(plan.ElementType(buffer));
+    streams *= plan.LessEqual(run, plan.FloorDiv(run, in_line) * in_line);
+  }
+  std::erase_if(streamed_, [](const auto& entry) { return entry.second == 0; });
 }
 
 void Streaming::Write(Scope& scope, std::span<const PendingStore> stores) const {
   scope.Write(stores, [&](BufferId buffer) {
-    return streamed_.contains(buffer) ? Ne(scope.builder().Int(is_large_), 0) : Value();
+    return streamed_.contains(buffer) ? Ne(scope.builder().Int(streamed_.at(buffer)), 0) : Value();
   });
 }
 

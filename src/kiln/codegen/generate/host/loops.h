@@ -1,6 +1,7 @@
 #pragma once
 
 #include <functional>
+#include <map>
 
 #include "kiln/codegen/generate/launcher.h"
 #include "kiln/codegen/generate/scope.h"
@@ -11,8 +12,10 @@ namespace kiln {
 // In a shorter run that starts out of line, too many lines would be only partly streamed.
 inline constexpr int64_t kShortestStreamedRun = 512;
 
-// Transposes a square of vectors.
-std::vector<ir::Value> Turn(std::vector<ir::Value> square);
+// Whether so many runs of stores would leave more lines half written than a core can hold back.
+inline bool AreCrowded(size_t runs, int vector_bytes) {
+  return runs > 4 && vector_bytes < kLineBytes;
+}
 
 // Visits chunks [first, last) of an axis of `length`. Only the ragged last chunk is masked.
 void ForChunks(const Scope& outer, const Extent& length, ir::Value first, ir::Value last,
@@ -33,13 +36,16 @@ class Streaming {
   void SpareCrookedRows(Launcher& launcher, const FusedKernel& kernel);
   // And where short runs of rows start anywhere in a line.
   void SpareCrookedRuns(const PlanBuilder& plan, const Extent& run);
+  // And where a sweep writes several runs at once, which are crowded or out of step.
+  void SpareParallelRuns(const Launcher& launcher, const Sweep& sweep, int lanes);
+  // For stores that each cover only a part of such a run.
+  void RequireWholeLines(PlanBuilder& plan, const Extent& run);
   void Write(Scope& scope, std::span<const PendingStore> stores) const;
   void Finish(KernelBuilder& builder) const;
 
  private:
-  Extent is_large_;  // 0 or 1.
   bool prefetches_;
-  std::set<BufferId> streamed_;
+  std::map<BufferId, Extent> streamed_;  // At the launches for which this is 1.
 };
 
 }  // namespace kiln

@@ -55,6 +55,7 @@ class RowGenerator {
         lanes_(schedule.lanes),
         streaming_(launcher, kernel_),
         folds_rows_(HasFoldOfRows(kernel_)) {
+    for (const Sweep& sweep : kernel_.sweeps) streaming_.SpareParallelRuns(launcher, sweep, lanes_);
     if (schedule.shift != 0) {
       FindShift();
     } else {

@@ -2,12 +2,12 @@
 // as any map does.
 
 #include <algorithm>
-#include <bit>
 #include <memory>
 
 #include "kiln/codegen/generate/accesses.h"
 #include "kiln/codegen/generate/host/generators.h"
 #include "kiln/codegen/generate/host/loops.h"
+#include "kiln/codegen/generate/host/turning.h"
 #include "kiln/codegen/generate/sweep_state.h"
 
 namespace kiln {
@@ -21,26 +21,30 @@ struct Transposition {
   static constexpr int kWriteSlot = 2;
 
   Transposition(Terms& terms, PlanBuilder& plan, const Permutation& permutation, int lanes)
-      : read_length(permutation.shape[permutation.read_order[0]]),
-        write_length(permutation.shape.back()),
-        stages(permutation.stages) {
+      : stages(permutation.stages) {
+    const TileSides sides = SidesOfTiles(terms, permutation);
+    read_length = ElementCount(ExtentsOf(permutation, sides.read));
+    write_length = ElementCount(ExtentsOf(permutation, sides.write));
     Shape others = permutation.shape;
-    others[permutation.read_order[0]] = others.back() = 1;
+    for (const std::vector<int>* side : {&sides.read, &sides.write}) {
+      for (const int axis : *side) others[axis] = 1;
+    }
     batches = ElementCount(others);
-    const auto with = [&](const Index& read, const Index& write) {
-      Point point = terms.Digits(terms.Axis(kRowSlot, batches), others);
-      point[permutation.read_order[0]] = read;
-      point.back() = write;
-      return Rewriter(terms, Substitution::Of(point));
+    Point point = terms.Digits(terms.Axis(kRowSlot, batches), others);
+    const auto spread = [&](const Index& position, const std::vector<int>& side) {
+      const Point digits = terms.Digits(position, ExtentsOf(permutation, side));
+      for (size_t i = 0; i < side.size(); ++i) point[side[i]] = digits[i];
     };
-    Rewriter reading =
-        with(Chunked(terms, plan, read_length, lanes), terms.Axis(kWriteSlot, write_length));
-    Rewriter writing =
-        with(terms.Axis(kReadSlot, read_length), Chunked(terms, plan, write_length, lanes));
+    spread(terms.Axis(kReadSlot, read_length), sides.read);
+    spread(terms.Axis(kWriteSlot, write_length), sides.write);
+    Rewriter onto_sides(terms, Substitution::Of(point));
+    Rewriter reading(terms, {.axes = {{kReadSlot, Chunked(terms, plan, read_length, lanes)}}});
+    Rewriter writing(terms, {.axes = {{kWriteSlot, Chunked(terms, plan, write_length, lanes)}}});
+    for (Stage& stage : stages) stage.Rewrite(onto_sides);
     for (Stage& stage : stages) stage.Rewrite(writing);
     for (const TermId load : permutation.crossing) {
-      reads.push_back(reading(load));
-      uses.push_back(writing(load));
+      reads.push_back(reading(onto_sides(load)));
+      uses.push_back(writing(onto_sides(load)));
     }
   }
 
@@ -64,7 +68,9 @@ class TileGenerator {
         side_(schedule.side),
         pitch_(side_ + lanes_),
         read_tiles_(plan_.CeilDiv(shape_.read_length, side_)),
-        write_tiles_(plan_.CeilDiv(shape_.write_length, side_)) {}
+        write_tiles_(plan_.CeilDiv(shape_.write_length, side_)) {
+    streaming_.RequireWholeLines(plan_, shape_.write_length);
+  }
 
   Extent Tasks() const { return shape_.batches * read_tiles_ * write_tiles_; }
 
@@ -102,21 +108,32 @@ class TileGenerator {
     const bool is_ragged = shape_.write_length.KnownFactor() % lanes_ != 0;
     const bool prefetches = streaming_.IsWorthPrefetching() && !terms_.IsPicked(read);
     b.For(begin.write, end.write, lanes_, [&](Value write) {
+      const auto line_at = [&](int i) {
+        Scope line = tile.Nested();
+        if (is_ragged) {
+          line.Bind(Transposition::kWriteSlot, Min(write + i, b.Int(shape_.write_length) - 1));
+        } else {
+          line.Bind(Transposition::kWriteSlot, write, i);
+        }
+        line.Hoist({&read, 1}, /*with_loads=*/false);
+        return line;
+      };
+      const int count = (prefetches ? 2 : 1) * lanes_;  // The next square's are fetched ahead.
+      std::vector<Scope> lines;
+      lines.reserve(count);
+      for (int i = 0; i < count; ++i) lines.push_back(line_at(i));
       ForChunks(tile, shape_.read_length, Chunks(begin.read), Chunks(end.read),
                 [&](Scope& scope, Value chunk) {
                   Tuple square;
-                  for (int i = 0; i < lanes_; ++i) {
-                    Scope line = scope.Nested();
-                    if (is_ragged) {
-                      line.Bind(Transposition::kWriteSlot, Min(write + i, end.write - 1));
-                    } else {
-                      line.Bind(Transposition::kWriteSlot, write, i);
+                  for (int i = 0; i < count; ++i) {
+                    Scope line = lines[i].Nested();
+                    line.BindChunk(chunk, 0,
+                                   scope.Mask() ? std::optional(shape_.read_length) : std::nullopt);
+                    if (i < lanes_) {
+                      square.push_back(Splat(line(read), lanes_));
+                    } else if (!scope.Mask()) {
+                      line.Prefetch(terms_[read].id, terms_[read].index, 0);
                     }
-                    square.push_back(Splat(line(read), lanes_));
-                    Scope ahead = scope.Nested();
-                    ahead.Bind(Transposition::kWriteSlot, write, i + lanes_);
-                    if (prefetches && !scope.Mask())
-                      ahead.Prefetch(terms_[read].id, terms_[read].index, 0);
                   }
                   const Value corner =
                       (chunk * lanes_ - begin.read) * pitch_ + (write - begin.write);
@@ -149,7 +166,13 @@ class TileGenerator {
                       ahead.Prefetch(terms_[load].id, terms_[load].index, 0);
                     }
                   }
-                  streaming_.Write(scope, EvaluateMaps(scope, shape_.stages));
+                  const std::vector<PendingStore> stores = EvaluateMaps(scope, shape_.stages);
+                  for (const auto& [store, value] : stores) {
+                    if (streaming_.IsWorthPrefetching() && store.needed &&
+                        !streaming_.MayStream(store.buffer))
+                      ahead.Prefetch(store.buffer, store.offset, 0);
+                  }
+                  streaming_.Write(scope, stores);
                 });
     });
   }
@@ -158,7 +181,7 @@ class TileGenerator {
   PlanBuilder& plan_;
   const Transposition shape_;
   const int lanes_;
-  const Streaming streaming_;
+  Streaming streaming_;
   const int64_t side_;
   const int64_t pitch_;  // Not a power of two, or a tile's lines would share cache sets.
   const Extent read_tiles_;
@@ -167,26 +190,6 @@ class TileGenerator {
 };
 
 }  // namespace
-
-// Interleaves halves log2(lanes) times. As a loop, that takes LLVM a quarter of the time.
-Tuple Turn(Tuple square) {
-  const int count = square.size();
-  ir::Builder& b = square[0].builder();
-  std::vector<ir::Variable> rows;
-  for (const Value row : square) rows.push_back(b.Var(row));
-  const auto read_rows = [&] { std::ranges::transform(rows, square.begin(), &ir::Variable::Get); };
-  b.For(0, std::countr_zero(square.size()), 1, [&](Value /*round*/) {
-    read_rows();
-    for (int i = 0; i < count; ++i) {
-      std::vector<int> lanes(count);
-      for (int lane = 0; lane < count; ++lane)
-        lanes[lane] = (i % 2 * count + lane) / 2 + lane % 2 * count;
-      rows[i].Set(Shuffle(std::array{square[i / 2], square[i / 2 + count / 2]}, lanes));
-    }
-  });
-  read_rows();
-  return square;
-}
 
 Job Generate(Launcher& launcher, const FusedKernel& maps, const Permutation& permutation,
              const HostTiles& schedule) {

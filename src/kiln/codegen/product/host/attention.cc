@@ -7,6 +7,7 @@
 
 #include "kiln/base/format.h"
 #include "kiln/codegen/generate/host/loops.h"
+#include "kiln/codegen/generate/host/turning.h"
 #include "kiln/codegen/ir/math/functions.h"
 #include "kiln/codegen/memory_order.h"
 #include "kiln/codegen/product/host/operands.h"

@@ -5,6 +5,7 @@
 
 #include "kiln/codegen/generate/accesses.h"
 #include "kiln/codegen/generate/host/loops.h"
+#include "kiln/codegen/generate/host/turning.h"
 
 namespace kiln {
 namespace {
