@@ -59,6 +59,13 @@ def test_tiles_over_several_short_axes(target, shape, order):
     np.testing.assert_array_equal(got, x.transpose(order) + bias)
 
 
+def test_rows_that_lie_whole_pages_apart_are_not_swept_together():
+    g = kiln.GraphBuilder()
+    x = g.input("x", "f32", [4096, 1024])
+    g.output("y", x - x.mean(0, True))
+    assert "unrolled_axis" not in kiln.explain(g, "host:x86-64-v3")
+
+
 @pytest.mark.parametrize("more", ["", " segments=1"])
 def test_rows_that_run_past_a_short_axis(target, more):
     g = kiln.GraphBuilder()

@@ -199,6 +199,12 @@ Counts CountRows(const Cpu& cpu, const Workload& load, const KernelSchedule& sch
       if (stream.column.run != 0)
         launch.Pick(stream, sweep, load.rows * sweep.length / stream.column.run);
       if (!stream.is_first) continue;
+      // Pieces of the outermost axis that lie whole pages apart compete for the same cache sets.
+      if (schedule.unrolled_axis == 1 && stream.is_main && stream.column.stride == 1 &&
+          stream.elements.extent.KnownFactor() % (schedule.copies * kPageBytes / stream.bytes) ==
+              0) {
+        launch[kConflicts] += load.BytesOf(stream, sweep);
+      }
       if (stream.is_repeated && pass.part == 0) {
         launch.Reread(load.BytesOf(stream, sweep), LoadedBytes(load, sweep) / std::max(lines, 1.0));
         continue;

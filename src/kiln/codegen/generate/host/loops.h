@@ -12,9 +12,10 @@ namespace kiln {
 // In a shorter run that starts out of line, too many lines would be only partly streamed.
 inline constexpr int64_t kShortestStreamedRun = 512;
 
-// Whether so many runs of stores would leave more lines half written than a core can hold back.
+// Whether runs of stores that take turns would leave lines half written, which a core may then send
+// to memory in parts.
 inline bool AreCrowded(size_t runs, int vector_bytes) {
-  return runs > 4 && vector_bytes < kLineBytes;
+  return runs > 1 && vector_bytes < kLineBytes;
 }
 
 // Visits chunks [first, last) of an axis of `length`. Only the ragged last chunk is masked.
