@@ -30,14 +30,8 @@ std::set<int> LanesAlong(const Cpu& cpu, const Workload& load, const Size& exten
   return lanes;
 }
 
-bool AnyStream(const Workload& load, const auto& holds) {
-  return std::ranges::any_of(load.sweeps, [&](const SweepLoad& sweep) {
-    return std::ranges::any_of(sweep.streams, holds);
-  });
-}
-
 bool HasCrookedStores(const Workload& load) {
-  return AnyStream(load, [](const Stream& x) {
+  return load.AnyStream([](const Stream& x) {
     return x.is_store && x.is_main && x.column.stride == 1 &&
            x.column.aligned * x.bytes < kLineBytes;
   });
@@ -77,7 +71,7 @@ std::vector<KernelSchedule> SchedulesFor(const Cpu& cpu, const Workload& load,
     }
   }
   if (request.is_of_maps || load.folds_rows) return schedules;
-  if (AnyStream(load, [](const Stream& x) { return x.is_main && x.CanTurn(); })) {
+  if (load.AnyStream([](const Stream& x) { return x.is_main && x.CanTurn(); })) {
     for (const int lanes : LanesAlong(cpu, load, load.run)) {
       for (const int turn : {32, 64, 128}) {
         if (lanes > 1) add(HostColumnSweep{.lanes = lanes, .tile = 1024, .turn = turn});

@@ -345,12 +345,15 @@ double Workload::footprint() const {
   return bytes;
 }
 
+bool Workload::AnyStream(const std::function<bool(const Stream&)>& holds) const {
+  return std::ranges::any_of(
+      sweeps, [&](const SweepLoad& sweep) { return std::ranges::any_of(sweep.streams, holds); });
+}
+
 bool Workload::StepsWithin(bool along_rows, double stride) const {
-  return std::ranges::any_of(sweeps, [&](const SweepLoad& sweep) {
-    return std::ranges::any_of(sweep.streams, [&](const Stream& stream) {
-      const Walk& walk = stream.Along(along_rows);
-      return stream.is_main && walk.moves() && std::abs(walk.stride) <= stride;
-    });
+  return AnyStream([&](const Stream& stream) {
+    const Walk& walk = stream.Along(along_rows);
+    return stream.is_main && walk.moves() && std::abs(walk.stride) <= stride;
   });
 }
 

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <array>
+#include <functional>
 #include <map>
 #include <optional>
 #include <vector>
@@ -117,6 +118,7 @@ struct Workload {
   double footprint() const;  // In bytes.
   // How much of its buffer a stream and its peers touch, in bytes.
   double BytesOf(const Stream& stream, const SweepLoad& sweep) const;
+  bool AnyStream(const std::function<bool(const Stream&)>& holds) const;
   // Whether some main stream takes at most this step along the rows, or the columns.
   bool StepsWithin(bool rows, double stride) const;
   // The lanes that fill that many bytes with the widest elements that the main streams move.

@@ -61,8 +61,9 @@ class ColumnGenerator {
       last_ = Min(first_ + count * strip_chunks, b.Int(plan_.CeilDiv(run_, lanes_)));
       Scope tile = top.Nested();
       tile.Bind(kPartSlot, part_);
-      tile.Bind(kRowSlot, line / b.Int(kernel_.parts.count));
-      if (streaming_.IsWorthPrefetching()) PrefetchPicks(top, line / b.Int(kernel_.parts.count));
+      const Value run = line / b.Int(kernel_.parts.count);
+      tile.Bind(kRowSlot, run);
+      if (streaming_.IsWorthPrefetching()) PrefetchPicks(top, run);
       if (turned_) {
         b.For(first_, last_, 1, [&](Value chunk) { EmitTurned(tile, chunk); });
       } else if (schedule_.visit == 0) {

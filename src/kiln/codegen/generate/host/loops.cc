@@ -10,6 +10,9 @@ namespace {
 
 using ir::Value;
 
+// In a shorter run that starts out of line, too many lines would be only partly streamed.
+constexpr int64_t kShortestStreamedRun = 512;
+
 // Whether a line holds several columns of the access, as with tiny rows and windows.
 bool HasAdjacentColumns(const Terms& terms, const Access& access) {
   const std::optional<Extent> stride = StrideAlong(terms, access.offset, kColumnSlot);

@@ -9,9 +9,6 @@
 // What the host's generators share.
 namespace kiln {
 
-// In a shorter run that starts out of line, too many lines would be only partly streamed.
-inline constexpr int64_t kShortestStreamedRun = 512;
-
 // Whether runs of stores that take turns would leave lines half written, which a core may then send
 // to memory in parts.
 inline bool AreCrowded(size_t runs, int vector_bytes) {

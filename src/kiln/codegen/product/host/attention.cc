@@ -6,7 +6,6 @@
 #include <limits>
 
 #include "kiln/base/format.h"
-#include "kiln/codegen/generate/host/loops.h"
 #include "kiln/codegen/generate/host/turning.h"
 #include "kiln/codegen/ir/math/functions.h"
 #include "kiln/codegen/memory_order.h"

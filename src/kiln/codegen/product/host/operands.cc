@@ -4,7 +4,6 @@
 #include <bit>
 
 #include "kiln/codegen/generate/accesses.h"
-#include "kiln/codegen/generate/host/loops.h"
 #include "kiln/codegen/generate/host/turning.h"
 
 namespace kiln {
