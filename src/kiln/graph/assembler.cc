@@ -140,7 +140,8 @@ Graph GraphAssembler::Finish(const std::vector<ValueId>& outputs) && {
 
   Graph graph{.symbols = symbols_.names(),
               .demands = std::move(demands_),
-              .definitions = symbols_.definitions()};
+              .definitions = symbols_.definitions(),
+              .hints = symbols_.hints()};
   graph.nodes.reserve(node_count_);
   const size_t input_count = values_.size() - node_count_;
   std::vector<ValueId> ids;
@@ -229,7 +230,7 @@ std::string GraphAssembler::Show(ValueId value) const {
 
 GraphAssembler Reassemble(const Graph& graph) {
   GraphAssembler assembler;
-  assembler.symbols() = SymbolTable(graph.symbols, graph.definitions);
+  assembler.symbols() = SymbolTable(graph.symbols, graph.definitions, graph.hints);
   for (const Input& input : graph.inputs) assembler.AddInput(input);
   for (const Node& node : graph.nodes) {
     const ValueId value = assembler.AddNode(node.op, node.operands, SpecOf(node));

@@ -13,6 +13,10 @@ GraphBuilder::~GraphBuilder() = default;
 
 Extent GraphBuilder::Symbol(const std::string& name) { return assembler_->symbols().Declare(name); }
 
+void GraphBuilder::Hint(const std::string& symbol, int64_t size) {
+  assembler_->symbols().Hint(Symbol(symbol), size);
+}
+
 Extent GraphBuilder::ScalarExtent(int64_t slot) { return assembler_->symbols().Scalar(slot); }
 
 Extent GraphBuilder::Divide(const Extent& dividend, const Extent& divisor) {

@@ -39,6 +39,8 @@ class GraphBuilder {
 
   // A symbol, for use in extents. Some input's shape must have it bare by the time of Build().
   Extent Symbol(const std::string& name);
+  // Says what size the symbol usually has. Launches near that size get kernels tuned for it.
+  void Hint(const std::string& symbol, int64_t size);
   // Extents that are not polynomials: a launch scalar, and a quotient that is rounded down.
   Extent ScalarExtent(int64_t slot);
   Extent Divide(const Extent& dividend, const Extent& divisor);

@@ -10,6 +10,7 @@
 #include "kiln/graph/analysis.h"
 #include "kiln/graph/attribute_spec.h"
 #include "kiln/graph/float_format.h"
+#include "kiln/graph/hints.h"
 #include "kiln/graph/substitute.h"
 
 namespace kiln {
@@ -176,7 +177,8 @@ Graph MergeLiveNodes(const Graph& graph) {
   Graph merged{.symbols = graph.symbols,
                .inputs = graph.inputs,
                .demands = graph.demands,
-               .definitions = graph.definitions};
+               .definitions = graph.definitions,
+               .hints = graph.hints};
   merged.nodes.reserve(graph.nodes.size());
   Merger merger(merged);
   const std::vector<bool> live = LiveValues(graph);
@@ -238,6 +240,7 @@ Graph Canonicalize(const Graph& graph) {
   for (Input& input : canonical.inputs) DropDenseStrides(input);
   SortNodes(canonical);
   NameByPosition(canonical);
+  RoundHints(canonical);
   return canonical;
 }
 
@@ -248,6 +251,10 @@ std::string CanonicalBytes(const Graph& canonical) {
   encoder.PutAll(canonical.inputs, canonical.nodes, canonical.outputs, demands.bounds,
                  demands.scalar_count, demands.integer_scalars);
   for (const auto& [symbol, definition] : canonical.definitions) encoder.PutAll(symbol, definition);
+  // A hint stands where a definition's kind would, and only undefined symbols have one.
+  for (const auto& [symbol, size] : canonical.hints) {
+    encoder.PutAll(symbol, std::variant_size_v<Definition>, size);
+  }
   return std::move(encoder.bytes());
 }
 

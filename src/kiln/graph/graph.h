@@ -115,6 +115,9 @@ struct Quotient {
 using Definition = std::variant<ScalarExtent, Quotient>;
 using Definitions = std::map<SymbolId, Definition>;
 
+// A usual size for some of the symbols that inputs bind. Any other size is still right.
+using Hints = std::map<SymbolId, int64_t>;
+
 // A valid tensor graph. Whatever makes one has checked it.
 struct Graph {
   std::vector<std::string> symbols;  // Names, by SymbolId.
@@ -123,6 +126,7 @@ struct Graph {
   std::vector<ValueId> outputs;  // A canonical graph may list a value twice.
   LaunchDemands demands;
   Definitions definitions;
+  Hints hints;
 
   bool IsInput(ValueId value) const { return value < inputs.size(); }
   const Node& NodeOf(ValueId value) const { return nodes[value - inputs.size()]; }

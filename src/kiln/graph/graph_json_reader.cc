@@ -48,13 +48,16 @@ decltype(auto) ReadField(const Json& object, std::string_view key, const Reader&
 class GraphReader {
  public:
   Graph Read(const Json& document) && {
-    CheckKeys(document, {"inputs", "nodes", "outputs"});
+    CheckKeys(document, {"inputs", "nodes", "outputs", "hints"});
     const auto inputs = ReadField(document, "inputs", ReadList);
     const auto nodes = ReadField(document, "nodes", ReadList);
     if (nodes.size() > kMaxNodes) Invalid("the graph has more than {} nodes", kMaxNodes);
     for (size_t i = 0; i < inputs.size(); ++i) {
       InContext([&] { return PlaceOf("input", inputs[i], i); },
                 [&] { assembler_.AddInput(ReadInput(inputs[i], assembler_.symbols())); });
+    }
+    if (document.contains("hints")) {
+      ReadField(document, "hints", [&](const Json& hints) { ReadHints(hints); });
     }
     for (size_t i = 0; i < nodes.size(); ++i) {
       op_.reset();
@@ -140,6 +143,14 @@ class GraphReader {
   template <typename T>
   void ReadInto(const Json& json, std::vector<T>& list) const {
     for (const Json& entry : ReadList(json)) ReadInto(entry, list.emplace_back());
+  }
+
+  void ReadHints(const Json& json) {
+    if (!json.is_object()) Invalid(R"(expected an object, such as {{"rows": 4096}})");
+    SymbolTable& symbols = assembler_.symbols();
+    for (const auto& [name, size] : json.get_ref<const Json::object_t&>()) {
+      symbols.Hint(symbols.Find(name), ReadInteger(size));
+    }
   }
 
   std::vector<ValueId> ReadValues(const Json& json) const {

@@ -60,11 +60,19 @@ class GraphWriter {
     std::vector<std::string> nodes;
     nodes.reserve(graph_.nodes.size());
     for (const Node& node : graph_.nodes) nodes.push_back(WriteNode(node));
-    return Format("{{\n  \"inputs\": {},\n  \"nodes\": {},\n  \"outputs\": {}\n}}\n",
-                  WriteLines(inputs), WriteLines(nodes), WriteNames(graph_.outputs));
+    return Format("{{\n  \"inputs\": {},\n  \"nodes\": {},\n  \"outputs\": {}{}\n}}\n",
+                  WriteLines(inputs), WriteLines(nodes), WriteNames(graph_.outputs), WriteHints());
   }
 
  private:
+  std::string WriteHints() const {
+    std::string text;
+    for (const auto& [symbol, size] : graph_.hints) {
+      text += Format("{}{}: {}", text.empty() ? "" : ", ", symbols_[symbol], size);
+    }
+    return text.empty() ? text : Format(",\n  \"hints\": {{{}}}", text);
+  }
+
   std::string WriteNode(const Node& node) const {
     std::string text = Format(R"({{"name": "{}", "op": "{}")", node.name, NameOf(node.op));
     if (!node.operands.empty()) text += R"(, "inputs": )" + WriteNames(node.operands);

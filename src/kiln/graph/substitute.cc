@@ -24,6 +24,7 @@ class Renumbering {
   void Keep(SymbolId symbol) {
     if (!graph_.definitions.contains(symbol)) {
       moved_[symbol] = table_.Declare(graph_.symbols[symbol]);
+      if (graph_.hints.contains(symbol)) table_.Hint(moved_[symbol], graph_.hints.at(symbol));
       return;
     }
     const Definition definition = Moved(symbol);
@@ -48,6 +49,7 @@ class Renumbering {
     Graph graph = SubstituteSymbols(std::move(graph_), moved_);
     graph.symbols = table_.names();
     graph.definitions = table_.definitions();
+    graph.hints = table_.hints();
     return graph;
   }
 

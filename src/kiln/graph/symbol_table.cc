@@ -35,7 +35,9 @@ void CheckName(std::string_view name, std::string_view what) {
   }
 }
 
-SymbolTable::SymbolTable(std::span<const std::string> names, const Definitions& definitions) {
+SymbolTable::SymbolTable(std::span<const std::string> names, const Definitions& definitions,
+                         Hints hints)
+    : hints_(std::move(hints)) {
   for (SymbolId symbol = 0; symbol < names.size(); ++symbol) {
     if (const auto definition = definitions.find(symbol); definition != definitions.end()) {
       Append(definition->second);
@@ -63,6 +65,18 @@ Extent SymbolTable::Find(const std::string& name) const {
 }
 
 Extent SymbolTable::Scalar(int64_t slot) { return Intern(ScalarExtent{slot}); }
+
+void SymbolTable::Hint(const Extent& symbol, int64_t size) {
+  constexpr int64_t kLargestHint = int64_t{1} << 48;
+  const std::optional<SymbolId> id = symbol.AsSymbol();
+  if (!id || HasDefined(symbol)) {
+    Invalid("a hint is for a symbol that an input binds, not for {}", symbol.ToString(names_));
+  }
+  if (size < 1 || size > kLargestHint) {
+    Invalid("the hint for {} is {}, but must be from 1 to 2^48", Quote(names_[*id]), size);
+  }
+  hints_[*id] = size;
+}
 
 Extent SymbolTable::Divide(const Extent& dividend, const Extent& divisor) {
   if (divisor.AsConstant().value_or(1) < 1) {

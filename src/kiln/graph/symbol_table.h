@@ -37,17 +37,19 @@ class SymbolTable {
  public:
   SymbolTable() = default;
   // Keeps the numbers. A defined symbol is named for its definition, whatever `names` says.
-  SymbolTable(std::span<const std::string> names, const Definitions& definitions);
+  SymbolTable(std::span<const std::string> names, const Definitions& definitions, Hints hints = {});
 
   Extent Declare(const std::string& name);
   // Throws kInvalid if no input has declared the symbol.
   Extent Find(const std::string& name) const;
   Extent Scalar(int64_t slot);
+  void Hint(const Extent& symbol, int64_t size);
   // Rounds down. The result is in a normal form: (2n + 6) // 4 and (n + 1) // 2 + 1 are one extent.
   Extent Divide(const Extent& dividend, const Extent& divisor);
 
   const std::vector<std::string>& names() const { return names_; }
   const Definitions& definitions() const { return definitions_; }
+  const Hints& hints() const { return hints_; }
   // Whether the extent has a launch scalar or a quotient.
   bool HasDefined(const Extent& extent) const;
 
@@ -60,6 +62,7 @@ class SymbolTable {
   std::unordered_map<std::string, SymbolId> ids_;
   Definitions definitions_;
   std::map<Definition, SymbolId> defined_;
+  Hints hints_;
 };
 
 }  // namespace kiln

@@ -218,6 +218,12 @@ Graph FromProto(const v1::Graph& message) {
   GraphAssembler assembler;
   assembler.symbols() = SymbolsFromProto(message.symbols(), ReadDefinitions(message));
   const size_t symbol_count = message.symbols_size();
+  for (const v1::Hint& hint : message.hints()) {
+    if (hint.symbol() >= symbol_count) {
+      Invalid("a hint is for symbol {}, but the graph has {}", hint.symbol(), symbol_count);
+    }
+    assembler.symbols().Hint(Extent::Symbol(hint.symbol()), hint.size());
+  }
   // The message's numbers are not the assembler's, since a wire node may take several nodes.
   std::vector<ValueId> values;
   for (const v1::Input& input : message.inputs()) {
@@ -250,6 +256,11 @@ void ToProto(const Graph& graph, v1::Graph* message) {
   message->mutable_outputs()->Assign(graph.outputs.begin(), graph.outputs.end());
   WriteDemands(graph.demands, *message->mutable_demands());
   WriteDefinitions(graph.definitions, *message);
+  for (const auto& [symbol, size] : graph.hints) {
+    v1::Hint* hint = message->add_hints();
+    hint->set_symbol(symbol);
+    hint->set_size(size);
+  }
 }
 
 }  // namespace kiln

@@ -50,7 +50,7 @@ class PlanChecker {
   void CheckFormulas() const {
     int64_t slot = plan_.symbol_count;
     for (const auto& [op, a, b] : plan_.formulas) {
-      Expect(op <= Formula::Op::kCeilLog2, "a formula's op");
+      Expect(op <= Formula::Op::kShiftLeft, "a formula's op");
       if (op != Formula::Op::kConstant) {
         Expect(a >= 0 && a < slot && b >= 0 && b < slot, "a formula's operand");
       }

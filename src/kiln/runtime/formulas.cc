@@ -16,6 +16,8 @@ std::optional<int64_t> Divide(int64_t a, int64_t b, bool round_up) {
   return round_up ? truncated + 1 : truncated - 1;
 }
 
+}  // namespace
+
 std::optional<int64_t> Evaluate(const Formula& formula, std::span<const int64_t> table) {
   using enum Formula::Op;
   if (formula.op == kConstant) return formula.a;
@@ -38,13 +40,15 @@ std::optional<int64_t> Evaluate(const Formula& formula, std::span<const int64_t>
       return a <= b ? 1 : 0;
     case kCeilLog2:
       return a < 2 ? 0 : std::bit_width(static_cast<uint64_t>(a - 1));
+    case kShiftLeft:
+      if (b < 0 || b > 62) return std::nullopt;
+      return __builtin_mul_overflow(a, int64_t{1} << b, &result) ? std::nullopt
+                                                                 : std::optional(result);
     case kConstant:
       break;
   }
   return std::nullopt;
 }
-
-}  // namespace
 
 bool EvaluateFormulas(const Plan& plan, std::span<int64_t> table) {
   size_t slot = plan.symbol_count;

@@ -25,6 +25,7 @@ struct Formula {
     kMax,
     kLessEqual,
     kCeilLog2,  // Of `a` alone; 0 for anything below 2.
+    kShiftLeft,
   };
   Op op = Op::kConstant;
   int64_t a = 0;  // Earlier slots.
