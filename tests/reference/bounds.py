@@ -80,7 +80,7 @@ class Bounds:
 _MOVES = {
     *("transpose", "permute", "reshape", "broadcast_to", "unsqueeze", "squeeze", "slice"),
     *("concat", "flip", "roll", "pad", "triu", "tril", "unfold", "index_select", "gather"),
-    *("where", "masked_fill", "real", "imag", "complex", "reduced_count"),
+    *("where", "masked_fill", "real", "imag", "complex", "reduced_count", "stop_gradient"),
 }
 # Their extremes over a box are at its corners, or where an operand is zero.
 _CORNERED = {

@@ -256,6 +256,7 @@ OPS |= {
     "permute": lambda c, x: np.transpose(x, c["perm"]),
     "reshape": lambda c, x: x.reshape(c.launch.shape(c["shape"])),
     "broadcast_to": lambda c, x: np.broadcast_to(x, c.launch.shape(c["shape"])),
+    "stop_gradient": lambda c, x: x,
     "unsqueeze": lambda c, x: np.expand_dims(x, c["axis"]),
     "squeeze": lambda c, x: np.squeeze(x, c["axis"]),
     "concat": lambda c, *parts: np.concatenate(parts, c["axis"]),

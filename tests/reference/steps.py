@@ -188,6 +188,11 @@ def reshape(d: Draft, x: Value) -> Value:
     return d.add("reshape", x, to=shape, shape=shape)
 
 
+@step(1)
+def stop_gradient(d: Draft, x: Value) -> Value:
+    return d.add("stop_gradient", x, to=x.shape)
+
+
 @step(2)
 def stretch(d: Draft, x: Value) -> Value:
     if 1 in x.shape and d.chance(0.5):

@@ -90,7 +90,7 @@ void RoundConstants(Node& node) {
 // Holds each distinct node once.
 class Merger {
  public:
-  explicit Merger(Graph& graph) : graph_(graph) {
+  Merger(Graph& graph, bool keeps_stops) : graph_(graph), keeps_stops_(keeps_stops) {
     for (size_t input = 0; input < graph.inputs.size(); ++input) prints_.push_back(Mix(0, input));
   }
 
@@ -142,6 +142,8 @@ class Merger {
         return std::ranges::is_sorted(node.attributes.perm);
       case Op::kReduce:
         return node.attributes.axes.empty();
+      case Op::kStopGradient:
+        return !keeps_stops_;
       case Op::kView:
         return node.attributes.slot ==
                static_cast<int>(graph_.NodeOf(node.operands[0]).attributes.emit);
@@ -167,20 +169,21 @@ class Merger {
   }
 
   Graph& graph_;
+  bool keeps_stops_;
   std::unordered_map<std::string, ValueId> values_;
   // By value: a digest of the expression, whatever order its nodes came in. It only orders the
   // operands of add and mul, so a collision costs a cache miss and never a wrong merge.
   std::vector<uint64_t> prints_;
 };
 
-Graph MergeLiveNodes(const Graph& graph) {
+Graph MergeLiveNodes(const Graph& graph, bool keeps_stops) {
   Graph merged{.symbols = graph.symbols,
                .inputs = graph.inputs,
                .demands = graph.demands,
                .definitions = graph.definitions,
                .hints = graph.hints};
   merged.nodes.reserve(graph.nodes.size());
-  Merger merger(merged);
+  Merger merger(merged, keeps_stops);
   const std::vector<bool> live = LiveValues(graph);
   std::vector<ValueId> ids(live.size());
   for (ValueId value = 0; value < live.size(); ++value) {
@@ -232,17 +235,22 @@ void NameByPosition(Graph& graph) {
   }
 }
 
-}  // namespace
-
-Graph Canonicalize(const Graph& graph) {
-  Graph canonical = HasCanonicalSymbols(graph) ? MergeLiveNodes(graph)
-                                               : MergeLiveNodes(WithCanonicalSymbols(graph));
+Graph Canonicalize(const Graph& graph, bool keeps_stops) {
+  Graph canonical = HasCanonicalSymbols(graph)
+                        ? MergeLiveNodes(graph, keeps_stops)
+                        : MergeLiveNodes(WithCanonicalSymbols(graph), keeps_stops);
   for (Input& input : canonical.inputs) DropDenseStrides(input);
   SortNodes(canonical);
   NameByPosition(canonical);
   RoundHints(canonical);
   return canonical;
 }
+
+}  // namespace
+
+Graph Canonicalize(const Graph& graph) { return Canonicalize(graph, false); }
+
+Graph CanonicalizeForGradient(const Graph& graph) { return Canonicalize(graph, true); }
 
 std::string CanonicalBytes(const Graph& canonical) {
   Encoder encoder;

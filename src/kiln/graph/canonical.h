@@ -13,6 +13,8 @@ namespace kiln {
 // It drops a scan's listed consts, and the layout ops, folds and views that change nothing. Equal
 // body nodes are merged even across scans: a placeholder means what the scan being run gives it.
 Graph Canonicalize(const Graph& graph);
+// The same, but it keeps kStopGradient, which changes no value and so is dropped for a compile.
+Graph CanonicalizeForGradient(const Graph& graph);
 
 // The bytes to hash for a canonical graph. They hold no name.
 std::string CanonicalBytes(const Graph& canonical);

@@ -22,7 +22,7 @@ bool GivesMask(Op op, std::span<const Value> operands) {
   if (op >= kEqual && op <= kGe) return true;
   if (op == kWhere) operands = operands.subspan(1);
   if (op == kIndexSelect || op == kGather) operands = operands.first(1);
-  const bool only_moves = op >= kTranspose && op <= kGather && op != kPad;
+  const bool only_moves = (op >= kTranspose && op <= kGather && op != kPad) || op == kStopGradient;
   const bool only_selects = (op >= kBitAnd && op <= kBitXor) || op == kMaximum || op == kMinimum ||
                             op == kWhere || op == kSort;
   return (only_moves || only_selects) && std::ranges::all_of(operands, &Value::is_mask);

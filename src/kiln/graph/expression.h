@@ -198,6 +198,7 @@ Value Softmax(Value x, int64_t axis = -1);
 Value LogSoftmax(Value x, int64_t axis = -1);
 Value SoftmaxBackward(Value y, Value g);
 
+inline Value StopGradient(Value x) { return Apply(Op::kStopGradient, {x}); }
 inline Value Transpose(Value x) { return Apply(Op::kTranspose, {x}); }
 Value Permute(Value x, std::vector<int64_t> perm);
 Value SwapAxes(Value x, int64_t a, int64_t b);

@@ -273,6 +273,8 @@ constexpr std::array<PrimitiveOpDescriptor, kOpCount> kOps = {
         {kEmit, kEarlyExit}),
     Row(Op::kView, "view", kFuel, Category::kStructural, Policy::kSameAny, {1, 1}, kAny,
         "A scan's slot 0 (the stacked y) or 1 (the last carry).", {kSlot}),
+    Row(Op::kStopGradient, "stop_gradient", kOwn, Category::kStructural, Policy::kSameAny, {1, 1},
+        kAny, "x itself, through which no gradient flows."),
 };
 
 constexpr bool IsIndexedByKind() {

@@ -124,8 +124,9 @@ enum class Op : uint8_t {
   kScanPlaceholder,
   kScan,
   kView,
+  kStopGradient,
 };
-inline constexpr int kOpCount = static_cast<int>(Op::kView) + 1;
+inline constexpr int kOpCount = static_cast<int>(Op::kStopGradient) + 1;
 
 // Every attribute that some op has.
 enum class Attribute : uint8_t {

@@ -112,6 +112,8 @@ Shape NodeChecker::InferShape() {
     case kReducedCount:
       node_.attributes.axes = AxesOrAll();
       return {};
+    case kStopGradient:
+      return ShapeOf(0);
     case kScan:
       return ScanShape();
     case kView:

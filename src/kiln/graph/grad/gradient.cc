@@ -125,7 +125,7 @@ Graph Gradient(const Program& program, std::span<const std::string> wrt) {
   const Interface interface = PlanInterface(graph, wrt);
   // The rules know only the canonical spellings, and they leave repeated and unused nodes behind.
   const auto build = [&] {
-    return Canonicalize(Differentiate(Canonicalize(graph), interface.wrt));
+    return CanonicalizeForGradient(Differentiate(CanonicalizeForGradient(graph), interface.wrt));
   };
   return Rename(InContext([] { return "the backward graph"; }, build), graph, interface);
 }

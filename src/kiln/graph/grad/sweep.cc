@@ -51,9 +51,9 @@ Adjoint OperandAdjoint(const Site& site, size_t operand, const Extent& offset, b
 }  // namespace
 
 bool IsActive(const Node& node, const Activity& activity) {
+  if (node.op == Op::kReducedCount || node.op == Op::kStopGradient) return false;
   // A scan's other slot may be a float even if this one is not.
-  if (node.op == Op::kReducedCount || (node.op != Op::kScan && !HasAdjoint(node.type.dtype)))
-    return false;
+  if (node.op != Op::kScan && !HasAdjoint(node.type.dtype)) return false;
   return std::ranges::any_of(node.operands,
                              [&](ValueId operand) -> bool { return activity[operand]; });
 }
