@@ -52,7 +52,7 @@ def launches() -> Iterator[Comparison]:
         x, y = torch.ones(count), torch.empty(count)
         eager = microseconds(partial(torch.mul, x, torch.tensor(2.0), out=y), calls)
         for name, ours in (
-            ("C++", float(run(program, count))),
+            ("C", float(run(program, count))),
             ("Python", microseconds(partial(kernel, x, out=y), calls)),
         ):
             yield Comparison(f"Launch from {name}, {count:,} floats", ours, "eager, `out=`", eager)

@@ -1,14 +1,19 @@
 #include "agent.h"
 
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/shared_ptr.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
-#include "kiln/agent/agent.h"
+#include "kiln/agent/connection.h"
+#include "kiln/runtime/artifact.h"
 
 namespace kiln::python {
 namespace {
 
 namespace nb = nanobind;
+using agent::Connection;
+using agent::Verb;
 
 // Raises what a handler raises, such as KeyboardInterrupt.
 void RunSignalHandlers() {
@@ -16,34 +21,84 @@ void RunSignalHandlers() {
   if (PyErr_CheckSignals() != 0) throw nb::python_error();
 }
 
-nb::object Ask(Agent& agent, const std::vector<nb::bytes>& request, size_t reply_count) {
-  std::vector<std::string_view> views;
-  views.reserve(request.size());
-  for (const nb::bytes& part : request) views.emplace_back(part.c_str(), part.size());
-  std::optional<std::vector<Message>> replies;
-  {
-    const nb::gil_scoped_release unlocked;
-    replies = agent.Ask(views, reply_count, RunSignalHandlers);
+void WithoutTheGil(const std::function<void()>& wait) {
+  const nb::gil_scoped_release unlocked;
+  wait();
+}
+
+// From what describe() gives.
+agent::Example ToExample(const nb::dict& example) {
+  using Integers = std::vector<int64_t>;
+  return {ParseDType(nb::cast<std::string>(example["dtype"])).value(),
+          nb::cast<Integers>(example["shape"]), nb::cast<Integers>(example["strides"]),
+          example.contains("varying") ? nb::cast<std::vector<bool>>(example["varying"])
+                                      : std::vector<bool>()};
+}
+
+// It borrows the bytes of a kiln._agent.Job.
+agent::Job ToJob(nb::handle from) {
+  const nb::object source = from.attr("source");
+  const auto bytes = nb::cast<nb::bytes>(source.attr("data"));
+  agent::Job job{.bytes = {bytes.c_str(), bytes.size()},
+                 .format = nb::cast<bool>(source.attr("is_region")) ? agent::GraphFormat::kRegion
+                                                                    : agent::GraphFormat::kJson,
+                 .bind = static_cast<bool>(nb::bool_(from.attr("bind")))};
+  if (const nb::object examples = from.attr("examples"); !examples.is_none()) {
+    job.examples.emplace();
+    for (const nb::handle x : examples) job.examples->push_back(ToExample(nb::cast<nb::dict>(x)));
   }
-  if (!replies) return nb::none();
-  nb::list messages;
-  for (const Message& reply : *replies) {
-    nb::list parts;
-    for (const std::string& part : reply) parts.append(nb::bytes(part.data(), part.size()));
-    messages.append(parts);
+  return job;
+}
+
+// The fields of a kiln._agent.Reply, or an error's code and message.
+nb::tuple FromOutcome(const agent::Outcome& outcome) {
+  if (const auto* error = std::get_if<Error>(&outcome)) {
+    return nb::make_tuple(static_cast<int>(error->code()), error->what());
   }
-  return messages;
+  const auto& answer = std::get<agent::Answer>(outcome);
+  return nb::make_tuple(nb::bytes(answer.payload.data(), answer.payload.size()), answer.inputs,
+                        answer.outputs, answer.key, answer.origin, answer.fingerprint,
+                        answer.fallbacks);
+}
+
+nb::list Ask(Connection& connection, Verb verb, const nb::tuple& jobs, std::string target,
+             std::optional<std::string> server, bool cache, std::vector<std::string> wrt,
+             bool passes, bool ir, bool code, bool picture) {
+  agent::Request request{.verb = verb,
+                         .target = std::move(target),
+                         .server = std::move(server),
+                         .cache = cache,
+                         .wrt = std::move(wrt),
+                         .passes = passes,
+                         .ir = ir,
+                         .code = code,
+                         .picture = picture,
+                         .artifact_abi = kArtifactAbi};
+  for (const nb::handle job : jobs) request.jobs.push_back(ToJob(job));
+  const agent::Waiting waiting{.around = WithoutTheGil, .on_wait = RunSignalHandlers};
+  nb::list outcomes;
+  for (const agent::Outcome& outcome : connection.Ask(std::move(request), waiting)) {
+    outcomes.append(FromOutcome(outcome));
+  }
+  return outcomes;
 }
 
 }  // namespace
 
 void BindAgent(nb::module_& module) {
-  nb::class_<Agent>(module, "Agent")
-      .def(nb::init())
-      .def("ask", Ask)
-      .def_prop_ro("is_current", &Agent::IsCurrent)
-      .def_prop_ro("ending", &Agent::ending)
-      .def_prop_ro("pid", &Agent::pid);
+  using namespace nb::literals;
+  nb::enum_<Verb>(module, "Verb")
+      .value("compile", Verb::kCompile)
+      .value("explain", Verb::kExplain)
+      .value("hash", Verb::kHash)
+      .value("grad", Verb::kGrad);
+  nb::class_<Agent>(module, "Agent").def_prop_ro("pid", &Agent::pid);
+  nb::class_<Connection>(module, "Connection")
+      .def("ask", Ask, "verb"_a, "jobs"_a, "target"_a = "", "server"_a = nb::none(),
+           "cache"_a = true, "wrt"_a = nb::tuple(), "passes"_a = false, "ir"_a = false,
+           "code"_a = false, "picture"_a = false)
+      .def_prop_ro("_child", &Connection::agent);
+  module.attr("connection") = nb::cast(&Connection::OfThisProcess(), nb::rv_policy::reference);
 }
 
 }  // namespace kiln::python

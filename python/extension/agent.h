@@ -4,7 +4,7 @@
 
 namespace kiln::python {
 
-// Adds the class Agent, which python/kiln/_agent.py uses.
+// Adds the connection to the agent, which python/kiln/_agent.py uses.
 void BindAgent(nanobind::module_& module);
 
 }  // namespace kiln::python

@@ -147,13 +147,16 @@ NB_MODULE(_kiln, module) {  // NOLINT(performance-unnecessary-value-param)
   using namespace kiln::python;
   nb::set_leak_warnings(false);  // A framework's caches may well hold kernels at exit.
   nb::register_exception_translator(TranslateError);
-  module.attr("ARTIFACT_ABI") = kiln::kArtifactAbi;
   module.attr("VERSION") = KILN_VERSION;
   module.def("describe", Describe);
   module.def("copy_to_gpu",
              [](nb::handle array, int gpu) { return Transfer(array, Foreign(), {kDLCUDA, gpu}); });
   module.def("copy_to_numpy",
              [](nb::handle array) { return Transfer(array, NumPy(), kiln::kCpuDevice); });
+  module.def("count_tensors", [](const nb::bytes& artifact) {
+    const kiln::Plan plan = kiln::ParseArtifact(ViewOf(artifact)).plan;
+    return nb::make_tuple(plan.inputs.size(), plan.outputs.size());
+  });
   module.def("draw_bernoulli", DrawIntoArray);
   module.def("resolve_target", [](const std::string& text, int gpu) {
     return kiln::ResolveTarget(text, gpu).ToString();

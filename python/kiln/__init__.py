@@ -10,6 +10,7 @@ from kiln._compiler import (
     compile_batch,
     explain,
     grad,
+    load,
 )
 from kiln._kiln import VERSION as __version__
 from kiln._transfer import to_gpu, to_numpy
@@ -51,6 +52,7 @@ __all__ = [
     "compile_batch",
     "explain",
     "grad",
+    "load",
     "to_gpu",
     "to_numpy",
 ]

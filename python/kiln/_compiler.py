@@ -1,6 +1,7 @@
 """Compiling and inspecting graphs."""
 
 import json
+import os
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -12,7 +13,7 @@ type Examples = Iterable[Any] | None
 
 
 class Kernel(_kiln.Launcher):
-    """A compiled graph. It is thread-safe.
+    """A compiled graph. It is thread-safe, and can be pickled.
 
     `kernel(*tensors, scalars=[...])` returns a tuple of outputs, in the graph's order and of the
     inputs' kind. `out=` names buffers to write, which may be the inputs themselves. Inputs with new
@@ -31,13 +32,13 @@ class Kernel(_kiln.Launcher):
     fallbacks: int
     """How many graphs had been compiled locally by then, because the service was unreachable."""
 
-    def __init__(self, job: Job, options: dict[str, Any], reply: Reply) -> None:
-        header = reply.header
-        super().__init__(reply.payload, header["inputs"], header["outputs"])
-        self.key = header["key"]
-        self.origin = header["origin"]
-        self.fingerprint = header["fingerprint"]
-        self.fallbacks = header["fallbacks"]
+    def __init__(self, job: Job | None, options: dict[str, Any], reply: Reply) -> None:
+        super().__init__(reply.payload, reply.inputs, reply.outputs)
+        self.key = reply.key
+        self.origin = reply.origin
+        self.fingerprint = reply.fingerprint
+        self.fallbacks = reply.fallbacks
+        self._reply = reply
         self._job = job
         self._options = options
         self._strides: dict[tuple[int, int], set[int]] = {}  # Those met, by input and axis.
@@ -46,8 +47,16 @@ class Kernel(_kiln.Launcher):
         inputs, outputs = ", ".join(self.input_names), ", ".join(self.output_names)
         return f"<kiln.Kernel ({inputs}) -> ({outputs}) for {self.target}>"
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _restore, (self._job, self._options, self._reply)
+
     def _compile_for(self, tensors: tuple[Any, ...]) -> bytes:
         """The launcher calls this when it meets a new layout."""
+        if self._job is None:
+            raise errors.InvalidError(
+                "the inputs' strides are not those that the artifact was compiled for, and a "
+                "loaded kernel has no graph to compile again: pass contiguous copies"
+            )
         examples = _kiln.describe(tensors)
         for earlier in (self._job.examples or [], examples):
             self._note_strides(earlier)
@@ -62,6 +71,18 @@ class Kernel(_kiln.Launcher):
             for axis, stride in enumerate(example["strides"]):
                 if stride > 1:
                     self._strides.setdefault((position, axis), set()).add(stride)
+
+
+def _restore(job: Job | None, options: dict[str, Any], reply: Reply) -> Kernel:
+    """A pickle's code may not suit this CPU or this version of kiln, but its graph always does."""
+    try:
+        return Kernel(job, options, reply)
+    except errors.IncompatibleError:
+        if job is None:
+            raise
+    if options["target"].startswith("host"):
+        options = options | {"target": _kiln.resolve_target("host", 0)}
+    return Kernel(job, options, _agent.ask("compile", job, **options))
 
 
 def compile(
@@ -118,10 +139,30 @@ def compile_artifact(
     server: str | None = None,
     cache: bool = True,
 ) -> bytes:
-    """Like `compile`, but returns the bytes that the C API loads, on any machine of that target."""
+    """Like `compile`, but returns the bytes that `load` takes, on any machine of that target."""
     job = _job(graph, inputs)
     target = _target(target, [job])
     return _agent.ask("compile", job, target=target, server=server, cache=bool(cache)).payload
+
+
+def load(artifact: bytes | str | os.PathLike[str]) -> Kernel:
+    """Loads what `compile_artifact` or `kiln compile --output` made, with no compiler.
+
+    An artifact holds machine code, so it must be trusted. It holds no names: the inputs are `in0`,
+    `in1` and so on, and the outputs start at `out0`.
+    """
+    if isinstance(artifact, str | os.PathLike):
+        path = os.fspath(artifact)
+        data = _source.read_bytes(path, "artifact")
+        try:
+            return load(data)
+        except errors.Error as error:
+            raise type(error)(f"{path}: {error}") from None
+    if not isinstance(artifact, bytes):
+        raise errors.InvalidError(f"an artifact is bytes or a path, not {type(artifact).__name__}")
+    inputs, outputs = _kiln.count_tensors(artifact)
+    names = [f"in{i}" for i in range(inputs)], [f"out{i}" for i in range(outputs)]
+    return Kernel(None, {}, Reply(artifact, *names))
 
 
 def explain(

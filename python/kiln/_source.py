@@ -37,11 +37,15 @@ def read(graph: GraphLike) -> Source:
 def _read_file(path: str) -> Source:
     if path.lstrip().startswith("{") and not os.path.exists(path):
         raise InvalidError("a string names a graph's file: pass JSON text through json.loads")
+    return Source(read_bytes(path, "graph"), path.endswith(".kgrm"), path)
+
+
+def read_bytes(path: str, noun: str) -> bytes:
     try:
         with open(path, "rb") as file:
-            return Source(file.read(), path.endswith(".kgrm"), path)
+            return file.read()
     except OSError as error:
-        raise InvalidError(f"{path}: cannot read the graph: {error.strerror}") from None
+        raise InvalidError(f"{path}: cannot read the {noun}: {error.strerror}") from None
 
 
 _ENCODER = json.JSONEncoder(allow_nan=False, separators=(",", ":"))

@@ -35,10 +35,10 @@ std::string Settings() {
 }
 
 // A cache hit takes the agent less time than a sleeping core takes to wake.
-std::optional<Message> ReceiveQuickly(Pipe& pipe) {
-  const Clock::time_point deadline = Clock::now() + Duration(1);
-  while (!pipe.WaitReadable({}) && Clock::now() < deadline) sched_yield();
-  return pipe.Receive();
+std::optional<Message> ReceiveQuickly(Pipe& pipe, Clock::time_point deadline) {
+  const Clock::time_point sleep = std::min(deadline, Clock::now() + Duration(1));
+  while (!pipe.WaitReadable({}) && Clock::now() < sleep) sched_yield();
+  return pipe.Receive(deadline);
 }
 
 }  // namespace
@@ -80,28 +80,31 @@ Agent::Agent()
       child_(FindKilnProgram(), {"agent"}),
       pid_(child_.pid()) {}
 
+Agent::~Agent() = default;
+
 bool Agent::IsCurrent() const { return !ended_ && child_.IsOurs() && settings_ == Settings(); }
 
 std::optional<std::vector<Message>> Agent::Ask(std::span<const std::string_view> request,
                                                size_t reply_count,
-                                               const std::function<void()>& on_wait) {
+                                               const std::function<void()>& on_wait,
+                                               Clock::time_point deadline) {
   std::optional<Pipe> branch = TakeBranch();
   if (!branch) {
     End();
     return std::nullopt;
   }
-  Pulse pulse(*this);
+  std::unique_ptr<Pulse> pulse = TakePulse();
   branch->WhileWaiting([&] {
     on_wait();
-    pulse.Take();
-    return !pulse.has_stopped();
+    pulse->Take();
+    return !pulse->has_stopped();
   });
 
   std::vector<Message> replies;
   ++requests_;
   try {
-    for (bool open = branch->Send(request); open && replies.size() < reply_count;) {
-      std::optional<Message> reply = ReceiveQuickly(*branch);
+    for (bool open = branch->Send(request, deadline); open && replies.size() < reply_count;) {
+      std::optional<Message> reply = ReceiveQuickly(*branch, deadline);
       open = reply.has_value();
       if (open) replies.push_back(std::move(*reply));
       // A long batch whose replies keep coming never waits for a whole tick.
@@ -114,7 +117,15 @@ std::optional<std::vector<Message>> Agent::Ask(std::span<const std::string_view>
   }
   --requests_;
   if (replies.size() < reply_count) {
-    End(pulse.has_stopped() ? "it was frozen" : "");
+    const bool is_late = Clock::now() >= deadline;
+    if (is_late) pulse->Take();
+    if (is_late && !pulse->has_stopped()) {
+      // Or else requests that each give up early would never find the child frozen.
+      const std::scoped_lock lock(mutex_);
+      pulse_ = std::move(pulse);
+      return replies;
+    }
+    End(pulse->has_stopped() ? "it was frozen" : "");
     return std::nullopt;
   }
 
@@ -136,6 +147,11 @@ std::optional<Pipe> Agent::TakeBranch() {
   Pipe branch = std::move(idle_.back());
   idle_.pop_back();
   return branch;
+}
+
+std::unique_ptr<Agent::Pulse> Agent::TakePulse() {
+  const std::scoped_lock lock(mutex_);
+  return pulse_ ? std::move(pulse_) : std::make_unique<Pulse>(*this);
 }
 
 void Agent::End(std::string_view reason) {

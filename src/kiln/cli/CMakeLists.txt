@@ -1,11 +1,10 @@
 find_package(CLI11 CONFIG REQUIRED)
-find_package(nlohmann_json CONFIG REQUIRED)
 find_package(OpenSSL 3 REQUIRED COMPONENTS Crypto)
 
 file(GLOB sources CONFIGURE_DEPENDS *.cc)
 add_executable(kiln ${sources})
-target_link_libraries(kiln PRIVATE CLI11::CLI11 nlohmann_json::nlohmann_json OpenSSL::Crypto)
-foreach(library IN ITEMS base runtime graph proto codegen jit worker server client)
+target_link_libraries(kiln PRIVATE CLI11::CLI11 OpenSSL::Crypto)
+foreach(library IN ITEMS base agent runtime graph proto codegen jit worker server client)
   target_link_libraries(kiln PRIVATE $<TARGET_NAME_IF_EXISTS:kiln_${library}>)
 endforeach()
 

@@ -1,59 +1,50 @@
-// The child process through which the Python package reaches the C++ SDK. It keeps gRPC, Protobuf
-// and LLVM out of a process that may hold a framework's own copies of them.
+// The child process through which the C API and the Python package reach the C++ SDK. It keeps
+// gRPC, Protobuf and LLVM out of a process that may hold a framework's own copies of them.
 //
-// Each branch of the pipe to the parent has a thread, and carries one request at a time. A request
-// is a JSON header, then the bytes of each graph that the header lists. Each graph gets one reply:
-// a JSON header with its index, then an artifact or a text. An empty request is a ping, and is sent
-// back. agent/agent.h and python/kiln/_agent.py are the other end.
+// Each branch of the pipe to the parent has a thread, and carries one request at a time.
+// agent/protocol.h has the messages.
 
 #include <iostream>
 #include <map>
 #include <mutex>
-#include <nlohmann/json.hpp>
 #include <optional>
 #include <thread>
 
+#include "kiln/agent/protocol.h"
 #include "kiln/base/process.h"
 #include "kiln/cli/command.h"
 #include "kiln/cli/example_layout.h"
 #include "kiln/cli/shared_flags.h"
 #include "kiln/client/client.h"
+#include "kiln/client/recording.h"
 #include "kiln/graph/gradient.h"
 #include "kiln/runtime/artifact.h"
 
 namespace kiln::cli {
 namespace {
 
-using nlohmann::json;
+using agent::GraphFormat;
+using agent::Request;
+using agent::Verb;
 
-std::vector<Example> ReadExamples(const json& list) {
-  std::vector<Example> examples;
-  for (const json& example : list) {
-    examples.push_back({ParseDType(example.at("dtype").get<std::string>()).value(),
-                        example.at("shape"), example.at("strides"),
-                        example.value("varying", std::vector<bool>())});
+Program ReadProgram(const agent::Job& job) {
+  const auto& [bytes, format, examples, bind] = job;
+  if (format != GraphFormat::kRegion) {
+    Program program = format == GraphFormat::kJson ? ParseJson(bytes) : ParseProtobuf(bytes);
+    return examples ? FitToExamples(program, *examples, bind) : std::move(program);
   }
-  return examples;
-}
-
-Program ReadProgram(const json& graph, std::string_view source) {
-  const bool is_region = graph.at("region");
-  if (graph.at("examples").is_null()) {
-    if (is_region) Invalid("a region takes its types from examples: pass them as inputs=");
-    return ParseJson(source);
-  }
-  const std::vector<Example> examples = ReadExamples(graph.at("examples"));
-  if (!is_region) return FitToExamples(ParseJson(source), examples, graph.at("bind"));
+  if (!examples) Invalid("a region takes its types from examples: pass them as its inputs");
   std::vector<TensorType> types;
-  types.reserve(examples.size());
-  for (const auto& [dtype, shape, strides, varying] : examples) {
+  types.reserve(examples->size());
+  for (const auto& [dtype, shape, strides, varying] : *examples) {
     types.push_back({dtype, Shape(shape.begin(), shape.end())});
   }
-  return FitToExamples(ParseRegion(source, types), examples, /*bind=*/false);
+  return FitToExamples(ParseRegion(bytes, types), *examples, /*bind=*/false);
 }
 
-json NamesOf(const std::vector<ProgramSignature::Tensor>& tensors) {
-  json names = json::array();
+std::vector<std::string> NamesOf(const std::vector<ProgramSignature::Tensor>& tensors) {
+  std::vector<std::string> names;
+  names.reserve(tensors.size());
   for (const auto& tensor : tensors) names.push_back(tensor.name);
   return names;
 }
@@ -61,53 +52,46 @@ json NamesOf(const std::vector<ProgramSignature::Tensor>& tensors) {
 // The parent closed the branch, so the rest of the request is for nobody.
 struct Abandoned : std::exception {};
 
-// One request, and the replies that it is still owed.
+// The programs of one request, and the replies that it is still owed.
 class Exchange {
  public:
-  Exchange(Pipe& pipe, const Message& request)
-      : pipe_(pipe), header_(json::parse(request.at(0))), answered_(request.size() - 1) {
-    for (size_t i = 0; i < answered_.size(); ++i) {
+  Exchange(Pipe& pipe, size_t job_count) : pipe_(pipe), answered_(job_count) {}
+
+  void Read(std::span<const agent::Job> jobs) {
+    for (size_t i = 0; i < jobs.size(); ++i) {
       try {
-        programs_.push_back(ReadProgram(header_.at("graphs").at(i), request[i + 1]));
-        indices_.push_back(i);
+        programs_.push_back(ReadProgram(jobs[i]));
+        jobs_.push_back(i);
       } catch (const Error& error) {
-        Refuse(i, error);
+        Send({i, error});
       }
     }
   }
 
-  const json& header() const { return header_; }
   // Those that could be read.
   const std::vector<Program>& programs() const { return programs_; }
 
-  void Answer(size_t program, json header, std::string_view payload) {
-    Reply(indices_[program], std::move(header), payload);
+  void Answer(size_t program, std::variant<agent::Answer, Error> outcome) {
+    Send({jobs_[program], std::move(outcome)});
   }
-  void Answer(size_t program, const Error& error) { Refuse(indices_[program], error); }
 
   void RefuseTheRest(const Error& error) {
     for (size_t i = 0; i < answered_.size(); ++i) {
-      if (!answered_[i]) Refuse(i, error);
+      if (!answered_[i]) Send({i, error});
     }
   }
 
  private:
-  void Refuse(size_t index, const Error& error) {
-    Reply(index, {{"error", static_cast<int>(error.code())}, {"message", error.what()}}, "");
-  }
-
-  void Reply(size_t index, json header, std::string_view payload) {
-    answered_[index] = true;
-    header["index"] = index;
-    const std::string text = header.dump(-1, ' ', false, json::error_handler_t::replace);
-    if (!pipe_.Send({text, payload})) throw Abandoned();
+  void Send(agent::Reply reply) {
+    answered_[reply.job] = true;
+    const Message message = Encode(std::move(reply));
+    if (!pipe_.Send({message[0], message[1]})) throw Abandoned();
   }
 
   Pipe& pipe_;
-  json header_;
   std::vector<bool> answered_;
   std::vector<Program> programs_;
-  std::vector<size_t> indices_;
+  std::vector<size_t> jobs_;  // By program.
 };
 
 class AgentCommand : public Command {
@@ -131,14 +115,14 @@ class AgentCommand : public Command {
  private:
   void ServeBranch(Pipe pipe) {
     try {
-      while (const std::optional<Message> request = pipe.Receive()) {
-        if (request->empty()) {
+      while (const std::optional<Message> message = pipe.Receive()) {
+        if (message->empty()) {
           std::ignore = pipe.Send(std::span<const std::string_view>());
           continue;
         }
-        Exchange exchange(pipe, *request);
+        Exchange exchange(pipe, message->size() - 1);
         try {
-          Serve(exchange);
+          Serve(agent::DecodeRequest(*message), exchange);
         } catch (const Error& error) {
           exchange.RefuseTheRest(error);
         }
@@ -150,70 +134,62 @@ class AgentCommand : public Command {
     }
   }
 
-  void Serve(Exchange& exchange) {
-    const json& header = exchange.header();
-    if (const uint32_t abi = header.at("abi"); abi != kArtifactAbi) {
+  void Serve(const Request& request, Exchange& exchange) {
+    if (request.artifact_abi != kArtifactAbi) {
       Fail(ErrorCode::kIncompatible,
-           "the Python package reads ABI {}, but the kiln program writes {}: check KILN_PROGRAM",
-           abi, kArtifactAbi);
+           "the caller reads ABI {}, but the kiln program writes {}: check KILN_PROGRAM",
+           request.artifact_abi, kArtifactAbi);
     }
-    const std::string verb = header.at("verb");
-    if (verb == "compile") return Compile(exchange);
+    exchange.Read(request.jobs);
+    if (request.verb == Verb::kCompile) return Compile(request, exchange);
     for (size_t i = 0; i < exchange.programs().size(); ++i) {
-      exchange.Answer(i, json::object(), TextFor(verb, header, exchange.programs()[i]));
+      exchange.Answer(i, agent::Answer{.payload = TextFor(request, exchange.programs()[i])});
     }
   }
 
-  std::string TextFor(const std::string& verb, const json& header, const Program& program) {
-    if (verb == "hash") return ToHex(Hash(program));
-    if (verb == "grad")
-      return ToJson(Gradient(program, header.at("wrt").get<std::vector<std::string>>()));
-    KILN_CHECK(verb == "explain");
-    return ClientFor(header).Explain(program, TargetOf(header),
-                                     {.ir = header.at("ir"),
-                                      .code = header.at("code"),
-                                      .picture = header.at("picture"),
-                                      .passes = header.at("passes")});
+  std::string TextFor(const Request& request, const Program& program) {
+    if (request.verb == Verb::kHash) return ToHex(Hash(program));
+    if (request.verb == Verb::kGrad) return ToJson(Gradient(program, request.wrt));
+    return ClientFor(request).Explain(program, Target::Parse(request.target),
+                                      {.ir = request.ir,
+                                       .code = request.code,
+                                       .picture = request.picture,
+                                       .passes = request.passes});
   }
 
-  void Compile(Exchange& exchange) {
-    const json& header = exchange.header();
-    Client& client = ClientFor(header);
+  void Compile(const Request& request, Exchange& exchange) {
+    Client& client = ClientFor(request);
     const auto on_result = [&](size_t i, const CompileOutcome& outcome) {
       if (const auto* error = std::get_if<Error>(&outcome)) return exchange.Answer(i, *error);
       const auto& compiled = std::get<Compiled>(outcome);
       const ProgramSignature signature = SignatureOf(exchange.programs()[i]);
-      json reply{{"key", compiled.key},
-                 {"fingerprint", compiled.fingerprint},
-                 {"origin", NameOf(compiled.origin)},
-                 {"inputs", NamesOf(signature.inputs)},
-                 {"outputs", NamesOf(signature.outputs)},
-                 {"fallbacks", client.fallback_count()}};
+      agent::Answer answer{.payload = *compiled.artifact,
+                           .key = compiled.key,
+                           .origin = std::string(NameOf(compiled.origin)),
+                           .fingerprint = compiled.fingerprint,
+                           .fallbacks = client.fallback_count(),
+                           .inputs = NamesOf(signature.inputs),
+                           .outputs = NamesOf(signature.outputs)};
       if (std::string build = client.build(); !build.empty()) {
-        reply["builds"][ServerOf(header)] = std::move(build);
+        answer.builds[ServerOf(request)] = std::move(build);
       }
-      exchange.Answer(i, std::move(reply), *compiled.artifact);
+      exchange.Answer(i, std::move(answer));
     };
-    client.CompileBatch(exchange.programs(), TargetOf(header), on_result,
-                        {.cache = header.at("cache")});
+    client.CompileBatch(exchange.programs(), Target::Parse(request.target), on_result,
+                        {.cache = request.cache});
   }
 
-  static Target TargetOf(const json& header) {
-    return Target::Parse(header.at("target").get<std::string>());
+  std::string ServerOf(const Request& request) const {
+    return request.server.value_or(default_server_);
   }
 
-  std::string ServerOf(const json& header) const {
-    const json& server = header.at("server");
-    return server.is_null() ? default_server_ : server.get<std::string>();
-  }
-
-  Client& ClientFor(const json& header) {
-    const std::string server = ServerOf(header);
+  Client& ClientFor(const Request& request) {
+    const std::string server = ServerOf(request);
     const std::scoped_lock lock(mutex_);
     if (const auto found = clients_.find(server); found != clients_.end()) return found->second;
     ClientOptions options = OwnClientOptions();
     options.server = server;
-    options.build = header.value("builds", json::object()).value(server, "");
+    if (request.builds.contains(server)) options.build = request.builds.at(server);
     return clients_.try_emplace(server, options).first->second;
   }
 

@@ -80,6 +80,7 @@ class CompileCommand : public Command {
                  "host (default), cuda, or one such as cuda:sm_90; may repeat");
     flags.Switch("--no-cache", no_cache_, "Read and write no cache, to time the compiler");
     flags.Option("--export", "FILE", export_, "Write the kernels as a bundle, for --bundle");
+    flags.Option("--output", "FILE", output_, "Write the artifact of the one graph, to load later");
     inputs_.Declare(flags);
     DeclareClient(flags, options_);
   }
@@ -89,6 +90,9 @@ class CompileCommand : public Command {
     const std::vector<std::string> files = ExpandFolders(paths_);
     const std::vector<Target> targets = NamedTargets();
     const size_t copies = std::max<size_t>(targets.size(), 1);
+    if (!output_.empty() && files.size() * copies != 1) {
+      Invalid("--output takes one graph and one target: write several as a bundle, with --export");
+    }
     Client client(options_);
     Progress progress(files.size() * copies);
     for (const std::string& file : files) {
@@ -102,7 +106,7 @@ class CompileCommand : public Command {
     for (const auto& [name, batch] : batches_)
       CompileAll(client, Target::Parse(name), batch, progress);
 
-    if (failures_.empty()) return Export(files);
+    if (failures_.empty()) return Write(files);
     const size_t others = failures_.size() - 1;
     Fail(failures_[0].code(), "{}{}", failures_[0].what(),
          others == 0
@@ -145,6 +149,7 @@ class CompileCommand : public Command {
       }
       const auto& compiled = std::get<Compiled>(outcome);
       if (!export_.empty()) bundle_.Add(Hash(batch.programs[index]), target, compiled);
+      artifact_ = compiled.artifact;
       const std::chrono::duration<double, std::milli> waited = Clock::now() - start;
       progress.Advance(Format("{} {:<8} {:8.1f} {}\n", compiled.key, NameOf(compiled.origin),
                               waited.count(), file));
@@ -152,13 +157,20 @@ class CompileCommand : public Command {
     client.CompileBatch(batch.programs, target, report, {.cache = !no_cache_, .warm = true});
   }
 
-  void Export(const std::vector<std::string>& graphs) const {
-    if (export_.empty()) return;
-    OutputFiles files({export_}, inputs_.PathsWith(graphs));
-    files.Write(0, [&](std::ostream& stream) { bundle_.WriteTo(stream); });
+  void Write(const std::vector<std::string>& graphs) const {
+    std::vector<fs::path> paths;
+    if (!output_.empty()) paths.emplace_back(output_);
+    if (!export_.empty()) paths.emplace_back(export_);
+    OutputFiles files(paths, inputs_.PathsWith(graphs));
+    if (!output_.empty()) files.Write(0, [&](std::ostream& stream) { stream << *artifact_; });
+    if (!export_.empty()) {
+      files.Write(paths.size() - 1, [&](std::ostream& stream) { bundle_.WriteTo(stream); });
+    }
     files.Commit();
   }
 
+  std::string output_;
+  std::shared_ptr<const std::string> artifact_;  // The latest.
   std::string export_;
   Bundle bundle_;
   std::vector<std::string> paths_;
@@ -170,7 +182,8 @@ class CompileCommand : public Command {
   std::vector<Error> failures_;
 };
 
-const Register<CompileCommand> kCompile("compile", "Compile graphs in one batch, to warm a cache");
+const Register<CompileCommand> kCompile("compile",
+                                        "Compile graphs, to warm a cache or to write an artifact");
 
 }  // namespace
 }  // namespace kiln::cli

@@ -36,11 +36,17 @@ OutputFiles::OutputFiles(std::vector<fs::path> paths, const std::vector<std::str
   for (const std::string& source : sources) {
     if (const auto id = RegularFileAt(source)) taken.emplace(*id, "the input " + Quote(source));
   }
+  std::set<fs::path> new_files;
   for (const fs::path& path : paths_) {
     // The path may lead through folders that are yet to be made, and out of them again.
     std::error_code ignored;
-    const auto id =
-        RegularFileAt(fs::exists(path, ignored) ? path : fs::weakly_canonical(path, ignored));
+    const bool exists = fs::exists(path, ignored);
+    const fs::path file =
+        exists ? path : fs::weakly_canonical(fs::absolute(path, ignored), ignored);
+    if (!exists && !file.empty() && !new_files.insert(file).second) {
+      Invalid("writing {} would replace another output; rename one", Quote(path.string()));
+    }
+    const auto id = RegularFileAt(file);
     if (!id) continue;
     const auto [owner, is_free] = taken.emplace(*id, "the output " + Quote(path.string()));
     if (!is_free) {

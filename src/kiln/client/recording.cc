@@ -53,4 +53,10 @@ Recording ReadRecording(const std::string& path) {
   }
 }
 
+Program ParseProtobuf(std::string_view bytes) {
+  v1::Program message;
+  rpc::ParseWithinLimits(bytes, message);
+  return FromProto(message);
+}
+
 }  // namespace kiln

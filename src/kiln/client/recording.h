@@ -22,4 +22,7 @@ void Record(const std::string& folder, const Program& program, const Target& tar
 
 Recording ReadRecording(const std::string& path);
 
+// Reads a serialized v1::Program.
+Program ParseProtobuf(std::string_view bytes);
+
 }  // namespace kiln

@@ -6,7 +6,7 @@
 #include "kiln/codegen/event/schedule_events.h"
 #include "kiln/codegen/pipeline.h"
 #include "kiln/jit/compile_kernels.h"
-#include "kiln/runtime/artifact.h"
+#include "kiln/jit/cost.h"
 
 namespace kiln {
 namespace {
@@ -18,7 +18,9 @@ ScheduledProgram ScheduleProgram(const Program& program, const Target& target) {
 }  // namespace
 
 std::string Compile(const Program& program, const Target& target) {
-  return SerializeArtifact(CompileScheduled(ScheduleProgram(program, target), target));
+  ScheduledProgram scheduled = ScheduleProgram(program, target);
+  const std::optional<Cost> cost = EstimateCost(program, scheduled);
+  return SerializeArtifact(CompileScheduled(std::move(scheduled), target), cost);
 }
 
 std::string ExplainPasses(const Program& program, const Target& target) {

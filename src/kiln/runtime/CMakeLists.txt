@@ -7,7 +7,13 @@ find_path(KILN_CUDA_INCLUDE_DIR cuda.h
         $ENV{CUDA_HOME}/include /usr/local/cuda/include
   NO_CMAKE_PATH NO_CMAKE_ENVIRONMENT_PATH REQUIRED)
 
-kiln_library(runtime PUBLIC kiln::base dlpack::dlpack PRIVATE OpenMP::OpenMP_CXX ${CMAKE_DL_LIBS} m)
+# kiln.h includes this header, so it is installed with it.
+get_target_property(dlpack_folder dlpack::dlpack INTERFACE_INCLUDE_DIRECTORIES)
+configure_file(${dlpack_folder}/dlpack/dlpack.h ${PROJECT_BINARY_DIR}/include/dlpack/dlpack.h COPYONLY)
+
+kiln_library(runtime
+  PUBLIC kiln::base dlpack::dlpack
+  PRIVATE kiln::agent OpenMP::OpenMP_CXX ${CMAKE_DL_LIBS} m)
 
 add_custom_command(
   OUTPUT artifact_generated.h
@@ -24,6 +30,6 @@ add_library(kiln_c SHARED $<TARGET_OBJECTS:kiln_runtime>)
 add_library(kiln::c ALIAS kiln_c)
 set_target_properties(kiln_c PROPERTIES OUTPUT_NAME kiln EXPORT_NAME c SOVERSION 0)
 target_include_directories(kiln_c INTERFACE $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/src>)
-target_link_libraries(kiln_c PUBLIC dlpack::dlpack PRIVATE kiln::runtime)
+target_link_libraries(kiln_c PUBLIC $<BUILD_INTERFACE:dlpack::dlpack> PRIVATE kiln::runtime)
 target_link_options(kiln_c PRIVATE -static-libstdc++ -static-libgcc
   LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/exports.map)

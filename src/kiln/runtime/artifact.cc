@@ -164,22 +164,30 @@ void CheckAbi(const uint8_t* data, size_t size) {
   }
 }
 
+// FlatBuffers reads in place, so it needs bytes that are aligned.
+const flat::Envelope& Open(const std::vector<uint8_t>& buffer) {
+  CheckAbi(buffer.data(), buffer.size());
+  flatbuffers::Verifier verifier(buffer.data(), buffer.size());
+  if (!flat::VerifyEnvelopeBuffer(verifier)) Invalid("the artifact is damaged or truncated");
+  return *flat::GetEnvelope(buffer.data());
+}
+
 }  // namespace
 
-std::string SerializeArtifact(const Artifact& artifact) {
+std::string SerializeArtifact(const Artifact& artifact, const std::optional<Cost>& cost) {
   FlatBufferBuilder builder;
   const auto contents = Writer(builder).Write(artifact);
-  flat::FinishEnvelopeBuffer(builder, flat::CreateEnvelope(builder, kArtifactAbi, contents));
+  const auto estimate =
+      cost ? flat::CreateCost(builder, cost->launches, cost->bytes, cost->flops, cost->microseconds)
+           : 0;
+  flat::FinishEnvelopeBuffer(builder,
+                             flat::CreateEnvelope(builder, kArtifactAbi, contents, estimate));
   return {reinterpret_cast<const char*>(builder.GetBufferPointer()), builder.GetSize()};
 }
 
 Artifact ParseArtifact(std::string_view bytes) {
-  // FlatBuffers reads in place, so it needs bytes that are aligned.
   const std::vector<uint8_t> buffer(bytes.begin(), bytes.end());
-  CheckAbi(buffer.data(), buffer.size());
-  flatbuffers::Verifier verifier(buffer.data(), buffer.size());
-  if (!flat::VerifyEnvelopeBuffer(verifier)) Invalid("the artifact is damaged or truncated");
-  const flat::Contents* contents = flat::GetEnvelope(buffer.data())->contents();
+  const flat::Contents* contents = Open(buffer).contents();
   // The verifier aligns a vector's length, but not its 8-byte elements.
   const auto* formulas = contents->plan()->formulas();
   if (!formulas->empty() && (formulas->Data() - buffer.data()) % alignof(flat::Formula) != 0) {
@@ -188,6 +196,13 @@ Artifact ParseArtifact(std::string_view bytes) {
   Artifact artifact = Reader::Read(contents);
   CheckArtifact(artifact);
   return artifact;
+}
+
+std::optional<Cost> ReadCost(std::string_view bytes) {
+  const std::vector<uint8_t> buffer(bytes.begin(), bytes.end());
+  const flat::Cost* cost = Open(buffer).cost();
+  if (cost == nullptr) return std::nullopt;
+  return Cost{cost->launches(), cost->bytes(), cost->flops(), cost->microseconds()};
 }
 
 }  // namespace kiln

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <string>
 #include <string_view>
 
@@ -13,11 +14,22 @@ inline constexpr uint32_t kArtifactAbi = 2;
 
 inline constexpr size_t kScratchAlignment = 256;
 
-std::string SerializeArtifact(const Artifact& artifact);
+// What one launch is estimated to take, for a framework that weighs a kernel against its own.
+struct Cost {
+  double launches = 0;
+  double bytes = 0;         // Of the buffers that each kernel reads and writes.
+  double flops = 0;         // Of the matrix products.
+  double microseconds = 0;  // 0 unless the cost model knows every kernel.
+};
+
+std::string SerializeArtifact(const Artifact& artifact, const std::optional<Cost>& cost = {});
 
 // Verifies the bytes and every index within them. Throws kInvalid, or kIncompatible for another
 // ABI.
 Artifact ParseArtifact(std::string_view bytes);
+
+// Empty for a kernel with symbols. Throws as ParseArtifact does.
+std::optional<Cost> ReadCost(std::string_view bytes);
 
 // Throws kInvalid unless every index and enum in the artifact is within its range.
 void CheckArtifact(const Artifact& artifact);

@@ -1,11 +1,13 @@
+// The half of the C API that loads and launches.
+
 #include <algorithm>
 #include <string>
 #include <vector>
 
 #include "kiln/base/error.h"
 #include "kiln/runtime/artifact.h"
+#include "kiln/runtime/c_boundary.h"
 #include "kiln/runtime/kernel.h"
-#include "kiln/runtime/kiln.h"
 
 struct KilnKernel : kiln::Kernel {
   using Kernel::Kernel;
@@ -14,37 +16,7 @@ struct KilnKernel : kiln::Kernel {
 namespace kiln {
 namespace {
 
-static_assert(KILN_INVALID == static_cast<int>(ErrorCode::kInvalid));
-static_assert(KILN_FAULT == static_cast<int>(ErrorCode::kFault));
-static_assert(KILN_INCOMPATIBLE == static_cast<int>(ErrorCode::kIncompatible));
-static_assert(KILN_UNAVAILABLE == static_cast<int>(ErrorCode::kUnavailable));
-static_assert(KILN_INTERNAL == static_cast<int>(ErrorCode::kInternal));
-
-thread_local std::string last_error;
-
-KilnStatus Guard(auto body) noexcept {
-  try {
-    body();
-    return KILN_OK;
-  } catch (const Error& error) {
-    last_error = error.what();
-    return static_cast<KilnStatus>(error.code());
-  } catch (const std::exception& error) {
-    last_error = error.what();
-    return KILN_INTERNAL;
-  }
-}
-
-template <typename T>
-T& Required(T* pointer, const char* name) {
-  if (pointer == nullptr) Invalid("{} is null", name);
-  return *pointer;
-}
-
-template <typename T>
-std::span<T> ListOf(T* items, size_t count, const char* name) {
-  return {count == 0 ? nullptr : &Required(items, name), count};
-}
+using c::ListOf;
 
 Number ToNumber(const KilnScalar& scalar) {
   if (scalar.code == kDLFloat) return scalar.value.f64;
@@ -81,11 +53,9 @@ KilnTensorType DeclaredType(const Plan& plan, const TensorSpec& spec) {
 }  // namespace
 }  // namespace kiln
 
-using kiln::Guard;
-using kiln::ListOf;
-using kiln::Required;
+using namespace kiln::c;
 
-const char* kiln_last_error() { return kiln::last_error.c_str(); }
+const char* kiln_last_error() { return last_error.c_str(); }
 
 uint32_t kiln_artifact_abi() { return kiln::kArtifactAbi; }
 
@@ -104,8 +74,7 @@ KilnStatus kiln_load(const void* artifact, size_t size, KilnKernel** kernel) {
   return Guard([&] {
     KilnKernel*& result = Required(kernel, "kernel");
     result = nullptr;
-    const auto bytes = ListOf(static_cast<const char*>(artifact), size, "artifact");
-    result = new KilnKernel(std::string_view(bytes.data(), bytes.size()));
+    result = new KilnKernel(BytesOf(artifact, size, "artifact"));
   });
 }
 

@@ -1,4 +1,4 @@
-/* The kiln runtime: loads a compiled artifact and launches it on DLPack tensors.
+/* kiln's C API: compiles a graph to an artifact, loads that, and launches it on DLPack tensors.
  *
  * Every function is thread-safe. One that fails returns a status other than KILN_OK, and
  * kiln_last_error() then says why. */
@@ -19,11 +19,14 @@ extern "C" {
 
 typedef enum {
   KILN_OK = 0,
-  KILN_INVALID = 1,      /* The artifact or launch breaks a rule. Nothing was written. */
+  KILN_INVALID = 1,      /* The graph, artifact or launch breaks a rule. Nothing was written. */
   KILN_FAULT = 2,        /* A kernel met bad data, such as an out-of-range index. */
   KILN_INCOMPATIBLE = 3, /* The artifact does not suit this machine or this runtime. */
-  KILN_UNAVAILABLE = 5,  /* No driver, no GPU or no memory. */
-  KILN_INTERNAL = 7
+  KILN_BUSY = 4,         /* The service is overloaded. It is worth trying again later. */
+  KILN_UNAVAILABLE = 5,  /* No server, compiler, driver, GPU or memory. */
+  KILN_DENIED = 6,       /* The service's credentials are missing or wrong. */
+  KILN_INTERNAL = 7,     /* A bug, or a compile that ran out of time or memory. */
+  KILN_DEADLINE_EXCEEDED = 8
 } KilnStatus;
 
 #define KILN_MAX_RANK 8
@@ -73,6 +76,60 @@ typedef struct {
   int threads;
 } KilnLaunchOptions;
 
+enum {
+  KILN_FORMAT_JSON = 0,    /* A tensor graph, with plain or wire-form nodes, or an event kernel. */
+  KILN_FORMAT_REGION = 1,  /* A KGRM region, which takes its types from the examples. */
+  KILN_FORMAT_PROTOBUF = 2 /* A serialized kiln.v1.Program. */
+};
+
+/* Zero is the default of every field after `size`. */
+typedef struct {
+  const void* data;
+  size_t size;
+  int format;
+
+  /* One for each input, or none. The kernel is specialised to their extents and strides, or with
+   * `keep_symbols` to their strides alone. Their data is not read, and may be null. */
+  const DLTensor* examples;
+  size_t example_count;
+  int keep_symbols;
+} KilnGraph;
+
+/* Zero is the default of every field. All other options come from their KILN_ variables. */
+typedef struct {
+  /* "host", "cuda", or a name such as "cuda:sm_90". Null is where the examples are, or the host. */
+  const char* target;
+  /* HOST:PORT or unix:PATH. Null is KILN_SERVER, and "" compiles locally. */
+  const char* server;
+  /* The longest that the call may take. A compile that is still running then carries on, so a later
+   * call may find it cached. */
+  double timeout_seconds;
+  int no_cache; /* Reads and writes no cache, for timing compiles. */
+} KilnCompileOptions;
+
+/* The outcome of one graph. Its pointers are valid until kiln_release. */
+typedef struct {
+  KilnStatus status;
+  const char* error; /* Null on success. On failure, the rest is null. */
+
+  const void* data; /* What kiln_load and kiln_cost take. */
+  size_t size;
+  const char* key;         /* Its cache key, in hex. */
+  const char* origin;      /* "compiled", "joined", "memory", "disk" or "shared". */
+  const char* fingerprint; /* The build of the compiler that made it. */
+  uint64_t fallbacks;      /* Graphs so far compiled locally for want of the service. */
+
+  struct KilnArtifactStorage* storage;
+} KilnArtifact;
+
+/* What one launch is estimated to take. */
+typedef struct {
+  double launches;     /* Kernels run. */
+  double bytes;        /* The sizes of the buffers that each of them reads and writes. */
+  double flops;        /* Of the matrix products. */
+  double microseconds; /* On a nominal machine of the target; 0 if the cost model cannot say. */
+} KilnCost;
+
 /* The calling thread's last failure, as one line. Valid until its next failure. */
 KILN_API const char* kiln_last_error(void);
 
@@ -81,6 +138,22 @@ KILN_API uint32_t kiln_artifact_abi(void);
 
 /* Writes a device's target for a CompileRequest, such as "cuda:sm_90". 32 bytes are enough. */
 KILN_API KilnStatus kiln_target(DLDevice device, char* target, size_t capacity);
+
+/* Asks the caches, the server or the local compiler, through a child process that it starts once.
+ * `options` may be null. It fills in `artifact` even on failure, so always release that. */
+KILN_API KilnStatus kiln_compile(const KilnGraph* graph, const KilnCompileOptions* options,
+                                 KilnArtifact* artifact);
+
+/* Compiles side by side, and fills in an artifact for each graph. A bad graph does not stop the
+ * others. Returns the first failure's status. */
+KILN_API KilnStatus kiln_compile_batch(const KilnGraph* graphs, size_t count,
+                                       const KilnCompileOptions* options, KilnArtifact* artifacts);
+
+/* Frees what `artifact` points to, and zeroes it. Kernels loaded from it live on. */
+KILN_API void kiln_release(KilnArtifact* artifact);
+
+/* Loads nothing, so the target may be another machine's. A kernel with symbols is KILN_INVALID. */
+KILN_API KilnStatus kiln_cost(const void* artifact, size_t size, KilnCost* cost);
 
 /* Copies what it needs from `artifact`. The artifact holds machine code: it must be trusted. */
 KILN_API KilnStatus kiln_load(const void* artifact, size_t size, KilnKernel** kernel);

@@ -1,0 +1,4 @@
+# Through libkiln.so, as a framework meets it.
+kiln_test(c_api kiln::c)
+add_dependencies(c_api_test kiln)
+set_tests_properties(c_api PROPERTIES ENVIRONMENT_MODIFICATION "KILN_SERVER=unset:")
