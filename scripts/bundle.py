@@ -1,9 +1,7 @@
 #!/usr/bin/env python3
-"""Copies programs to FOLDER/bin and their libraries to FOLDER/lib, to run where neither is.
+"""Copies programs to FOLDER/bin and their libraries to FOLDER/lib, to run where neither is."""
 
-Usage: bundle.py FOLDER PROGRAM...
-"""
-
+import argparse
 import os
 import re
 import subprocess
@@ -25,7 +23,7 @@ def libraries_of(programs: Sequence[Path]) -> dict[str, Path]:
 
 def copy_libraries(libraries: Mapping[str, Path], folder: Path) -> None:
     for name, path in libraries.items():
-        copy = folder / "lib" / name
+        copy = folder / name
         _copy_stripped(path, copy)
         _forget_environment(copy)
 
@@ -58,7 +56,18 @@ def _copy_stripped(source: Path, destination: Path) -> None:
     subprocess.run([os.environ.get("STRIP", "strip"), "-o", destination, source], check=True)
 
 
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("programs", nargs="+", type=Path)
+    parser.add_argument("--only-libraries", action="store_true", help="and into FOLDER itself")
+    options = parser.parse_args()
+    folder = options.folder
+    if not options.only_libraries:
+        copy_programs(options.programs, folder)
+        folder /= "lib"
+    copy_libraries(libraries_of(options.programs), folder)
+
+
 if __name__ == "__main__":
-    folder, *programs = map(Path, sys.argv[1:])
-    copy_programs(programs, folder)
-    copy_libraries(libraries_of(programs), folder)
+    main()

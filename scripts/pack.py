@@ -34,7 +34,7 @@ def pack_libraries(programs: list[Path], output: Path) -> None:
     for stale in output.glob("libraries-*"):
         stale.unlink()
     with tempfile.TemporaryDirectory() as stage:
-        bundle.copy_libraries(libraries, Path(stage))
+        bundle.copy_libraries(libraries, Path(stage, "lib"))
         compress(Path(stage), archive, level=2)
 
 

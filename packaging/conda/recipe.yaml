@@ -13,8 +13,6 @@ build:
       -DCUDAToolkit_ROOT=$PREFIX
     - cmake --build build --parallel $CPU_COUNT
     - cmake --install build --strip
-    - mkdir $SP_DIR/kiln/bin
-    - ln --symbolic --relative $PREFIX/bin/kiln $SP_DIR/kiln/bin/kiln
 
 requirements:
   build:
@@ -49,7 +47,6 @@ requirements:
     - zstd
   run:
     - cuda-nvrtc >=12.9,<13
-    - dlpack >=1.3
     - ml_dtypes >=0.5
     - numpy
   ignore_run_exports:

@@ -20,6 +20,9 @@
 
 #include "kiln/base/error.h"
 
+// find_package(kiln) defines it in a program that links the C++ SDK. See cmake/program_path.cc.
+extern "C" [[gnu::weak]] const char* KilnInstalledProgram();
+
 namespace kiln {
 namespace {
 
@@ -246,7 +249,9 @@ std::string FindKilnProgram() {
     std::error_code ignored;
     if (!folder.empty() && is_regular_file(candidate, ignored)) return candidate;
   }
-  return "kiln";
+  const bool is_installed =
+      KilnInstalledProgram != nullptr && access(KilnInstalledProgram(), X_OK) == 0;
+  return is_installed ? KilnInstalledProgram() : "kiln";
 }
 
 }  // namespace kiln

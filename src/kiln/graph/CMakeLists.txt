@@ -3,4 +3,4 @@ find_package(OpenSSL 3 REQUIRED COMPONENTS Crypto)
 
 kiln_library(graph
   PUBLIC kiln::base
-  PRIVATE $<BUILD_LOCAL_INTERFACE:nlohmann_json::nlohmann_json> OpenSSL::Crypto)
+  PRIVATE nlohmann_json::nlohmann_json OpenSSL::Crypto)

@@ -16,6 +16,7 @@
 #include "kiln/base/error.h"
 #include "kiln/graph/canonical.h"
 #include "kiln/graph/context.h"
+#include "kiln/graph/event/event_json.h"
 #include "kiln/graph/graph_json.h"
 #include "kiln/graph/json_fields.h"
 #include "kiln/graph/size_limits.h"

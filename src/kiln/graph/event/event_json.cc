@@ -1,3 +1,5 @@
+#include "kiln/graph/event/event_json.h"
+
 #include <algorithm>
 #include <nlohmann/json.hpp>
 #include <utility>
@@ -5,7 +7,6 @@
 #include "kiln/base/error.h"
 #include "kiln/graph/attribute_spec.h"
 #include "kiln/graph/context.h"
-#include "kiln/graph/event/event_kernel.h"
 #include "kiln/graph/json_fields.h"
 
 namespace kiln {

@@ -1,7 +1,6 @@
 #pragma once
 
 #include <cstdint>
-#include <nlohmann/json_fwd.hpp>
 #include <optional>
 #include <span>
 #include <string>
@@ -68,8 +67,6 @@ ValueKind KindOf(const Input& input);
 ValueKind InferKind(const KernelInstruction& instruction, std::span<const ValueKind> earlier,
                     std::span<const Input> inputs);
 
-// A document is an event kernel if it has the key "instructions". The result is checked.
-EventKernel ReadEventKernel(const nlohmann::json& document);
 std::string ToJson(const EventKernel& kernel);
 
 // Drops names and unused instructions, merges equal ones, and puts the rest in a fixed order.
