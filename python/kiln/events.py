@@ -37,7 +37,7 @@ class EventBuilder:
     def column(self, name: str, dtype: str = "f64", shape: Sequence[int] = ()) -> Term:
         """An input with one entry for each event: a scalar, or of shape [n] or [rows, cols]."""
         self._inputs.append({"name": name, "dtype": dtype, "shape": ["events", *shape]})
-        return self._emit("cached", tuple(shape), slot=len(self._inputs) - 1)
+        return self._emit("cached", tuple(shape), dtype == "u32", slot=len(self._inputs) - 1)
 
     def parameter(self) -> Term:
         """The next entry of a call's `scalars=`."""
@@ -62,10 +62,16 @@ class EventBuilder:
         return self._emit("complex_constant", value=parts) if parts[1] else self.complex(*parts)
 
     def complex(self, re: Term | float, im: Term | float = 0.0) -> Term:
-        return self._emit("complex", re=self.term(re).number, im=self.term(im).number)
+        return self._emit("complex", re=self._scalar(re).number, im=self._scalar(im).number)
 
     def atan2(self, y: Term | float, x: Term | float) -> Term:
         return self._binary("atan2", y, x)
+
+    def where(self, condition: Term, then: Operand, otherwise: Operand) -> Term:
+        """`then` where the condition, a u32, is not 0. The two sides are scalars or u32s."""
+        a, b = self._promoted(then, otherwise)
+        fields = {"condition": self.term(condition).number, "then": a.number, "otherwise": b.number}
+        return self._emit("select", (), a.is_u32, **fields)
 
     def sum(self, terms: Iterable[Operand]) -> Term:
         return self._emit("add", terms=self._numbers(terms))
@@ -113,7 +119,8 @@ class EventBuilder:
 
         With `gradient`, the output is the derivative of that by each of those parameters.
         """
-        output: dict[str, Any] = {"name": name, "value": self.term(value).number}
+        term = self.term(value) if reduce is None else self._scalar(value)
+        output: dict[str, Any] = {"name": name, "value": term.number}
         if reduce is not None:
             output["reduce"] = reduce
         if weights is not None:
@@ -132,12 +139,41 @@ class EventBuilder:
             "outputs": list(self._outputs),
         }
 
-    def _emit(self, op: str, shape: tuple[int, ...] = (), /, **fields: Any) -> Term:
+    def _emit(
+        self, op: str, shape: tuple[int, ...] = (), is_u32: bool = False, /, **fields: Any
+    ) -> Term:
         self._instructions.append({"op": op, **fields})
-        return Term(self, len(self._instructions) - 1, shape)
+        return Term(self, len(self._instructions) - 1, shape, is_u32)
+
+    def _scalar(self, value: Operand) -> Term:
+        term = self.term(value)
+        return term.to_real() if term.is_u32 else term
+
+    def _u32(self, value: Operand) -> Term:
+        if not isinstance(value, numbers.Integral):
+            if not (term := self.term(value)).is_u32:
+                raise InvalidError(f"{value!r} is neither a u32 nor an integer: use to_u32()")
+            return term
+        if not 0 <= int(value) < 2**32:
+            raise InvalidError(f"a u32 cannot hold {value}: use to_real() first")
+        return self._emit("u32_constant", (), True, value=int(value))
+
+    def _promoted(self, a: Operand, b: Operand) -> tuple[Term, Term]:
+        lift = self._u32 if _are_u32s(a, b) else self._scalar
+        return lift(a), lift(b)
+
+    def _u32_binary(self, fn: str, lhs: Operand, rhs: Operand) -> Term:
+        a, b = self._u32(lhs), self._u32(rhs)
+        return self._emit("u32_binary", (), True, fn=fn, lhs=a.number, rhs=b.number)
+
+    def _compare(self, fn: str, lhs: Operand, rhs: Operand) -> Term:
+        a, b = self._promoted(lhs, rhs)
+        return self._emit("compare", (), True, fn=fn, lhs=a.number, rhs=b.number)
 
     def _binary(self, fn: str, lhs: Operand, rhs: Operand) -> Term:
-        a, b = self.term(lhs), self.term(rhs)
+        if fn in ("add", "sub", "mul") and _are_u32s(lhs, rhs):
+            return self._u32_binary(fn, lhs, rhs)
+        a, b = self._scalar(lhs), self._scalar(rhs)
         if a.shape and b.shape and a.shape != b.shape:
             raise InvalidError(f"cannot {fn} shapes {a.shape} and {b.shape} element by element")
         if shape := a.shape or b.shape:
@@ -149,7 +185,7 @@ class EventBuilder:
     def _unary(self, x: Term, **fields: Any) -> Term:
         if x.shape:
             return self._tabulate(x.shape, lambda at: self._unary(x[at], **fields))
-        return self._emit("unary", input=x.number, **fields)
+        return self._emit("unary", input=self._scalar(x).number, **fields)
 
     def _tabulate(self, shape: tuple[int, ...], element: Callable[[tuple[int, ...]], Term]) -> Term:
         if len(shape) == 1:
@@ -157,7 +193,7 @@ class EventBuilder:
         return self.matrix([element((i, j)) for j in range(shape[1])] for i in range(shape[0]))
 
     def _numbers(self, operands: Iterable[Operand]) -> list[int]:
-        return [self.term(operand).number for operand in operands]
+        return [self._scalar(operand).number for operand in operands]
 
     def _slot(self, column: Term) -> int:
         return self._field(column, "cached", "slot")
@@ -168,6 +204,27 @@ class EventBuilder:
             maker = "column" if op == "cached" else op
             raise InvalidError(f"expected a term that {maker}() gave, not a {instruction['op']}")
         return int(instruction[field])
+
+
+def _are_u32s(a: Operand, b: Operand) -> bool:
+    """Whether one is a u32, and the other a u32 or an integer."""
+    terms = [x for x in (a, b) if not isinstance(x, numbers.Integral)]
+    return bool(terms) and all(isinstance(x, Term) and x.is_u32 for x in terms)
+
+
+def _u32_unary(fn: str) -> Callable[[Term], Term]:
+    return lambda x: x.builder._emit("u32_unary", (), True, fn=fn, input=x.builder._u32(x).number)
+
+
+def _u32_operators(fn: str) -> tuple[Callable[[Term, Operand], Term], ...]:
+    return (
+        lambda a, b: a.builder._u32_binary(fn, a, b),
+        lambda b, a: b.builder._u32_binary(fn, a, b),
+    )
+
+
+def _comparison(fn: str) -> Callable[[Term, Operand], Term]:
+    return lambda a, b: a.builder._compare(fn, a, b)
 
 
 def _unary(fn: str) -> Callable[[Term], Term]:
@@ -183,10 +240,13 @@ class Term:
 
     __array_ufunc__ = None  # So that a NumPy number on the left defers to us.
 
-    def __init__(self, builder: EventBuilder, number: int, shape: tuple[int, ...]) -> None:
+    def __init__(
+        self, builder: EventBuilder, number: int, shape: tuple[int, ...], is_u32: bool = False
+    ) -> None:
         self.builder = builder
         self.number = number
         self.shape = shape
+        self.is_u32 = is_u32
 
     def __repr__(self) -> str:
         return f"<kiln.Term {self.number}: {self.builder._instructions[self.number]['op']}>"
@@ -196,6 +256,20 @@ class Term:
     __mul__, __rmul__ = _operators("mul")
     __truediv__, __rtruediv__ = _operators("div")
     __neg__ = _unary("neg")
+
+    __floordiv__, __rfloordiv__ = _u32_operators("div")
+    __mod__, __rmod__ = _u32_operators("rem")
+    __and__, __rand__ = _u32_operators("bit_and")
+    __or__, __ror__ = _u32_operators("bit_or")
+    __xor__, __rxor__ = _u32_operators("bit_xor")
+    __lshift__, __rlshift__ = _u32_operators("shl")
+    __rshift__, __rrshift__ = _u32_operators("shr")
+    minimum, maximum = _u32_operators("minimum")[0], _u32_operators("maximum")[0]
+    bit_not, popcount = _u32_unary("bit_not"), _u32_unary("popcount")
+    clz, ctz = _u32_unary("clz"), _u32_unary("ctz")
+
+    __lt__, __le__ = _comparison("lt"), _comparison("le")
+    __gt__, __ge__ = _comparison("gt"), _comparison("ge")
 
     real, imag = _unary("real"), _unary("imag")
     conj, norm_sqr = _unary("conj"), _unary("norm_sqr")
@@ -227,10 +301,23 @@ class Term:
     def __bool__(self) -> bool:
         raise TypeError("a term has no truth value: it is only known when the kernel runs")
 
-    def __eq__(self, other: object) -> bool:
-        if isinstance(other, Term | numbers.Number):
-            raise InvalidError("terms cannot be compared: pass a selection as a column of 0 and 1")
-        return NotImplemented
+    def __eq__(self, other: Any) -> Any:
+        is_operand = isinstance(other, Term | numbers.Number)
+        return self.builder._compare("equal", self, other) if is_operand else NotImplemented
+
+    def __ne__(self, other: Any) -> Any:
+        is_operand = isinstance(other, Term | numbers.Number)
+        return self.builder._compare("ne", self, other) if is_operand else NotImplemented
+
+    def __invert__(self) -> Term:
+        raise InvalidError("~ of a u32 is ambiguous: write x == 0 for a truth, or x.bit_not()")
+
+    def to_real(self) -> Term:
+        return self.builder._emit("to_real", input=self.number)
+
+    def to_u32(self) -> Term:
+        """Truncates a real toward zero, and saturates."""
+        return self.builder._emit("to_u32", (), True, input=self.number)
 
     __hash__ = object.__hash__
 
@@ -245,4 +332,6 @@ class Term:
 
     def subgroup_reduce(self, fn: str, width: int) -> Term:
         """Folds each `width` neighbouring events by add, mul, min, max, and, or or xor."""
-        return self.builder._emit("subgroup_reduce", fn=fn, input=self.number, width=width)
+        return self.builder._emit(
+            "subgroup_reduce", (), self.is_u32, fn=fn, input=self.number, width=width
+        )

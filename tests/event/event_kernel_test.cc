@@ -28,6 +28,7 @@ EventKernel EveryInstruction() {
   const auto y = Dot(v, row) + v[1] + m(0, 1) + SolveRow(row, {p, 2});
   e.Output("slope", y, {.reduce = kSum, .weights = x, .gradient = {p, p}});
   e.Output("adjoint", SolveRowAdjointElement(row, 1, SubgroupReduce(SubgroupReduceOp::kMax, x, 4)));
+  e.Output("select", Select(Popcount(ToU32(x)) + 1 > 2, x * (x < p), p));
   return e.Build();
 }
 

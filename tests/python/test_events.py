@@ -173,6 +173,62 @@ def test_subgroups_have_the_bits_of_a_tree(run, rng, width):
         assert_array_equal(got, lanes.repeat(width)[:333])
 
 
+def test_arithmetic_and_comparisons_of_u32s(run, rng):
+    u, v = rng.integers(0, 2**32, (2, 101), np.uint32)
+    v[:40] = np.arange(40)
+    u[40:50] = v[40:50]
+    shift = np.minimum(v, 32).astype(np.uint64)
+    e = kiln.EventBuilder()
+    a, b = e.column("u", "u32"), e.column("v", "u32")
+    with np.errstate(divide="ignore"):
+        cases = [(a + b, u + v), (7 - a, 7 - u), (a * b, u * v), (a // b, u // v), (a % b, u % v)]
+    cases += [(a & b, u & v), (a | b, u | v), (a ^ b, u ^ v), (a.bit_not(), ~u)]
+    cases += [(a << b, (u << shift).astype(np.uint32)), (a >> b, u >> shift)]
+    cases += [(a.minimum(b), np.minimum(u, v)), (a.maximum(2**31), np.maximum(u, 2**31))]
+    cases += [(a == b, u == v), (a != b, u != v), (a < b, u < v), (a <= b, u <= v)]
+    cases += [(a > b, u > v), (a >= b, u >= v), (e.where(b, a, 5), np.where(v, u, 5))]
+    cases += [(a.popcount(), np.bitwise_count(u)), (b.clz(), 32 - np.frexp(v)[1])]
+    cases += [(b.ctz(), np.bitwise_count(~v & (v - 1))), (a / 2 + a, 1.5 * u)]
+    for number, (term, _) in enumerate(cases):
+        e.output(f"y{number}", term)
+    for number, (got, (_, expected)) in enumerate(zip(run(e, u, v), cases, strict=True)):
+        assert_array_equal(got, expected, f"y{number}")
+
+
+def test_a_subgroup_counts_and_averages_the_events_that_pass_a_cut(run, rng):
+    x = rng.standard_normal(100)
+    x[3] = np.nan
+    e = kiln.EventBuilder()
+    column, (cut, scale) = e.column("x"), e.parameters(2)
+    passes = column > cut
+    count = passes.subgroup_reduce("add", 4)
+    value = e.where(count >= 2, (scale * e.where(passes, column, 0)) ** 2 / count.maximum(1), scale)
+    e.output("count", count)
+    e.output("passed", passes, "sum")
+    e.output("slopes", value, "sum", gradient=[cut, scale])
+    e.output("whole", (column * 3e9).to_u32())
+    counts, passed, slopes, whole = run(e, x, scalars=[0.1, 3])
+    expected = (x > 0.1).reshape(-1, 4).sum(1).repeat(4)
+    assert_array_equal(counts, expected)
+    assert passed == (x > 0.1).sum()
+    slope = np.where(expected >= 2, 6 * np.where(x > 0.1, x, 0) ** 2 / expected.clip(1), 1)
+    assert_allclose(slopes, [0, slope.sum()], rtol=1e-13)
+    assert_array_equal(whole, np.nan_to_num(x * 3e9).clip(0, 2**32 - 1).astype(np.uint32))
+
+
+def test_invariant_u32s_keep_all_their_bits_in_f32(run):
+    e = kiln.EventBuilder("f32")
+    total, p = e.column("u", "u32"), e.parameter().to_u32()
+    keys = [0x7F800001 + 2**24 * i for i in range(40)]  # Enough to be kept in a table.
+    for key in keys:
+        total = (total ^ (p + key)) * 3
+    e.output("y", total)
+    expected = u = np.arange(9, dtype=np.uint32)
+    for key in keys:
+        expected = (expected ^ (2 + key)) * 3
+    assert_array_equal(run(e, u, scalars=[2])[0], expected)
+
+
 def test_a_zero_keeps_its_sign_on_the_way_to_a_cut(run):
     e = kiln.EventBuilder()
     x = e.column("x")
@@ -249,4 +305,8 @@ def test_the_builder_refuses_what_it_cannot_spell():
         e.output("y", x, gradient=[x])
     with pytest.raises(kiln.InvalidError, match="this builder"):
         x + kiln.EventBuilder().parameter()
+    with pytest.raises(kiln.InvalidError, match="neither a u32 nor an integer"):
+        x & 1
+    with pytest.raises(kiln.InvalidError, match="cannot hold -1"):
+        (x > 0) * -1
     assert len(list(e.vector([x, np.float32(2) * x]))) == 2

@@ -31,6 +31,8 @@ KernelInstruction ReadInstruction(const v1::KernelInstruction& message) {
     instruction.binary = static_cast<BinaryFn>(FindWord(message.fn(), kBinaryFnNames));
   } else if (info.op == kSubgroupReduce) {
     instruction.subgroup = SubgroupReduceOpFromTag(message.subgroup_tag());
+  } else if (!info.functions.empty()) {
+    instruction.function = info.FunctionNamed(message.fn());
   }
   if (instruction.unary == UnaryFn::kPowI) instruction.exponent = message.exponent();
   return instruction;
@@ -53,6 +55,8 @@ void WriteInstruction(const KernelInstruction& instruction, v1::KernelInstructio
     message->set_fn(kBinaryFnNames[static_cast<size_t>(instruction.binary)]);
   } else if (info.op == kSubgroupReduce) {
     message->set_subgroup_tag(InfoOf(instruction.subgroup).tag());
+  } else if (!info.functions.empty()) {
+    message->set_fn(NameOf(instruction.function));
   }
 }
 

@@ -28,7 +28,7 @@ class ReverseSweep {
       const KernelInstruction& instruction = kernel_.instructions[value];
       active_[value] = instruction.op == kParameter && derivatives_.contains(instruction.index);
       instruction.for_each_operand([&](ValueId operand) {
-        if (active_[operand]) active_[value] = true;
+        if (active_[operand]) active_[value] = kernel_.kinds[value].form != ValueKind::Form::kU32;
       });
     }
   }
@@ -89,6 +89,11 @@ class ReverseSweep {
       case kComplex:
         Give(in[0], g);
         return Give(in[1], Complex::FromReal(g.im));
+      case kSelect: {
+        const Expr condition = Truth(values_.Scalar(in[0]).re);
+        Give(in[1], Select(condition, g, Complex::FromReal(zero_)));
+        return Give(in[2], Select(condition, Complex::FromReal(zero_), g));
+      }
       case kComponent:
         return Give(in[0], g, instruction.index);
       case kMatrixElement:

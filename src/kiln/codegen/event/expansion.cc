@@ -219,6 +219,21 @@ Complex Expansion::Expand(ValueId value, Zeros zeros) {
     }
     case kSolveRowAdjointElement:
       return in[0] * Conj(RowElement(instruction, instruction.index));
+    case kU32Constant:
+      return {graph_.Constant(kU32, instruction.index)};
+    case kU32Unary:
+      return {Function(instruction.function, in[0].re)};
+    case kU32Binary:
+      return {Function(instruction.function, in[0].re, in[1].re)};
+    case kCompare:
+      return {Convert(Compare(instruction.function, in[0].re, in[1].re), kU32)};
+    case kSelect:
+      if (!kind.IsScalar()) return {Select(Truth(in[0].re), in[1].re, in[2].re)};
+      return Select(Truth(in[0].re), in[1], in[2]);
+    case kToReal:
+      return Complex::FromReal(Convert(in[0].re, precision));
+    case kToU32:
+      return {Convert(in[0].re, kU32)};
     case kSubgroupReduce: {
       const Expr input = in[0].re;
       const auto fn = static_cast<uint64_t>(instruction.subgroup);

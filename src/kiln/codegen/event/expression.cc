@@ -100,6 +100,11 @@ Expr Compare(Op op, Expr a, Expr b) {
   return a.graph().Add({NodeOp::kFunction, kBool, {a.id(), b.id()}, static_cast<uint64_t>(op)});
 }
 
+Expr Truth(Expr a) {
+  const bool was_predicate = a->op == NodeOp::kConvert && a.operand(0)->dtype == kBool;
+  return was_predicate ? a.operand(0) : Compare(Op::kNe, a, a.Constant(0));
+}
+
 Expr Select(Expr condition, Expr then, Expr otherwise) {
   if (then.id() == otherwise.id()) return then;
   if (then->op == NodeOp::kNeg && otherwise->op == NodeOp::kNeg) {
@@ -111,7 +116,7 @@ Expr Select(Expr condition, Expr then, Expr otherwise) {
 
 Expr Convert(Expr a, DType dtype) {
   if (a->dtype == dtype) return a;
-  if (a->op == NodeOp::kConstant) return a.graph().Constant(dtype, a->constant());
+  if (a->op == NodeOp::kConstant && IsFloat(dtype)) return a.graph().Constant(dtype, a->constant());
   return a.graph().Add({NodeOp::kConvert, dtype, {a.id()}});
 }
 

@@ -137,6 +137,7 @@ Expr UnfusedAdd(Expr a, Expr b);
 Expr Function(Op op, Expr a);
 Expr Function(Op op, Expr a, Expr b);
 Expr Compare(Op op, Expr a, Expr b);
+Expr Truth(Expr a);  // a != 0.
 Expr Select(Expr condition, Expr then, Expr otherwise);
 Expr Convert(Expr a, DType dtype);
 

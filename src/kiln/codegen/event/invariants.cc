@@ -19,6 +19,16 @@ void LaunchOneThread(KernelBuilder& kernel, const std::string& schedule) {
   kernel.plan().AddLaunch(kernel, {schedule, 1, 0, {.threads = kernel.target().is_cuda() ? 1 : 0}});
 }
 
+// A table holds floats. An f32 cannot hold every u32, so it keeps the bits.
+ir::Value ToEntry(ir::Value value, DType precision) {
+  return value.dtype() == kU32 && precision == kF32 ? Bitcast(value, kF32)
+                                                    : Convert(value, precision);
+}
+
+ir::Value FromEntry(ir::Value entry) {
+  return entry.dtype() == kF32 ? Bitcast(entry, kU32) : ConvertInRange(entry, kU32);
+}
+
 }  // namespace
 
 ir::Value InvariantReader::Read(NodeId id) const {
@@ -30,6 +40,7 @@ ir::Value InvariantReader::Read(NodeId id) const {
   }
   if (const auto found = held_.find(id); found != held_.end()) return found->second;
   const ir::Value value = kernel_->Load(table_.memory, table_.base + offsets_.at(id));
+  if (node.dtype == kU32) return FromEntry(value);
   return node.dtype == kBool ? ir::Ne(value, 0.0) : value;
 }
 
@@ -101,7 +112,7 @@ void Invariants::Tabulate(const InvariantReader& reader, std::span<const NodeId>
   for (const NodeId id : wanted) {
     if (program_.graph()[id].IsArray()) continue;
     reader.kernel().Store(reader.table_.memory, reader.offsets_.at(id),
-                          ir::Convert(evaluator.Get(id), program_.kernel().precision));
+                          ToEntry(evaluator.Get(id), program_.kernel().precision));
   }
 }
 

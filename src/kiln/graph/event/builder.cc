@@ -103,17 +103,61 @@ const KernelInstruction& EventBuilder::Definition(Term term) const {
 namespace terms {
 namespace {
 
-Term Apply(KernelInstruction instruction, const std::vector<Operand>& operands) {
+using Operands = std::vector<Operand>;
+
+EventBuilder& BuilderOf(const Operands& operands) {
   for (const Operand& operand : operands) {
-    if (operand.term) return operand.term->builder().Emit(std::move(instruction), operands);
+    if (operand.term) return operand.term->builder();
   }
-  Invalid("{}: one operand at least must be a term", instruction.diagnostic_name());
+  Invalid("one operand at least must be a term");
 }
 
-Term Unary(UnaryFn fn, Term x) { return Apply({.op = kUnary, .unary = fn}, {x}); }
+Term Apply(KernelInstruction instruction, const Operands& operands) {
+  return BuilderOf(operands).Emit(std::move(instruction), operands);
+}
+
+bool IsU32(const Operand& x) { return x.term && x.term->kind().form == ValueKind::Form::kU32; }
+
+bool AreU32s(const Operand& a, const Operand& b) {
+  return (IsU32(a) && (IsU32(b) || b.is_integer)) || (a.is_integer && IsU32(b));
+}
+
+Operands AsU32s(Operands operands) {
+  for (Operand& x : operands) {
+    if (!x.is_integer) continue;
+    if (x.re < 0 || x.re > UINT32_MAX) Invalid("a u32 cannot hold {}; use ToReal first", x.re);
+    x = BuilderOf(operands).Emit({.op = kU32Constant, .index = static_cast<uint32_t>(x.re)});
+  }
+  return operands;
+}
+
+Operands AsScalars(Operands operands) {
+  for (Operand& x : operands) x = IsU32(x) ? ToReal(*x.term) : x;
+  return operands;
+}
+
+Operands Promoted(const Operand& a, const Operand& b) {
+  return AreU32s(a, b) ? AsU32s({a, b}) : AsScalars({a, b});
+}
+
+Term Unary(UnaryFn fn, Term x) { return Apply({.op = kUnary, .unary = fn}, AsScalars({x})); }
 
 Term Binary(BinaryFn fn, const Operand& a, const Operand& b) {
-  return Apply({.op = kBinary, .binary = fn}, {a, b});
+  return Apply({.op = kBinary, .binary = fn}, AsScalars({a, b}));
+}
+
+Term U32Unary(Op fn, Term x) { return Apply({.op = kU32Unary, .function = fn}, {x}); }
+
+Term U32Binary(Op fn, const Operand& a, const Operand& b) {
+  return Apply({.op = kU32Binary, .function = fn}, AsU32s({a, b}));
+}
+
+Term Arithmetic(BinaryFn of_scalars, Op of_u32s, const Operand& a, const Operand& b) {
+  return AreU32s(a, b) ? U32Binary(of_u32s, a, b) : Binary(of_scalars, a, b);
+}
+
+Term Compare(Op fn, const Operand& a, const Operand& b) {
+  return Apply({.op = kCompare, .function = fn}, Promoted(a, b));
 }
 
 }  // namespace
@@ -128,9 +172,15 @@ Term Term::operator()(uint32_t row, uint32_t col) const {
   return Apply({.op = kMatrixElement, .row = row, .col = col}, {*this});
 }
 
-Term operator+(const Operand& a, const Operand& b) { return Binary(BinaryFn::kAdd, a, b); }
-Term operator-(const Operand& a, const Operand& b) { return Binary(BinaryFn::kSub, a, b); }
-Term operator*(const Operand& a, const Operand& b) { return Binary(BinaryFn::kMul, a, b); }
+Term operator+(const Operand& a, const Operand& b) {
+  return Arithmetic(BinaryFn::kAdd, Op::kAdd, a, b);
+}
+Term operator-(const Operand& a, const Operand& b) {
+  return Arithmetic(BinaryFn::kSub, Op::kSub, a, b);
+}
+Term operator*(const Operand& a, const Operand& b) {
+  return Arithmetic(BinaryFn::kMul, Op::kMul, a, b);
+}
 Term operator/(const Operand& a, const Operand& b) { return Binary(BinaryFn::kDiv, a, b); }
 Term operator-(Term x) { return Unary(UnaryFn::kNeg, x); }
 Term Atan2(const Operand& y, const Operand& x) { return Binary(BinaryFn::kAtan2, y, x); }
@@ -147,7 +197,7 @@ Term Cos(Term x) { return Unary(UnaryFn::kCos, x); }
 Term Log(Term x) { return Unary(UnaryFn::kLog, x); }
 
 Term PowI(Term x, int32_t exponent) {
-  return Apply({.op = kUnary, .unary = UnaryFn::kPowI, .exponent = exponent}, {x});
+  return Apply({.op = kUnary, .unary = UnaryFn::kPowI, .exponent = exponent}, AsScalars({x}));
 }
 
 Term MatMul(Term a, Term b) {
@@ -172,6 +222,34 @@ Term SolveRowAdjointElement(Term row, uint32_t index, const Operand& adjoint) {
 Term SubgroupReduce(SubgroupReduceOp op, Term x, uint32_t width) {
   return Apply({.op = kSubgroupReduce, .subgroup = op, .length = width}, {x});
 }
+
+Term Equal(const Operand& a, const Operand& b) { return Compare(Op::kEqual, a, b); }
+Term Ne(const Operand& a, const Operand& b) { return Compare(Op::kNe, a, b); }
+Term operator<(const Operand& a, const Operand& b) { return Compare(Op::kLt, a, b); }
+Term operator<=(const Operand& a, const Operand& b) { return Compare(Op::kLe, a, b); }
+Term operator>(const Operand& a, const Operand& b) { return Compare(Op::kGt, a, b); }
+Term operator>=(const Operand& a, const Operand& b) { return Compare(Op::kGe, a, b); }
+
+Term Select(Term condition, const Operand& then, const Operand& otherwise) {
+  const Operands sides = Promoted(then, otherwise);
+  return Apply({.op = kSelect}, {condition, sides[0], sides[1]});
+}
+
+Term FloorDiv(const Operand& a, const Operand& b) { return U32Binary(Op::kDiv, a, b); }
+Term operator%(const Operand& a, const Operand& b) { return U32Binary(Op::kRem, a, b); }
+Term operator&(const Operand& a, const Operand& b) { return U32Binary(Op::kBitAnd, a, b); }
+Term operator|(const Operand& a, const Operand& b) { return U32Binary(Op::kBitOr, a, b); }
+Term operator^(const Operand& a, const Operand& b) { return U32Binary(Op::kBitXor, a, b); }
+Term operator<<(const Operand& a, const Operand& b) { return U32Binary(Op::kShl, a, b); }
+Term operator>>(const Operand& a, const Operand& b) { return U32Binary(Op::kShr, a, b); }
+Term Minimum(const Operand& a, const Operand& b) { return U32Binary(Op::kMinimum, a, b); }
+Term Maximum(const Operand& a, const Operand& b) { return U32Binary(Op::kMaximum, a, b); }
+Term BitNot(Term x) { return U32Unary(Op::kBitNot, x); }
+Term Popcount(Term x) { return U32Unary(Op::kPopcount, x); }
+Term Clz(Term x) { return U32Unary(Op::kClz, x); }
+Term Ctz(Term x) { return U32Unary(Op::kCtz, x); }
+Term ToReal(Term x) { return Apply({.op = kToReal}, {x}); }
+Term ToU32(Term x) { return Apply({.op = kToU32}, {x}); }
 
 }  // namespace terms
 }  // namespace kiln

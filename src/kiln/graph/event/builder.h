@@ -36,13 +36,14 @@ class Term {
 // A term, or a number that becomes a constant. A std::complex stays complex even on the real axis.
 struct Operand {
   Operand(Term term) : term(term) {}
-  Operand(std::integral auto number) : re(static_cast<double>(number)) {}
+  Operand(std::integral auto number) : re(static_cast<double>(number)), is_integer(true) {}
   Operand(double number) : re(number) {}
   Operand(std::complex<double> number) : re(number.real()), im(number.imag()) {}
 
   std::optional<Term> term;
   double re = 0;
   std::optional<double> im;
+  bool is_integer = false;
 };
 
 Term operator+(const Operand& a, const Operand& b);
@@ -74,6 +75,34 @@ Term Solve(Term matrix, Term rhs);
 Term SolveRow(Term row, const std::vector<Operand>& rhs);
 Term SolveRowAdjointElement(Term row, uint32_t index, const Operand& adjoint);
 Term SubgroupReduce(SubgroupReduceOp op, Term x, uint32_t width);
+
+// Of two reals or two u32s. Each gives a u32 of 0 or 1.
+Term Equal(const Operand& a, const Operand& b);
+Term Ne(const Operand& a, const Operand& b);
+Term operator<(const Operand& a, const Operand& b);
+Term operator<=(const Operand& a, const Operand& b);
+Term operator>(const Operand& a, const Operand& b);
+Term operator>=(const Operand& a, const Operand& b);
+// `then` where the condition, a u32, is not 0.
+Term Select(Term condition, const Operand& then, const Operand& otherwise);
+
+// Of u32s and integers. So are +, - and *, unless an operand is neither: then, and in /, a u32
+// counts as a real.
+Term FloorDiv(const Operand& a, const Operand& b);
+Term operator%(const Operand& a, const Operand& b);
+Term operator&(const Operand& a, const Operand& b);
+Term operator|(const Operand& a, const Operand& b);
+Term operator^(const Operand& a, const Operand& b);
+Term operator<<(const Operand& a, const Operand& b);
+Term operator>>(const Operand& a, const Operand& b);
+Term Minimum(const Operand& a, const Operand& b);
+Term Maximum(const Operand& a, const Operand& b);
+Term BitNot(Term x);
+Term Popcount(Term x);
+Term Clz(Term x);
+Term Ctz(Term x);
+Term ToReal(Term x);
+Term ToU32(Term x);  // Truncates and saturates.
 
 }  // namespace terms
 

@@ -26,6 +26,9 @@ Words Fields(const KernelInstruction& instruction) {
   for (const auto& field : InfoOf(instruction.op).integers) {
     words.push_back(instruction.*field.member);
   }
+  if (!InfoOf(instruction.op).functions.empty()) {
+    words.push_back(static_cast<uint64_t>(instruction.function));
+  }
   return words;
 }
 

@@ -92,6 +92,9 @@ KernelInstruction ReadInstruction(const Json& json) {
     instruction.binary = static_cast<BinaryFn>(fields.ReadWord("fn", kBinaryFnNames));
   } else if (info.op == kSubgroupReduce) {
     instruction.subgroup = kSubgroupReduceOps[fields.ReadWord("fn", SubgroupFnNames())].op;
+  } else if (!info.functions.empty()) {
+    instruction.function =
+        fields.Read("fn", [&](const Json& fn) { return info.FunctionNamed(ReadString(fn)); });
   }
   if (instruction.unary == UnaryFn::kPowI) {
     instruction.exponent = fields.Read("exponent", ReadAs<int32_t>);
@@ -157,6 +160,7 @@ std::string WriteInstruction(const KernelInstruction& instruction) {
   if (info.op == kUnary) add_fn(kUnaryFnNames[static_cast<size_t>(instruction.unary)]);
   if (info.op == kBinary) add_fn(kBinaryFnNames[static_cast<size_t>(instruction.binary)]);
   if (info.op == kSubgroupReduce) add_fn(InfoOf(instruction.subgroup).name);
+  if (!info.functions.empty()) add_fn(NameOf(instruction.function));
   if (instruction.unary == UnaryFn::kPowI) add("exponent", instruction.exponent);
   for (const auto& [name, member] : info.integers) add(name, instruction.*member);
   for (size_t i = 0; i < info.operands.size(); ++i) {

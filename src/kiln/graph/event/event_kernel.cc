@@ -31,7 +31,8 @@ std::vector<Ancestry> TraceAncestry(const EventKernel& kernel) {
         (instruction.op == InstructionOp::kSubgroupReduce && own.has_parameter)) {
       own.underivable = all.size();
     }
-    all.push_back(own);
+    // An integer is constant between its jumps, so no derivative passes through one.
+    all.push_back(kernel.kinds[all.size()].form == ValueKind::Form::kU32 ? Ancestry{} : own);
   }
   return all;
 }

@@ -35,6 +35,17 @@ std::span<const InstructionInfo> InstructionInfos() {
        {"adjoint"}, false, {{"row_slot", &I::slot}, {"index", &I::index}, {"len", &I::length}}},
       {kSubgroupReduce, "SubgroupReduce", "subgroup_reduce", kEvent, {"input"}, false,
        {{"width", &I::length}}},
+      {kU32Constant, "U32Constant", "u32_constant", kInvariant, {}, false, {{"value", &I::index}}},
+      {kU32Unary, "U32Unary", "u32_unary", kOperands, {"input"}, false, {},
+       {Op::kBitNot, Op::kPopcount, Op::kClz, Op::kCtz}},
+      {kU32Binary, "U32Binary", "u32_binary", kOperands, {"lhs", "rhs"}, false, {},
+       {Op::kAdd, Op::kSub, Op::kMul, Op::kDiv, Op::kRem, Op::kMinimum, Op::kMaximum, Op::kBitAnd,
+        Op::kBitOr, Op::kBitXor, Op::kShl, Op::kShr}},
+      {kCompare, "Compare", "compare", kOperands, {"lhs", "rhs"}, false, {},
+       {Op::kEqual, Op::kNe, Op::kLt, Op::kLe, Op::kGt, Op::kGe}},
+      {kSelect, "Select", "select", kOperands, {"condition", "then", "otherwise"}},
+      {kToReal, "ToReal", "to_real", kOperands, {"input"}},
+      {kToU32, "ToU32", "to_u32", kOperands, {"input"}},
   };
   // clang-format on
   return kInfos;
@@ -51,6 +62,13 @@ const InstructionInfo& InstructionNamed(std::string_view name) {
     return names;
   }();
   return InstructionInfos()[FindWord(name, kNames)];
+}
+
+Op InstructionInfo::FunctionNamed(std::string_view fn) const {
+  std::vector<std::string_view> names;
+  names.reserve(functions.size());
+  for (const Op function : functions) names.push_back(NameOf(function));
+  return functions[FindWord(fn, names)];
 }
 
 std::string_view KernelInstruction::diagnostic_name() const { return InfoOf(op).diagnostic_name; }

@@ -33,6 +33,13 @@ enum class InstructionOp : uint8_t {
   kSolveRow,
   kSolveRowAdjointElement,
   kSubgroupReduce,
+  kU32Constant,
+  kU32Unary,
+  kU32Binary,
+  kCompare,
+  kSelect,
+  kToReal,
+  kToU32,
 };
 
 enum class UnaryFn : uint8_t {
@@ -71,11 +78,12 @@ struct KernelInstruction {
   SubgroupReduceOp subgroup = SubgroupReduceOp::kAdd;
   std::complex<double> value;
   int32_t exponent = 0;
-  uint32_t slot = 0;  // An input's number: `slot` or `row_slot`.
-  uint32_t index = 0;
+  uint32_t slot = 0;    // An input's number: `slot` or `row_slot`.
+  uint32_t index = 0;   // Also the `value` of a u32 constant.
   uint32_t row = 0;     // `row` or `rows`.
   uint32_t col = 0;     // `col` or `cols`.
   uint32_t length = 0;  // `len` or `width`.
+  Op function{};        // The `fn` of an op that has InstructionInfo::functions.
 
   std::string_view diagnostic_name() const;
   EventDependence event_dependence() const;
@@ -101,6 +109,10 @@ struct InstructionInfo {
   std::vector<std::string_view> operands;  // The fields that hold value numbers.
   bool variadic = false;                   // The one operand field is a list.
   std::vector<IntegerField> integers;
+  std::vector<Op> functions;  // The elementwise ops of tensor graphs that its `fn` may name.
+
+  // Throws kInvalid, listing the names, if none of `functions` has this one.
+  Op FunctionNamed(std::string_view fn) const;
 };
 
 std::span<const InstructionInfo> InstructionInfos();

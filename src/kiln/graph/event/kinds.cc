@@ -1,3 +1,4 @@
+#include <array>
 #include <bit>
 
 #include "kiln/base/error.h"
@@ -41,12 +42,12 @@ class KindInference {
       case InstructionOp::kUnary:
         return Unary();
       case InstructionOp::kBinary:
-        return instruction_.binary == BinaryFn::kAtan2 ? FromReals(Form::kReal) : Join();
+        return instruction_.binary == BinaryFn::kAtan2 ? From(Form::kReal, Form::kReal) : Join();
       case InstructionOp::kAdd:
       case InstructionOp::kMul:
         return Join();
       case InstructionOp::kComplex:
-        return FromReals(Form::kComplex);
+        return From(Form::kReal, Form::kComplex);
       case InstructionOp::kVector:
         return FromElements(ArrayKind(Form::kVector, std::ssize(instruction_.arguments), 1));
       case InstructionOp::kMatrix:
@@ -77,6 +78,20 @@ class KindInference {
         return WithRow(instruction_.length);
       case InstructionOp::kSubgroupReduce:
         return Subgroup();
+      case InstructionOp::kU32Constant:
+      case InstructionOp::kU32Unary:
+      case InstructionOp::kU32Binary:
+        return From(Form::kU32, Form::kU32);
+      case InstructionOp::kCompare:
+        if (Operand(0).IsComplex()) Reject(0, "a real or a u32");
+        return From(Operand(0).form, Form::kU32);
+      case InstructionOp::kSelect:
+        Operand(0, Form::kU32);
+        return Operand(1).form == Form::kU32 ? Operand(2, Form::kU32) : Join(1);
+      case InstructionOp::kToReal:
+        return From(Form::kU32, Form::kReal);
+      case InstructionOp::kToU32:
+        return From(Form::kReal, Form::kU32);
     }
     Bug("unknown instruction");
   }
@@ -89,6 +104,7 @@ class KindInference {
     if (!info.variadic && count != info.operands.size()) {
       Invalid("takes {} operands, not {}", info.operands.size(), count);
     }
+    if (!info.functions.empty()) info.FunctionNamed(NameOf(instruction_.function));
     instruction_.for_each_operand([&](ValueId operand) {
       if (operand >= earlier_.size()) Invalid("operand {} is not an earlier value", operand);
     });
@@ -102,9 +118,8 @@ class KindInference {
   }
 
   ValueKind Operand(size_t position, Form form) const {
-    if (Operand(position).form != form) {
-      Reject(position, form == Form::kVector ? "a vector" : "a matrix");
-    }
+    constexpr std::array kNames = {"a real", "a complex", "a vector", "a matrix", "a u32"};
+    if (Operand(position).form != form) Reject(position, kNames[static_cast<size_t>(form)]);
     return Operand(position);
   }
 
@@ -123,9 +138,9 @@ class KindInference {
     return KindOf(inputs_[instruction_.slot]);
   }
 
-  ValueKind Join() const {
+  ValueKind Join(size_t first = 0) const {
     ValueKind joined{Form::kReal};
-    for (size_t i = 0; i < instruction_.arguments.size(); ++i) {
+    for (size_t i = first; i < instruction_.arguments.size(); ++i) {
       if (!Operand(i).IsScalar()) Reject(i, "a real or complex scalar");
       if (Operand(i).IsComplex()) joined.form = Form::kComplex;
     }
@@ -139,10 +154,8 @@ class KindInference {
     return projects ? ValueKind{Form::kReal} : input;
   }
 
-  ValueKind FromReals(Form result) const {
-    for (size_t i = 0; i < instruction_.arguments.size(); ++i) {
-      if (Operand(i).form != Form::kReal) Reject(i, "a real");
-    }
+  ValueKind From(Form operands, Form result) const {
+    for (size_t i = 0; i < instruction_.arguments.size(); ++i) Operand(i, operands);
     return {result};
   }
 
