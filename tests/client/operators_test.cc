@@ -46,6 +46,24 @@ struct Fixture {
   std::vector<Reals> expected;
 };
 
+TEST_CASE_METHOD(Fixture, "scans of several carries, top k, complex products and random numbers") {
+  const auto step = [](const auto& carries, const auto& rows) {
+    return ops::ScanManyStep{{carries[1], carries[0] + rows[0]}, {carries[0]}};
+  };
+  const Value zero = g.Const(0.0, kF64);
+  const auto [ys, carries] = ops::ScanMany({zero, zero}, {x}, 4, step, {.reverse = true});
+  Expect(ys[0], kF64, {1, 100, 0, 0});
+  Expect(carries[1], kF64, {-6});
+  Expect(TopK(x, 2), kF64, {100, 1});
+  Expect(ArgTopK(x, 1, 0, /*largest=*/false), kI64, {0});
+  const Value z = Complex(x, 1.0);
+  Expect(Real(Sum(z * Conj(z))), kF64, {10'054});
+  const ops::RandomState state{g.Const(0.0, kU64)};
+  Expect(RandomBits(state, {2}), kU32, {0x6627e8d5, 0xe169c58d});
+  Expect(Dropout(x, 0.5, state), kF64, {0, 0, 2, 200});
+  Run();
+}
+
 TEST_CASE_METHOD(Fixture, "a mask is a bool") {
   Expect(~mask, kBool, {1, 1, 0, 0});
   Expect(MaskedFill(x, ~Flip(mask, 0), 5.0), kF64, {-7, 0, 5, 5});

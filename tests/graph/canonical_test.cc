@@ -83,7 +83,8 @@ void CountAxesFromTheEnd(json& file, const Graph& graph, RandomGraphs&) {
   for (size_t i = 0; i < graph.nodes.size(); ++i) {
     const Node& node = graph.nodes[i];
     if (node.operands.empty()) continue;
-    const int rank = std::ssize(graph.TypeOf(node.operands[0]).shape) + (node.op == Op::kUnsqueeze);
+    const bool adds_axis = node.op == Op::kUnsqueeze || node.op == Op::kScan;
+    const int rank = std::ssize(graph.TypeOf(node.operands[0]).shape) + adds_axis;
     for (const char* key : {"axis", "axes", "perm"}) {
       if (!file["nodes"][i].contains(key)) continue;
       for (json& axis : file["nodes"][i][key]) axis = axis.get<int>() - rank;
@@ -95,7 +96,8 @@ void LeaveDefaultsOut(json& file, const Graph&, RandomGraphs&) {
   const json defaults = {{"keepdim", false},    {"reverse", false},   {"exclusive", false},
                          {"descending", false}, {"step", 1},          {"dilation", 1},
                          {"diagonal", 0},       {"mode", "constant"}, {"oob", "error"},
-                         {"index", 0},          {"emit", "all"},      {"early_exit", false}};
+                         {"index", 0},          {"emit", "all"},      {"early_exit", false},
+                         {"largest", true}};
   for (json& node : file["nodes"]) {
     for (const auto& [key, value] : defaults.items()) {
       if (node.contains(key) && node[key] == value) node.erase(key);
@@ -161,6 +163,8 @@ std::optional<std::string> TakeBlob(const Node& checked, json& node) {
       node.erase("value");
       return FuelBlob(1U, ToDouble(*checked.attributes.value));
     case kScan:
+      if (node.contains("n_carries")) return std::nullopt;
+      return FuelBlob();
     case kView:
     case kFused:
       return FuelBlob();
@@ -242,6 +246,9 @@ TEST_CASE("a changed attribute changes the hash") {
            NamesIn(Describe(node.op).required | Describe(node.op).optional)) {
         AttributeSpec spec = SpecOf(node);
         random.Redraw(node.op, *FindAttribute(name), spec);
+        // A scan keeps the sign of its axis, so its text may differ where its meaning does not.
+        if (node.op == Op::kScan && (spec.axis.value_or(0) < 0) != (node.attributes.axis < 0))
+          continue;
         Graph before;
         Graph after;
         try {
@@ -257,8 +264,10 @@ TEST_CASE("a changed attribute changes the hash") {
       }
     }
   }
-  // The next test has the other three: role, index and early_exit.
-  CHECK(changed.size() == kAttributeCount - 3);
+  // The next test has the other five: role, index, early_exit, n_carries and n_ys.
+  for (const Attribute attribute : {Attribute::kNCarries, Attribute::kNYs})
+    changed.erase(attribute);
+  CHECK(changed.size() == kAttributeCount - 5);
 }
 
 TEST_CASE("a scan's attributes, and its placeholders', enter the hash") {
@@ -281,8 +290,13 @@ TEST_CASE("a scan's attributes, and its placeholders', enter the hash") {
       hash(
           "'role': 'elem'",
           "'inputs': ['z', 'a', 'x', 'e', 'e', 'stop'], 'n_xs': 2, 'bound': 2, 'early_exit': true"),
+      hash("'role': 'elem'", both + "'n_xs': 2, 'bound': 2, 'reverse': true"),
+      hash("'role': 'elem'",
+           "'inputs': ['z', 'a', 'x', 'e', 'e', 'e'], 'n_xs': 2, 'bound': 2, 'n_ys': 2"),
+      hash("'role': 'elem'",
+           "'inputs': ['z', 'z', 'a', 'e', 'e', 'e'], 'n_xs': 1, 'bound': 2, 'n_carries': 2"),
   };
-  CHECK(hashes.size() == 7);
+  CHECK(hashes.size() == 10);
 }
 
 TEST_CASE("what can change a result or a launch stays in the hash") {

@@ -65,6 +65,10 @@ class RandomGraphs {
 
   void TryOp(GraphAssembler& graph, Op op) {
     if (op == Op::kScanPlaceholder || op == Op::kScan) return AddScan(graph);
+    if (op == Op::kRandomBits) {
+      ops::RandomBits({ops::Value(graph, 6)}, {Pick(extents_), 3});
+      return;
+    }
     const PrimitiveOpDescriptor& row = Describe(op);
     for (int attempt = 0; attempt < 12; ++attempt) {
       std::vector<ValueId> operands(row.min_inputs +
@@ -85,10 +89,20 @@ class RandomGraphs {
 
   void AddScan(GraphAssembler& graph) {
     const ops::Value xs(graph, Below(2));
+    if (Below(2) == 0) return AddScanOfMany(xs);
     Scan(Full(xs, 1.0, {3}), {xs}, extents_[0], [&](ops::Value carry, const auto& rows) {
       const ops::Value next = carry * rows[0] + carry;
       return ops::ScanStep{next, Below(2) == 0 ? next : -rows[0]};
     });
+  }
+
+  void AddScanOfMany(ops::Value xs) {
+    const ops::Value init = Full(xs, 1.0, {extents_[0]});
+    const auto step = [](const auto& carries, const auto& rows) {
+      return ops::ScanManyStep{{carries[1], carries[0] * rows[0]}, {rows[0], -carries[0]}};
+    };
+    ops::ScanMany({init, init}, {xs}, Pick<Extent>({2, 3}), step,
+                  {.axis = 1, .reverse = Below(2) == 0});
   }
 
   void Draw(bool& flag) { flag = Below(2) == 0; }

@@ -31,7 +31,7 @@ TEST_CASE("every op is found by its name, and Fuel's 80 by their tags") {
     if (op.has_tag) CHECK(ParseTag(TagOf(op.kind)) == op.kind);
     tags += op.has_tag ? 1 : 0;
   }
-  CHECK(AllOps().size() == 113);
+  CHECK(AllOps().size() == 116);
   CHECK(tags == 80);
 }
 
@@ -81,6 +81,14 @@ TEST_CASE("a bad node's message names the node, the field and the cause") {
       {"'op': 'slice', 'inputs': ['a'], 'axis': 1, 'start': 2, 'length': 2", "reach element 3"},
       {"'op': 'reshape', 'inputs': ['x'], 'shape': [2, -1]", "in place of -1"},
       {"'op': 'gather', 'inputs': ['h', 'i'], 'axis': 0, 'oob': 'skip'", "a read takes"},
+      {"'op': 'top_k', 'inputs': ['a'], 'axis': 1, 'k': 4", "k is 4, more than axis 1"},
+      {"'op': 'random_bits', 'inputs': ['i', 'i', 'i'], 'shape': [3]", "only: u64"},
+      {"'op': 'scan', 'inputs': ['a', 'a', 'a'], 'n_xs': 0, 'bound': 1, 'n_carries': 2",
+       "too few for 2 inits"},
+      {"'op': 'scan', 'inputs': ['a', 'i', 'a', 'a'], 'n_xs': 1, 'bound': 1, 'axis': 2",
+       "a rank of at least 3"},
+      {"'op': 'scan', 'inputs': ['a', 'a', 'a'], 'n_xs': 0, 'bound': 1, 'axis': 3",
+       "out of range for a stack of y"},
       {"'op': 'view', 'inputs': ['a'], 'slot': 0", "is not a scan"},
       {"'op': 'scan_placeholder', 'role': 'carry', 'dtype': 'f32', 'shape': []", "scan's body"},
   };

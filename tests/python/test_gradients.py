@@ -10,10 +10,13 @@ import pytest
 import kiln
 from tests.reference.cases import random_case
 from tests.reference.interpreter import interpret
+from tests.reference.steps import STEPS, stop_gradient
 from tests.reference.tensors import Tensor
 
 NAN, INF = math.nan, math.inf
 SEEDS = 300
+# Differences see through a stopped gradient.
+DIFFERENTIABLE = {step: weight for step, weight in STEPS.items() if step is not stop_gradient}
 
 
 def evaluate(graph, inputs, scalars=()):
@@ -57,7 +60,7 @@ def compare_with_differences(graph, inputs, scalars, random):
 def test_random_graphs_agree_with_central_differences():
     compared = 0
     for seed in range(SEEDS):
-        case = random_case(seed)
+        case = random_case(seed, DIFFERENTIABLE)
         if max(x.data.size for x in case.inputs.values()) > 5000:
             continue
         random = np.random.default_rng(seed)
@@ -118,6 +121,54 @@ def test_scans_agree_with_central_differences(graph, ids):
     shapes = {"init": 3, "xs": (len(ids), 3), "w": (3, 3)}
     inputs = {name: random.uniform(-1, 1, shape) for name, shape in shapes.items()}
     assert compare_with_differences(graph, inputs | {"ids": np.array(ids)}, [], random) == 3
+
+
+def two_carries(x, w, **options):
+    def step(carries, row):
+        h, c, count = carries
+        c = c * row.sigmoid() + (h * w).sin() * count
+        return (c.tanh(), c, count + 1), (h * row, c.sum(keepdim=True))
+
+    g = x.builder
+    sizes = {"bound": 3, "carry_shape": [[4], [4], []], "row_shapes": [[4]]}
+    ys, last = g.scan(step, [w, w.cos(), g.const(1, "i32")], [x], **sizes, **options)
+    return ys[0].sum() * ys[1].sqr().sum() + last[1].sum()
+
+
+def cumprod_of_rows(z, w):
+    sizes = {"bound": 4, "carry_shape": [4], "row_shapes": [[4]]}
+    return z.builder.scan(lambda c, row: (c, (c * row).prefix_scan("cumprod", 0)), w, [z], **sizes)[
+        0
+    ]
+
+
+def in_complex(formula):
+    def real(x, w):
+        y = formula(x.op("complex", x.cos()), w.sin().op("complex", w))
+        return y.real() + 2 * y.imag()
+
+    return real
+
+
+@pytest.mark.parametrize(
+    "formula",
+    [
+        two_carries,
+        lambda x, w: two_carries(x, w, axis=-1, reverse=True),
+        lambda x, w: (x * w).top_k(2, 0, largest=False)[0],
+        in_complex(lambda z, w: (z * w).mean(0) + z.reduce("mul", 1)),
+        in_complex(lambda z, w: (z + w).prefix_scan("cumprod", 1, reverse=True).cumsum(0)),
+        in_complex(lambda z, w: z @ (z.conj() * w)),
+        in_complex(lambda z, w: z.index_add(z.builder.iota(4) // 2, z * w, 0)),
+        in_complex(cumprod_of_rows),
+    ],
+)
+def test_carries_selections_and_complex_folds_agree_with_central_differences(formula):
+    g = kiln.GraphBuilder()
+    g.output("y", formula(g.input("x", "f64", [4, 4]), g.input("w", "f64", [4])))
+    random = np.random.default_rng(0)
+    inputs = {"x": random.uniform(-1, 1, (4, 4)), "w": random.uniform(-1, 1, 4)}
+    assert compare_with_differences(g.to_dict(), inputs, [], random) == 2
 
 
 def log_sum_exp(x, shift):

@@ -113,3 +113,53 @@ def test_its_states_never_go_to_memory(target, axis, backwards):
     shape = [128, 128, 128]
     text = kiln.explain(decaying_sums(shape, axis, backwards), target)
     assert max(map(int, re.findall(r"moves (\d+) bytes", text))) < 3.1 * 4 * np.prod(shape)
+
+
+def gated_cell(g, shape, axis, reverse):
+    """Two carries that feed each other, a count that feeds both, and two ys."""
+    row = np.delete(shape, axis).tolist()
+
+    def step(carries, x):
+        (h, c, count), where = carries, g.where
+        c = where(x > count % 3, c + h, c - x) % 97
+        return (c - h, c, count + 1), (h, c.max(-1, keepdim=True))
+
+    inits = [g.input("h", "i32", row), g.const(1, "i32", row), g.const(0, "i32")]
+    sizes = {"bound": shape[axis], "carry_shape": [row, row, []], "row_shapes": [row]}
+    return g.scan(step, inits, [g.input("x", "i32", shape)], axis=axis, reverse=reverse, **sizes)
+
+
+@pytest.mark.parametrize(("axis", "reverse"), [(0, False), (1, True), (-1, False)])
+def test_several_carries_along_an_axis(backend, axis, reverse):
+    g, shape = kiln.GraphBuilder(), [5, 40, 33]
+    ys, carries = gated_cell(g, shape, axis, reverse)
+    for number, value in enumerate(ys + carries):
+        g.output(f"y{number}", value)
+    x = np.random.default_rng(0).integers(0, 5, shape, np.int32)
+    h = first = x.take(0, axis)
+    c, steps = np.ones_like(h), {}
+    for count, t in enumerate(range(shape[axis])[:: -1 if reverse else 1]):
+        c = np.where(x.take(t, axis) > count % 3, c + h, c - x.take(t, axis)) % 97
+        h, steps[t] = c - h, (h, c.max(-1, keepdims=True))
+    stacks = [np.stack([steps[t][i] for t in sorted(steps)], axis) for i in (0, 1)]
+    got = kiln.compile(g, backend.target)(backend.put(first), backend.put(x))
+    for y, expected in zip(got, [*stacks, h, c, shape[axis]], strict=True):
+        np.testing.assert_array_equal(backend.get(y), expected)
+
+
+@pytest.mark.parametrize("target", ["host:x86-64-v3", "cuda:sm_90"])
+def test_carries_of_two_shapes_still_loop_inside_kernels(target):
+    g = kiln.GraphBuilder()
+    g.output("y", gated_cell(g, [64, 100, 256], 1, True)[0][0])
+    assert "repeat" not in kiln.explain(g, target, passes=True)
+
+
+def test_carries_that_swap_and_mix_see_the_old_values(backend):
+    g = kiln.GraphBuilder()
+    inits = [g.input(name, "i64", [50]) for name in "ab"]
+    sizes = {"bound": 7, "carry_shape": [[50], [50]], "row_shapes": []}
+    _, last = g.scan(lambda c: ((c[1].roll(0, 1), c[0]), ()), inits, [], **sizes)
+    g.output("y", last[0] * 100 + last[1])
+    a, b = np.arange(100).reshape(2, 50)
+    (y,) = kiln.compile(g, backend.target)(backend.put(a), backend.put(b))
+    np.testing.assert_array_equal(backend.get(y), np.roll(b, 4) * 100 + np.roll(a, 3))

@@ -13,7 +13,8 @@ endforeach()
 
 # These once gave wrong results: a reversed lane mask, and a carry after an early exit.
 add_test(NAME random_graphs_that_failed
-  COMMAND Python::Interpreter -m tests.reference --seeds 3858,7800,7936,11303,11395,13668,14913,15773,19621
+  COMMAND Python::Interpreter -m tests.reference --first-steps
+    --seeds 3858,7800,7936,11303,11395,13668,14913,15773,19621
   WORKING_DIRECTORY ${PROJECT_SOURCE_DIR})
 set_tests_properties(random_graphs_that_failed PROPERTIES
   ENVIRONMENT PYTHONPATH=${PROJECT_BINARY_DIR}/python)

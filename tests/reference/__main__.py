@@ -15,6 +15,7 @@ import numpy as np
 from .cases import Case, random_case
 from .judge import Judge
 from .shrink import shrink
+from .steps import FIRST_STEPS, STEPS
 
 SKIPPED = 4  # As CTest is told.
 
@@ -42,7 +43,7 @@ def _judge_seeds(seeds, options: argparse.Namespace) -> tuple[int, int, list[int
         for seed in seeds:
             if time.monotonic() > deadline:
                 break
-            case = random_case(seed)
+            case = random_case(seed, FIRST_STEPS if options.first_steps else STEPS)
             judge.schedule_seed = seed if options.draw_schedules else None
             failure = judge.check(case)
             if failure is None:
@@ -83,6 +84,7 @@ def main() -> int:
     parser.add_argument("--shrink", type=int, default=5, help="failures that each job cuts down")
     parser.add_argument("--keep", type=Path, help="a folder for failures, as files for `kiln run`")
     parser.add_argument("--draw-schedules", action="store_true", help="overrule the cost model")
+    parser.add_argument("--first-steps", action="store_true", help="as past failures were drawn")
     options = parser.parse_args()
 
     shares = [options.seeds[job :: options.jobs] for job in range(options.jobs)]

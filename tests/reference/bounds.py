@@ -135,7 +135,7 @@ class _Step:
             return Bounds.exactly(self._at("low"))
         if self.dtype in COMPLEXES or self.node.get("dtype") in COMPLEXES:
             return self._complex()
-        if self.op in ("argmax", "argmin", "argsort"):
+        if self.op in ("argmax", "argmin", "argsort", "arg_top_k"):
             _require(self.operands[0].width == 0)
             return Bounds.exactly(self._at("low"))
         if self.op in _CORNERED:
@@ -149,8 +149,8 @@ class _Step:
             return self._sum()
         if self.kind == "mul":
             return self._product()
-        if self.kind in ("min", "max") or self.op == "sort":
-            unsure = self.op != "sort" or self.operands[0].inexact().any()
+        if self.kind in ("min", "max") or self.op in ("sort", "top_k"):
+            unsure = self.kind is not None or self.operands[0].inexact().any()
             return _either_zero(self._at("low").data, self._at("high").data, unsure)
         if self.op == "mat_mul":
             return self._mat_mul()
@@ -287,13 +287,15 @@ class _Step:
         error = self._summing_error(a.shape[-1], size_a @ size_b, [a, b], degree=2)
         return _either_zero(*self._widened(y, y, reach + error))
 
+    def _require_products_in_range(self, sizes) -> None:
+        """No order of the factors may overflow or underflow."""
+        _require(self._on([np.maximum(sizes, 1)]).data.real < 2.0**100)
+        _require(self._on([np.minimum(sizes, 1)]).data.real > 2.0**-100)
+
     def _product(self):
         (x,) = self.operands
         _require(np.isfinite(x.low))
-        # No order of the factors may overflow or underflow.
-        nonzero = np.where(x.data == 0, 1, np.abs(x.data))
-        _require(self._on([np.maximum(nonzero, 1)]).data < 2.0**100)
-        _require(self._on([np.minimum(nonzero, 1)]).data > 2.0**-100)
+        self._require_products_in_range(np.where(x.data == 0, 1, np.abs(x.data)))
         y, size = self._at("data").data, self._on([np.abs(x.data) + x.width / 2]).data
         as_sum = {"kind": "add" if self.op == "reduce" else "cumsum"}
         count = self._over_terms(lambda x: np.ones(x.shape), **as_sum)
@@ -320,13 +322,39 @@ class _Step:
         result = step("mul", y, step("sub", g, total))
         return self._rounded(result.low, result.high)
 
+    def _complex_mat_mul(self) -> Bounds:
+        """Each part is a real product of twice the depth."""
+        for x in self.operands:
+            _require(np.isfinite(x.low))
+        (a_re, a_im), (b_re, b_im) = (x.parts() for x in self.operands)
+        minus_a_im = Bounds(a_im.dtype, -a_im.high, -a_im.low)
+
+        def product(left, right):
+            a = Bounds.move(lambda *x: np.concatenate(x, -1), *left)
+            b = Bounds.move(lambda *x: np.concatenate(x, -2), *right)
+            return apply_bounded(self.node, [a, b], self.launch, self.in_scan)
+
+        re, im = product((a_re, minus_a_im), (b_re, b_im)), product((a_re, a_im), (b_im, b_re))
+        return Bounds(self.dtype, make_complex(re.low, im.low), make_complex(re.high, im.high))
+
+    def _complex_product_error(self, y):
+        sizes = np.abs(self.operands[0].low)
+        self._require_products_in_range(np.where(sizes == 0, 1, sizes))
+        as_sum = {"kind": "add" if self.op == "reduce" else "cumsum"}
+        count = self._on([np.ones(sizes.shape)], **as_sum).data.real
+        return (8 + 2 * count) * self.eps * np.abs(y)
+
     def _complex(self) -> Bounds:
-        if self.op in ("add", "sub", "neg", "cast"):
+        if self.op == "mat_mul":
+            return self._complex_mat_mul()
+        if self.op in ("add", "sub", "neg", "cast") or self.kind == "add":
             dtype = self.node.get("dtype", self.dtype)
             node = self.node | ({"dtype": PART[dtype]} if self.op == "cast" else {})
             parts = [
-                apply_bounded(node, list(group), self.launch, self.in_scan)
-                for group in zip(*(x.parts() for x in self.operands), strict=True)
+                apply_bounded(
+                    node, [x.parts()[i] for x in self.operands], self.launch, self.in_scan
+                )
+                for i in (0, -1)[: len(self.operands[0].parts())]
             ]
             ends = [[getattr(x, end) for x in parts] + [0.0] for end in ("low", "high")]
             return Bounds(dtype, *(make_complex(*end[:2]) for end in ends))
@@ -337,6 +365,8 @@ class _Step:
         for x in (y, *self.operands):
             _require(np.isfinite(x.data))
         error = (8 if self.op == "abs" else 16) * self.eps * (np.abs(y.data) + (self.op == "log"))
+        if self.kind == "mul":
+            error = self._complex_product_error(y.data)
         if self.op == "pow":
             error = error * (1 + np.abs(self.operands[1].data * np.log(self.operands[0].data)))
             _require(np.isfinite(error))

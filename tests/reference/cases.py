@@ -55,9 +55,9 @@ def _first_sizes(d: Draft) -> list[int]:
     return sizes
 
 
-def _grow(d: Draft, count: int) -> None:
+def _grow(d: Draft, count: int, steps: dict) -> None:
     latest = d.values[0]
-    for step in d.random.choices(list(STEPS), list(STEPS.values()), k=4 * count):
+    for step in d.random.choices(list(steps), list(steps.values()), k=4 * count):
         result = d.attempt(step, latest if d.chance(0.75) else d.pick(d.values))
         if result:
             latest, count = result, count - 1
@@ -65,11 +65,11 @@ def _grow(d: Draft, count: int) -> None:
             return
 
 
-def random_case(seed: int) -> Case:
+def random_case(seed: int, steps: dict = STEPS) -> Case:
     d = Draft(seed)
     sizes = _first_sizes(d)
     d.input(some_dtype(d), [d.extent(size) for size in sizes])
-    _grow(d, d.random.randint(1, 10 if math.prod(sizes) < 50_000 else 5))
+    _grow(d, d.random.randint(1, 10 if math.prod(sizes) < 50_000 else 5), steps)
 
     read = {name for node in d.nodes for name in node["inputs"]}
     outputs = [

@@ -33,7 +33,9 @@ class Interpreter:
         with np.errstate(all="ignore"):
             if node["op"] == "scan":
                 self._slots[name] = self._scan(node)
-                self.values[name] = self._slots[name][node.get("emit") == "final"]
+                self.values[name] = self._slots[name][
+                    node.get("n_ys", 1) * (node.get("emit") == "final")
+                ]
             elif node["op"] == "view":
                 self.values[name] = self._slots[operands[0]][node["slot"]]
             elif node["op"] == "scan_placeholder" or any(x in self._body for x in operands):
@@ -49,35 +51,45 @@ class Interpreter:
                 needed.update(node.get("inputs", []))
         return [node for node in self._body.values() if node["name"] in needed]
 
-    def _step(self, body: list[dict], carry, rows: list) -> dict:
+    def _step(self, body: list[dict], carries: list, rows: list) -> dict:
         values = dict(self.values)
         for node in body:
             if node["op"] != "scan_placeholder":
                 arguments = [values[x] for x in node["inputs"]]
                 values[node["name"]] = self.apply(node, arguments, self.launch, True)
-            elif node["role"] == "carry":
-                values[node["name"]] = carry
             else:
-                values[node["name"]] = rows[node.get("index", 0)]
+                given = carries if node["role"] == "carry" else rows
+                values[node["name"]] = given[node.get("index", 0)]
         return values
 
-    def _scan(self, node: dict) -> tuple:
-        carry, *xs = (self.values[x] for x in node["inputs"][: 1 + node["n_xs"]])
-        results = node["inputs"][-3 if node.get("early_exit") else -2 :]
-        following, y, *stop = results
+    def _scan(self, node: dict) -> list:
+        names, count, axis = node["inputs"], node.get("n_carries", 1), node.get("axis", 0)
+        carries = [self.values[x] for x in names[:count]]
+        xs = [self.values[x] for x in names[count : count + node["n_xs"]]]
+        y_count = node.get("n_ys", 1)
+        results = names[-(count + y_count + node.get("early_exit", False)) :]
+        nexts, ys, stop = results[:count], results[count:][:y_count], results[count + y_count :]
         body, bound = self._body_of(results), self.launch.extent(node["bound"])
-        move, ys = carry.move, []
-        for step in range(bound):
-            values = self._step(body, carry, [move(lambda x, t=step: x[t], x) for x in xs])
-            carry = values[following]
-            ys.append(values[y])
+        move, taken = carries[0].move, {}
+        for step in range(bound)[:: -1 if node.get("reverse") else 1]:
+            rows = [move(lambda x, t=step: np.moveaxis(x, axis, 0)[t], x) for x in xs]
+            values = self._step(body, carries, rows)
+            carries, taken[step] = [values[x] for x in nexts], [values[y] for y in ys]
             if stop and values[stop[0]].data.item():
                 break
-        # With no step at all, one on blank rows tells y's type.
-        blanks = [move(lambda x: np.zeros(x.shape[1:], x.dtype), x) for x in xs]
-        blank = move(np.zeros_like, ys[0] if ys else self._step(body, carry, blanks)[y])
-        ys += [blank] * (bound + 1 - len(ys))
-        return move(lambda *rows: np.stack(rows)[:bound], *ys), carry
+        if taken:
+            samples = next(iter(taken.values()))
+        else:  # A step on blank rows tells the ys' types.
+            rows = [move(lambda x: np.zeros_like(x, shape=_without(x.shape, axis)), x) for x in xs]
+            samples = list(map(self._step(body, carries, rows).get, ys))
+        blanks = [move(np.zeros_like, y) for y in samples]
+        by_y = zip(*(taken.get(step, blanks) for step in range(bound + 1)), strict=True)
+        stacks = [move(lambda *y: np.moveaxis(np.stack(y)[:bound], 0, axis), *y) for y in by_y]
+        return stacks + carries
+
+
+def _without(shape: tuple, axis: int) -> list[int]:
+    return np.delete(shape, axis).tolist()
 
 
 def launch_of(graph: dict, inputs: dict, scalars: list) -> Launch:

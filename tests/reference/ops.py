@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from . import elementwise
+from .philox import random_bits
 from .tensors import INTEGERS, PART, STORAGE, Tensor, cast, compute_type, constant, held_as
 
 
@@ -59,8 +60,10 @@ def _result_dtype(node: dict, source: str) -> str:
     name = node["op"]
     if name in elementwise.COMPARISONS:
         return "u8"
-    if name in ("argmax", "argmin", "argsort"):
+    if name in ("argmax", "argmin", "argsort", "arg_top_k"):
         return "i64"
+    if name == "random_bits":
+        return "u32"
     if name in ("abs", "real", "imag"):
         return PART.get(source, source)
     if name == "complex":
@@ -141,14 +144,15 @@ def _axes(c, x) -> tuple[int, ...]:
 
 def _wide(kind: str, x):
     """NumPy often adds one term at a time, which in f64 errs by more than kiln may."""
-    return np.longdouble if kind == "add" and x.dtype == np.float64 else x.dtype
+    is_inexact = x.dtype.kind == "c" or (kind == "add" and x.dtype == np.float64)
+    return np.result_type(x.dtype, np.longdouble) if is_inexact else x.dtype
 
 
 def _fold(c, x, axes, keepdim):
     kind = fold_kind(c.node)
     initial = _identity(kind, c.dtype)
     total = _COMBINES[kind].reduce(x, axes, _wide(kind, x), keepdims=keepdim, initial=initial)
-    return total.astype(x.dtype) if x.dtype == np.float64 else total
+    return total.astype(x.dtype) if x.dtype.kind in "fc" else total
 
 
 @_op("sum_all", "max_all", "min_all", "sum_dim", "max_dim", "reduce")
@@ -185,12 +189,21 @@ def _prefix_scan(c, x):
     return np.moveaxis(prefixes[::step], 0, c["axis"])
 
 
-@_op("argsort")
-def _argsort(c, x):
-    axis = c["axis"]
-    if not c.get("descending"):
+def _sorting_order(x, axis, descending):
+    if not descending:
         return np.argsort(x, axis, kind="stable")
     return x.shape[axis] - 1 - np.flip(np.argsort(np.flip(x, axis), axis, kind="stable"), axis)
+
+
+@_op("argsort")
+def _argsort(c, x):
+    return _sorting_order(x, c["axis"], c.get("descending"))
+
+
+@_op("arg_top_k")
+def _arg_top_k(c, x):
+    order = _sorting_order(x, c["axis"], c.get("largest", True))
+    return np.take(order, np.arange(c.launch.extent(c["k"])), c["axis"])
 
 
 @_op("log_softmax_last_dim")
@@ -209,6 +222,7 @@ def _fused(c, x, g=None):
 
 OPS |= {
     "sort": lambda c, x: np.take_along_axis(x, _argsort(c, x), c["axis"]),
+    "top_k": lambda c, x: np.take_along_axis(x, _arg_top_k(c, x), c["axis"]),
     "mat_mul": lambda c, a, b: a @ b,
 }
 
@@ -326,5 +340,6 @@ OPS |= {
         c.launch.shape(c.get("shape", [])), constant(c["value"], c["dtype"])
     ),
     "runtime_scalar": lambda c: constant(c.launch.scalars[c["slot"]], c["dtype"]),
+    "random_bits": lambda c, *state: random_bits(c.launch.shape(c["shape"]), *state),
     "iota": lambda c: cast(np.arange(c.launch.extent(c["length"])), c.get("dtype", "f32")),
 }

@@ -12,11 +12,15 @@ SMALL = [1, 2, 2, 3, 3, 4, 5, 6, 7, 8, 9]
 MEDIUM = [15, 16, 17, 24, 31, 32, 33, 63, 64, 65, 96, 127, 128, 129, 255, 256, 257]
 
 STEPS = {}  # Their weights.
+# The steps that the seeds of past failures were drawn from. Those need them to stay as they are.
+FIRST_STEPS = {}
 
 
-def step(weight: float):
+def step(weight: float, first: bool = True):
     def register(function):
         STEPS[function] = weight
+        if first:
+            FIRST_STEPS[function] = weight
         return function
 
     return register
@@ -188,7 +192,7 @@ def reshape(d: Draft, x: Value) -> Value:
     return d.add("reshape", x, to=shape, shape=shape)
 
 
-@step(1)
+@step(1, first=False)
 def stop_gradient(d: Draft, x: Value) -> Value:
     return d.add("stop_gradient", x, to=x.shape)
 
@@ -362,6 +366,18 @@ def order(d: Draft, x: Value) -> Value:
     return d.add(d.pick(["argmax", "argmin"]), x, to=shape, gives="i64", axis=axis, keepdim=keepdim)
 
 
+@step(2, first=False)
+def top_k(d: Draft, x: Value) -> Value:
+    x, axis = _real(d, x), _axis(d, x)
+    size = d.size(x.shape[axis])
+    k = min(size, d.pick([1, 2, 3, 8, 9, 20, 70, size // 2]))
+    if size < 300 and d.chance(0.2):
+        k = x.shape[axis] - (size - k)
+    options = {"to": _with(x.shape, axis, k), "axis": axis, "k": k, "largest": d.chance(0.6)}
+    ops = d.random.sample(["top_k", "arg_top_k"], d.pick([1, 2]))
+    return [d.add(op, x, gives="i64" if "arg" in op else None, **options) for op in ops][-1]
+
+
 @step(4)
 def prefix_scan(d: Draft, x: Value) -> Value:
     x, axis = _real(d, x), _axis(d, x)
@@ -412,10 +428,67 @@ def recurrence(d: Draft, x: Value) -> Value:
     return stacked
 
 
+@step(2.5, first=False)
+def recurrence_of_many(d: Draft, x: Value) -> Value:
+    x, axis = _real(d, x), _axis(d, x)
+    size = d.size(x.shape[axis])
+    need(size <= 130)
+    dtype, row = x.dtype, _with(x.shape, axis)
+    bound = x.shape[axis] - min(size, d.pick([0, 0, 0, 1]))
+    gates = d.input(dtype, x.shape, lambda sizes: d.numbers.integers(-2, 3, sizes) / 2)
+    shapes = [row] + [d.pick([row, row, row, row[1:], ()]) for _ in range(d.pick([0, 1, 1, 2]))]
+    inits = [
+        _twin(d, d.pick([dtype, dtype, "i32"]) if i else dtype, s) for i, s in enumerate(shapes)
+    ]
+
+    def placeholder(role, index, dtype, shape):
+        return d.add("scan_placeholder", to=shape, role=role, index=index, dtype=dtype, shape=shape)
+
+    def like(carry, value):
+        if value.rank > carry.rank:
+            axes = list(range(value.rank - carry.rank))
+            value = d.add("reduce", value, to=carry.shape, kind="max", axes=axes)
+        return d.add("broadcast_to", _as(d, value, carry.dtype), to=carry.shape, shape=carry.shape)
+
+    carries = [placeholder("carry", i, init.dtype, init.shape) for i, init in enumerate(inits)]
+    term, gate = (placeholder("elem", i, dtype, row) for i in (0, 1))
+    nexts = []
+    for carry in carries:
+        state = like(carry, d.pick([carry, *carries, *nexts]))
+        if carry.rank and d.chance(0.15):
+            state = d.add("roll", state, axis=_axis(d, state), shift=1)
+        if d.chance(0.85):
+            state = d.add("mul", state, like(carry, gate))
+            state = d.add(d.pick(["add", "sub", "maximum"]), state, like(carry, term))
+        nexts.append(state)
+    from_end = d.chance(0.3)
+    room = x.rank - 1 - axis if from_end else axis
+    ys = [y for y in d.random.choices([*carries, *nexts], k=d.pick([0, 1, 2])) if y.rank >= room]
+    stop = []
+    if d.chance(0.2):
+        limit = d.add("const", to=(), value=d.pick([2, 3]), dtype=dtype)
+        stop = [d.add("ge", d.add("max_all", term, to=()), limit, gives="u8")]
+
+    def stacked(y):
+        place = y.rank - room if from_end else room
+        return (*y.shape[:place], bound, *y.shape[place:])
+
+    slots = [{"to": stacked(y), "gives": y.dtype} for y in ys]
+    slots += [{"to": init.shape, "gives": init.dtype} for init in inits]
+    options = {"n_carries": len(inits), "n_xs": 2, "n_ys": len(ys), "early_exit": bool(stop)}
+    options |= {"bound": bound, "axis": axis - from_end * x.rank, "reverse": d.chance(0.4)}
+    scan = d.add("scan", *inits, x, gates, *nexts, *ys, *stop, **options, **slots[0])
+    views = [d.add("view", scan, slot=i, **slot) for i, slot in enumerate(slots) if d.chance(0.7)]
+    return d.pick([scan, *views])
+
+
 @step(2.5)
 def mat_mul(d: Draft, x: Value) -> Value:
     need(x.rank >= 2)
-    x = _real(d, x)
+    return _multiply(d, _real(d, x))
+
+
+def _multiply(d: Draft, x: Value) -> Value:
     *batch, rows, cols = x.shape
     if d.chance(0.2):
         other = d.add("transpose", x, to=(*batch, cols, rows))
@@ -456,7 +529,11 @@ def read_indexed(d: Draft, x: Value) -> Value:
 
 @step(2)
 def write_indexed(d: Draft, x: Value) -> Value:
-    x, axis = _real(d, x), _axis(d, x)
+    return _write(d, _real(d, x), ["assign", "add", "min", "max"])
+
+
+def _write(d: Draft, x: Value, kinds: list[str]) -> Value:
+    axis = _axis(d, x)
     other = _twin(d, x.dtype, _with(x.shape, axis, d.pick([0, *SMALL, *MEDIUM])))
     base, src = d.random.sample([x, other], 2)
     op = d.pick(["index_add", "scatter_add", "scatter"])
@@ -464,5 +541,48 @@ def write_indexed(d: Draft, x: Value) -> Value:
     index, oob = _index(d, shape, base.shape[axis], ["skip"])
     if op != "index_add" and d.chance(0.2):
         src = _partner(d, x.dtype, src.shape)
-    kind = {"kind": d.pick(["assign", "add", "min", "max"])} if op == "scatter" else {}
+    kind = {"kind": d.pick(kinds)} if op == "scatter" else {}
     return d.add(op, base, index, src, axis=axis, oob=oob, **kind)
+
+
+# Complex and random numbers
+
+
+@step(3, first=False)
+def complex_algebra(d: Draft, x: Value) -> Value:
+    need(x.rank)
+    if x.dtype not in COMPLEXES:
+        x = _as(d, x, "f64" if x.dtype == "f64" else "f32")
+        dtype = {"f32": "c64", "f64": "c128"}[x.dtype]
+        x = d.add("complex", x, _partner(d, x.dtype, x.shape), gives=dtype)
+        x = d.input(dtype, x.shape) if d.chance(0.4) else x
+    form = d.pick(["fold", "fold", "mean", "prefix_scan", "write"] + ["mat_mul"] * 3 * (x.rank > 1))
+    if form == "mat_mul":
+        return _multiply(d, x)
+    if form == "write":
+        return _write(d, x, ["assign", "add"])
+    axes, multiplies = _some_axes(d, x), form != "mean" and d.chance(0.5)
+    if multiplies and d.size(*x.shape) > 50:  # Factors on the unit circle stay in range.
+        x = d.input(x.dtype, x.shape, lambda sizes: np.exp(7j * d.numbers.random(sizes)))
+    if form == "prefix_scan":
+        options = {"axis": axes[0], "reverse": d.chance(0.3), "exclusive": d.chance(0.3)}
+        return d.add(form, x, kind="cumprod" if multiplies else "cumsum", **options)
+    if form == "mean":
+        return d.add("mean_dim", x, to=_with(x.shape, axes[0]), axis=axes[0])
+    kept = [n for axis, n in enumerate(x.shape) if axis not in axes]
+    return d.add("reduce", x, to=kept, kind="mul" if multiplies else "add", axes=axes)
+
+
+@step(1.5, first=False)
+def dropout(d: Draft, x: Value) -> Value:
+    def word():
+        if d.chance(0.25):
+            return _partner(d, "u64", x.shape)
+        d.launch.scalars.append(d.random.randint(0, 99))
+        return d.add("runtime_scalar", to=(), slot=len(d.launch.scalars) - 1, dtype="u64")
+
+    bits = d.add("random_bits", word(), word(), word(), to=x.shape, gives="u32", shape=x.shape)
+    if d.chance(0.2):
+        return bits
+    dropped = d.add("lt", bits, d.add("const", to=(), value=2**30, dtype="u32"), gives="u8")
+    return d.add("masked_fill", x, dropped, value=0)

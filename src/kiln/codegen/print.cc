@@ -13,7 +13,7 @@ namespace {
 std::string_view NameOf(Monoid monoid) {
   constexpr auto kNames =
       std::to_array<std::string_view>({"add", "mul", "min", "max", "and", "or", "xor", "scaled_sum",
-                                       "moments", "argmin", "argmax", "affine"});
+                                       "moments", "argmin", "argmax", "complex_mul", "affine"});
   return kNames.at(static_cast<size_t>(monoid));
 }
 
@@ -190,6 +190,8 @@ class StagePrinter {
         return Format("pow_i({}, {})", Text(term.operands[0]), term.id);
       case TermKind::kSoftExp:
         return call("soft_exp");
+      case TermKind::kRandom:
+        return call("random_bits");
       case TermKind::kMulAdd:
         return call("mul_add");
       case TermKind::kCast:

@@ -7,13 +7,14 @@ namespace kiln {
 
 ScanOperands::ScanOperands(const Node& scan) {
   const std::span<const ValueId> all = scan.operands;
-  init = all.front();
-  xs = all.subspan(1, scan.attributes.n_xs);
-  results = all.last(scan.attributes.early_exit ? 3 : 2);
+  const Attributes& counts = scan.attributes;
+  inits = all.first(counts.n_carries);
+  xs = all.subspan(counts.n_carries, counts.n_xs);
+  results = all.last(counts.n_carries + counts.n_ys + (counts.early_exit ? 1 : 0));
   consts = {xs.end(), results.begin()};
-  next = results[0];
-  y = results[1];
-  if (scan.attributes.early_exit) stop = results[2];
+  nexts = results.first(counts.n_carries);
+  ys = results.subspan(counts.n_carries, counts.n_ys);
+  if (counts.early_exit) stop = results.back();
 }
 
 Shape Stacked(const Extent& count, Shape row) {
@@ -21,12 +22,22 @@ Shape Stacked(const Extent& count, Shape row) {
   return row;
 }
 
+Shape Stacked(const Attributes& scan, Shape row) {
+  row.insert(row.begin() + StepAxis(scan, row.size() + 1), scan.bound);
+  return row;
+}
+
+Shape RowOf(const Attributes& scan, Shape stack) {
+  stack.erase(stack.begin() + StepAxis(scan, stack.size()));
+  return stack;
+}
+
 std::vector<ValueId> EssentialOperands(const Node& node) {
   std::vector<ValueId> operands = node.operands;
   if (node.op == Op::kScan) {
     const ScanOperands scan(node);
-    const auto consts = operands.begin() + 1 + std::ssize(scan.xs);
-    operands.erase(consts, consts + std::ssize(scan.consts));
+    const auto results = operands.end() - std::ssize(scan.results);
+    operands.erase(results - std::ssize(scan.consts), results);
   }
   return operands;
 }

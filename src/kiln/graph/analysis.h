@@ -12,17 +12,28 @@ namespace kiln {
 struct ScanOperands {
   explicit ScanOperands(const Node& scan);
 
-  ValueId init;
+  std::span<const ValueId> inits;
   std::span<const ValueId> xs;
   std::span<const ValueId> consts;
-  std::span<const ValueId> results;  // `next`, `y`, and `stop` if there is one.
-  ValueId next;
-  ValueId y;
+  std::span<const ValueId> results;  // The nexts, the ys, and `stop` if there is one.
+  std::span<const ValueId> nexts;
+  std::span<const ValueId> ys;
   std::optional<ValueId> stop;
 };
 
+// The slot that a scan's own name stands for. Its slots are its stacked ys, then its last carries.
+inline int64_t OwnSlot(const Attributes& scan) {
+  return scan.emit == ScanEmit::kAll ? 0 : scan.n_ys;
+}
+// The axis along which a scan steps through one of its xs, or stacks a y, of this rank.
+inline int StepAxis(const Attributes& scan, size_t rank) {
+  return scan.axis < 0 ? scan.axis + static_cast<int>(rank) : scan.axis;
+}
 // The shape of `count` rows of the shape `row`.
 Shape Stacked(const Extent& count, Shape row);
+// The shape of all the rows that a scan takes, from that of one, and back.
+Shape Stacked(const Attributes& scan, Shape row);
+Shape RowOf(const Attributes& scan, Shape stack);
 
 // A node's operands without a scan's consts, which mean nothing unless its body reads them.
 std::vector<ValueId> EssentialOperands(const Node& node);

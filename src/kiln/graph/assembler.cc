@@ -197,15 +197,14 @@ void GraphAssembler::CheckScanBody(const Node& scan) {
 void GraphAssembler::CheckPlaceholder(ValueId placeholder, const Node& scan) const {
   const ScanOperands operands(scan);
   const Attributes& attributes = At(placeholder).attributes;
-  TensorType wanted = TypeOf(operands.init);
-  if (attributes.role == ScanRole::kElem) {
-    if (attributes.index >= scan.attributes.n_xs) {
-      Invalid("the placeholder {} has index {}, but n_xs is {}", Show(placeholder),
-              attributes.index, scan.attributes.n_xs);
-    }
-    wanted = TypeOf(operands.xs[attributes.index]);
-    wanted.shape.erase(wanted.shape.begin());
+  const bool is_carry = attributes.role == ScanRole::kCarry;
+  const std::span<const ValueId> sources = is_carry ? operands.inits : operands.xs;
+  if (attributes.index >= std::ssize(sources)) {
+    Invalid("the placeholder {} has index {}, but {} is {}", Show(placeholder), attributes.index,
+            is_carry ? "n_carries" : "n_xs", sources.size());
   }
+  TensorType wanted = TypeOf(sources[attributes.index]);
+  if (!is_carry) wanted.shape = RowOf(scan.attributes, std::move(wanted.shape));
   if (TypeOf(placeholder) != wanted) {
     Invalid("the {} placeholder {} must be {} {}", WordOf(attributes.role), Show(placeholder),
             NameOf(wanted.dtype), ToString(wanted.shape, symbols_.names()));
@@ -216,9 +215,12 @@ TensorType GraphAssembler::ViewType(const Node& view) const {
   const Value& scan = values_[view.operands[0]];
   if (!scan.Is(Op::kScan)) Invalid("its operand, {}, is not a scan", Show(view.operands[0]));
   const ScanOperands operands(scan.node);
-  if (view.attributes.slot == 1) return TypeOf(operands.init);
-  TensorType type = TypeOf(operands.y);
-  type.shape = Stacked(scan.node.attributes.bound, std::move(type.shape));
+  const size_t slot = view.attributes.slot;
+  const size_t slots = operands.ys.size() + operands.inits.size();
+  if (slot >= slots) Invalid("slot is {}, but must be at most {}", slot, slots - 1);
+  if (slot >= operands.ys.size()) return TypeOf(operands.inits[slot - operands.ys.size()]);
+  TensorType type = TypeOf(operands.ys[slot]);
+  type.shape = Stacked(scan.node.attributes, std::move(type.shape));
   CheckShapeLimits(type.shape);
   return type;
 }

@@ -64,6 +64,14 @@ AttributeSpec SpecOf(const Node& node) {
   if (op.Has(kEarlyExit)) spec.early_exit = from.early_exit;
   if (op.Has(kDType)) spec.dtype = node.type.dtype;
   if (op.Has(kShape)) spec.shape = node.type.shape;
+  if (op.Has(kK)) spec.k = from.k;
+  if (op.Has(kLargest)) spec.largest = from.largest;
+  if (node.op == Op::kScan) {
+    if (from.axis == 0) spec.axis.reset();
+    if (!from.reverse) spec.reverse.reset();
+    if (from.n_carries != 1) spec.n_carries = from.n_carries;
+    if (from.n_ys != 1) spec.n_ys = from.n_ys;
+  }
   return spec;
 }
 

@@ -49,6 +49,10 @@ struct AttributeSpec {
   std::optional<bool> early_exit;
   std::optional<DType> dtype;
   std::optional<Shape> shape;
+  std::optional<int64_t> n_carries;
+  std::optional<int64_t> n_ys;
+  std::optional<Extent> k;
+  std::optional<bool> largest;
 };
 
 // Calls `visit(attribute, field)` for each field of an AttributeSpec, set or not.
@@ -85,9 +89,14 @@ void ForEachField(Spec& spec, Visitor visit) {
   visit(kEarlyExit, spec.early_exit);
   visit(kDType, spec.dtype);
   visit(kShape, spec.shape);
+  visit(kNCarries, spec.n_carries);
+  visit(kNYs, spec.n_ys);
+  visit(kK, spec.k);
+  visit(kLargest, spec.largest);
 }
 
-// The attributes that give `node` again, with every default written out.
+// The attributes that give `node` again, with the defaults written out. A scan leaves out those
+// that its wire form lacks.
 AttributeSpec SpecOf(const Node& node);
 
 // How files spell an enum's values, in the enum's order.

@@ -10,6 +10,7 @@
 #include "kiln/graph/analysis.h"
 #include "kiln/graph/attribute_spec.h"
 #include "kiln/graph/float_format.h"
+#include "kiln/graph/forward_scans.h"
 #include "kiln/graph/hints.h"
 #include "kiln/graph/substitute.h"
 
@@ -60,10 +61,12 @@ class Encoder {
   void PutOperation(const Node& node) {
     Put(node.op);
     const AttributeSpec spec = SpecOf(node);
+    constexpr int kEnd = 30;  // The attributes' codes pass over it.
     ForEachField(spec, [&](Attribute attribute, const auto& field) {
-      if (field) PutAll(attribute, *field);
+      const int number = static_cast<int>(attribute);
+      if (field) PutAll(number < kEnd ? number : number + 1, *field);
     });
-    Put(kAttributeCount);
+    Put(kEnd);
   }
 
   std::string& bytes() { return bytes_; }
@@ -145,8 +148,7 @@ class Merger {
       case Op::kStopGradient:
         return !keeps_stops_;
       case Op::kView:
-        return node.attributes.slot ==
-               static_cast<int>(graph_.NodeOf(node.operands[0]).attributes.emit);
+        return node.attributes.slot == OwnSlot(graph_.NodeOf(node.operands[0]).attributes);
       default:
         return false;
     }
@@ -236,6 +238,7 @@ void NameByPosition(Graph& graph) {
 }
 
 Graph Canonicalize(const Graph& graph, bool keeps_stops) {
+  if (!HasOnlyForwardScans(graph)) return Canonicalize(WithForwardScans(graph), keeps_stops);
   Graph canonical = HasCanonicalSymbols(graph)
                         ? MergeLiveNodes(graph, keeps_stops)
                         : MergeLiveNodes(WithCanonicalSymbols(graph), keeps_stops);

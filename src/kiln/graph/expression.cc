@@ -5,6 +5,7 @@
 #include <span>
 
 #include "kiln/base/error.h"
+#include "kiln/graph/analysis.h"
 #include "kiln/graph/assembler.h"
 #include "kiln/graph/context.h"
 
@@ -24,7 +25,7 @@ bool GivesMask(Op op, std::span<const Value> operands) {
   if (op == kIndexSelect || op == kGather) operands = operands.first(1);
   const bool only_moves = (op >= kTranspose && op <= kGather && op != kPad) || op == kStopGradient;
   const bool only_selects = (op >= kBitAnd && op <= kBitXor) || op == kMaximum || op == kMinimum ||
-                            op == kWhere || op == kSort;
+                            op == kWhere || op == kSort || op == kTopK;
   return (only_moves || only_selects) && std::ranges::all_of(operands, &Value::is_mask);
 }
 
@@ -85,6 +86,8 @@ Value As(Value x, DType dtype) {
   return x.dtype() == dtype ? Value(x.graph(), x.id()) : Cast(x, dtype);
 }
 
+Value Conj(Value x) { return IsComplex(x.dtype()) ? Complex(Real(x), -Imag(x)) : x; }
+
 Value Clamp(Value x, std::optional<Number> min, std::optional<Number> max) {
   for (const std::optional<Number>& bound : {min, max}) {
     if (bound && std::holds_alternative<double>(*bound)) x = Inexact(x);
@@ -118,7 +121,7 @@ Value Mean(Value x, const Axes& axes, KeepDim keep) {
   if (!axes.list && keep != kKeepDim) return Apply(Op::kMeanAll, {x});
   const Value wide = Widen(x);
   const Value sum = Sum(wide, axes, keep);
-  return As(sum / ReducedCount(wide, axes), x.dtype());
+  return As(sum / ReducedCount(wide, axes, ComponentType(wide.dtype())), x.dtype());
 }
 
 Value ReduceSumTo(Value x, Shape shape) {
@@ -153,6 +156,14 @@ Value Sort(Value x, int64_t axis, bool descending) {
 
 Value Argsort(Value x, int64_t axis, bool descending) {
   return Apply(Op::kArgsort, {x}, {.axis = axis, .descending = descending});
+}
+
+Value TopK(Value x, Extent k, int64_t axis, bool largest) {
+  return Apply(Op::kTopK, {x}, {.axis = axis, .k = std::move(k), .largest = largest});
+}
+
+Value ArgTopK(Value x, Extent k, int64_t axis, bool largest) {
+  return Apply(Op::kArgTopK, {x}, {.axis = axis, .k = std::move(k), .largest = largest});
 }
 
 Value MatMul(Value a, Value b) {
@@ -255,22 +266,59 @@ Value Scatter(ScatterKind kind, Value base, Value index, Value src, int64_t axis
       base, Apply(Op::kScatter, {base, index, src}, {.kind = kind, .axis = axis, .oob = oob}));
 }
 
-ScanResult Scan(Value init, const std::vector<Value>& xs, const Extent& bound,
-                const ScanBody& body) {
+Value RandomBits(const RandomState& state, Shape shape) {
+  std::vector<Value> words;
+  for (const Operand& x : {Operand(state.seed), state.offset, state.stream}) {
+    if (x.value && !IsInteger(x.value->dtype())) {
+      Invalid("random_bits: a seed, offset or stream is an integer, not {}",
+              NameOf(x.value->dtype()));
+    }
+    words.push_back(x.value ? As(*x.value, kU64) : Constant(state.seed.graph(), x.number, kU64));
+  }
+  return Apply(Op::kRandomBits, words, {.shape = std::move(shape)});
+}
+
+Value Uniform(const RandomState& state, Shape shape) {
+  return Cast(Cast(RandomBits(state, std::move(shape)) >> 8, kI32), kF32) * 0x1p-24;
+}
+
+Value Dropout(Value x, const Operand& p, const RandomState& state) {
+  if (!p.value && !(ToDouble(p.number) >= 0 && ToDouble(p.number) <= 1)) {
+    Invalid("dropout: p is {}, but must be from 0 to 1", ToString(p.number));
+  }
+  x = Inexact(x);
+  const Value wide = Widen(x);
+  const DType real = ComponentType(wide.dtype());
+  const Value chance = p.value ? As(*p.value, real) : Constant(x.graph(), p.number, real);
+  return As(Where(Uniform(state, x.shape()) >= chance, wide * Recip(1 - chance), 0), x.dtype());
+}
+
+ScanResult Scan(Value init, const std::vector<Value>& xs, const Extent& bound, const ScanBody& body,
+                ScanOptions options) {
+  const auto one_of_each = [&](const std::vector<Value>& carries, const std::vector<Value>& rows) {
+    const auto [next, y, stop] = body(carries[0], rows);
+    return ScanManyStep{{next}, {y}, stop};
+  };
+  const auto [ys, carries] = ScanMany({init}, xs, bound, one_of_each, options);
+  return {ys[0], carries[0]};
+}
+
+ScanManyResult ScanMany(const std::vector<Value>& inits, const std::vector<Value>& xs,
+                        const Extent& bound, const ScanManyBody& body, ScanOptions options) {
   std::vector<Value> rows;
   for (const Value& x : xs) {
-    if (x.rank() == 0) Invalid("scan: xs[{}] has rank 0, and so no rows", rows.size());
-    const TensorType row{x.dtype(), {x.shape().begin() + 1, x.shape().end()}};
-    rows.push_back(Like(x, ScanPlaceholder(init.graph(), ScanRole::kElem, std::ssize(rows), row)));
+    if (options.axis < -x.rank() || options.axis >= x.rank()) {
+      Invalid("scan: xs[{}] has rank {}, and so no axis {}", rows.size(), x.rank(), options.axis);
+    }
+    const TensorType row{x.dtype(), RowOf({.axis = static_cast<int>(options.axis)}, x.shape())};
+    rows.push_back(Like(x, ScanPlaceholder(x.graph(), ScanRole::kElem, std::ssize(rows), row)));
   }
-  const Value carry = ScanPlaceholder(init.graph(), ScanRole::kCarry, 0, init.type());
-  const ScanStep step = body(Like(init, carry), rows);
-  if (init.is_mask() && !step.next.is_mask()) {
-    Invalid("scan: the carry starts as a mask, but a step gives {}; cast one",
-            NameOf(step.next.dtype()));
+  std::vector<Value> carries;
+  for (const Value& init : inits) {
+    carries.push_back(Like(
+        init, ScanPlaceholder(init.graph(), ScanRole::kCarry, std::ssize(carries), init.type())));
   }
-  const Value scan = ScanNode(init, xs, bound, step);
-  return {Like(step.y, scan), Like(init, Apply(Op::kView, {scan}, {.slot = 1}))};
+  return ScanNode(inits, xs, bound, body(carries, rows), options);
 }
 
 Value ScanPlaceholder(GraphAssembler& graph, ScanRole role, int64_t index, const TensorType& type) {
@@ -278,15 +326,37 @@ Value ScanPlaceholder(GraphAssembler& graph, ScanRole role, int64_t index, const
                  {.role = role, .index = index, .dtype = type.dtype, .shape = type.shape});
 }
 
-Value ScanNode(Value init, const std::vector<Value>& xs, const Extent& bound, const ScanStep& step,
-               ScanEmit emit) {
-  std::vector<Value> operands = {init};
-  operands.insert(operands.end(), xs.begin(), xs.end());
-  operands.insert(operands.end(), {step.next, step.y});
+ScanManyResult ScanNode(const std::vector<Value>& inits, const std::vector<Value>& xs,
+                        const Extent& bound, const ScanManyStep& step, ScanOptions options) {
+  if (step.nexts.size() != inits.size()) {
+    Invalid("scan: it has {} carries, but a step gives {}", inits.size(), step.nexts.size());
+  }
+  for (size_t i = 0; i < inits.size(); ++i) {
+    if (!inits[i].is_mask() || step.nexts[i].is_mask()) continue;
+    Invalid("scan: the carry starts as a mask, but a step gives {}; cast one",
+            NameOf(step.nexts[i].dtype()));
+  }
+  std::vector<Value> operands;
+  for (const std::vector<Value>* part : {&inits, &xs, &step.nexts, &step.ys}) {
+    operands.insert(operands.end(), part->begin(), part->end());
+  }
   if (step.stop) operands.push_back(*step.stop);
-  return Apply(
-      Op::kScan, operands,
-      {.n_xs = std::ssize(xs), .bound = bound, .emit = emit, .early_exit = step.stop.has_value()});
+  const Value scan = Apply(Op::kScan, operands,
+                           {.axis = options.axis,
+                            .reverse = options.reverse,
+                            .n_xs = std::ssize(xs),
+                            .bound = bound,
+                            .early_exit = step.stop.has_value(),
+                            .n_carries = std::ssize(inits),
+                            .n_ys = std::ssize(step.ys)});
+  ScanManyResult result;
+  const auto next_slot = [&](Value like) {
+    const int64_t slot = std::ssize(result.ys) + std::ssize(result.carries);
+    return Like(like, slot == 0 ? scan : Apply(Op::kView, {scan}, {.slot = slot}));
+  };
+  for (const Value& y : step.ys) result.ys.push_back(next_slot(y));
+  for (const Value& init : inits) result.carries.push_back(next_slot(init));
+  return result;
 }
 
 }  // namespace kiln::ops

@@ -120,6 +120,7 @@ inline Value Clz(Value x) { return Apply(Op::kClz, {x}); }
 inline Value Ctz(Value x) { return Apply(Op::kCtz, {x}); }
 inline Value Real(Value x) { return Apply(Op::kReal, {x}); }
 inline Value Imag(Value x) { return Apply(Op::kImag, {x}); }
+Value Conj(Value x);  // A real value is its own.
 inline Value PowI(Value x, int64_t n) { return Apply(Op::kPowI, {x}, {.exponent = n}); }
 Value PowI(Value x, std::floating_point auto n) = delete;  // Use Pow.
 Value Clamp(Value x, std::optional<Number> min, std::optional<Number> max);
@@ -193,6 +194,8 @@ Value PrefixScan(ScanKind kind, Value x, int64_t axis, PrefixScanOptions options
 inline Value CumSum(Value x, int64_t axis) { return PrefixScan(ScanKind::kCumsum, x, axis); }
 Value Sort(Value x, int64_t axis, bool descending = false);
 Value Argsort(Value x, int64_t axis, bool descending = false);
+Value TopK(Value x, Extent k, int64_t axis = -1, bool largest = true);
+Value ArgTopK(Value x, Extent k, int64_t axis = -1, bool largest = true);
 Value MatMul(Value a, Value b);
 Value Softmax(Value x, int64_t axis = -1);
 Value LogSoftmax(Value x, int64_t axis = -1);
@@ -222,6 +225,19 @@ Value ScatterAdd(Value base, Value index, Value src, int64_t axis, OutOfBounds o
 Value Scatter(ScatterKind kind, Value base, Value index, Value src, int64_t axis,
               OutOfBounds oob = {});
 
+// Where random numbers come from. Each is a number or an integer value, taken as u64. One step of
+// the offset is four words, and draws that differ in seed or stream are independent.
+struct RandomState {
+  Value seed;
+  Operand offset = 0;
+  Operand stream = 0;
+};
+Value RandomBits(const RandomState& state, Shape shape);
+// f32 multiples of 2^-24 in [0, 1).
+Value Uniform(const RandomState& state, Shape shape);
+// Each element is 0 with probability p, and otherwise divided by 1 - p.
+Value Dropout(Value x, const Operand& p, const RandomState& state);
+
 // What one step of a recurrence gives. A true `stop` makes that step the last.
 struct ScanStep {
   Value next;
@@ -233,14 +249,33 @@ struct ScanResult {
   Value carry;
 };
 using ScanBody = std::function<ScanStep(Value carry, const std::vector<Value>& rows)>;
+struct ScanOptions {
+  int64_t axis = 0;  // Of the xs and the stacked ys.
+  bool reverse = false;
+};
 // Calls `body` once, with placeholders for the carry and for a row of each of `xs`.
-ScanResult Scan(Value init, const std::vector<Value>& xs, const Extent& bound,
-                const ScanBody& body);
+ScanResult Scan(Value init, const std::vector<Value>& xs, const Extent& bound, const ScanBody& body,
+                ScanOptions options = {});
 
-// The parts that Scan is made of.
+// The same, with one or more carries and any number of ys.
+struct ScanManyStep {
+  std::vector<Value> nexts;
+  std::vector<Value> ys;
+  std::optional<Value> stop;
+};
+struct ScanManyResult {
+  std::vector<Value> ys;
+  std::vector<Value> carries;
+};
+using ScanManyBody =
+    std::function<ScanManyStep(const std::vector<Value>& carries, const std::vector<Value>& rows)>;
+ScanManyResult ScanMany(const std::vector<Value>& inits, const std::vector<Value>& xs,
+                        const Extent& bound, const ScanManyBody& body, ScanOptions options = {});
+
+// The parts that a scan is made of.
 Value ScanPlaceholder(GraphAssembler& graph, ScanRole role, int64_t index, const TensorType& type);
-Value ScanNode(Value init, const std::vector<Value>& xs, const Extent& bound, const ScanStep& step,
-               ScanEmit emit = ScanEmit::kAll);
+ScanManyResult ScanNode(const std::vector<Value>& inits, const std::vector<Value>& xs,
+                        const Extent& bound, const ScanManyStep& step, ScanOptions options = {});
 
 }  // namespace ops
 }  // namespace kiln

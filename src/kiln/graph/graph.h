@@ -35,13 +35,14 @@ enum class ScanEmit : uint8_t { kAll, kFinal };
 // A checked node's attributes. Defaults are filled in, axes are not negative, and what the op does
 // not have keeps the value given here. The `dtype` and `shape` attributes are the node's type.
 struct Attributes {
-  int axis = 0;
+  int axis = 0;           // A scan's may be negative, since its operands may differ in rank.
   std::vector<int> axes;  // Sorted. Set for every fold but argmax and argmin, and reduced_count.
   std::vector<int> perm;
   bool keepdim = false;
   bool reverse = false;
   bool exclusive = false;
   bool descending = false;
+  bool largest = true;
   bool early_exit = false;
   FoldKind fold = FoldKind::kAdd;
   ScanKind scan = ScanKind::kCumsum;
@@ -62,9 +63,12 @@ struct Attributes {
   int64_t slot = 0;
   int64_t index = 0;
   int64_t n_xs = 0;
+  int64_t n_carries = 1;
+  int64_t n_ys = 1;
   Extent start;  // From the axis's beginning.
   Extent length;
   Extent bound;
+  Extent k;
   std::vector<std::pair<Extent, Extent>> pads;
 };
 

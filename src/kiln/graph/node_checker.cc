@@ -16,7 +16,17 @@ bool WritesByIndex(Op op) {
   return op == Op::kIndexAdd || op == Op::kScatterAdd || op == Op::kScatter;
 }
 
-// False for a mask, an index, and all of a scan's operands but `init`.
+bool GivesPositions(Op op) {
+  return op == Op::kArgmax || op == Op::kArgmin || op == Op::kArgsort || op == Op::kArgTopK;
+}
+
+bool Compares(const Attributes& attributes) {
+  return attributes.fold == FoldKind::kMin || attributes.fold == FoldKind::kMax ||
+         attributes.scan == ScanKind::kCummin || attributes.scan == ScanKind::kCummax ||
+         attributes.scatter == ScatterKind::kMin || attributes.scatter == ScatterKind::kMax;
+}
+
+// False for a mask, an index, and all of a scan's operands but the first.
 bool IsData(Op op, size_t operand) {
   if (op == Op::kWhere) return operand != 0;
   if (op == Op::kScan) return operand == 0;
@@ -118,6 +128,9 @@ void NodeChecker::CopyAttributes() {
   copy(spec_.slot, to.slot);
   copy(spec_.index, to.index);
   copy(spec_.n_xs, to.n_xs);
+  copy(spec_.n_carries, to.n_carries);
+  copy(spec_.n_ys, to.n_ys);
+  copy(spec_.largest, to.largest);
   copy(spec_.emit, to.emit);
   copy(spec_.early_exit, to.early_exit);
 
@@ -128,12 +141,16 @@ void NodeChecker::CopyAttributes() {
   RequireWithin(to.step, 1, INT64_MAX, "step");
   RequireWithin(to.dilation, 1, INT64_MAX, "dilation");
   RequireWithin(to.exponent, INT32_MIN, INT32_MAX, "exponent");
-  RequireWithin(to.slot, 0, op == Op::kView ? 1 : kMaxScalars - 1, "slot");
-  RequireWithin(to.index, 0, to.role == ScanRole::kCarry ? 0 : INT64_MAX, "index");
+  RequireWithin(to.slot, 0, kMaxScalars - 1, "slot");
+  RequireWithin(to.index, 0, INT64_MAX, "index");
   RequireWithin(to.n_xs, 0, UINT32_MAX, "n_xs");
-  if (op == Op::kScan && std::ssize(operands_) < to.n_xs + (to.early_exit ? 4 : 3)) {
-    Invalid("{} operands are too few for init, {} xs (n_xs), next, y{}", operands_.size(), to.n_xs,
-            to.early_exit ? " and stop" : "");
+  RequireWithin(to.n_carries, 1, UINT32_MAX, "n_carries");
+  RequireWithin(to.n_ys, 0, UINT32_MAX, "n_ys");
+  const int64_t needed = 2 * to.n_carries + to.n_xs + to.n_ys + (to.early_exit ? 1 : 0);
+  if (op == Op::kScan && std::ssize(operands_) < needed) {
+    Invalid(
+        "{} operands are too few for {} inits and nexts (n_carries), {} xs (n_xs), {} ys (n_ys){}",
+        operands_.size(), to.n_carries, to.n_xs, to.n_ys, to.early_exit ? " and stop" : "");
   }
 }
 
@@ -161,7 +178,8 @@ DType NodeChecker::InferDType() const {
   if (node_.op == Op::kMaskedFill) RequireMask(1);
   const DType data = DataDType();
   if (node_.op == Op::kComplex) return data == kF32 ? kC64 : kC128;
-  if (node_.op == Op::kArgmax || node_.op == Op::kArgmin || node_.op == Op::kArgsort) return kI64;
+  if (node_.op == Op::kRandomBits) return kU32;
+  if (GivesPositions(node_.op)) return kI64;
   const DTypePolicy policy = Describe(node_.op).dtype_policy;
   if (policy == DTypePolicy::kCompareToBool) return kU8;
   if (policy == DTypePolicy::kAbsToReal) return ComponentType(data);
@@ -179,6 +197,10 @@ void NodeChecker::CheckDTypeRules() const {
   }
   if (attributes.scan == ScanKind::kLogCumsumExp && !IsFloat(dtype)) {
     Invalid("kind 'log_cumsum_exp' needs floats, not {}", NameOf(dtype));
+  }
+  if (IsComplex(dtype) && Compares(attributes)) {
+    Invalid("kind '{}' needs an order, which {} lacks; use real, imag or abs",
+            std::visit([](auto kind) { return WordOf(kind); }, *spec_.kind), NameOf(dtype));
   }
   if (node_.op == Op::kCast && IsComplex(DTypeOf(0)) && !IsComplex(dtype)) {
     Invalid("cannot cast {} to {}; use real, imag or abs", NameOf(DTypeOf(0)), NameOf(dtype));

@@ -47,6 +47,7 @@ class NodeChecker {
   Shape PadShape();
   Shape UnfoldShape();
   Shape IndexedShape();
+  Shape TopKShape();
   Shape ScanShape();
 
   int ResolveAxis(int64_t axis, size_t rank, std::string_view field) const;

@@ -17,21 +17,23 @@ struct AttributeInfo {
 };
 
 constexpr std::array<AttributeInfo, kAttributeCount> kAttributes = {{
-    {"kind", AttributeType::kWord},        {"role", AttributeType::kWord},
-    {"axis", AttributeType::kInteger},     {"axes", AttributeType::kIntegers},
-    {"perm", AttributeType::kIntegers},    {"keepdim", AttributeType::kFlag},
-    {"reverse", AttributeType::kFlag},     {"exclusive", AttributeType::kFlag},
-    {"descending", AttributeType::kFlag},  {"start", AttributeType::kExtent},
-    {"length", AttributeType::kExtent},    {"step", AttributeType::kInteger},
-    {"dilation", AttributeType::kInteger}, {"shift", AttributeType::kInteger},
-    {"diagonal", AttributeType::kInteger}, {"exponent", AttributeType::kInteger},
-    {"pads", AttributeType::kPads},        {"mode", AttributeType::kWord},
-    {"oob", AttributeType::kWord},         {"value", AttributeType::kNumber},
-    {"min", AttributeType::kNumber},       {"max", AttributeType::kNumber},
-    {"slot", AttributeType::kInteger},     {"index", AttributeType::kInteger},
-    {"n_xs", AttributeType::kInteger},     {"bound", AttributeType::kExtent},
-    {"emit", AttributeType::kWord},        {"early_exit", AttributeType::kFlag},
-    {"dtype", AttributeType::kWord},       {"shape", AttributeType::kShape},
+    {"kind", AttributeType::kWord},         {"role", AttributeType::kWord},
+    {"axis", AttributeType::kInteger},      {"axes", AttributeType::kIntegers},
+    {"perm", AttributeType::kIntegers},     {"keepdim", AttributeType::kFlag},
+    {"reverse", AttributeType::kFlag},      {"exclusive", AttributeType::kFlag},
+    {"descending", AttributeType::kFlag},   {"start", AttributeType::kExtent},
+    {"length", AttributeType::kExtent},     {"step", AttributeType::kInteger},
+    {"dilation", AttributeType::kInteger},  {"shift", AttributeType::kInteger},
+    {"diagonal", AttributeType::kInteger},  {"exponent", AttributeType::kInteger},
+    {"pads", AttributeType::kPads},         {"mode", AttributeType::kWord},
+    {"oob", AttributeType::kWord},          {"value", AttributeType::kNumber},
+    {"min", AttributeType::kNumber},        {"max", AttributeType::kNumber},
+    {"slot", AttributeType::kInteger},      {"index", AttributeType::kInteger},
+    {"n_xs", AttributeType::kInteger},      {"bound", AttributeType::kExtent},
+    {"emit", AttributeType::kWord},         {"early_exit", AttributeType::kFlag},
+    {"dtype", AttributeType::kWord},        {"shape", AttributeType::kShape},
+    {"n_carries", AttributeType::kInteger}, {"n_ys", AttributeType::kInteger},
+    {"k", AttributeType::kExtent},          {"largest", AttributeType::kFlag},
 }};
 
 size_t EditDistance(std::string_view a, std::string_view b) {

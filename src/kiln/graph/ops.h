@@ -11,6 +11,7 @@
 
 namespace kiln {
 
+// A hash holds these numbers, and those of the attributes, so new ones go last.
 enum class Op : uint8_t {
   kNeg,
   kAbs,
@@ -125,8 +126,11 @@ enum class Op : uint8_t {
   kScan,
   kView,
   kStopGradient,
+  kTopK,
+  kArgTopK,
+  kRandomBits,
 };
-inline constexpr int kOpCount = static_cast<int>(Op::kStopGradient) + 1;
+inline constexpr int kOpCount = static_cast<int>(Op::kRandomBits) + 1;
 
 // Every attribute that some op has.
 enum class Attribute : uint8_t {
@@ -160,8 +164,12 @@ enum class Attribute : uint8_t {
   kEarlyExit,
   kDType,
   kShape,
+  kNCarries,
+  kNYs,
+  kK,
+  kLargest,
 };
-inline constexpr int kAttributeCount = static_cast<int>(Attribute::kShape) + 1;
+inline constexpr int kAttributeCount = static_cast<int>(Attribute::kLargest) + 1;
 
 enum class AttributeType : uint8_t {
   kFlag,
@@ -174,7 +182,7 @@ enum class AttributeType : uint8_t {
   kPads
 };
 
-// A set of the values of an enum that has at most 32.
+// A set of the values of an enum that has at most 64.
 template <typename Enum>
 class EnumSet {
  public:
@@ -182,7 +190,7 @@ class EnumSet {
   constexpr EnumSet(std::initializer_list<Enum> values) {
     for (const Enum value : values) Insert(value);
   }
-  constexpr void Insert(Enum value) { bits_ |= 1U << static_cast<int>(value); }
+  constexpr void Insert(Enum value) { bits_ |= uint64_t{1} << static_cast<int>(value); }
   constexpr bool Contains(Enum value) const { return (bits_ >> static_cast<int>(value) & 1) != 0; }
   constexpr EnumSet operator|(EnumSet other) const {
     other.bits_ |= bits_;
@@ -191,7 +199,7 @@ class EnumSet {
   constexpr bool operator==(const EnumSet&) const = default;
 
  private:
-  uint32_t bits_ = 0;
+  uint64_t bits_ = 0;
 };
 using DTypeSet = EnumSet<DType>;
 using AttributeSet = EnumSet<Attribute>;

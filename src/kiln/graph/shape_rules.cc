@@ -1,10 +1,12 @@
 #include <algorithm>
+#include <array>
 #include <numeric>
 #include <utility>
 
 #include "kiln/base/error.h"
 #include "kiln/graph/analysis.h"
 #include "kiln/graph/node_checker.h"
+#include "kiln/graph/size_limits.h"
 
 namespace kiln {
 namespace {
@@ -58,6 +60,14 @@ Shape NodeChecker::InferShape() {
     case kRoll:
       Axis();
       return ShapeOf(0);
+    case kTopK:
+    case kArgTopK:
+      return TopKShape();
+    case kRandomBits:
+      for (size_t i = 0; i < operands_.size(); ++i) {
+        RequireBroadcast(ShapeOf(i), *spec_.shape, std::array{"seed", "offset", "stream"}[i]);
+      }
+      return NonNegative(*spec_.shape);
     case kMatMul:
       return MatMulShape();
     case kLogSoftmaxLastDim:
@@ -306,25 +316,49 @@ Shape NodeChecker::IndexedShape() {
   return shape;
 }
 
+Shape NodeChecker::TopKShape() {
+  Attributes& top = node_.attributes;
+  top.k = NonNegative(*spec_.k, "k");
+  if (!Demand(ShapeOf(0)[Axis()] - top.k, "a top_k's k is more than its axis holds")) {
+    Invalid("k is {}, more than axis {} of {} holds", Show(top.k), top.axis, ShowOperand(0));
+  }
+  return WithExtent(ShapeOf(0), top.axis, top.k);
+}
+
 Shape NodeChecker::ScanShape() {
   Attributes& scan = node_.attributes;
   scan.bound = NonNegative(*spec_.bound, "bound");
-  for (int64_t i = 1; i <= scan.n_xs; ++i) {
-    RequireRank(i, 1);
-    if (!Demand(ShapeOf(i)[0] - scan.bound, "one of a scan's xs has fewer rows than its bound")) {
-      Invalid("{} has fewer rows than the bound, {}", ShowOperand(i), Show(scan.bound));
+  const int64_t axis = spec_.axis.value_or(0);
+  constexpr auto kAxes = static_cast<int64_t>(kMaxRank);
+  if (axis < -kAxes || axis >= kAxes) Invalid("axis {} is out of range for any rank", axis);
+  scan.axis = static_cast<int>(axis);
+  const size_t least_rank = axis < 0 ? -axis : axis + 1;
+  for (int64_t x = scan.n_carries; x < scan.n_carries + scan.n_xs; ++x) {
+    RequireRank(x, least_rank);
+    const Extent& rows = ShapeOf(x)[StepAxis(scan, ShapeOf(x).size())];
+    if (!Demand(rows - scan.bound, "one of a scan's xs has fewer rows than its bound")) {
+      Invalid("{} has fewer rows than the bound, {}", ShowOperand(x), Show(scan.bound));
     }
   }
-  const size_t next = operands_.size() - (scan.early_exit ? 3 : 2);
-  if (operands_[next]->type != operands_[0]->type) {
-    Invalid("next, {}, must be typed like init, {}", ShowOperand(next), ShowOperand(0));
+  const size_t stop = operands_.size() - (scan.early_exit ? 1 : 0);
+  const size_t first_y = stop - scan.n_ys;
+  for (int64_t init = 0; init < scan.n_carries; ++init) {
+    const size_t next = first_y - scan.n_carries + init;
+    if (operands_[next]->type != operands_[init]->type) {
+      Invalid("next, {}, must be typed like init, {}", ShowOperand(next), ShowOperand(init));
+    }
   }
-  if (scan.early_exit && (DTypeOf(next + 2) != kU8 || ElementCount(ShapeOf(next + 2)) != 1)) {
-    Invalid("stop, {}, must be a u8 mask of one element", ShowOperand(next + 2));
+  for (size_t y = first_y; y < stop; ++y) {
+    if (ShapeOf(y).size() + 1 < least_rank) {
+      Invalid("axis {} is out of range for a stack of y, {}", axis, ShowOperand(y));
+    }
   }
-  if (scan.emit == ScanEmit::kFinal) return ShapeOf(0);
-  node_.type.dtype = DTypeOf(next + 1);
-  return Stacked(scan.bound, ShapeOf(next + 1));
+  if (scan.early_exit && (DTypeOf(stop) != kU8 || ElementCount(ShapeOf(stop)) != 1)) {
+    Invalid("stop, {}, must be a u8 mask of one element", ShowOperand(stop));
+  }
+  if (OwnSlot(scan) == scan.n_ys) return ShapeOf(0);
+  node_.type.dtype = DTypeOf(first_y);
+  return Stacked(scan, ShapeOf(first_y));
 }
 
 int NodeChecker::ResolveAxis(int64_t axis, size_t rank, std::string_view field) const {

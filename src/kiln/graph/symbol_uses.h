@@ -15,6 +15,7 @@ void ForEachExtent(auto& node, const auto& visit) {
   visit(node.attributes.start);
   visit(node.attributes.length);
   visit(node.attributes.bound);
+  visit(node.attributes.k);
   for (auto& [before, after] : node.attributes.pads) {
     visit(before);
     visit(after);

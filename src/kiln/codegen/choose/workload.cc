@@ -113,6 +113,7 @@ void AddState(const Terms& terms, const Stage& stage, States& states) {
     case Monoid::kScaledSum: return add(takes_elements && !stage.IsOrdered() ? 9 : 14, 14);
     case Monoid::kMoments: return add(takes_elements ? 5 : 20, 24);
     case Monoid::kArgMin: case Monoid::kArgMax: return add(8, 8);
+    case Monoid::kComplexMul: return add(6, 6);
     case Monoid::kAffine: return add(2, 2);
     default: return add(1, 1);
   }

@@ -133,6 +133,7 @@ Tuple Identity(Monoid monoid, const Tuple& like) {
       return {of(FoldKind::kMin, 0), of(FoldKind::kMin, 1)};
     case Monoid::kArgMax:
       return {of(FoldKind::kMax, 0), of(FoldKind::kMin, 1)};
+    case Monoid::kComplexMul:
     case Monoid::kAffine:
       return {of(FoldKind::kMul, 0), of(FoldKind::kAdd, 1)};
     default:
@@ -149,6 +150,10 @@ Tuple Combine(Monoid monoid, const Tuple& earlier, const Tuple& later) {
     case Monoid::kArgMin:
     case Monoid::kArgMax:
       return CombineArgExtreme(monoid, earlier, later);
+    case Monoid::kComplexMul: {
+      const auto [re, im] = ir::PlainProduct({earlier[0], earlier[1]}, {later[0], later[1]});
+      return {re, im};
+    }
     case Monoid::kAffine:
       return {later[0] * earlier[0], IsFloat(later[0].dtype())
                                          ? MulAdd(later[0], earlier[1], later[1])

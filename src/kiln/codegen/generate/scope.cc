@@ -183,6 +183,8 @@ Value Scope::Evaluate(const Term& term) {
       return Load(term.id, term.index, term.operands[0]);
     case TermKind::kResult:
       return FindResult(term.id).value();
+    case TermKind::kRandom:
+      return RandomWords(term);
     case TermKind::kCast:
       if (const Term& source = (*terms_)[term.operands[0]]; source.kind == TermKind::kIndex) {
         return Convert(Sum(source.index, TypeOf(source.index)), term.dtype);
@@ -230,6 +232,16 @@ Value Scope::ComplexPart(const Term& term, std::span<const ir::ComplexValue> ope
   const auto [entry, is_new] = complex_.try_emplace({term.op, term.operands});
   if (is_new) entry->second = ir::ComplexElementwise(term.op, operands);
   return term.id == 0 ? entry->second.re : entry->second.im;
+}
+
+Value Scope::RandomWords(const Term& term) {
+  Scope& value_of = *this;
+  const std::vector<TermId>& x = term.operands;
+  const ir::RandomState state{value_of(x[0]), value_of(x[1]), value_of(x[2])};
+  const bool is_shared = state.seed.lanes() * state.offset.lanes() * state.stream.lanes() == 1;
+  const std::optional<LaneWalk> walk = WalkOfLanes(*terms_, (*terms_)[x[3]].index);
+  if (!is_shared || !walk || walk->stride != 1) return ir::RandomWords(state, value_of(x[3]));
+  return ir::RandomRun(state, Sum(walk->start, kI64), lanes_, walk->start.KnownFactor() % 4 == 0);
 }
 
 // Comparing the lanes' constant offsets with one scalar is a single instruction on both targets.

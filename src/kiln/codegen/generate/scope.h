@@ -93,6 +93,7 @@ class Scope {
   ir::Value Quotient(const Term& term);
   ir::Value Apply(const Term& term, std::span<const ir::Value> operands);
   ir::Value ComplexPart(const Term& term, std::span<const ir::ComplexValue> operands);
+  ir::Value RandomWords(const Term& term);
   ir::Value Holds(const Index& index);
   // With `is_narrow`, the index is known to fit 32 bits wherever it matters.
   DType TypeOf(const Index& index, bool is_narrow = false) const;

@@ -36,5 +36,19 @@ struct ComplexValue {
 };
 // `mul`, `div`, `sqrt`, `exp`, `log` or `pow`, with the special values of C11 Annex G.
 ComplexValue ComplexElementwise(Op op, std::span<const ComplexValue> operands);
+// The textbook formula, which commutes bit for bit. A number times its conjugate is exactly real.
+ComplexValue PlainProduct(ComplexValue z, ComplexValue w);
+
+// Philox4x32-10's key, and the two halves of its counter. Each is a u64.
+struct RandomState {
+  Value seed;
+  Value offset;
+  Value stream;
+};
+// In each lane, word number `position` from the state's counter on. A position is an i64.
+Value RandomWords(const RandomState& state, Value position);
+// The same for a scalar state and the positions from `first` on, which share blocks of four words
+// and so cost far less. With `is_aligned`, `first` is a multiple of 4.
+Value RandomRun(const RandomState& state, Value first, int lanes, bool is_aligned);
 
 }  // namespace kiln::ir

@@ -142,6 +142,12 @@ Tensor LowerSource(Lowering& lowering, const Node& node, Operands operands) {
       for (const int axis : node.attributes.axes) counted.push_back(operands[0].shape[axis]);
       return {{}, {lowering.Count(ElementCount(counted), dtype)}};
     }
+    case Op::kRandomBits: {
+      Term word{TermKind::kRandom, dtype};
+      for (const Tensor& x : operands) word.operands.push_back(lowering.Broadcast(x, shape).term());
+      word.operands.push_back(terms.ValueOf(DenseOffset(terms, shape)));
+      return {shape, {terms.Make(std::move(word))}};
+    }
     default:
       Bug("not a source");
   }

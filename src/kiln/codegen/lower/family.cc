@@ -8,7 +8,7 @@ Family FamilyOf(Op op) {
   using enum Op;
   // clang-format off
   switch (op) {
-    case kConst: case kRuntimeScalar: case kIota: case kReducedCount:
+    case kConst: case kRuntimeScalar: case kIota: case kReducedCount: case kRandomBits:
       return Family::kSource;
     case kPermute: case kReshape: case kBroadcastTo: case kUnsqueeze: case kSqueeze: case kSlice:
     case kConcat: case kFlip: case kRoll: case kPad: case kTriu: case kTril: case kUnfold:
@@ -20,7 +20,7 @@ Family FamilyOf(Op op) {
     case kReduce: case kMeanAll: case kMeanDim: case kArgmax: case kArgmin: case kPrefixScan:
     case kLogSoftmaxLastDim: case kFused:
       return Family::kReduction;
-    case kSort: case kArgsort:
+    case kSort: case kArgsort: case kTopK: case kArgTopK:
       return Family::kSort;
     case kMatMul:
       return Family::kMatMul;

@@ -13,7 +13,7 @@ namespace {
 bool OnlyMoves(Op op) {
   return FamilyOf(op) == Family::kLayout || FamilyOf(op) == Family::kIndexedRead ||
          op == Op::kWhere || op == Op::kMaskedFill || op == Op::kMaximum || op == Op::kMinimum ||
-         op == Op::kFmax || op == Op::kFmin || op == Op::kSort;
+         op == Op::kFmax || op == Op::kFmin || op == Op::kSort || op == Op::kTopK;
 }
 
 bool IsProduct(Op op) { return op == Op::kMul || op == Op::kMulScalar || op == Op::kSqr; }

@@ -6,8 +6,34 @@
 #include "kiln/codegen/choose/storing.h"
 #include "kiln/codegen/lower/family.h"
 #include "kiln/codegen/lower/indexing.h"
+#include "kiln/graph/analysis.h"
 
 namespace kiln {
+namespace {
+
+// Whether a complex result's parts each follow from that part of the operands alone, by a stage
+// that takes only reals.
+bool TreatsPartsApart(const Node& node) {
+  const Family family = FamilyOf(node.op);
+  const bool multiplies =
+      node.attributes.fold == FoldKind::kMul || node.attributes.scan == ScanKind::kCumprod;
+  return IsComplex(node.type.dtype) &&
+         (family == Family::kScatter || (family == Family::kReduction && !multiplies));
+}
+
+Tensor LowerEachPart(Lowering& lowering, const Node& node, Operands operands) {
+  const auto lower = FamilyOf(node.op) == Family::kScatter ? LowerScatter : LowerReduction;
+  Tensor result{node.type.shape};
+  for (const bool is_real : {true, false}) {
+    std::vector<Tensor> parts;
+    for (const Tensor& x : operands)
+      parts.push_back({x.shape, {is_real ? x.term() : x.parts.back()}});
+    result.parts.push_back(lower(lowering, node, parts).term());
+  }
+  return result;
+}
+
+}  // namespace
 
 GraphLowering::GraphLowering(const Graph& graph, Terms& terms, PlanBuilder& plan)
     : graph(graph), facts(graph), lowering(terms, plan), tensors(facts.uses.size()) {}
@@ -48,7 +74,7 @@ Tensor GraphLowering::LowerScanOrView(ValueId value) {
   if (node.op == Op::kView) return scan_slots_.at(node.operands[0])[node.attributes.slot];
   scan_slots_[value] = LowerRecurrence(*this, value);
   lowering.origin = value;
-  return scan_slots_[value][node.attributes.emit == ScanEmit::kAll ? 0 : 1];
+  return scan_slots_[value][OwnSlot(node.attributes)];
 }
 
 Tensor GraphLowering::LowerNode(ValueId value) {
@@ -65,6 +91,7 @@ Tensor GraphLowering::LowerNode(ValueId value) {
     if (!CanContract(graph, facts, value, i)) continue;
     if (auto fused = ContractProduct(lowering, node, operands, i)) return *std::move(fused);
   }
+  if (TreatsPartsApart(node)) return LowerEachPart(lowering, node, operands);
   switch (family) {
     case Family::kElementwise:
       return LowerElementwise(lowering, node, operands);

@@ -1,6 +1,5 @@
 #pragma once
 
-#include <array>
 #include <map>
 #include <vector>
 
@@ -30,11 +29,11 @@ class GraphLowering {
   Tensor LowerNode(ValueId value);
   Tensor LowerScanOrView(ValueId value);
 
-  std::map<ValueId, std::array<Tensor, 2>> scan_slots_;
+  std::map<ValueId, std::vector<Tensor>> scan_slots_;
 };
 
-// A scan's stacked rows and its last carry.
-std::array<Tensor, 2> LowerRecurrence(GraphLowering& graph, ValueId scan);
+// A scan's slots: its stacked ys, and then its last carries.
+std::vector<Tensor> LowerRecurrence(GraphLowering& graph, ValueId scan);
 // A product, or attention if its first operand is a softmax of an earlier one.
 Tensor LowerMatMul(GraphLowering& graph, ValueId product);
 

@@ -10,25 +10,24 @@
 namespace kiln {
 namespace {
 
-// The totals of the sort of these values, which `sort` and `argsort` share.
-std::vector<Store> Sorted(Lowering& lowering, const Tensor& x, const SortAlgorithm& wanted) {
-  const TermId value = Narrowest(lowering.terms, x.term());
-  const AxisSet axes = lowering.AxesOf(x.parts);
+// The totals of a sort's stage, which the values and their positions share.
+std::vector<Store> Sorted(Lowering& lowering, Stage wanted, const Shape& result,
+                          const SortAlgorithm& algorithm) {
   for (const Stage& stage : lowering.sections.back().stages) {
     const auto* sort = dynamic_cast<const SortAlgorithm*>(stage.algorithm.get());
-    if (sort != nullptr && sort->inner_axes == wanted.inner_axes &&
-        sort->descending == wanted.descending && stage.shape == x.shape &&
-        stage.values[0] == value) {
+    if (sort != nullptr && sort->inner_axes == algorithm.inner_axes &&
+        sort->descending == algorithm.descending && stage.shape == wanted.shape &&
+        stage.folded == wanted.folded && stage.values == wanted.values) {
       return stage.totals;
     }
   }
-  std::vector<Store> totals = {lowering.Allocate(lowering.terms[value].dtype, x.shape, axes),
-                               lowering.Allocate(kI64, x.shape, axes)};
-  lowering.Emit({.kind = Stage::Kind::kCustom,
-                 .shape = x.shape,
-                 .values = {value},
-                 .totals = totals,
-                 .algorithm = std::make_shared<SortAlgorithm>(wanted)});
+  const AxisSet axes = lowering.AxesOf(wanted.values);
+  std::vector<Store> totals = {
+      lowering.Allocate(lowering.terms[wanted.values[0]].dtype, result, axes),
+      lowering.Allocate(kI64, result, axes)};
+  wanted.totals = totals;
+  wanted.algorithm = std::make_shared<SortAlgorithm>(algorithm);
+  lowering.Emit(std::move(wanted));
   return totals;
 }
 
@@ -69,11 +68,29 @@ Update UpdateAt(Lowering& lowering, const Node& node, Operands operands, const I
 }  // namespace
 
 Tensor LowerSort(Lowering& lowering, const Node& node, const Tensor& x) {
-  const int axis = node.attributes.axis;
-  const bool gives_values = node.op == Op::kSort;
-  if (x.shape[axis] == 1) return gives_values ? x : lowering.Fill(node.type, int64_t{0});
-  const SortAlgorithm sort(static_cast<int>(x.shape.size()) - 1 - axis, node.attributes.descending);
-  return {x.shape, {lowering.LoadFrom(Sorted(lowering, x, sort)[gives_values ? 0 : 1])}};
+  const Attributes& attributes = node.attributes;
+  const Shape& shape = node.type.shape;
+  const int rank = shape.size();
+  const int axis = attributes.axis;
+  const bool gives_values = node.op == Op::kSort || node.op == Op::kTopK;
+  const bool is_top = node.op == Op::kTopK || node.op == Op::kArgTopK;
+  if (x.shape[axis] == 1) {
+    return gives_values ? Tensor{shape, x.parts} : lowering.Fill(node.type, int64_t{0});
+  }
+  Stage stage{.kind = Stage::Kind::kCustom, .shape = shape};
+  TermId operand = x.term();
+  if (shape != x.shape) {
+    stage.folded = AxisBit(rank);
+    stage.shape.push_back(x.shape[axis]);
+    Point source = lowering.terms.Axes(shape);
+    source[axis] = lowering.terms.Axis(rank, x.shape[axis]);
+    const Extent reads = ReadsToSelect(lowering.plan.target(), x.shape[axis], shape[axis]);
+    operand = lowering.Reindex(lowering.Repeated(x, reads), stage.shape, source).term();
+  }
+  stage.values = {Narrowest(lowering.terms, operand)};
+  const SortAlgorithm sort(rank - 1 - axis, is_top ? attributes.largest : attributes.descending);
+  const std::vector<Store> totals = Sorted(lowering, std::move(stage), shape, sort);
+  return {shape, {lowering.LoadFrom(totals[gives_values ? 0 : 1])}};
 }
 
 Tensor LowerScatter(Lowering& lowering, const Node& node, Operands operands) {

@@ -75,9 +75,12 @@ void Lowering::Write(const Tensor& tensor, BufferId output, DType dtype) {
     stage.stores.push_back({output, offset + part});
   }
   const Term& value = terms[stage.values[0]];
-  const bool is_whole_temporary = parts == 1 && value.kind == TermKind::kLoad &&
-                                  value.operands[0] == Terms::kTrue && value.index == offset &&
-                                  !plan.IsInput(value.id) && !plan.IsOutput(value.id) &&
+  const auto is_in_place = [&](int part) {
+    return stage.values[part] == terms.Load(value.id, value.dtype, offset + part);
+  };
+  const bool is_whole_temporary = value.kind == TermKind::kLoad && is_in_place(0) &&
+                                  is_in_place(parts - 1) && !plan.IsInput(value.id) &&
+                                  !plan.IsOutput(value.id) &&
                                   plan.ElementsOf(value.id) == plan.ElementsOf(output);
   if (is_whole_temporary) {
     plan.MoveInto(value.id, output);

@@ -1,10 +1,12 @@
 #include <algorithm>
+#include <array>
 #include <cmath>
 #include <memory>
 #include <numeric>
 
 #include "kiln/codegen/generate/accesses.h"
 #include "kiln/codegen/lower/attention.h"
+#include "kiln/codegen/lower/complex_parts.h"
 #include "kiln/codegen/product/algorithms.h"
 
 namespace kiln {
@@ -63,18 +65,24 @@ TermId Factor(Lowering& lowering, const Stage& product, const Tensor& x, int sid
   return lowering.Reindex(x, product.shape, source).term();
 }
 
-}  // namespace
+using Pair = std::array<Tensor, 2>;
 
-Tensor LowerMatMul(GraphLowering& graph, ValueId product) {
-  Lowering& lowering = graph.lowering;
-  Terms& terms = lowering.terms;
-  const Node& node = graph.graph.NodeOf(product);
-  const Shape& shape = node.type.shape;
-  std::array operands = {graph.tensors[node.operands[0]], graph.tensors[node.operands[1]]};
+// The product of the operands' real parts.
+Stage StageOf(Lowering& lowering, const Pair& operands, const Shape& shape) {
   Stage stage{.kind = Stage::Kind::kCustom, .shape = shape, .folded = AxisBit(shape.size())};
-  const Extent depth = stage.shape.emplace_back(operands[0].shape.back());
+  stage.shape.push_back(operands[0].shape.back());
   for (const int side : {0, 1})
     stage.values.push_back(Factor(lowering, stage, operands[side], side));
+  return stage;
+}
+
+// `node` is the product's own, if the operands are that node's.
+Tensor MultiplyReals(GraphLowering& graph, Pair operands, const Shape& shape,
+                     std::optional<ValueId> node = std::nullopt) {
+  Lowering& lowering = graph.lowering;
+  Terms& terms = lowering.terms;
+  Stage stage = StageOf(lowering, operands, shape);
+  const Extent depth = stage.shape.back();
 
   const auto store = [&](int side) {
     operands[side] = StoreAsRead(lowering, operands[side]);
@@ -93,7 +101,7 @@ Tensor LowerMatMul(GraphLowering& graph, ValueId product) {
 
   if (depth != 0 && depth != 1) {
     store_if_it_faults(1);
-    std::optional<Stage> attention = MatchAttention(graph, product, stage);
+    std::optional<Stage> attention = node ? MatchAttention(graph, *node, stage) : std::nullopt;
     if (attention && static_cast<const AttentionAlgorithm&>(*attention->algorithm)
                          .Takes(terms, lowering.plan, *attention)) {
       if (IsFreeToStore(lowering, operands[1])) store(1);
@@ -114,6 +122,61 @@ Tensor LowerMatMul(GraphLowering& graph, ValueId product) {
   }
   const TermId each = terms.Apply(Op::kMul, stage.values);
   return {shape, lowering.Fold(stage.shape, stage.folded, Monoid::kAdd, {each})};
+}
+
+// Two folds, which share their loads.
+Tensor FoldComplex(Lowering& lowering, const Pair& operands, const Stage& product,
+                   const Shape& shape) {
+  Terms& terms = lowering.terms;
+  std::array<std::vector<TermId>, 2> factors;
+  for (const int side : {0, 1}) {
+    const Tensor x = lowering.Repeated(operands[side], shape[shape.size() - 1 - side]);
+    for (const TermId part : x.parts) {
+      factors[side].push_back(Factor(lowering, product, {x.shape, {part}}, side));
+    }
+  }
+  const auto times = [&](int p, int q) {
+    return terms.Apply(Op::kMul, {factors[0][p], factors[1][q]});
+  };
+  Tensor result{shape};
+  for (const TermId part : {terms.Apply(Op::kSub, {times(0, 0), times(1, 1)}),
+                            terms.Apply(Op::kAdd, {times(0, 1), times(1, 0)})}) {
+    result.parts.push_back(lowering.Fold(product.shape, product.folded, Monoid::kAdd, {part})[0]);
+  }
+  return result;
+}
+
+// One real product does all four multiplications of parts, and reads one operand as it lies in
+// memory. Either the other operand or the result then takes twice its room.
+Tensor MultiplyComplex(GraphLowering& graph, const Pair& operands, const Shape& shape) {
+  Lowering& lowering = graph.lowering;
+  Terms& terms = lowering.terms;
+  const auto& [a, b] = operands;
+  const Stage probe = StageOf(lowering, operands, shape);
+  if (IsBelow(probe.shape.back(), 2) || !ProductAlgorithm::Takes(terms, lowering.plan, probe)) {
+    return FoldComplex(lowering, operands, probe, shape);
+  }
+  const auto count = [](const Shape& of) { return Nominal(ElementCount(of)); };
+  const int rows = count(b.shape) <= count(shape) + count(a.shape) / 2 ? 1 : 2;
+  const Pair reals = rows == 1 ? Pair{PartsAlongRows(lowering, a), AsRotations(lowering, b)}
+                               : Pair{PartsAlongColumns(lowering, a), PartsAlongRows(lowering, b)};
+  const Tensor blocks = MultiplyReals(graph, reals, InBlocks(shape, {rows, 2}));
+  const auto entry = [&](int row, int column) {
+    return EntryOfBlocks(lowering, blocks, shape, {rows, 2}, {row, column});
+  };
+  if (rows == 1) return {shape, {entry(0, 0), entry(0, 1)}};
+  return {shape,
+          {terms.Apply(Op::kSub, {entry(0, 0), entry(1, 1)}),
+           terms.Apply(Op::kAdd, {entry(0, 1), entry(1, 0)})}};
+}
+
+}  // namespace
+
+Tensor LowerMatMul(GraphLowering& graph, ValueId product) {
+  const Node& node = graph.graph.NodeOf(product);
+  const Pair operands = {graph.tensors[node.operands[0]], graph.tensors[node.operands[1]]};
+  if (IsComplex(node.type.dtype)) return MultiplyComplex(graph, operands, node.type.shape);
+  return MultiplyReals(graph, operands, node.type.shape, product);
 }
 
 }  // namespace kiln

@@ -1,25 +1,28 @@
-// The `scan` op. Where each element of the carry depends only on itself, the loop runs inside a
-// kernel and the rest of the body is computed for all steps at once. Otherwise the plan loops, a
-// step in each round. With an early exit it loops in either case, so that it can stop: a round is
-// then as many steps as a kernel should take in one go.
+// The `scan` op. Where each element of the carries depends only on that element, the loop runs
+// inside a kernel and the rest of the body is computed for all steps at once. Otherwise the plan
+// loops, a step in each round. With an early exit it loops in either case, so that it can stop: a
+// round is then as many steps as a kernel should take in one go.
 
 #include <algorithm>
+#include <map>
 #include <set>
 #include <utility>
 
 #include "kiln/codegen/choose/storing.h"
 #include "kiln/codegen/lower/family.h"
 #include "kiln/codegen/lower/graph_lowering.h"
+#include "kiln/graph/analysis.h"
 
 namespace kiln {
 namespace {
 
-using Slots = std::array<Tensor, 2>;
+using Tensors = std::vector<Tensor>;
+using Carries = std::vector<size_t>;  // By their numbers.
 
 // What some consecutive steps give.
 struct Steps {
-  Tensor rows;  // One for each step.
-  Tensor carry;
+  Tensors rows;  // For each y, one for each step.
+  Tensors carries;
   TermId has_stopped = Terms::kFalse;
 };
 
@@ -30,26 +33,32 @@ class Recurrence {
         lowering_(graph.lowering),
         terms_(lowering_.terms),
         scan_(scan),
-        node_(graph.graph.NodeOf(scan)),
-        bound_(node_.attributes.bound),
-        init_(graph.tensors[node_.operands[0]]) {
-    const auto roots = std::span(node_.operands).last(node_.attributes.early_exit ? 3 : 2);
-    next_ = roots[0];
-    row_ = roots[1];
-    if (node_.attributes.early_exit) stop_ = roots[2];
-    body_ = BodyUnder(roots);
-  }
+        operands_(graph.graph.NodeOf(scan)),
+        bound_(graph.graph.NodeOf(scan).attributes.bound),
+        inits_(TensorsOf(operands_.inits)),
+        stop_(operands_.stop),
+        body_(BodyUnder(operands_.results)),
+        cycles_(FindCycles()) {}
 
-  Slots Lower() {
-    const Extent most_steps =
-        stop_ ? StepsPerRound(lowering_.plan, ElementCount(init_.shape)) : bound_;
+  Steps Lower() {
+    Extent elements;
+    for (const Tensor& init : inits_) {
+      elements = lowering_.plan.CappedSum(elements, ElementCount(init.shape));
+    }
+    const Extent most_steps = stop_ ? StepsPerRound(lowering_.plan, elements) : bound_;
     if (!MayRunInKernel() || most_steps == 1) return LowerAsPlanLoop(1);
     if (!(most_steps - bound_).IsNonNegative()) return LowerAsPlanLoop(most_steps);
-    const std::optional<Steps> all = LowerInKernel(init_, 0, bound_);
-    return all ? Slots{all->rows, all->carry} : LowerAsPlanLoop(1);
+    std::optional<Steps> all = LowerInKernel(inits_, 0, bound_);
+    return all ? *std::move(all) : LowerAsPlanLoop(1);
   }
 
  private:
+  Tensors TensorsOf(std::span<const ValueId> values) const {
+    Tensors tensors;
+    for (const ValueId value : values) tensors.push_back(graph_.tensors[value]);
+    return tensors;
+  }
+
   std::set<ValueId> BodyUnder(std::span<const ValueId> roots) const {
     std::set<ValueId> body;
     std::vector<ValueId> pending(roots.begin(), roots.end());
@@ -63,18 +72,46 @@ class Recurrence {
     return body;
   }
 
-  void LowerBody(const std::set<ValueId>& values, const Tensor& carry, const Index& step,
+  // The sets of carries that all depend on each other, each after those that it depends on.
+  std::vector<Carries> FindCycles() const {
+    std::vector<Carries> reads(inits_.size());
+    for (size_t carry = 0; carry < inits_.size(); ++carry) {
+      for (const ValueId value : BodyUnder(operands_.nexts.subspan(carry, 1))) {
+        const Node& node = graph_.graph.NodeOf(value);
+        if (node.op != Op::kScanPlaceholder || node.attributes.role != ScanRole::kCarry) continue;
+        reads[carry].push_back(node.attributes.index);
+      }
+    }
+    // A cycle's carries reach the same ones, and more than those of any cycle before it.
+    std::map<std::pair<size_t, std::set<size_t>>, Carries> by_reach;
+    for (size_t carry = 0; carry < inits_.size(); ++carry) {
+      std::set<size_t> reach;
+      for (Carries pending = {carry}; !pending.empty();) {
+        const size_t next = pending.back();
+        pending.pop_back();
+        if (reach.insert(next).second)
+          pending.insert(pending.end(), reads[next].begin(), reads[next].end());
+      }
+      by_reach[{reach.size(), reach}].push_back(carry);
+    }
+    std::vector<Carries> cycles;
+    cycles.reserve(by_reach.size());
+    for (auto& [reach, cycle] : by_reach) cycles.push_back(std::move(cycle));
+    return cycles;
+  }
+
+  void LowerBody(const std::set<ValueId>& values, const Tensors& carries, const Index& step,
                  bool eagerly_inline) {
     for (const ValueId value : values) {
       const Node& node = graph_.graph.NodeOf(value);
       if (node.op != Op::kScanPlaceholder) {
         graph_.Lower(value, eagerly_inline);
       } else if (node.attributes.role == ScanRole::kCarry) {
-        graph_.tensors[value] = carry;
+        graph_.tensors[value] = carries[node.attributes.index];
       } else {
         Point source = terms_.Axes(node.type.shape);
         source.insert(source.begin(), step);
-        const Tensor& xs = graph_.tensors[node_.operands[1 + node.attributes.index]];
+        const Tensor& xs = graph_.tensors[operands_.xs[node.attributes.index]];
         // The last round may have steps past the bound.
         graph_.tensors[value] =
             lowering_.Reindex(xs, node.type.shape, source, terms_.Less(step, bound_));
@@ -84,7 +121,12 @@ class Recurrence {
   }
 
   bool MayRunInKernel() const {
-    if ((1 - bound_).IsNonNegative() || ElementCount(init_.shape) == 0) return false;
+    if ((1 - bound_).IsNonNegative()) return false;
+    for (const Carries& cycle : cycles_) {
+      const Shape& shape = inits_[cycle[0]].shape;
+      const auto differs = [&](size_t carry) { return inits_[carry].shape != shape; };
+      if (ElementCount(shape) == 0 || std::ranges::any_of(cycle, differs)) return false;
+    }
     return std::ranges::none_of(body_, [&](ValueId value) {
       const Family family = FamilyOf(graph_.graph.NodeOf(value).op);
       // Some steps after an early exit are still computed here, and must not fault.
@@ -105,6 +147,12 @@ class Recurrence {
     return stacked;
   }
 
+  Tensors StackedYs() {
+    Tensors stacks;
+    for (const ValueId y : operands_.ys) stacks.push_back(Stack(graph_.tensors[y]));
+    return stacks;
+  }
+
   bool ReadsOnlyItsOwnElement(const Stage& stage, size_t first_new_stage) const {
     const auto state = [&](BufferId buffer) {
       return std::ranges::find(stage.stores, buffer, &Store::buffer);
@@ -121,43 +169,51 @@ class Recurrence {
     });
   }
 
-  // `count` steps from step `first`, unless the carry's elements depend on each other.
-  std::optional<Steps> LowerInKernel(const Tensor& initial, const Index& first,
+  // `count` steps from step `first`, unless a carry's elements depend on each other. Each cycle is
+  // a stage, which sees all the steps of the earlier ones.
+  std::optional<Steps> LowerInKernel(const Tensors& initial, const Index& first,
                                      const Extent& count) {
     lowering_.steps = count;
     const Index time = first + terms_.Axis(kTimeSlot, count);
-    Stage stage{.kind = Stage::Kind::kRecurrence,
-                .shape = init_.shape,
-                .folded = AxisBit(kTimeSlot),
-                .initial = initial.parts};
-    Tensor carry{init_.shape};
-    Tensor last{init_.shape};
-    for (const TermId part : init_.parts) {
-      stage.stores.push_back(lowering_.Allocate(terms_[part].dtype, init_.shape, stage.folded));
-      stage.totals.push_back(lowering_.Allocate(terms_[part].dtype, init_.shape, 0));
-      carry.parts.push_back(lowering_.LoadFrom(stage.stores.back()));
-      last.parts.push_back(lowering_.LoadFrom(stage.totals.back()));
-    }
-
     const size_t first_new_stage = lowering_.sections.back().stages.size();
-    const std::set<ValueId> chain = BodyUnder({&next_, 1});
-    LowerBody(chain, carry, time, /*eagerly_inline=*/true);
-    stage.values = graph_.tensors[next_].parts;
-    if (!ReadsOnlyItsOwnElement(stage, first_new_stage)) {
-      lowering_.sections.back().stages.resize(first_new_stage);
-      lowering_.ForgetMaterialized();
-      return std::nullopt;
-    }
-    lowering_.Emit(std::move(stage));
-
+    Tensors entering(inits_.size());
+    Tensors last(inits_.size());
     std::set<ValueId> rest = body_;
-    std::erase_if(rest, [&](ValueId value) { return chain.contains(value); });
-    LowerBody(rest, carry, time, /*eagerly_inline=*/false);
-    const Tensor rows = Stack(graph_.tensors[row_]);
-    return stop_ ? CutAtFirstStop(rows, first) : Steps{rows, last};
+    for (const Carries& cycle : cycles_) {
+      const Shape& shape = inits_[cycle[0]].shape;
+      Stage stage{.kind = Stage::Kind::kRecurrence, .shape = shape, .folded = AxisBit(kTimeSlot)};
+      std::vector<ValueId> nexts;
+      for (const size_t carry : cycle) {
+        nexts.push_back(operands_.nexts[carry]);
+        entering[carry].shape = last[carry].shape = shape;
+        for (const TermId part : initial[carry].parts) {
+          stage.initial.push_back(part);
+          stage.stores.push_back(lowering_.Allocate(terms_[part].dtype, shape, stage.folded));
+          stage.totals.push_back(lowering_.Allocate(terms_[part].dtype, shape, 0));
+          entering[carry].parts.push_back(lowering_.LoadFrom(stage.stores.back()));
+          last[carry].parts.push_back(lowering_.LoadFrom(stage.totals.back()));
+        }
+      }
+
+      const size_t first_own_stage = lowering_.sections.back().stages.size();
+      std::set<ValueId> chain = BodyUnder(nexts);
+      std::erase_if(chain, [&](ValueId value) { return rest.erase(value) == 0; });
+      LowerBody(chain, entering, time, /*eagerly_inline=*/true);
+      for (const Tensor& next : TensorsOf(nexts)) {
+        stage.values.insert(stage.values.end(), next.parts.begin(), next.parts.end());
+      }
+      if (!ReadsOnlyItsOwnElement(stage, first_own_stage)) {
+        lowering_.sections.back().stages.resize(first_new_stage);
+        lowering_.ForgetMaterialized();
+        return std::nullopt;
+      }
+      lowering_.Emit(std::move(stage));
+    }
+    LowerBody(rest, entering, time, /*eagerly_inline=*/false);
+    return stop_ ? CutAtFirstStop(first) : Steps{StackedYs(), last};
   }
 
-  Steps CutAtFirstStop(const Tensor& rows, const Index& first) {
+  Steps CutAtFirstStop(const Index& first) {
     const Extent count = lowering_.steps;
     const TermId time = terms_.ValueOf(terms_.Axis(0, count));
     const TermId never = terms_.ValueOf(count);
@@ -167,22 +223,28 @@ class Recurrence {
     const TermId final_step =
         terms_.Apply(Op::kMinimum, {first_stop, terms_.ValueOf(Index(bound_ - 1) - first)});
 
-    Point source = terms_.Axes(init_.shape);
-    source.insert(source.begin(), terms_.Clamp(final_step, count));
-    return {lowering_.Select(terms_.Apply(Op::kLe, {time, first_stop}), rows, Zeros(rows.shape)),
-            lowering_.Reindex(Stack(graph_.tensors[next_]), init_.shape, source),
-            terms_.Apply(Op::kLt, {first_stop, never})};
+    Steps steps{.rows = StackedYs(), .has_stopped = terms_.Apply(Op::kLt, {first_stop, never})};
+    for (Tensor& rows : steps.rows) {
+      rows = lowering_.Select(terms_.Apply(Op::kLe, {time, first_stop}), rows, ZerosLike(rows));
+    }
+    for (const Tensor& next : TensorsOf(operands_.nexts)) {
+      Point source = terms_.Axes(next.shape);
+      source.insert(source.begin(), terms_.Clamp(final_step, count));
+      steps.carries.push_back(lowering_.Reindex(Stack(next), next.shape, source));
+    }
+    return steps;
   }
 
-  Steps LowerOneStep(const Tensor& carry, const Index& step) {
-    LowerBody(body_, carry, step, /*eagerly_inline=*/false);
+  Steps LowerOneStep(const Tensors& carries, const Index& step) {
+    LowerBody(body_, carries, step, /*eagerly_inline=*/false);
     lowering_.steps = 1;
-    return {Stack(graph_.tensors[row_]), graph_.tensors[next_],
+    return {StackedYs(), TensorsOf(operands_.nexts),
             stop_ ? terms_.Truth(graph_.tensors[*stop_].term()) : Terms::kFalse};
   }
 
-  Tensor Zeros(const Shape& shape) {
-    return lowering_.Fill({graph_.graph.TypeOf(row_).dtype, shape}, int64_t{0});
+  Tensor ZerosLike(Tensor x) {
+    for (TermId& part : x.parts) part = terms_.Constant(terms_[part].dtype, int64_t{0});
+    return x;
   }
 
   // Memory that the plan's loop updates.
@@ -201,35 +263,39 @@ class Recurrence {
     return state;
   }
 
-  Slots LowerAsPlanLoop(const Extent& most_steps) {
+  Steps LowerAsPlanLoop(const Extent& most_steps) {
     PlanBuilder& plan = lowering_.plan;
-    const State carry = NewState(init_);
+    std::vector<State> states;
+    Steps all;
+    for (const Tensor& init : inits_)
+      all.carries.push_back(states.emplace_back(NewState(init)).tensor);
     const TermId unlimited = terms_.ValueOf(bound_);
     const State limit = NewState({{}, {unlimited}});
 
     lowering_.sections.emplace_back();
     Extent rounds = plan.CeilDiv(bound_, most_steps);
+    const Extent count = plan.Min(bound_, most_steps);
     std::optional<Steps> round;
-    if (most_steps != 1) {
-      const Extent count = plan.Min(bound_, most_steps);
-      round = LowerInKernel(carry.tensor, terms_.Iteration(rounds) * count, count);
-    }
+    if (most_steps != 1)
+      round = LowerInKernel(all.carries, terms_.Iteration(rounds) * count, count);
     if (!round) {
       rounds = bound_;
-      round = LowerOneStep(carry.tensor, terms_.Iteration(rounds));
+      round = LowerOneStep(all.carries, terms_.Iteration(rounds));
     }
     lowering_.sections.back().repeats = rounds;
-    Tensor rows = StoreRows(round->rows, rounds);
+    for (const Tensor& some : round->rows) all.rows.push_back(StoreRows(some, rounds));
 
-    std::vector<std::pair<const State*, Tensor>> updates = {{&carry, round->carry}};
+    std::vector<std::pair<const State*, Tensor>> updates;
+    for (const State& state : states) updates.emplace_back(&state, round->carries[updates.size()]);
     if (stop_) {
       lowering_.sections.back().limit = limit.stores[0].buffer;
       const TermId so_far = terms_.ValueOf(terms_.Iteration(rounds) + 1);
       const TermId wanted = terms_.Select(round->has_stopped, so_far, unlimited);
       updates.push_back(
           {&limit, {{}, {terms_.Apply(Op::kMinimum, {limit.tensor.term(), wanted})}}});
-      rows = ZeroFrom(rows, terms_.Apply(Op::kMul, {limit.tensor.term(),
-                                                    terms_.ValueOf(round->rows.shape[0])}));
+      const TermId taken =
+          terms_.Apply(Op::kMul, {limit.tensor.term(), terms_.ValueOf(lowering_.steps)});
+      for (Tensor& rows : all.rows) rows = ZeroFrom(rows, taken);
     }
     for (auto& [state, value] : updates) value = lowering_.Materialize(value);
     for (const auto& [state, value] : updates) {
@@ -241,14 +307,14 @@ class Recurrence {
 
     lowering_.sections.emplace_back();
     lowering_.ForgetMaterialized();
-    return {rows, carry.tensor};
+    return all;
   }
 
   // Stores one round's rows, and gives the tensor of all rows.
   Tensor StoreRows(const Tensor& some, const Extent& rounds) {
     Tensor rows{some.shape};
     rows.shape[0] = bound_;
-    if (ElementCount(rows.shape) == 0) return Zeros(rows.shape);
+    if (ElementCount(rows.shape) == 0) return ZerosLike({rows.shape, some.parts});
     const Extent count = ElementCount(some.shape);
     const Index offset = terms_.Iteration(rounds) * count + DenseOffset(terms_, some.shape);
     Stage stage{.shape = some.shape, .values = some.parts};
@@ -265,27 +331,27 @@ class Recurrence {
   Tensor ZeroFrom(const Tensor& rows, TermId first) {
     const Point point = terms_.Axes(rows.shape);
     const TermId ran = terms_.Apply(Op::kLt, {terms_.ValueOf(point[0]), first});
-    return lowering_.Select(ran, lowering_.Reindex(rows, rows.shape, point, ran),
-                            Zeros(rows.shape));
+    return lowering_.Select(ran, lowering_.Reindex(rows, rows.shape, point, ran), ZerosLike(rows));
   }
 
   GraphLowering& graph_;
   Lowering& lowering_;
   Terms& terms_;
   const ValueId scan_;
-  const Node& node_;
+  const ScanOperands operands_;
   const Extent bound_;
-  const Tensor init_;
-  ValueId next_ = 0;
-  ValueId row_ = 0;
-  std::optional<ValueId> stop_;
-  std::set<ValueId> body_;
+  const Tensors inits_;
+  const std::optional<ValueId> stop_;
+  const std::set<ValueId> body_;
+  const std::vector<Carries> cycles_;
 };
 
 }  // namespace
 
-std::array<Tensor, 2> LowerRecurrence(GraphLowering& graph, ValueId scan) {
-  return Recurrence(graph, scan).Lower();
+std::vector<Tensor> LowerRecurrence(GraphLowering& graph, ValueId scan) {
+  auto [slots, carries, has_stopped] = Recurrence(graph, scan).Lower();
+  slots.insert(slots.end(), carries.begin(), carries.end());
+  return slots;
 }
 
 }  // namespace kiln

@@ -16,12 +16,14 @@ TermId FoldOne(Lowering& lowering, const Shape& shape, AxisSet axes, Monoid mono
   return lowering.Fold(shape, axes, monoid, {value})[0];
 }
 
-// A folded term as a tensor of `result`, which may lack the folded axes.
-Tensor Collapse(Lowering& lowering, TermId term, Shape shape, AxisSet folded, const Shape& result) {
-  for (size_t slot = 0; slot < shape.size(); ++slot) {
-    if ((folded & AxisBit(slot)) != 0) shape[slot] = 1;
-  }
-  return lowering.Reshape({shape, {term}}, result);
+// Folded parts as a tensor of `result`, which may lack the folded axes.
+Tensor Collapse(Lowering& lowering, std::vector<TermId> parts, const Shape& shape, AxisSet folded,
+                const Shape& result) {
+  return lowering.Reshape({Restrict(shape, ~folded), std::move(parts)}, result);
+}
+
+Monoid OnParts(Monoid monoid, const Tensor& x) {
+  return monoid == Monoid::kMul && x.parts.size() == 2 ? Monoid::kComplexMul : monoid;
 }
 
 Monoid MonoidOf(ScanKind kind) {
@@ -38,7 +40,7 @@ Tensor PrefixScan(Lowering& lowering, const Tensor& x, const Attributes& attribu
              .shape = x.shape,
              .folded = AxisBit(attributes.axis),
              .values = x.parts,
-             .monoid = MonoidOf(attributes.scan),
+             .monoid = OnParts(MonoidOf(attributes.scan), x),
              .reverse = attributes.reverse,
              .exclusive = attributes.exclusive};
   const bool is_scaled = scan.monoid == Monoid::kScaledSum;
@@ -95,12 +97,12 @@ Tensor Reduce(Lowering& lowering, const Tensor& x, const Node& node) {
   for (const int axis : node.attributes.axes) axes |= AxisBit(axis);
   const bool is_mean = node.op != Op::kReduce;
   const Monoid monoid = is_mean ? Monoid::kAdd : static_cast<Monoid>(node.attributes.fold);
-  TermId total = FoldOne(lowering, x.shape, axes, monoid, x.term());
+  std::vector<TermId> total = lowering.Fold(x.shape, axes, OnParts(monoid, x), x.parts);
   if (is_mean) {
     const TermId count = lowering.Count(CountAlong(x.shape, axes), PartType(node.type.dtype));
-    total = lowering.terms.Apply(Op::kDiv, {total, count});
+    total[0] = lowering.terms.Apply(Op::kDiv, {total[0], count});
   }
-  return Collapse(lowering, total, x.shape, axes, node.type.shape);
+  return Collapse(lowering, std::move(total), x.shape, axes, node.type.shape);
 }
 
 Tensor ArgExtreme(Lowering& lowering, const Tensor& x, const Node& node) {
@@ -109,7 +111,7 @@ Tensor ArgExtreme(Lowering& lowering, const Tensor& x, const Node& node) {
   const TermId position = terms.ValueOf(terms.Axis(axis, x.shape[axis]));
   const Monoid monoid = node.op == Op::kArgmax ? Monoid::kArgMax : Monoid::kArgMin;
   const TermId best = lowering.Fold(x.shape, AxisBit(axis), monoid, {x.term(), position})[1];
-  return Collapse(lowering, best, x.shape, AxisBit(axis), node.type.shape);
+  return Collapse(lowering, {best}, x.shape, AxisBit(axis), node.type.shape);
 }
 
 }  // namespace

@@ -24,7 +24,8 @@ enum class Monoid : uint8_t {
   kMoments,    // (count, a centre near the mean, sum of x - centre, sum of its squares).
   kArgMin,     // (value, position): the first NaN, or else the first extreme.
   kArgMax,
-  kAffine,  // (a, b), the map x -> a * x + b. It alone does not commute, so only scans use it.
+  kComplexMul,  // (re, im), by the textbook formula.
+  kAffine,      // (a, b), the map x -> a * x + b. It alone does not commute, so only scans use it.
 };
 
 struct Store {

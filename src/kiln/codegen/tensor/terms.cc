@@ -47,6 +47,8 @@ int OwnCost(const Term& term) {
       return std::max(1, ir::ElementwiseCost(term.op));
     case TermKind::kSoftExp:
       return ir::ElementwiseCost(Op::kExp);
+    case TermKind::kRandom:
+      return 50;
     case TermKind::kComplex:
       return 10 + 2 * ir::ElementwiseCost(term.op);
     default:

@@ -34,6 +34,7 @@ enum class TermKind : uint8_t {
   kComplex,   // Part `id` of complex `op`. Each complex operand is two.
   kPowI,      // The operand to the power `id`.
   kSoftExp,   // exp of an operand that is not positive.
+  kRandom,    // The Philox word for a seed, an offset, a stream and a position.
   kMulAdd,
   kCast,
   kSelect,

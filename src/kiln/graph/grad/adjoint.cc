@@ -103,10 +103,7 @@ Value Adjoint::Evaluate() const {
 
 Adjoint Adjoint::SumTo(const Shape& from, const Shape& to) const {
   if (IsZero() || from == to) return *this;
-  if (IsComplex(terms_[0].factors[0].dtype())) {
-    const Value z = Expand(from);
-    return Complex(ReduceSumTo(Real(z), to), ReduceSumTo(Imag(z), to));
-  }
+  if (IsComplex(terms_[0].factors[0].dtype())) return ReduceSumTo(Expand(from), to);
   Adjoint sum;
   Adjoint together;  // The terms that have nothing to leave out share one fold.
   for (const Term& term : terms_) {

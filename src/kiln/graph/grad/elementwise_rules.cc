@@ -12,8 +12,6 @@ using std::numbers::inv_sqrtpi;
 using std::numbers::pi;
 using std::numbers::sqrt2;
 
-Value Conj(Value z) { return Complex(Real(z), -Imag(z)); }
-
 // Zero where `mask` is false, even if the adjoint is not finite there.
 Value Keep(Value mask, const Adjoint& adjoint) { return Where(mask, adjoint.Evaluate(), 0); }
 Value Drop(Value mask, const Adjoint& adjoint) { return Where(mask, 0, adjoint.Evaluate()); }

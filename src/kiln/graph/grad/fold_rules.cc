@@ -32,10 +32,11 @@ Adjoint ReduceAdjoint(const Site& site) {
   if (site.node().op != Op::kReduce) {
     Extent count = 1;
     for (const int axis : fold.axes) count *= x.shape()[axis];
-    return g.Over(ValueOf(count, x, x.dtype()));
+    const Value divisor = ValueOf(count, x, ComponentType(x.dtype()));
+    return IsComplex(x.dtype()) ? g.Times(As(Recip(divisor), x.dtype())) : g.Over(divisor);
   }
   if (fold.fold == FoldKind::kAdd) return g;
-  if (fold.fold == FoldKind::kMul) return ProductAdjoint(g, x, fold.axes);
+  if (fold.fold == FoldKind::kMul) return ProductAdjoint(g, Conj(x), fold.axes);
   const Value hits = Attains(site.operand(0), RestoreAxes(site.result, fold));
   return Where(hits, g.Evaluate() / Sum(Cast(hits, x.dtype()), fold.axes, kKeepDim), 0);
 }
@@ -64,10 +65,11 @@ Value CumprodByRecurrence(Value g, Value x, int axis) {
   return PrefixScan(ScanKind::kCumprod, x, axis, {.exclusive = true}) * r;
 }
 
-// The sum over later i of g[i] y[i] / x[j], where y is the running product of x. From the first y
-// that is out of range, which its quotient need not be, the terms are taken in logarithms.
+// The sum over later i of g[i] y[i] / x[j], where y is the running product of x. From the first
+// real y that is out of range, which its quotient need not be, the terms are taken in logarithms.
 Value SumOfQuotients(Value g, Value x, int axis) {
   const Value y = PrefixScan(ScanKind::kCumprod, x, axis);
+  if (IsComplex(x.dtype())) return SumOfLater(g * y, axis) / x;
   const double smallest = x.dtype() == kF32 ? FLT_MIN : DBL_MIN;
   const Value is_lost =
       PrefixScan(ScanKind::kCummax, (Abs(y) < smallest) | Equal(Abs(y), HUGE_VAL), axis);
@@ -115,6 +117,7 @@ Value InclusiveScanAdjoint(ScanKind kind, Value g, Value x, int axis) {
   if (kind == ScanKind::kLogCumsumExp) return LogCumsumExpAdjoint(g, x, axis);
   if (kind != ScanKind::kCumprod) return RunningExtremeAdjoint(kind, g, x, axis);
   const bool in_body = x.graph().InBody(x.id());
+  x = Conj(x);
   return in_body ? CumprodByDivision(g, x, axis) : CumprodByRecurrence(g, x, axis);
 }
 
@@ -129,13 +132,19 @@ Value PrefixScanAdjoint(const Site& site) {
   return forwards(InclusiveScanAdjoint(scan.scan, g, forwards(Widen(site.operand(0))), scan.axis));
 }
 
+Value ToSources(const Site& site, Value sources) {
+  const Value g = site.Expanded();
+  return ScatterAdd(Full(g, 0.0, site.operand(0).shape()), sources, g, site.attributes().axis,
+                    OutOfBounds::kSkip);
+}
+
 Adjoint MatMulAdjoint(const Site& site, size_t operand) {
   // A 16-bit product stays one, for the hardware that it runs on. 8 bits are too few for an
   // adjoint.
   const DType given = site.result.dtype();
   const DType dtype = SizeOf(given) == 2 ? given : ComputeType(given);
   Value g = As(site.Expanded(), dtype);
-  Value other = As(site.operand(1 - operand), dtype);
+  Value other = Conj(As(site.operand(1 - operand), dtype));
   const Shape& shape = site.operand(operand).shape();
   if (operand == 1 && shape.size() == 2) {
     // One product over all the batches' rows, in place of a product for each and then a sum.
@@ -172,11 +181,11 @@ Adjoint FoldAdjoint(const Site& site, size_t operand) {
       return ReduceAdjoint(site);
     case Op::kPrefixScan:
       return PrefixScanAdjoint(site);
-    case Op::kSort: {
-      const Value g = site.Expanded();
-      const Value sources = Argsort(site.operand(0), attributes.axis, attributes.descending);
-      return ScatterAdd(Full(g, 0.0, g.shape()), sources, g, attributes.axis, OutOfBounds::kSkip);
-    }
+    case Op::kSort:
+      return ToSources(site, Argsort(site.operand(0), attributes.axis, attributes.descending));
+    case Op::kTopK:
+      return ToSources(site,
+                       ArgTopK(site.operand(0), attributes.k, attributes.axis, attributes.largest));
     case Op::kMatMul:
       return MatMulAdjoint(site, operand);
     case Op::kLogSoftmaxLastDim: {

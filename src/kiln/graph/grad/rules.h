@@ -24,7 +24,7 @@ struct Site {
 Adjoint ElementwiseAdjoint(const Site& site, size_t operand);
 // Folds, prefix scans, sorts, softmax and matrix products.
 Adjoint FoldAdjoint(const Site& site, size_t operand);
-// Layout and indexing, for a real adjoint. `offset` is where a concat's operand begins.
+// Layout and indexing. `offset` is where a concat's operand begins.
 Adjoint MovementAdjoint(const Site& site, size_t operand, const Extent& offset);
 
 // The mask of the elements of `x` that are the `extreme`, which is NaN if any of them is.

@@ -1,6 +1,6 @@
-// A scan is differentiated in three stages. The forward scan runs again to stack the carry that
-// enters each step. One scan over the reversed steps then carries the carry's adjoint, which is all
-// that is sequential. Last, each other adjoint gets a scan of its own, since a scan has only one y.
+// A scan is differentiated in three stages. The forward scan runs again to stack the carries that
+// enter each step. One scan over the reversed steps then carries their adjoints, which is all that
+// is sequential. Last, each other adjoint gets a scan of its own, whose steps are independent.
 
 #include <algorithm>
 #include <optional>
@@ -12,7 +12,7 @@
 namespace kiln::grad {
 namespace {
 
-Shape RowShape(Value stack) { return {stack.shape().begin() + 1, stack.shape().end()}; }
+using Values = std::vector<Value>;
 
 class ScanRule {
  public:
@@ -21,20 +21,22 @@ class ScanRule {
         activity_(activity),
         node_(graph_.At(scan.id())),
         operands_(node_),
-        init_(graph_, operands_.init),
+        inits_(ValuesOf(operands_.inits)),
         bound_(node_.attributes.bound) {}
 
-  std::vector<std::pair<ValueId, Value>> Apply(const std::array<Adjoint, 2>& slots) {
+  std::vector<std::pair<ValueId, Value>> Apply(SlotAdjoints slots) {
     FindBody();
-    ReverseSteps(slots[0]);
+    ReverseSteps(slots);
     std::vector<std::pair<ValueId, Value>> parts;
-    std::optional<Value> next_adjoint;
-    if (HasAdjoint(init_.dtype())) {
-      const ops::ScanResult carried = CarryAdjoints(slots[1]);
-      parts.emplace_back(init_.id(), carried.carry);
-      next_adjoint = AddRows(carried.ys);
+    Values next_adjoints;
+    if (!smooth_.empty()) {
+      const ops::ScanManyResult carried = CarryAdjoints(slots);
+      for (size_t i = 0; i < smooth_.size(); ++i) {
+        parts.emplace_back(operands_.inits[smooth_[i]], carried.carries[i]);
+        next_adjoints.push_back(AddRows(carried.ys[i]));
+      }
     }
-    const std::map<ValueId, Adjoint> adjoints = StepAdjoints(next_adjoint);
+    const std::map<ValueId, Adjoint> adjoints = StepAdjoints(next_adjoints);
     for (size_t i = 0; i < rows_.size(); ++i) {
       const auto found = adjoints.find(rows_[i].id());
       if (found != adjoints.end()) parts.emplace_back(operands_.xs[i], Stack(found->second, i));
@@ -47,7 +49,7 @@ class ScanRule {
 
  private:
   void FindBody() {
-    std::vector<ValueId> pending = {operands_.next, operands_.y};
+    std::vector<ValueId> pending(operands_.nexts.begin(), operands_.ys.end());
     while (!pending.empty()) {
       const ValueId value = pending.back();
       pending.pop_back();
@@ -58,32 +60,45 @@ class ScanRule {
   }
 
   // Makes the rows that the backward scans share, last step first.
-  void ReverseSteps(const Adjoint& ys_adjoint) {
+  void ReverseSteps(SlotAdjoints& slots) {
     if (operands_.stop) {
-      const Value taken = Flip(Restack(Filled(init_, 1.0, kU8)), 0);
+      const Value taken = Flip(Restack({Filled(inits_[0], 1.0, kU8)})[0], 0);
       // A step that was not taken repeats step 0, whose indices are known to be in range.
       steps_ = Where(taken, Flip(Positions(taken, 0), 0), 0);
       taken_ = AddRows(taken);
     }
     for (const ValueId x : operands_.xs)
       rows_.push_back(AddSteps({graph_, x}, activity_[x] && HasAdjoint(graph_.TypeOf(x).dtype)));
-    const Value carries = Restack(Carry(init_));
-    carry_ = AddSteps(carries, HasAdjoint(init_.dtype()));
-    if (ys_adjoint.IsZero()) return;
-    y_adjoint_ =
-        AddSteps(ys_adjoint.Expand(Stacked(bound_, graph_.TypeOf(operands_.y).shape)), false);
+    for (const Value& stack : Restack(Carries(inits_))) {
+      if (HasAdjoint(stack.dtype())) smooth_.push_back(carries_.size());
+      carries_.push_back(AddSteps(stack, HasAdjoint(stack.dtype())));
+    }
+    for (int64_t slot = 0; slot < node_.attributes.n_ys; ++slot) {
+      if (slots[slot].IsZero()) continue;
+      const ValueId y = operands_.ys[slot];
+      const Shape shape = Stacked(bound_, graph_.TypeOf(y).shape);
+      y_adjoints_.emplace_back(y, AddSteps(slots[slot].Expand(shape), false));
+    }
   }
 
-  // The adjoint of each step's `next`, and at the end that of `init`.
-  ops::ScanResult CarryAdjoints(const Adjoint& last) {
-    const Value start = OrZero(last, init_);
-    const Value later = Carry(start);
-    const Value earlier = OrZero(StepAdjoints(later)[carry_->id()], init_);
-    return RunSteps(start, taken_ ? Where(*taken_, earlier, later) : earlier, later);
+  // For each smooth carry: the adjoint of each step's `next`, and at the end that of `init`.
+  ops::ScanManyResult CarryAdjoints(SlotAdjoints& slots) {
+    Values starts;
+    for (const size_t carry : smooth_) {
+      starts.push_back(OrZero(slots[node_.attributes.n_ys + carry], inits_[carry]));
+    }
+    const Values later = Carries(starts);
+    std::map<ValueId, Adjoint> adjoints = StepAdjoints(later);
+    Values earlier;
+    for (size_t i = 0; i < smooth_.size(); ++i) {
+      const Value adjoint = OrZero(adjoints[carries_[smooth_[i]].id()], starts[i]);
+      earlier.push_back(taken_ ? Where(*taken_, adjoint, later[i]) : adjoint);
+    }
+    return RunSteps(starts, {earlier, later});
   }
 
   // Copies the body, and runs a reverse pass over the copy.
-  std::map<ValueId, Adjoint> StepAdjoints(std::optional<Value> next_adjoint) {
+  std::map<ValueId, Adjoint> StepAdjoints(const Values& next_adjoints) {
     Sweep sweep(graph_, activity_, graph_.size());
     std::map<ValueId, ValueId> copies;
     const auto copy_of = [&](ValueId value) {
@@ -93,7 +108,7 @@ class ScanRule {
       const Node& node = graph_.At(value);
       if (node.op == Op::kScanPlaceholder) {
         const bool is_carry = node.attributes.role == ScanRole::kCarry;
-        copies[value] = (is_carry ? *carry_ : rows_[node.attributes.index]).id();
+        copies[value] = (is_carry ? carries_ : rows_)[node.attributes.index].id();
         continue;
       }
       std::vector<ValueId> operands = node.operands;
@@ -101,8 +116,10 @@ class ScanRule {
       const ValueId copy = copies[value] = graph_.AddNode(node.op, operands, SpecOf(node));
       SetActivity(copy, IsActive(graph_.At(copy), activity_));
     }
-    if (next_adjoint) sweep.Add(copy_of(operands_.next), *next_adjoint);
-    if (y_adjoint_) sweep.Add(copy_of(operands_.y), *y_adjoint_);
+    for (size_t i = 0; i < smooth_.size(); ++i) {
+      sweep.Add(copy_of(operands_.nexts[smooth_[i]]), next_adjoints[i]);
+    }
+    for (const auto& [y, adjoint] : y_adjoints_) sweep.Add(copy_of(y), adjoint);
     return std::move(sweep).Run();
   }
 
@@ -112,29 +129,26 @@ class ScanRule {
     const Value unused = Full(row, 0.0, row.shape());
     Pads pads(row.rank() + 1);
     pads[0].second = graph_.TypeOf(operands_.xs[i]).shape[0] - bound_;
-    const Value stack = Flip(RunSteps(unused, Carry(unused), row).ys, 0);
+    const Value stack = Flip(RunSteps({unused}, {Carries({unused}), {row}}).ys[0], 0);
     return pads[0].second == 0 ? stack : Pad(stack, pads);
   }
 
   // The adjoint of a value from outside the body, summed over the steps.
   Value Total(const Adjoint& adjoint, Value outer) {
     const Value zero = OrZero({}, outer);
-    const Value sum = Carry(zero) + IfTaken(adjoint.Evaluate());
-    return ScanNode(zero, stacks_, bound_, {sum, sum}, ScanEmit::kFinal);
+    const Value sum = Carries({zero})[0] + IfTaken(adjoint.Evaluate());
+    return RunSteps({zero}, {.nexts = {sum}}).carries[0];
   }
 
-  // The forward scan with another y.
-  Value Restack(Value y) {
-    std::vector<Value> xs;
-    for (const ValueId x : operands_.xs) xs.emplace_back(graph_, x);
-    ops::ScanStep step{{graph_, operands_.next}, y};
+  // The forward scan with other ys.
+  Values Restack(const Values& ys) {
+    ops::ScanManyStep step{ValuesOf(operands_.nexts), ys};
     if (operands_.stop) step.stop.emplace(graph_, *operands_.stop);
-    return ScanNode(init_, xs, bound_, step);
+    return ScanNode(inits_, ValuesOf(operands_.xs), bound_, step).ys;
   }
 
-  ops::ScanResult RunSteps(Value init, Value next, Value y) {
-    const Value scan = ScanNode(init, stacks_, bound_, {next, y});
-    return {scan, ops::Apply(Op::kView, {scan}, {.slot = 1})};
+  ops::ScanManyResult RunSteps(const Values& inits, const ops::ScanManyStep& step) {
+    return ScanNode(inits, stacks_, bound_, step);
   }
 
   Value AddSteps(Value stack, bool active) {
@@ -147,10 +161,23 @@ class ScanRule {
   Value AddRows(Value reversed) {
     stacks_.push_back(reversed);
     return ops::ScanPlaceholder(graph_, ScanRole::kElem, std::ssize(stacks_) - 1,
-                                {reversed.dtype(), RowShape(reversed)});
+                                {reversed.dtype(), RowOf(node_.attributes, reversed.shape())});
   }
 
-  Value Carry(Value init) { return ops::ScanPlaceholder(graph_, ScanRole::kCarry, 0, init.type()); }
+  Values Carries(const Values& inits) {
+    Values carries;
+    for (const Value& init : inits) {
+      carries.push_back(
+          ops::ScanPlaceholder(graph_, ScanRole::kCarry, std::ssize(carries), init.type()));
+    }
+    return carries;
+  }
+
+  Values ValuesOf(std::span<const ValueId> ids) const {
+    Values values;
+    for (const ValueId id : ids) values.emplace_back(graph_, id);
+    return values;
+  }
 
   Value FirstRows(Value stack) const {
     return stack.shape()[0] == bound_ ? stack : Slice(stack, 0, 0, bound_);
@@ -167,24 +194,25 @@ class ScanRule {
   Activity& activity_;
   const Node& node_;
   const ScanOperands operands_;
-  const Value init_;
+  const Values inits_;
   const Extent& bound_;
   std::set<ValueId> body_;
+  std::vector<size_t> smooth_;  // The carries that have adjoints.
 
   std::vector<Value> stacks_;   // The xs of the backward scans.
   std::optional<Value> steps_;  // With an early exit: the forward step behind each of their rows.
   // Placeholders for rows of `stacks_`.
   std::vector<Value> rows_;
-  std::optional<Value> carry_;
+  Values carries_;
   std::optional<Value> taken_;
-  std::optional<Value> y_adjoint_;
+  std::vector<std::pair<ValueId, Value>> y_adjoints_;
 };
 
 }  // namespace
 
-std::vector<std::pair<ValueId, Value>> ScanAdjoints(Value scan, const std::array<Adjoint, 2>& slots,
+std::vector<std::pair<ValueId, Value>> ScanAdjoints(Value scan, SlotAdjoints slots,
                                                     Activity& activity) {
-  return ScanRule(scan, activity).Apply(slots);
+  return ScanRule(scan, activity).Apply(std::move(slots));
 }
 
 }  // namespace kiln::grad

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <utility>
 
+#include "kiln/graph/analysis.h"
 #include "kiln/graph/grad/rules.h"
 
 namespace kiln::grad {
@@ -41,18 +42,14 @@ Adjoint OperandAdjoint(const Site& site, size_t operand, const Extent& offset, b
   const OpCategory category = Describe(op).category;
   if (category == OpCategory::kReduction || category == OpCategory::kContraction)
     return FoldAdjoint(site, operand);
-  if (!IsComplex(site.result.dtype())) return MovementAdjoint(site, operand, offset);
-  // Moving elements is linear, and the ops that add them up again take only reals.
-  const Value g = site.Expanded();
-  return Complex(MovementAdjoint({site.result, Real(g)}, operand, offset).Evaluate(),
-                 MovementAdjoint({site.result, Imag(g)}, operand, offset).Evaluate());
+  return MovementAdjoint(site, operand, offset);
 }
 
 }  // namespace
 
 bool IsActive(const Node& node, const Activity& activity) {
   if (node.op == Op::kReducedCount || node.op == Op::kStopGradient) return false;
-  // A scan's other slot may be a float even if this one is not.
+  // A scan's other slots may be floats even if this one is not.
   if (node.op != Op::kScan && !HasAdjoint(node.type.dtype)) return false;
   return std::ranges::any_of(node.operands,
                              [&](ValueId operand) -> bool { return activity[operand]; });
@@ -75,13 +72,13 @@ std::map<ValueId, Adjoint> Sweep::Run() && {
 void Sweep::Propagate(Value result, const Adjoint& adjoint) {
   const Node& node = graph_.At(result.id());
   if (node.op == Op::kView) {
-    other_slots_[node.operands[0]].Add(adjoint);
+    slots_[node.operands[0]][node.attributes.slot].Add(adjoint);
     adjoints_.try_emplace(node.operands[0]);
     return;
   }
   if (node.op == Op::kScan) {
-    std::array slots = {adjoint, other_slots_[result.id()]};
-    if (node.attributes.emit == ScanEmit::kFinal) std::swap(slots[0], slots[1]);
+    SlotAdjoints& slots = slots_[result.id()];
+    slots[OwnSlot(node.attributes)].Add(adjoint);
     for (const auto& [value, part] : ScanAdjoints(result, slots, activity_)) Add(value, part);
     return;
   }

@@ -1,6 +1,5 @@
 #pragma once
 
-#include <array>
 #include <map>
 #include <set>
 #include <vector>
@@ -12,6 +11,8 @@ namespace kiln::grad {
 
 // By value: whether it varies smoothly with an input that the gradient is asked for.
 using Activity = std::vector<bool>;
+
+using SlotAdjoints = std::map<int64_t, Adjoint>;
 
 inline bool HasAdjoint(DType dtype) { return !IsInteger(dtype); }
 // Whether a node is active, given its operands.
@@ -36,13 +37,12 @@ class Sweep {
   ValueId first_;
   std::map<ValueId, Adjoint> adjoints_;
   std::set<ValueId> unmasked_;
-  // By scan: the adjoint of the slot that its own name does not stand for.
-  std::map<ValueId, Adjoint> other_slots_;
+  std::map<ValueId, SlotAdjoints> slots_;  // By scan.
 };
 
-// What a scan adds to the adjoints of its init, its xs and the values that its body reads from
-// outside, given the adjoints of its two slots.
-std::vector<std::pair<ValueId, Value>> ScanAdjoints(Value scan, const std::array<Adjoint, 2>& slots,
+// What a scan adds to the adjoints of its inits, its xs and the values that its body reads from
+// outside, given the adjoints of its slots.
+std::vector<std::pair<ValueId, Value>> ScanAdjoints(Value scan, SlotAdjoints slots,
                                                     Activity& activity);
 
 }  // namespace kiln::grad

@@ -5,6 +5,7 @@
 #include "kiln/codegen/generate/indexing/ordered_keys.h"
 #include "kiln/codegen/generate/indexing/scatter.h"
 #include "kiln/codegen/generate/indexing/sorting.h"
+#include "kiln/codegen/generate/indexing/tournament.h"
 
 namespace kiln {
 namespace {
@@ -31,15 +32,16 @@ bool HasManyLikeLines(const Scatter& scatter) {
 void SortAlgorithm::Schedule(Launcher& launcher, const FusedKernel& kernel) const {
   const AxisView view(launcher, kernel, inner_axes);
   const Terms& terms = view.terms;
-  view.RequireShort(view.extent);
-  const AxisView::Place place = view.OnLine(view.extent);
-  const TermId operand = view.At(view.stage().values[0], place);
-  const Results results = view.ResultsAt(place);
+  const bool is_partial = view.stage().folded != 0;
+  const Extent& length = is_partial ? view.stage().shape.back() : view.extent;
+  view.RequireShort(length);
+  const TermId operand = view.At(view.stage().values[0], view.OnLine(length));
+  const Results results = view.ResultsAt(view.OnLine(view.extent));
   const OrderedKeys keys(terms[operand].dtype, descending);
 
   const Store& positions = view.stage().totals[1];
   Sorting sorting{.lines = view.lines(),
-                  .length = view.extent,
+                  .length = length,
                   .key_type = keys.key_type(),
                   .passes = BitsOf(terms[operand].dtype) / kDigitBits,
                   .tied_key = keys.LowerZero(),
@@ -55,14 +57,18 @@ void SortAlgorithm::Schedule(Launcher& launcher, const FusedKernel& kernel) cons
     return encoded;
   };
   sorting.write = [&](KernelBuilder& b, Value line, Value rank, Value key, Value position) {
-    Scope scope = ScopeAt(b, terms, line, rank);
-    scope.Write(results.Evaluate(scope, std::array{keys.Decode(key), Wide(position)}));
+    b.If(is_partial ? rank < b.Int(view.extent, rank.dtype()) : Value(), [&] {
+      Scope scope = ScopeAt(b, terms, line, rank);
+      scope.Write(results.Evaluate(scope, std::array{keys.Decode(key), Wide(position)}));
+    });
   };
-  if (view.plan.target().is_cuda()) {
-    SortOnCuda(view, sorting);
-  } else {
-    SortOnHost(view, sorting);
-  }
+  PlanBuilder& plan = view.plan;
+  const auto sort = [&] { (plan.target().is_cuda() ? SortOnCuda : SortOnHost)(view, sorting); };
+  const Extent selects = is_partial ? PrefersTournament(view, sorting) : 0;
+  if (selects == 0) return sort();
+  plan.When(selects, selects == 1 ? "" : "k is small",
+            [&] { SelectByTournament(view, sorting, keys); });
+  if (selects != 1) plan.When(1 - selects, "k is large", sort);
 }
 
 void ScatterAlgorithm::Schedule(Launcher& launcher, const FusedKernel& kernel) const {

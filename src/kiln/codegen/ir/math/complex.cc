@@ -22,11 +22,6 @@ Value HasInfinity(Complex z) { return IsInfinite(z.re) | IsInfinite(z.im); }
 Value AllFinite(Complex z) { return IsFinite(z.re) & IsFinite(z.im); }
 Value IsZero(Complex z) { return Eq(z.re, 0.0) & Eq(z.im, 0.0); }
 
-// Not fused, so that a number times its conjugate is exactly real.
-Complex PlainProduct(Complex z, Complex w) {
-  return {z.re * w.re - z.im * w.im, z.re * w.im + z.im * w.re};
-}
-
 // The direction of an infinite number: 1 for each infinite part and 0 for the other.
 Complex Direction(Complex z) {
   const auto part = [](Value x) { return CopySign(Convert(IsInfinite(x), x.dtype()), x); };
@@ -147,6 +142,10 @@ Complex ComplexPow(Complex z, Complex w) {
 }
 
 }  // namespace
+
+ComplexValue PlainProduct(ComplexValue z, ComplexValue w) {
+  return {z.re * w.re - z.im * w.im, z.re * w.im + z.im * w.re};
+}
 
 ComplexValue ComplexElementwise(Op op, std::span<const ComplexValue> operands) {
   int lanes = 1;
