@@ -11,7 +11,7 @@ include(CMakeDependentOption)
 include(CMakePackageConfigHelpers)
 
 # A checkout's pixi environment may vanish, so nothing installed may depend on it.
-string(COMPARE EQUAL "$ENV{PIXI_PROJECT_ROOT}" "${PROJECT_SOURCE_DIR}" in_own_environment)
+string(COMPARE EQUAL "$ENV{PIXI_PROJECT_NAME}" kiln in_own_environment)
 cmake_dependent_option(KILN_INSTALL_DEPENDENCIES "Install the conda environment's libraries too"
   ${in_own_environment} KILN_BUILD_COMPILER OFF)
 

@@ -10,7 +10,7 @@ build:
   script:
     - cmake -B build -G Ninja $CMAKE_ARGS -DCMAKE_INSTALL_PREFIX=$PREFIX -DCMAKE_INSTALL_LIBDIR=lib
       -DPython_EXECUTABLE=$PYTHON -DKILN_INSTALL_PYTHONDIR=$SP_DIR -DKILN_BUILD_TESTS=OFF
-      -DCUDAToolkit_ROOT=$PREFIX
+      -DCUDAToolkit_ROOT=$PREFIX -DKILN_INSTALL_DEPENDENCIES=OFF
     - cmake --build build --parallel $CPU_COUNT
     - cmake --install build --strip
 

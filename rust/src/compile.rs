@@ -162,8 +162,8 @@ pub struct Cost {
     pub bytes: u64,
     /// Of its matrix products.
     pub flops: u64,
-    /// By the cost model, on a nominal machine of the target. That model leaves out products, sorts,
-    /// scatters and event kernels, so with one of those this is `None`.
+    /// By the cost model, on a nominal machine of the target. `None` with a kernel that the model
+    /// leaves out: most products, and sorts, scatters and event kernels.
     pub time: Option<Duration>,
 }
 
