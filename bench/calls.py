@@ -19,21 +19,27 @@ def scaled_sum(factor):
     return g.to_dict()
 
 
-def microseconds(function, calls=5000):
+def microseconds(function, calls=2000):
     return 1e6 * statistics.median(timeit.repeat(function, number=calls, repeat=9)) / calls
 
 
 def time_calls(device):
     x, out = torch.ones(16, device=device), torch.empty(16, device=device)
     kernel = kiln.compile(scaled_sum(2), inputs=[x, x])
+    jitted = kiln.jit(lambda x, y: x * 2 + y)
+    leaf = x.clone().requires_grad_()
     cases = {
         "torch.add": lambda: torch.add(x, x, alpha=2),
         "kiln, PyTorch tensors": lambda: kernel(x, x),
         "kiln, PyTorch tensors, out=": lambda: kernel(x, x, out=out),
+        "kiln.jit, PyTorch tensors": lambda: jitted(x, x),
+        "torch.add and its gradient": lambda: torch.add(x, leaf, alpha=2).backward(x),
+        "kiln.jit and its gradient": lambda: jitted(leaf, x).backward(x),
     }
     if device == "cpu":
         array = x.numpy()
         cases["kiln, NumPy arrays"] = lambda: kernel(array, array)
+        cases["kiln.jit, NumPy arrays"] = lambda: jitted(array, array)
     for name, call in cases.items():
         print(f"{name:30} {microseconds(call):6.2f} us")
 

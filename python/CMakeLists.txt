@@ -3,10 +3,13 @@ find_package(Python 3.12 REQUIRED
 execute_process(COMMAND ${Python_EXECUTABLE} -m nanobind --cmake_dir
   OUTPUT_STRIP_TRAILING_WHITESPACE OUTPUT_VARIABLE nanobind_ROOT)
 find_package(nanobind CONFIG REQUIRED)
+find_package(nlohmann_json 3.11 CONFIG REQUIRED)
 
 file(GLOB sources CONFIGURE_DEPENDS extension/*.cc)
 nanobind_add_module(_kiln STABLE_ABI NB_STATIC NB_SUPPRESS_WARNINGS NOMINSIZE NB_DOMAIN kiln ${sources})
-target_link_libraries(_kiln PRIVATE kiln::agent kiln::runtime)
+target_link_libraries(_kiln PRIVATE kiln::agent kiln::graph kiln::runtime nlohmann_json::nlohmann_json)
+# It calls none of the graph library's hashes, and so must not need their OpenSSL.
+target_link_options(_kiln PRIVATE LINKER:--as-needed)
 target_compile_definitions(_kiln PRIVATE KILN_VERSION="${PROJECT_VERSION}")
 target_include_directories(_kiln SYSTEM PRIVATE ${Python_NumPy_INCLUDE_DIRS})
 # It shares no C++ symbol with the process, whose libstdc++ may be older than ours.

@@ -15,10 +15,12 @@ namespace kiln::python {
 namespace nb = nanobind;
 
 // What NumPy (with ml_dtypes) and PyTorch both call each DType.
-inline constexpr std::array<const char*, kTensorDTypeCount> kPythonDTypeNames = {
-    "float64", "float32", "float16",   "bfloat16",  "float8_e4m3fn", "float8_e5m2",
-    "int8",    "int16",   "int32",     "int64",     "uint8",         "uint16",
-    "uint32",  "uint64",  "complex64", "complex128"};
+inline constexpr std::array<const char*, kTensorDTypeCount + 1> kPythonDTypeNames = {
+    "float64", "float32", "float16",   "bfloat16",   "float8_e4m3fn", "float8_e5m2",
+    "int8",    "int16",   "int32",     "int64",      "uint8",         "uint16",
+    "uint32",  "uint64",  "complex64", "complex128", "bool"};
+
+inline constexpr DLDataType kDLPackBool{kDLBool, 8, 1};
 
 // Memory and objects that must last until a call returns. A usual call's fit on the stack.
 class Loans {
@@ -59,6 +61,7 @@ struct NewArray {
   std::span<const int64_t> shape;
   DLDevice device;
   OutputMemo& memo;
+  bool is_bool = false;  // Only for kU8.
 };
 
 // A library of arrays. Its functions are called with the GIL held.
@@ -71,6 +74,9 @@ class Library {
   // A row-major array whose contents start undefined, and its view.
   virtual nb::object Allocate(const NewArray& array, DLTensor& view) const = 0;
 
+  // The dtype, shape and device of an array of the library's own class, if they come cheaply.
+  virtual std::optional<DLTensor> Peek(nb::handle /*array*/) const { return std::nullopt; }
+  virtual bool NeedsGradient(nb::handle /*array*/) const { return false; }
   // The device for a kernel that has no input to tell.
   virtual int CurrentGpu() const { return 0; }
   // Throws the library's own exception, if it has one.

@@ -19,11 +19,18 @@ std::optional<int> GpuOf(nb::handle array) {
   return nb::cast<int>(nb::int_(device[1]));
 }
 
+bool IsJax(nb::handle array, bool traced = false) {
+  const nb::handle jax = ImportedModule(nb::str("jax"));
+  return jax && nb::isinstance(array, traced ? nb::getattr(jax.attr("core"), "Tracer")
+                                             : nb::getattr(jax, "Array"));
+}
+
 nb::object Export(nb::handle array, std::optional<cuda::Stream> stream) {
   if (!nb::hasattr(array, "__dlpack__")) {
     Invalid("is of type {}, not an array from NumPy, PyTorch or a library with DLPack",
             nb::inst_name(array).c_str());
   }
+  if (IsJax(array, /*traced=*/true)) Invalid("is traced by JAX, which cannot see this call");
   const nb::dict options;
   std::optional<cuda::ContextScope> scope;  // It says whose default stream is meant.
   if (const std::optional<int> gpu = stream ? GpuOf(array) : std::nullopt) {
@@ -39,18 +46,13 @@ nb::object Export(nb::handle array, std::optional<cuda::Stream> stream) {
   }
 }
 
-// JAX exports in a version of DLPack that cannot say so.
-bool IsImmutable(nb::handle array) {
-  const nb::handle jax = ImportedModule(nb::str("jax"));
-  return jax && nb::isinstance(array, jax.attr("Array"));
-}
-
 class ForeignLibrary final : public Library {
  public:
   // The capsule stays unconsumed, so it frees the export when the call drops it.
   DLTensor Borrow(nb::handle array, Access access, Loans& loans) const override {
     if (nb::isinstance<GpuArray>(array)) return nb::inst_ptr<GpuArray>(array)->ViewOn(loans.stream);
-    if (access == Access::kWrite && IsImmutable(array)) Invalid("is read-only");
+    // JAX exports in a version of DLPack that cannot say so.
+    if (access == Access::kWrite && IsJax(array)) Invalid("is read-only");
     const auto capsule = nb::cast<nb::capsule>(loans.Keep(Export(array, loans.stream)));
     if (PyCapsule_IsValid(capsule.ptr(), "dltensor") != 0) {
       return static_cast<DLManagedTensor*>(capsule.data())->dl_tensor;
@@ -70,7 +72,10 @@ class ForeignLibrary final : public Library {
       array = std::make_unique<Array>(request.dtype, request.shape, request.device);
     }
     view = array->view();
-    if (request.device.device_type == kDLCUDA) return nb::cast(GpuArray(std::move(array)));
+    if (request.is_bool) view.dtype = kDLPackBool;
+    if (request.device.device_type == kDLCUDA) {
+      return nb::cast(GpuArray(std::move(array), view.dtype));
+    }
     const nb::capsule owner(array.release(),
                             [](void* owned) noexcept { delete static_cast<Array*>(owned); });
     return ToDLPackObject(view, owner);

@@ -17,7 +17,9 @@ GpuArray::~GpuArray() {
 DLTensor GpuArray::ViewOn(std::optional<cuda::Stream> stream) const {
   const std::shared_ptr<cuda::Event> event = written.lock();
   if (event && stream) event->Precede(*stream);
-  return array_->view();
+  DLTensor view = array_->view();
+  view.dtype = dtype_;
+  return view;
 }
 
 nb::object ToDLPackObject(const DLTensor& view, nb::handle owner) {

@@ -16,7 +16,9 @@ namespace nb = nanobind;
 // writes it.
 class GpuArray {
  public:
-  explicit GpuArray(std::unique_ptr<Array> array) : array_(std::move(array)) {}
+  // `dtype` is the array's own, or bool for a u8.
+  GpuArray(std::unique_ptr<Array> array, DLDataType dtype)
+      : array_(std::move(array)), dtype_(dtype) {}
   GpuArray(GpuArray&&) = default;
   ~GpuArray();
 
@@ -30,6 +32,7 @@ class GpuArray {
   friend void BindGpuArray(nb::module_& module);
 
   std::unique_ptr<Array> array_;
+  DLDataType dtype_;
 };
 
 // An object with __dlpack__ for a row-major view, which keeps `owner` alive.

@@ -60,6 +60,14 @@ std::pmr::vector<Number> ToNumbers(nb::handle scalars, Loans& loans) {
   return numbers;
 }
 
+bool AnyNeedsGradient(const nb::tuple& tensors) {
+  for (const nb::handle tensor : tensors) {
+    const Library* torch = AsTorch(tensor);
+    if (torch != nullptr && torch->NeedsGradient(tensor)) return true;
+  }
+  return false;
+}
+
 // out= takes one array, or a tuple or list of them.
 nb::tuple AsTuple(nb::handle out) {
   const bool is_many = PyTuple_Check(out.ptr()) || PyList_Check(out.ptr());
@@ -114,6 +122,26 @@ Launcher::Launcher(std::string_view artifact, TensorNames names)
 
 nb::tuple Launcher::Launch(nb::handle self, const nb::tuple& tensors,
                            const LaunchKeywords& keywords) {
+  if (!keywords.out.is_none() || !keywords.stream.is_none()) {
+    return LaunchDirectly(self, tensors, keywords);
+  }
+  const auto hand_over = [&] { return self.attr("_hand_over")(tensors, keywords.scalars); };
+  // Training would be slow if it had to wait for the exception, as tracing does.
+  if (AnyNeedsGradient(tensors)) {
+    if (const nb::object results = hand_over(); !results.is_none()) return nb::tuple(results);
+  }
+  try {
+    return LaunchDirectly(self, tensors, keywords);
+  } catch (const Error& error) {
+    if (error.code() != ErrorCode::kInvalid) throw;
+    const nb::object results = hand_over();
+    if (results.is_none()) throw;
+    return nb::tuple(results);
+  }
+}
+
+nb::tuple Launcher::LaunchDirectly(nb::handle self, const nb::tuple& tensors,
+                                   const LaunchKeywords& keywords) {
   const auto [scalars, out, stream] = keywords;
   Loans loans;
   const cuda::Stream named_stream = stream.is_none() ? nullptr : ToStream(stream);
@@ -162,6 +190,15 @@ nb::tuple Launcher::Launch(nb::handle self, const nb::tuple& tensors,
     return Adopt(results, inputs.foreign);
   }
   return results;
+}
+
+void Launcher::MarkBools(const std::vector<size_t>& outputs) {
+  for (const size_t output : outputs) {
+    if (output >= is_bool_.size() || kernel().plan().outputs[output].dtype != kU8) {
+      Invalid("output {} is not a mask", output);
+    }
+    is_bool_[output] = true;
+  }
 }
 
 void Launcher::Check() const {
@@ -220,7 +257,7 @@ nb::tuple Launcher::AllocateOutputs(const Call& call, const Library& library, DL
   outputs.views.resize(count);
   for (size_t i = 0; i < count; ++i) {
     const NewArray request{kernel().plan().outputs[i].dtype, call.output_shape(i), device,
-                           memos_[i]};
+                           memos_[i], is_bool_[i]};
     nb::object array = library.Allocate(request, outputs.views[i]);
     PyTuple_SetItem(results.ptr(), static_cast<Py_ssize_t>(i), array.release().ptr());
   }

@@ -35,8 +35,14 @@ class Launcher {
  public:
   Launcher(std::string_view artifact, TensorNames names);
 
-  // `self` is the kiln.Kernel, which compiles for a new layout.
+  // `self` is the kiln.Kernel, which compiles for a new layout. A call that a framework must see,
+  // to differentiate or to trace it, is handed over to that as well.
   nb::tuple Launch(nb::handle self, const nb::tuple& tensors, const LaunchKeywords& keywords);
+  // Refuses such a call.
+  nb::tuple LaunchDirectly(nb::handle self, const nb::tuple& tensors,
+                           const LaunchKeywords& keywords);
+  // Gives these u8 outputs the dtype bool.
+  void MarkBools(const std::vector<size_t>& outputs);
   void Check() const;
   // See Kernel::AssertFaults. It holds for every layout.
   void AssertFaults(const std::string& label);
@@ -57,6 +63,7 @@ class Launcher {
   std::optional<std::string> label_;
   std::vector<std::shared_ptr<Kernel>> kernels_;  // The last used comes first.
   std::vector<OutputMemo> memos_;
+  std::vector<bool> is_bool_ = std::vector<bool>(memos_.size());
 };
 
 }  // namespace kiln::python

@@ -4,10 +4,13 @@
 
 #include "agent.h"
 #include "bernoulli.h"
+#include "dispatch.h"
 #include "gpu_array.h"
+#include "graphs.h"
 #include "kiln/base/error.h"
 #include "kiln/runtime/artifact.h"
 #include "launcher.h"
+#include "xla_handler.h"
 
 namespace kiln::python {
 namespace {
@@ -49,15 +52,11 @@ LaunchKeywords ReadKeywords(PyObject* keywords) {
   return read;
 }
 
-// A type's slot, since a bound method would unpack and repack the arguments of every call.
-PyObject* CallLauncher(PyObject* self, PyObject* tensors, PyObject* keywords) {
+// Runs the body of a type's slot, where nanobind does not translate exceptions.
+PyObject* InSlot(const auto& body) {
   try {
     try {
-      if (!nb::inst_ready(self)) Invalid("the kernel has no code: get one from kiln.compile");
-      return nb::inst_ptr<Launcher>(self)
-          ->Launch(self, nb::borrow<nb::tuple>(tensors), ReadKeywords(keywords))
-          .release()
-          .ptr();
+      return body().release().ptr();
     } catch (const Error& error) {
       Raise(error);
     }
@@ -67,6 +66,35 @@ PyObject* CallLauncher(PyObject* self, PyObject* tensors, PyObject* keywords) {
     PyErr_SetString(PyExc_RuntimeError, error.what());
   }
   return nullptr;
+}
+
+// Calls are slots, since a bound method would unpack and repack the arguments every time.
+PyObject* CallLauncher(PyObject* self, PyObject* tensors, PyObject* keywords) {
+  return InSlot([&] {
+    if (!nb::inst_ready(self)) Invalid("the kernel has no code: get one from kiln.compile");
+    return nb::inst_ptr<Launcher>(self)->Launch(self, nb::borrow<nb::tuple>(tensors),
+                                                ReadKeywords(keywords));
+  });
+}
+
+PyObject* CallDispatcher(PyObject* self, PyObject* arguments, PyObject* keywords) {
+  return InSlot([&] { return Dispatch(self, nb::borrow<nb::tuple>(arguments), keywords); });
+}
+
+// TorchDynamo would trace into a Python property. It reads a native one, and guards on its value.
+void* TokenProperty() {
+  static std::array<PyGetSetDef, 2> properties = {
+      {{"_token",
+        [](PyObject* self, void*) { return PyObject_CallMethod(self, "_get_token", nullptr); }}}};
+  return properties.data();
+}
+
+// Unlike an assignment in Python, this leaves the type's slots as they are.
+void SetBesideSlots(nb::handle type, const nb::str& name, nb::handle value) {
+  if (PyType_Check(type.ptr()) == 0) throw nb::type_error("expected a class");
+  const nb::object members = Checked(PyObject_GenericGetDict(type.ptr(), nullptr));
+  members[name] = value;
+  PyType_Modified(reinterpret_cast<PyTypeObject*>(type.ptr()));
 }
 
 nb::list Describe(const nb::tuple& arrays) {
@@ -123,14 +151,19 @@ void DrawIntoArray(nb::handle generator, double p, nb::handle mask) {
 
 void BindLauncher(nb::module_& module) {
   using Names = std::vector<std::string>;
-  static const std::array<PyType_Slot, 2> kSlots = {
-      {{Py_tp_call, reinterpret_cast<void*>(CallLauncher)}}};
+  static const std::array<PyType_Slot, 3> kSlots = {
+      {{Py_tp_call, reinterpret_cast<void*>(CallLauncher)}, {Py_tp_getset, TokenProperty()}}};
   nb::class_<Launcher>(module, "Launcher", nb::type_slots(kSlots.data()))
       .def("__init__",
            [](Launcher* self, const nb::bytes& artifact, Names inputs, Names outputs) {
              new (self) Launcher(ViewOf(artifact), {std::move(inputs), std::move(outputs)});
            })
       .def("check", &Launcher::Check)
+      .def("_launch_directly",
+           [](nb::pointer_and_handle<Launcher> self, const nb::tuple& tensors, nb::handle scalars) {
+             return self.p->LaunchDirectly(self.h, tensors, {.scalars = scalars});
+           })
+      .def("_mark_bools", &Launcher::MarkBools)
       .def("_assert_faults", &Launcher::AssertFaults)
       .def_prop_ro("target", [](const Launcher& self) { return self.kernel().target().ToString(); })
       .def_prop_ro("input_names", [](const Launcher& self) { return self.kernel().names().inputs; })
@@ -138,6 +171,14 @@ void BindLauncher(nb::module_& module) {
                    [](const Launcher& self) { return self.kernel().names().outputs; })
       .def_prop_ro("scalar_count",
                    [](const Launcher& self) { return self.kernel().plan().scalar_count; });
+}
+
+void BindDispatcher(nb::module_& module) {
+  struct Dispatcher {};  // Its state is in the Python subclass, where the collector sees it.
+  static const std::array<PyType_Slot, 3> kSlots = {
+      {{Py_tp_call, reinterpret_cast<void*>(CallDispatcher)}, {Py_tp_getset, TokenProperty()}}};
+  nb::class_<Dispatcher>(module, "Dispatcher", nb::type_slots(kSlots.data()));
+  module.def("guards_hold", GuardsHold);
 }
 
 }  // namespace
@@ -158,10 +199,14 @@ NB_MODULE(_kiln, module) {  // NOLINT(performance-unnecessary-value-param)
     return nb::make_tuple(plan.inputs.size(), plan.outputs.size());
   });
   module.def("draw_bernoulli", DrawIntoArray);
+  module.def("set_beside_slots", SetBesideSlots);
   module.def("resolve_target", [](const std::string& text, int gpu) {
     return kiln::ResolveTarget(text, gpu).ToString();
   });
   BindAgent(module);
+  BindDispatcher(module);
   BindGpuArray(module);
+  BindGraphs(module);
   BindLauncher(module);
+  BindXlaHandlers(module);
 }

@@ -41,7 +41,11 @@ class NumPyLibrary final : public Library {
     }
     if (!PyArray_CheckExact(object.ptr())) CheckSubclass(object);
     auto* array = reinterpret_cast<PyArrayObject*>(object.ptr());
-    const DType dtype = DTypeOf(PyArray_DESCR(array));
+    const std::optional<DType> known = FindDType(PyArray_DESCR(array));
+    if (!known) {
+      Invalid("has dtype {}, which kiln lacks", Quote(NameOf(PyArray_DESCR(array)).c_str()));
+    }
+    const DType dtype = *known;
     if (access == Access::kWrite && !PyArray_ISWRITEABLE(array)) Invalid("is read-only");
 
     const size_t rank = PyArray_NDIM(array);
@@ -61,6 +65,17 @@ class NumPyLibrary final : public Library {
     return view;
   }
 
+  std::optional<DLTensor> Peek(nb::handle object) const override {
+    if (!PyArray_CheckExact(object.ptr())) return std::nullopt;
+    auto* array = reinterpret_cast<PyArrayObject*>(object.ptr());
+    const std::optional<DType> dtype = FindDType(PyArray_DESCR(array));
+    if (!dtype) return std::nullopt;
+    const size_t rank = PyArray_NDIM(array);
+    DLTensor view = DenseTensor(nullptr, *dtype, {PyArray_DIMS(array), rank});
+    if (PyArray_TYPE(array) == NPY_BOOL) view.dtype = kDLPackBool;
+    return view;
+  }
+
   // With memory of our own, since NumPy's is aligned too loosely for vector stores.
   nb::object Allocate(const NewArray& array, DLTensor& view) const override {
     const size_t size = ByteCount(array.dtype, array.shape);
@@ -73,7 +88,8 @@ class NumPyLibrary final : public Library {
     });
     auto* data =
         reinterpret_cast<void*>(RoundUp(reinterpret_cast<uintptr_t>(memory.release()), kLineBytes));
-    auto* descriptor = reinterpret_cast<PyArray_Descr*>(DescriptorOf(array.dtype).inc_ref().ptr());
+    auto* descriptor = reinterpret_cast<PyArray_Descr*>(
+        DescriptorOf(array.is_bool ? kBool : array.dtype).inc_ref().ptr());
     nb::object result = Checked(
         PyArray_NewFromDescr(&PyArray_Type, descriptor, static_cast<int>(array.shape.size()),
                              array.shape.data(), nullptr, data, NPY_ARRAY_CARRAY, nullptr));
@@ -95,20 +111,24 @@ class NumPyLibrary final : public Library {
     return descriptors_[index];
   }
 
-  DType DTypeOf(PyArray_Descr* descriptor) const {
+  static nb::str NameOf(PyArray_Descr* descriptor) {
+    return nb::str(nb::handle(reinterpret_cast<PyObject*>(descriptor)).attr("name"));
+  }
+
+  std::optional<DType> FindDType(PyArray_Descr* descriptor) const {
     // NumPy numbers its own types from 0, and those of other packages from 256.
     const auto number = static_cast<size_t>(descriptor->type_num);
-    if (number < dtypes_.size() && dtypes_[number]) return *dtypes_[number];
-    const nb::str text(nb::handle(reinterpret_cast<PyObject*>(descriptor)).attr("name"));
+    if (number < dtypes_.size() && dtypes_[number]) return dtypes_[number];
+    const nb::str text = NameOf(descriptor);
     const std::string_view name = text.c_str();
     const auto* found = std::ranges::find(kPythonDTypeNames, name == "bool" ? "uint8" : name);
-    if (found == kPythonDTypeNames.end()) Invalid("has dtype {}, which kiln lacks", Quote(name));
+    if (found == kPythonDTypeNames.end()) return std::nullopt;
     const auto dtype = static_cast<DType>(found - kPythonDTypeNames.begin());
     if (number < dtypes_.size()) dtypes_[number] = dtype;
     return dtype;
   }
 
-  mutable std::array<nb::object, kTensorDTypeCount> descriptors_;
+  mutable std::array<nb::object, kPythonDTypeNames.size()> descriptors_;
   mutable std::array<std::optional<DType>, 2 * NPY_USERDEF> dtypes_;
 };
 

@@ -87,11 +87,10 @@ class TorchLibrary final : public Library {
   }
 
   DLTensor Borrow(nb::handle array, Access access, Loans& loans) const override {
-    const nb::handle type = array.type();
-    if (!type.is(tensor_type_) && !type.is(parameter_type_)) CheckSubclass(array);
+    if (!IsPlain(array)) CheckSubclass(array);
     const DLTensor view = ViewOf(array);
     const torch_abi::Tensor& tensor = torch_abi::TensorOf(array);
-    if (access != Access::kInspect) CheckNeedsNoGradient(tensor);
+    if (access != Access::kInspect) CheckNeedsNoGradient(array);
     // A zero tensor has no memory, and these views hold a sign that their memory lacks.
     const bool is_zero = abi_.is_zero(tensor);
     if (!is_zero) CheckStorage(tensor, view);
@@ -110,7 +109,7 @@ class TorchLibrary final : public Library {
     // Allocating can run Python code, and so another launch that changes the memo.
     const nb::object sizes = array.memo.sizes;
     const nb::object strides = array.memo.strides;
-    const nb::handle dtype = dtypes_[static_cast<size_t>(array.dtype)];
+    const nb::handle dtype = dtypes_[static_cast<size_t>(array.is_bool ? kBool : array.dtype)];
     nb::object tensor;
     if (array.device.device_type == kDLCPU) {
       tensor = empty_on_cpu_(sizes, strides, dtype);
@@ -126,6 +125,18 @@ class TorchLibrary final : public Library {
       AdviseHugePages(view.data, ByteCount(array.dtype, array.shape));
     }
     return tensor;
+  }
+
+  std::optional<DLTensor> Peek(nb::handle array) const override {
+    if (!IsPlain(array)) return std::nullopt;
+    DLTensor view{.device = {kDLCPU}};
+    if (api_.dltensor_from_py_object_no_sync(array.ptr(), &view) == 0) return view;
+    PyErr_Clear();
+    return std::nullopt;
+  }
+
+  bool NeedsGradient(nb::handle array) const override {
+    return abi_.requires_grad(torch_abi::TensorOf(array).impl) && abi_.grad_is_enabled();
   }
 
   int CurrentGpu() const override {
@@ -161,6 +172,10 @@ class TorchLibrary final : public Library {
     return *api;
   }
 
+  bool IsPlain(nb::handle array) const {
+    return array.type().is(tensor_type_) || array.type().is(parameter_type_);
+  }
+
   // Such a tensor, be it fake, distributed or masked, has a meaning that only its class knows.
   void CheckSubclass(nb::handle array) const {
     const char* hook = "__torch_dispatch__";
@@ -169,8 +184,9 @@ class TorchLibrary final : public Library {
             nb::inst_name(array).c_str());
   }
 
-  void CheckNeedsNoGradient(const torch_abi::Tensor& tensor) const {
-    if (abi_.requires_grad(tensor.impl) && abi_.grad_is_enabled()) {
+  void CheckNeedsNoGradient(nb::handle array) const {
+    const torch_abi::Tensor& tensor = torch_abi::TensorOf(array);
+    if (NeedsGradient(array)) {
       Invalid(
           "needs a gradient, which the call would drop: detach() it, or call under torch.no_grad() "
           "or in a torch.autograd.Function");
@@ -219,7 +235,7 @@ class TorchLibrary final : public Library {
   nb::object empty_on_cpu_;
   nb::object empty_on_current_gpu_;
   nb::object current_gpu_;
-  std::array<nb::object, kTensorDTypeCount> dtypes_;
+  std::array<nb::object, kPythonDTypeNames.size()> dtypes_;
 };
 
 // The GIL guards these. They are never freed, since the interpreter ends before statics do.
@@ -256,8 +272,7 @@ void CheckTorchIsNotTracing() {
   };
   const bool makes_script = abi.jit_tracer != nullptr && abi.jit_tracer() != nullptr;
   if (makes_script || (abi.dispatch_mode_count() > 0 && makes_fx())) {
-    Invalid(
-        "PyTorch is tracing, and cannot see into a kernel: call it in a torch.library.custom_op");
+    Invalid("PyTorch is tracing, and cannot see this call: make it in a torch.library.custom_op");
   }
 }
 

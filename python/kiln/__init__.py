@@ -12,7 +12,9 @@ from kiln._compiler import (
     grad,
     load,
 )
+from kiln._jit import Function, jit
 from kiln._kiln import VERSION as __version__
+from kiln._program import vjp
 from kiln._transfer import to_gpu, to_numpy
 from kiln.builder import GraphBuilder, Value
 from kiln.errors import (
@@ -26,6 +28,7 @@ from kiln.errors import (
     UnavailableError,
 )
 from kiln.events import EventBuilder, Term
+from kiln.functions import arange, concat, full, scan, stack, uniform, where
 
 PROGRAM = os.path.join(os.path.dirname(__file__), "bin", "kiln")
 """The path of the `kiln` program that comes with this package."""
@@ -37,6 +40,7 @@ __all__ = [
     "Error",
     "EventBuilder",
     "FaultError",
+    "Function",
     "GraphBuilder",
     "IncompatibleError",
     "InternalError",
@@ -46,13 +50,22 @@ __all__ = [
     "UnavailableError",
     "Value",
     "__version__",
+    "arange",
     "canonical_hash",
     "compile",
     "compile_artifact",
     "compile_batch",
+    "concat",
     "explain",
+    "full",
     "grad",
+    "jit",
     "load",
+    "scan",
+    "stack",
     "to_gpu",
     "to_numpy",
+    "uniform",
+    "vjp",
+    "where",
 ]

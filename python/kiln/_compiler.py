@@ -5,14 +5,15 @@ import os
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from kiln import _agent, _kiln, _source, errors
+from kiln import _agent, _frameworks, _kiln, _source, errors
 from kiln._agent import Job, Reply
 from kiln._source import GraphLike
 
 type Examples = Iterable[Any] | None
 
 
-class Kernel(_kiln.Launcher):
+@_frameworks.traceable
+class Kernel(_frameworks.Launcher):
     """A compiled graph. It is thread-safe, and can be pickled.
 
     `kernel(*tensors, scalars=[...])` returns a tuple of outputs, in the graph's order and of the

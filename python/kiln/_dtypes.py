@@ -27,6 +27,49 @@ _INTEGERS = {f"{sign}{bits}": bits for sign in "iu" for bits in (8, 16, 32, 64)}
 _FLOATS = {"f8e4m3fn": 8, "f8e5m2": 8, "f16": 16, "bf16": 16, "f32": 32, "f64": 64}
 BITS = {"bool": 1, **_INTEGERS, **_FLOATS, "c64": 64, "c128": 128}
 
+_LONG_KINDS = {
+    "bf": "bfloat",
+    "f8": "float8_",
+    "f": "float",
+    "i": "int",
+    "u": "uint",
+    "c": "complex",
+}
+LONG_NAMES = {"bool": "bool"} | {
+    name: next(long + name[len(x) :] for x, long in _LONG_KINDS.items() if name.startswith(x))
+    for name in BITS
+    if name != "bool"
+}
+"""What NumPy, PyTorch and JAX call each."""
+_SHORT_NAMES = {long: short for short, long in LONG_NAMES.items()} | {"float": "f64", "int": "i64"}
+
+
+def named(dtype: object) -> str:
+    """kiln's name for a dtype of its own, of Python's or of an array library's."""
+    if (name := _short_name(dtype)) not in BITS:
+        raise InvalidError(f"kiln lacks the dtype {name}")
+    return name
+
+
+def _short_name(dtype: object) -> str:
+    name = getattr(dtype, "__name__", None) or getattr(dtype, "name", None) or dtype
+    bare = str(name).removeprefix("torch.")
+    return _SHORT_NAMES.get(bare, bare)
+
+
+class Name(str):
+    """A value's dtype, which also equals the array libraries' objects for it."""
+
+    __slots__ = ()
+    __hash__ = str.__hash__
+
+    def __eq__(self, other: object) -> bool:
+        name = _SHORT_NAMES.get(other, other) if type(other) is str else _short_name(other)
+        return str.__eq__(self, name)
+
+    def __ne__(self, other: object) -> bool:
+        return not self == other
+
 
 def checked(dtype: object) -> str:
     if not isinstance(dtype, str) or dtype not in BITS:

@@ -13,7 +13,8 @@ from kiln._dtypes import BITS, NARROW, PARTS_OF, Number, is_integral
 from kiln.errors import InvalidError
 
 if TYPE_CHECKING:
-    from kiln.builder import GraphBuilder, Value
+    from kiln.builder import GraphBuilder
+    from kiln.value import Value
 
 type Operand = Value | Number
 
@@ -33,8 +34,10 @@ _MOST_FACTORS = 64
 
 
 def common_dtype(operands: Sequence[Operand]) -> str:
+    values = [x for x in operands if not isinstance(x, _NUMBER)]
     numbers = [x for x in operands if isinstance(x, _NUMBER)]
-    dtypes = [x.dtype for x in operands if not isinstance(x, _NUMBER)]
+    numbers += [0 if is_integral(x.dtype) else 0.0 for x in values if x.is_weak]
+    dtypes = [x.dtype for x in values if not x.is_weak]
     dtype = functools.reduce(_dtypes.promote, dtypes, "bool")
     return functools.reduce(_dtypes.promote_with_number, numbers, dtype)
 
@@ -124,6 +127,10 @@ def power(g: GraphBuilder, base: Operand, exponent: Operand) -> Value:
 
 
 def compare(op: str, x: Value, y: Operand) -> Value:
+    if x.is_weak and (isinstance(y, _NUMBER) or y.is_weak or is_integral(x.dtype)):
+        x = x.cast(x.dtype)  # Nothing is gained by narrowing it.
+    if not isinstance(y, _NUMBER) and y.is_weak and is_integral(y.dtype):
+        y = y.cast(y.dtype)
     g, dtype = x.builder, common_dtype([x, y])
     if isinstance(y, int | float):
         if is_integral(x.dtype):
@@ -171,7 +178,7 @@ def _compute(g: GraphBuilder, op: str, a: Operand, b: Operand, dtype: str) -> Va
     def fits(x: Operand) -> bool:
         if isinstance(x, _NUMBER):
             return _dtypes.narrow_holds(dtype, x.real)
-        return x.dtype == "bool" or not is_integral(x.dtype)
+        return x.dtype == "bool" or not (is_integral(x.dtype) or x.is_weak)
 
     working = "f32" if dtype in NARROW and not (fits(a) and fits(b)) else dtype
     return convert(g, g.op(op, convert(g, a, working), convert(g, b, working)), dtype)

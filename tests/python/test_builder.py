@@ -73,7 +73,6 @@ def test_values_stay_with_their_builder():
         (lambda g, x: x.cast("u8") + 300, "u8 cannot hold 300"),
         (lambda g, x: x.cast("u64") + x.cast("i8"), "cast one"),
         (lambda g, x: 2 ** g.iota(5), "1 << n"),
-        (lambda g, x: kiln.EventBuilder().column("s") == 0, "column of 0 and 1"),
         (lambda g, x: g.output("z", x.cast(np.float16)) or kiln.compile(g), "such as 'f32'"),
         (lambda g, x: g.output("z", x.cast(X.dtype)) or kiln.compile(g), "such as 'f32'"),
         (lambda g, x: kiln.compile(g, [X]), "inputs="),

@@ -126,7 +126,7 @@ def test_scalars_give_a_slice(backend, is_bound):
     ],
 )
 def test_bad_extents_are_refused(extent, cause):
-    g = kiln.GraphBuilder()
+    g = kiln.GraphBuilder(check=False)
     g.output("y", g.input("x", "f32", ["n", extent]))
     with pytest.raises(kiln.InvalidError, match=cause):
         kiln.compile(g)

@@ -156,7 +156,7 @@ def test_shuffles_of_a_large_tensor_do_not_overflow_an_index(side):
 
 
 def test_extents_that_would_explode_are_refused():
-    g = kiln.GraphBuilder()
+    g = kiln.GraphBuilder(check=False)
     x = g.concat([g.input(name, "u8", [name + "_length"]) for name in "abcd"], 0)
     g.output("y", repeated(lambda x: (x.unsqueeze(1) + x).reshape([-1]), 40, x))
     with pytest.raises(kiln.InvalidError, match="terms"):

@@ -61,7 +61,7 @@ def test_a_gradient_is_never_dropped(device):
     kernel = compile_for(device, flip())
     x, plain = torch.ones(3, device=device, requires_grad=True), torch.ones(3, device=device)
     with pytest.raises(kiln.InvalidError, match=r"input .x. needs a gradient"):
-        kernel(x * 2)
+        kernel(x * 2, out=plain)
     with pytest.raises(kiln.InvalidError, match=r"output .y. needs a gradient"):
         kernel(plain, out=x)
     with pytest.raises(kiln.InvalidError, match="scalar 0 needs a gradient"):
@@ -149,9 +149,9 @@ def test_tensors_without_plain_memory_are_refused():
 
 
 @pytest.mark.parametrize("transform", ["vmap", "grad", "functionalize"])
-def test_function_transforms_are_refused(transform):
-    kernel = kiln.compile(flip())
-    function = getattr(torch.func, transform)(lambda x: kernel(x.flatten()[1:])[0].sum())
+def test_a_call_that_writes_is_refused_under_function_transforms(transform):
+    kernel, out = kiln.compile(flip()), torch.empty(5)
+    function = getattr(torch.func, transform)(lambda x: kernel(x.flatten()[1:], out=out)[0].sum())
     with pytest.raises(kiln.InvalidError, match=r"input .x"):
         function(torch.ones(2, 3))
 
@@ -164,12 +164,15 @@ def test_a_trace_never_takes_outputs_for_constants():
     op = torch.library.custom_op(
         "tests::flip", lambda x: kernel(x)[0], mutates_args=(), schema="(Tensor x) -> Tensor"
     )
+    assert make_fx(lambda x: kernel(x)[0])(x)(torch.arange(2.0)).tolist() == [1, 0]
     tracers = [lambda f: make_fx(f)(x)]
     if hasattr(torch.jit, "trace"):
         tracers.append(lambda f: torch.jit.trace(f, x))
+        with pytest.raises(kiln.InvalidError, match="tracing"):
+            torch.jit.trace(lambda x: kernel(x)[0], x)
     for trace in tracers:
         with pytest.raises(kiln.InvalidError, match="tracing"):
-            trace(lambda x: kernel(x)[0])
+            trace(lambda x: kernel(x, out=torch.empty(2))[0])
         assert trace(lambda x: op(x))(torch.arange(2.0)).tolist() == [1, 0]
 
 

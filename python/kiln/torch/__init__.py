@@ -4,6 +4,7 @@ model = torch.compile(model, backend="kiln")
 print(kiln.torch.report())
 """
 
+import kiln._torch  # noqa: F401 (it registers the op that an exported program may hold)
 from kiln.torch._backend import backend
 from kiln.torch._report import GraphReport, Report, report
 

@@ -43,7 +43,7 @@ class Export:
         self.device: torch.device = fake(region.nodes[0]).device
         self._placement = placement
         self._members = set(region.nodes)
-        self._g = GraphBuilder()
+        self._g = GraphBuilder(check=False)
         self._examples: list[dict[str, Any]] = []
 
         values = post_order([placement.values[node] for node in region.nodes], self._operands)

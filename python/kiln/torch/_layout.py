@@ -167,7 +167,7 @@ def _fold_edges(mode: str, c: Call, grad: Tensor, x: Tensor, padding: Sequence[S
             if mode == "reflect":
                 margin, near, far = margin.flip(axis), 1, extent - 1 - length
             else:
-                margin, near, far = margin.sum(axis, keepdim=True), 0, extent - 1
+                margin, near, far = margin.sum(axis, keepdims=True), 0, extent - 1
             ahead, behind = (near, far) if is_first else (far, near)
             total += padded_along(margin, x.rank, axis, ahead, behind, fill=0)
         folded = total

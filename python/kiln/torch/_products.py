@@ -16,7 +16,7 @@ FASTER_IN_KILN = {("cpu", torch.float32)}
 
 def _unrounded(c: Call, a: Tensor, b: Tensor) -> Value:
     require((c.device.type, c.dtype) in FASTER_IN_KILN, LEFT_TO_VENDOR)
-    return a @ b
+    return a.op("mat_mul", b)
 
 
 @translates(aten.mm.default, aten.bmm.default)

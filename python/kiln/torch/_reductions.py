@@ -54,7 +54,7 @@ def _moments(x: Tensor, wide: Value, axes: list[int]) -> tuple[Value, Value]:
     """The sum of squared distances from the mean, and the mean. Both keep the axes."""
     mean = _mean_of(wide, axes, keepdim=True)
     distances = wide - mean
-    squares = distances.sqr().sum(axes, keepdim=True)
+    squares = distances.sqr().sum(axes, keepdims=True)
     if x.dtype != wide.dtype:
         return squares, mean
     # A sum's error may exceed a spread that is small beside the mean. The compiler already takes

@@ -42,7 +42,7 @@ class Sketch(GraphBuilder):
     """
 
     def __init__(self) -> None:
-        super().__init__()
+        super().__init__(check=False)
         self.definitions: dict[Value, tuple[str, Sequence[Value], dict[str, Any]]] = {}
 
     def op(self, op: str, *operands: Value, **attributes: Any) -> Value:
@@ -57,7 +57,7 @@ class Tensor(Value):
     def __init__(self, sketch: Sketch, node: fx.Node, shape: list[Size]) -> None:
         self.node = node
         self.fake: torch.Tensor = node.meta["val"]
-        self.shape: list[Any] = shape
+        self.shape: Any = shape
         self.rank = len(self.shape)
         super().__init__(sketch, DTYPES[self.fake.dtype])
 

@@ -12,4 +12,15 @@ namespace kiln {
 // takes the same launch scalars. docs/gradients.md gives the derivative at each kink and tie.
 Graph Gradient(const Program& program, std::span<const std::string> wrt);
 
+enum class Saving : uint8_t { kNothing, kCostlyValues };
+
+struct GradientPasses {
+  Graph forward;   // The graph, with the saved values as further outputs.
+  Graph backward;  // As Gradient gives it, with the saved values as further inputs.
+};
+
+// Both passes of a vector-Jacobian product. A new name that is taken gets underscores added.
+GradientPasses Vjp(const Program& program, std::span<const std::string> wrt,
+                   Saving saving = Saving::kCostlyValues);
+
 }  // namespace kiln

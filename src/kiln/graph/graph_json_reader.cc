@@ -45,6 +45,60 @@ decltype(auto) ReadField(const Json& object, std::string_view key, const Reader&
           known.empty() ? "no attributes" : known.substr(2));
 }
 
+class AttributeReader {
+ public:
+  AttributeReader(Op op, const SymbolScope& symbols) : op_(op), symbols_(symbols) {}
+
+  AttributeSpec Read(const Json& json, bool is_wire) const {
+    AttributeSpec spec;
+    for (const auto& [key, value] : json.get_ref<const Json::object_t&>()) {
+      if (key == "name" || key == "inputs" || key == "op") continue;
+      if (is_wire && (key == "tag" || key == "blob")) continue;
+      const std::optional<Attribute> attribute = FindAttribute(key);
+      if (!attribute || !(is_wire || Describe(op_).Has(*attribute))) UnknownKey(key, op_);
+      InContext([&] { return key; }, [&] { ReadAttribute(value, *attribute, spec); });
+    }
+    return spec;
+  }
+
+ private:
+  void ReadAttribute(const Json& json, Attribute wanted, AttributeSpec& spec) const {
+    ForEachField(spec, [&](Attribute attribute, auto& field) {
+      if (attribute == wanted) ReadInto(json, field.emplace());
+    });
+  }
+
+  static void ReadInto(const Json& json, bool& flag) { flag = ReadFlag(json); }
+  static void ReadInto(const Json& json, int64_t& integer) { integer = ReadInteger(json); }
+  static void ReadInto(const Json& json, Number& number) { number = ReadNumber(json); }
+  void ReadInto(const Json& json, Extent& extent) const { extent = ReadExtent(json, symbols_); }
+
+  template <typename Enum>
+    requires std::is_enum_v<Enum>
+  static void ReadInto(const Json& json, Enum& word) {
+    word = ParseWord<Enum>(ReadString(json));
+  }
+
+  void ReadInto(const Json& json, OpKind& kind) const {
+    kind = AnyKindOf(op_);
+    std::visit([&](auto& word) { ReadInto(json, word); }, kind);
+  }
+
+  void ReadInto(const Json& json, std::pair<Extent, Extent>& pad) const {
+    const Shape pair = ReadShape(json, symbols_);
+    if (pair.size() != 2) Invalid("expected [before, after], not {} entries", pair.size());
+    pad = {pair[0], pair[1]};
+  }
+
+  template <typename T>
+  void ReadInto(const Json& json, std::vector<T>& list) const {
+    for (const Json& entry : ReadList(json)) ReadInto(entry, list.emplace_back());
+  }
+
+  Op op_;
+  const SymbolScope& symbols_;
+};
+
 class GraphReader {
  public:
   Graph Read(const Json& document) && {
@@ -82,7 +136,7 @@ class GraphReader {
     if (json.contains("inputs")) {
       operands = ReadField(json, "inputs", [&](const Json& list) { return ReadValues(list); });
     }
-    const AttributeSpec spec = ReadAttributes(json, is_wire);
+    const AttributeSpec spec = AttributeReader(*op_, symbols_).Read(json, is_wire);
     ValueId value = 0;
     if (is_wire) {
       const std::string blob =
@@ -98,51 +152,6 @@ class GraphReader {
       Invalid("a value is below the range of i64");
     }
     assembler_.SetName(value, name);
-  }
-
-  AttributeSpec ReadAttributes(const Json& json, bool is_wire) const {
-    AttributeSpec spec;
-    for (const auto& [key, value] : json.get_ref<const Json::object_t&>()) {
-      if (key == "name" || key == "inputs" || key == "op") continue;
-      if (is_wire && (key == "tag" || key == "blob")) continue;
-      const std::optional<Attribute> attribute = FindAttribute(key);
-      if (!attribute || !(is_wire || Describe(*op_).Has(*attribute))) UnknownKey(key, *op_);
-      InContext([&] { return key; }, [&] { ReadAttribute(value, *attribute, spec); });
-    }
-    return spec;
-  }
-
-  void ReadAttribute(const Json& json, Attribute wanted, AttributeSpec& spec) const {
-    ForEachField(spec, [&](Attribute attribute, auto& field) {
-      if (attribute == wanted) ReadInto(json, field.emplace());
-    });
-  }
-
-  static void ReadInto(const Json& json, bool& flag) { flag = ReadFlag(json); }
-  static void ReadInto(const Json& json, int64_t& integer) { integer = ReadInteger(json); }
-  static void ReadInto(const Json& json, Number& number) { number = ReadNumber(json); }
-  void ReadInto(const Json& json, Extent& extent) const { extent = ReadExtent(json, symbols_); }
-
-  template <typename Enum>
-    requires std::is_enum_v<Enum>
-  static void ReadInto(const Json& json, Enum& word) {
-    word = ParseWord<Enum>(ReadString(json));
-  }
-
-  void ReadInto(const Json& json, OpKind& kind) const {
-    kind = AnyKindOf(*op_);
-    std::visit([&](auto& word) { ReadInto(json, word); }, kind);
-  }
-
-  void ReadInto(const Json& json, std::pair<Extent, Extent>& pad) const {
-    const Shape pair = ReadShape(json, symbols_);
-    if (pair.size() != 2) Invalid("expected [before, after], not {} entries", pair.size());
-    pad = {pair[0], pair[1]};
-  }
-
-  template <typename T>
-  void ReadInto(const Json& json, std::vector<T>& list) const {
-    for (const Json& entry : ReadList(json)) ReadInto(entry, list.emplace_back());
   }
 
   void ReadHints(const Json& json) {
@@ -182,5 +191,9 @@ class GraphReader {
 }  // namespace
 
 Graph ReadGraph(const nlohmann::json& document) { return GraphReader().Read(document); }
+
+AttributeSpec ReadAttributes(const nlohmann::json& node, Op op, const SymbolScope& symbols) {
+  return AttributeReader(op, symbols).Read(node, /*is_wire=*/false);
+}
 
 }  // namespace kiln

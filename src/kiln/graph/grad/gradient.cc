@@ -9,6 +9,7 @@
 #include "kiln/graph/assembler.h"
 #include "kiln/graph/canonical.h"
 #include "kiln/graph/context.h"
+#include "kiln/graph/grad/saved_values.h"
 #include "kiln/graph/grad/shift_invariance.h"
 #include "kiln/graph/grad/sweep.h"
 
@@ -17,14 +18,22 @@ namespace {
 
 using ops::Value;
 
-// The backward graph's inputs and outputs, by name.
+// A pass's inputs and outputs, by name.
 struct Interface {
   std::vector<ValueId> wrt;
   std::vector<std::string> inputs;
   std::vector<std::string> outputs;
 };
 
-Interface PlanInterface(const Graph& graph, std::span<const std::string> wrt) {
+enum class OnClash : uint8_t { kRefuse, kRename };
+
+std::string FreeName(std::string name, const Interface& interface) {
+  const auto has_it = [&](const auto& names) { return std::ranges::count(names, name) != 0; };
+  while (has_it(interface.inputs) || has_it(interface.outputs)) name += '_';
+  return name;
+}
+
+Interface PlanInterface(const Graph& graph, std::span<const std::string> wrt, OnClash on_clash) {
   Interface interface;
   std::unordered_map<std::string, ValueId> inputs;
   for (const Input& input : graph.inputs) {
@@ -33,9 +42,10 @@ Interface PlanInterface(const Graph& graph, std::span<const std::string> wrt) {
   }
   std::unordered_set<std::string> added;
   const auto claim = [&](const std::string& name) {
+    if (!added.insert(name).second) Invalid("{} is asked for twice", Quote(name));
+    if (on_clash == OnClash::kRename) return FreeName(name, interface);
     if (inputs.contains(name))
       Invalid("the backward graph needs the name {}; rename that input", Quote(name));
-    if (!added.insert(name).second) Invalid("{} is asked for twice", Quote(name));
     return name;
   };
   if (wrt.empty()) Invalid("name at least one input to differentiate by");
@@ -110,24 +120,48 @@ Graph Rename(Graph canonical, const Graph& original, const Interface& interface)
   graph.AddDemands(canonical.demands);
   std::vector<ValueId> outputs;
   outputs.reserve(interface.outputs.size());
-  for (const std::string& name : interface.outputs)
-    outputs.push_back(graph.Named(canonical.outputs[outputs.size()], name));
+  for (const std::string& name : interface.outputs) {
+    const ValueId value = canonical.outputs[outputs.size()];
+    // An output may be an input, or be listed twice.
+    outputs.push_back(graph.At(value).name == name ? value : graph.Named(value, name));
+  }
   return std::move(graph).Finish(outputs);
+}
+
+const Graph& TensorGraphOf(const Program& program) {
+  if (!std::holds_alternative<Graph>(program)) {
+    Invalid("this is an event kernel: for its derivatives, give an output the key 'gradient'");
+  }
+  return std::get<Graph>(program);
+}
+
+GradientPasses Split(const Graph& graph, Interface interface, Saving saving) {
+  // The rules know only the canonical spellings, and they leave repeated and unused nodes behind.
+  Graph forward = CanonicalizeForGradient(graph);
+  Graph backward = InContext([] { return "the backward graph"; },
+                             [&] { return Differentiate(forward, interface.wrt); });
+  Interface own;
+  for (const Input& input : graph.inputs) own.inputs.push_back(input.name);
+  for (const ValueId output : graph.outputs) own.outputs.push_back(graph.NameOf(output));
+  if (saving == Saving::kCostlyValues) grad::SaveCostlyValues(forward, backward);
+  for (size_t i = 0; own.outputs.size() < forward.outputs.size(); ++i) {
+    own.outputs.push_back(FreeName(Format("saved_{}", i), own));
+    interface.inputs.push_back(FreeName(own.outputs.back(), interface));
+  }
+  return {Rename(std::move(forward), graph, own),
+          Rename(CanonicalizeForGradient(backward), graph, interface)};
 }
 
 }  // namespace
 
 Graph Gradient(const Program& program, std::span<const std::string> wrt) {
-  if (!std::holds_alternative<Graph>(program)) {
-    Invalid("this is an event kernel: for its derivatives, give an output the key 'gradient'");
-  }
-  const auto& graph = std::get<Graph>(program);
-  const Interface interface = PlanInterface(graph, wrt);
-  // The rules know only the canonical spellings, and they leave repeated and unused nodes behind.
-  const auto build = [&] {
-    return CanonicalizeForGradient(Differentiate(CanonicalizeForGradient(graph), interface.wrt));
-  };
-  return Rename(InContext([] { return "the backward graph"; }, build), graph, interface);
+  const Graph& graph = TensorGraphOf(program);
+  return Split(graph, PlanInterface(graph, wrt, OnClash::kRefuse), Saving::kNothing).backward;
+}
+
+GradientPasses Vjp(const Program& program, std::span<const std::string> wrt, Saving saving) {
+  const Graph& graph = TensorGraphOf(program);
+  return Split(graph, PlanInterface(graph, wrt, OnClash::kRename), saving);
 }
 
 }  // namespace kiln

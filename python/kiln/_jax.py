@@ -1,0 +1,112 @@
+"""Kernels under jax.jit, grad and vmap, through XLA's FFI."""
+
+import functools
+import hashlib
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from kiln import _compiler, _frameworks, _kiln
+from kiln._program import Program
+from kiln.errors import InvalidError
+
+type _Scalars = tuple[str, ...]  # As text, in which 0.0 is not -0.0 and NaN equals itself.
+type _Arrays = tuple[Any, ...]
+
+jax.ffi.register_ffi_target("kiln", _kiln.XLA_HOST_HANDLER, platform="cpu")
+jax.ffi.register_ffi_target("kiln", _kiln.XLA_CUDA_HANDLER, platform="CUDA")
+
+
+def launch(program: Program, arrays: Sequence[Any], scalars: Sequence[Any] | None) -> _Arrays:
+    """The scalars are constants of the executable."""
+    numbers = () if scalars is None else tuple(map(_text_of, scalars))
+    results: _Arrays = _jitted(program, numbers, *arrays)
+    return results
+
+
+def launch_on_numbers(program: Program, arrays: _Arrays, numbers: Sequence[Any]) -> _Arrays:
+    """The numbers are the program's last inputs."""
+    results: _Arrays = _jitted(program, (), *arrays, *map(float, numbers))
+    return results
+
+
+def _text_of(scalar: Any) -> str:
+    if isinstance(scalar, jax.core.Tracer):
+        raise InvalidError("a scalar is traced by JAX, which passes only arrays: make it an input")
+    number = scalar.item() if hasattr(scalar, "item") else scalar
+    return str(int(number) if isinstance(number, bool) else number)
+
+
+def _call(program: Program, scalars: _Scalars, *arrays: Any) -> _Arrays:
+    types = program.output_types(arrays, [float(x) for x in scalars])
+    for output in program.outputs:
+        if _frameworks.jax_dtype(output.dtype) != output.dtype:
+            raise InvalidError(
+                f"output {output.name!r} is {output.dtype}, which JAX would cut to "
+                f"{_frameworks.jax_dtype(output.dtype)}: cast it, or set jax_enable_x64"
+            )
+    shapes = [array.shape for array in arrays]
+    graph, words = program.bound(shapes).text.encode(), " ".join(scalars)
+
+    def call_on(target: str, *operands: Any) -> _Arrays:
+        artifact = _compiler.compile_artifact(graph, target, server=program.server)
+        scratch = ("uint8", [_kiln.xla_scratch_bytes(artifact, shapes, words)])
+        results = [
+            jax.ShapeDtypeStruct(shape, np.dtype(dtype)) for dtype, shape in [*types, scratch]
+        ]
+        digest = hashlib.sha256(artifact).hexdigest()
+        call = jax.ffi.ffi_call("kiln", results, vmap_method="sequential")
+        return tuple(call(*operands, artifact=artifact, digest=digest, scalars=words)[:-1])
+
+    # Which platform the executable is for is not known until it is lowered.
+    branches = {"cpu": functools.partial(call_on, "host")}
+    if jax.default_backend() == "gpu":
+        branches["cuda"] = functools.partial(call_on, "cuda")
+    results: _Arrays = jax.lax.platform_dependent(*arrays, **branches)
+    return results
+
+
+def _batchable(program: Program, scalars: _Scalars, *arrays: Any) -> _Arrays:
+    call = functools.partial(_call, program, scalars)
+
+    def rule(_: int, is_batched: Sequence[bool], *operands: Any) -> tuple[_Arrays, Any]:
+        if batched := program.batched(is_batched):
+            results = _batchable(batched, scalars, *operands)
+        else:
+            results = jax.vmap(call, [0 if flag else None for flag in is_batched])(*operands)
+        return results, (True,) * len(results)
+
+    function = jax.custom_batching.custom_vmap(call)
+    function.def_vmap(rule)
+    results: _Arrays = function(*arrays)
+    return results
+
+
+def _forward(program: Program, scalars: _Scalars, *primals: Any) -> tuple[_Arrays, Any]:
+    arrays = tuple(primal.value for primal in primals)
+    wrt = tuple(
+        i
+        for i, x in enumerate(primals)
+        if x.perturbed and jax.dtypes.issubdtype(x.value.dtype, np.inexact)
+    )
+    forward = program.passes(wrt, True).forward if wrt and program.differentiable else program
+    if any(_frameworks.jax_dtype(output.dtype) != output.dtype for output in forward.outputs):
+        forward = program  # JAX could not hold what it saves.
+    results, count = _differentiable(forward, scalars, *arrays), len(program.outputs)
+    return results[:count], {wrt: (arrays, results[count:])}  # A key is not taken for an array.
+
+
+def _backward(program: Program, scalars: _Scalars, residuals: Any, cotangents: _Arrays) -> _Arrays:
+    ((wrt, (arrays, saved)),) = residuals.items()
+    used = [None if isinstance(x, jax.custom_derivatives.SymbolicZero) else x for x in cotangents]
+    gradients: dict[int, Any] = {}
+    if wrt and (backward := program.backward(wrt, arrays, used, saved)):
+        gradients = dict(zip(wrt, _differentiable(backward[0], scalars, *backward[1]), strict=True))
+    return tuple(gradients.get(i) for i in range(len(arrays)))
+
+
+_differentiable = jax.custom_vjp(_batchable, nondiff_argnums=(0, 1))
+_differentiable.defvjp(_forward, _backward, symbolic_zeros=True)
+_jitted = jax.jit(_differentiable, static_argnums=(0, 1))
