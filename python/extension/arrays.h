@@ -6,6 +6,7 @@
 #include <cstddef>
 #include <memory_resource>
 #include <optional>
+#include <ranges>
 #include <vector>
 
 #include "kiln/runtime/kernel.h"
@@ -22,6 +23,18 @@ inline constexpr std::array<const char*, kTensorDTypeCount + 1> kPythonDTypeName
 
 inline constexpr DLDataType kDLPackBool{kDLBool, 8, 1};
 
+// A tuple's items. Under the stable ABI, iterating over the tuple itself would allocate.
+inline auto ItemsOf(nb::handle tuple) {
+  const auto item = [tuple](Py_ssize_t i) -> nb::handle { return PyTuple_GetItem(tuple.ptr(), i); };
+  return std::views::iota(Py_ssize_t{0}, PyTuple_Size(tuple.ptr())) | std::views::transform(item);
+}
+
+// What Library::Peek gave for an array.
+struct Peeked {
+  nb::handle array;
+  DLTensor view;
+};
+
 // Memory and objects that must last until a call returns. A usual call's fit on the stack.
 class Loans {
  public:
@@ -36,6 +49,8 @@ class Loans {
 
   // The CUDA stream, if any, that will use the arrays. Their libraries order their work before it.
   std::optional<void*> stream;
+  // Of the PyTorch tensors that are about to be borrowed, in order. It saves asking twice.
+  std::span<const Peeked> peeked;
 
  private:
   std::array<std::byte, 4096> buffer_;

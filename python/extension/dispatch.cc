@@ -33,9 +33,10 @@ nb::tuple TupleOf(std::span<const nb::handle> objects) {
 // that a trace could see of it.
 class Signature {
  public:
-  explicit Signature(Loans& loans)
-      : loans_(loans), key_(loans.memory()), arrays_(loans.memory()), scalars_(loans.memory()) {
+  explicit Signature(Loans& loans) : loans_(loans) {
     key_.reserve(256);
+    arrays_.reserve(8);
+    peeked_.reserve(8);
   }
 
   void Add(nb::handle value, int depth = 0) {
@@ -45,7 +46,9 @@ class Signature {
       key_ += 'f';
       scalars_.push_back(Keep(value));
     } else if (const std::optional<DLTensor> view = LibraryOf(value).Peek(value)) {
-      key_ += AsTorch(value) != nullptr ? 't' : 'n';
+      const bool is_torch = AsTorch(value) != nullptr;
+      key_ += is_torch ? 't' : 'n';
+      if (is_torch) peeked_.push_back({value, *view});
       Put(view->dtype, view->device, view->ndim);
       for (const int64_t extent : ShapeOf(*view)) Put(extent);
       arrays_.push_back(Keep(value));
@@ -61,7 +64,7 @@ class Signature {
   }
 
   void AddEach(const nb::tuple& values, int depth = 0) {
-    for (const nb::handle value : values) Add(value, depth);
+    for (const nb::handle value : ItemsOf(values)) Add(value, depth);
     key_ += ')';
   }
 
@@ -88,6 +91,7 @@ class Signature {
 
   nb::tuple Arrays() const { return TupleOf(arrays_); }
   nb::tuple Scalars() const { return TupleOf(scalars_); }
+  std::span<const Peeked> peeked() const { return peeked_; }
 
  private:
   // Python code may run, and empty a list, before the launch.
@@ -132,11 +136,12 @@ class Signature {
   }
 
   Loans& loans_;
-  std::pmr::string key_;
+  std::pmr::string key_{loans_.memory()};
   std::optional<nb::list> objects_;  // The parts of the key that are not bytes.
   bool is_reusable_ = true;
-  std::pmr::vector<nb::handle> arrays_;
-  std::pmr::vector<nb::handle> scalars_;
+  std::pmr::vector<nb::handle> arrays_{loans_.memory()};
+  std::pmr::vector<nb::handle> scalars_{loans_.memory()};
+  std::pmr::vector<Peeked> peeked_{loans_.memory()};
 };
 
 // A number or a tuple may be made anew at each read. Equality alone would take 1 for 1.0.
@@ -158,7 +163,7 @@ bool IsSame(nb::handle a, nb::handle b) {
 }  // namespace
 
 bool GuardsHold(const nb::tuple& guards) {
-  for (const nb::handle guard : guards) {
+  for (const nb::handle guard : ItemsOf(guards)) {
     const nb::object value =
         nb::steal(PyObject_Call(Item(guard, 0).ptr(), Item(guard, 1).ptr(), nullptr));
     if (!value) {
@@ -193,7 +198,8 @@ nb::object Dispatch(nb::handle self, const nb::tuple& arguments, nb::handle keyw
   const nb::tuple scalars = signature.Scalars();
   const nb::tuple results =
       nb::isinstance<Launcher>(launch)
-          ? nb::inst_ptr<Launcher>(launch)->Launch(launch, arrays, {.scalars = scalars})
+          ? nb::inst_ptr<Launcher>(launch)->Launch(
+                launch, arrays, {.scalars = scalars, .peeked = signature.peeked()})
           : nb::tuple(launch(arrays, scalars));
   return pack.is_none() ? nb::borrow(Item(results, 0)) : pack(results);
 }

@@ -61,11 +61,10 @@ std::pmr::vector<Number> ToNumbers(nb::handle scalars, Loans& loans) {
 }
 
 bool AnyNeedsGradient(const nb::tuple& tensors) {
-  for (const nb::handle tensor : tensors) {
+  return std::ranges::any_of(ItemsOf(tensors), [](nb::handle tensor) {
     const Library* torch = AsTorch(tensor);
-    if (torch != nullptr && torch->NeedsGradient(tensor)) return true;
-  }
-  return false;
+    return torch != nullptr && torch->NeedsGradient(tensor);
+  });
 }
 
 // out= takes one array, or a tuple or list of them.
@@ -125,16 +124,18 @@ nb::tuple Launcher::Launch(nb::handle self, const nb::tuple& tensors,
   if (!keywords.out.is_none() || !keywords.stream.is_none()) {
     return LaunchDirectly(self, tensors, keywords);
   }
-  const auto hand_over = [&] { return self.attr("_hand_over")(tensors, keywords.scalars); };
+  const auto hand_over = [&](bool needs_gradient) {
+    return self.attr("_hand_over")(tensors, keywords.scalars, needs_gradient);
+  };
   // Training would be slow if it had to wait for the exception, as tracing does.
   if (AnyNeedsGradient(tensors)) {
-    if (const nb::object results = hand_over(); !results.is_none()) return nb::tuple(results);
+    if (const nb::object results = hand_over(true); !results.is_none()) return nb::tuple(results);
   }
   try {
     return LaunchDirectly(self, tensors, keywords);
   } catch (const Error& error) {
     if (error.code() != ErrorCode::kInvalid) throw;
-    const nb::object results = hand_over();
+    const nb::object results = hand_over(false);
     if (results.is_none()) throw;
     return nb::tuple(results);
   }
@@ -142,8 +143,9 @@ nb::tuple Launcher::Launch(nb::handle self, const nb::tuple& tensors,
 
 nb::tuple Launcher::LaunchDirectly(nb::handle self, const nb::tuple& tensors,
                                    const LaunchKeywords& keywords) {
-  const auto [scalars, out, stream] = keywords;
+  const auto [scalars, out, stream, peeked] = keywords;
   Loans loans;
+  loans.peeked = peeked;
   const cuda::Stream named_stream = stream.is_none() ? nullptr : ToStream(stream);
   if (this->kernel().target().is_cuda()) loans.stream = named_stream;
   const std::pmr::vector<Number> numbers = ToNumbers(scalars, loans);
@@ -185,7 +187,7 @@ nb::tuple Launcher::LaunchDirectly(nb::handle self, const nb::tuple& tensors,
   }
 
   if (!allocates) {
-    for (const nb::handle array : results) LibraryOf(array).MarkWritten(array);
+    for (const nb::handle array : ItemsOf(results)) LibraryOf(array).MarkWritten(array);
   } else if (library == &Foreign() && inputs.foreign) {
     return Adopt(results, inputs.foreign);
   }

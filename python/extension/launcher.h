@@ -27,6 +27,7 @@ struct LaunchKeywords {
   nb::handle scalars = Py_None;
   nb::handle out = Py_None;
   nb::handle stream = Py_None;
+  std::span<const Peeked> peeked;
 };
 
 // The native half of kiln.Kernel: a program's kernels, one for each layout of inputs that it has

@@ -88,7 +88,9 @@ class TorchLibrary final : public Library {
 
   DLTensor Borrow(nb::handle array, Access access, Loans& loans) const override {
     if (!IsPlain(array)) CheckSubclass(array);
-    const DLTensor view = ViewOf(array);
+    const bool is_peeked = !loans.peeked.empty() && loans.peeked.front().array.is(array);
+    const DLTensor view = is_peeked ? loans.peeked.front().view : ViewOf(array);
+    if (is_peeked) loans.peeked = loans.peeked.subspan(1);
     const torch_abi::Tensor& tensor = torch_abi::TensorOf(array);
     if (access != Access::kInspect) CheckNeedsNoGradient(array);
     // A zero tensor has no memory, and these views hold a sign that their memory lacks.

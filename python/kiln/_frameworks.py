@@ -33,11 +33,11 @@ def jax_dtype(dtype: str) -> str:
     return _dtypes.named(jax.dtypes.canonicalize_dtype(_dtypes.LONG_NAMES[dtype]))
 
 
-def binding_for(arrays: Sequence[Any]) -> Any:
-    """The module that must launch a kernel on these arrays, if one must."""
+def _tracer_of(arrays: Sequence[Any]) -> Any:
+    """The binding of the framework that is tracing or transforming these arrays, if one is."""
     if any(map(is_torch, arrays)):
         binding = _import("kiln._torch")
-        return binding if binding.must_see(arrays) else None
+        return binding if binding.are_traced(arrays) else None
     jax = sys.modules.get("jax")
     is_traced = jax and any(isinstance(array, jax.core.Tracer) for array in arrays)
     return _import("kiln._jax") if is_traced else None
@@ -107,9 +107,11 @@ class Launcher(_kiln.Launcher):
         program: Program = _import("kiln._program").of(text, (), self._options["server"])
         return program.bound([x["shape"] for x in examples]) if self._job.bind else program
 
-    def _hand_over(self, arrays: tuple[Any, ...], scalars: Any) -> tuple[Any, ...] | None:
+    def _hand_over(
+        self, arrays: tuple[Any, ...], scalars: Any, needs_gradient: bool
+    ) -> tuple[Any, ...] | None:
         """The launcher calls this with what it would refuse. None leaves it refused."""
-        binding = binding_for(arrays)
+        binding = _import("kiln._torch") if needs_gradient else _tracer_of(arrays)
         if binding is None or self._program is None:
             return None
         results: tuple[Any, ...] = binding.launch(self._program, arrays, scalars)

@@ -13,14 +13,11 @@ from kiln.errors import InvalidError
 
 type _Scalars = tuple[Any, ...]
 
-_PLAIN = (Tensor, torch.nn.Parameter)
+_PLAIN = {Tensor, torch.nn.Parameter}
 
 
-def must_see(arrays: Sequence[Any]) -> bool:
-    """Whether PyTorch differentiates, transforms or traces a call with these."""
+def are_traced(arrays: Sequence[Any]) -> bool:
     tensors = [x for x in arrays if isinstance(x, Tensor)]
-    if torch.is_grad_enabled() and any(x.requires_grad for x in tensors):
-        return True
     return _is_recording() or torch.compiler.is_compiling() or any(map(_is_wrapped, tensors))
 
 
@@ -71,8 +68,12 @@ def _needing_gradients(program: Program, tensors: Sequence[Tensor]) -> tuple[int
 
 def _run(program: Program, tensors: Sequence[Tensor], scalars: _Scalars) -> tuple[Tensor, ...]:
     """Below autograd. Whatever else may be watching sees one op."""
-    if all(type(x) in _PLAIN and not x.is_meta for x in tensors) and not _is_recording():
-        return _run_kernel(program, tensors, scalars)
+    if _PLAIN.issuperset(map(type, tensors)):
+        try:
+            return _run_kernel(program, tensors, scalars)
+        except InvalidError:  # Asking first would cost more than the launch.
+            if not _is_recording():
+                raise
     # PyTorch compiles again for each value of an op's float, but not of a tensor's factor.
     varies = any(isinstance(x, torch.SymFloat) for x in scalars)
     are_floats = all(isinstance(x, float | torch.SymFloat) for x in scalars)
@@ -97,7 +98,7 @@ def _gradients(
     saved = () if is_differentiated else tensors[count:]
     gradients: list[Tensor | None] = [None] * count
     if backward := program.backward(wrt, tensors[:count], cotangents, saved):
-        run = launch if is_differentiated or not are_plain(backward[1]) else _run
+        run = launch if is_differentiated or any(map(_is_wrapped, backward[1][count:])) else _run
         for i, gradient in zip(wrt, run(*backward, ctx.scalars), strict=True):
             gradients[i] = gradient
     return gradients
