@@ -177,5 +177,5 @@ def _check_is_constant(array: Any, path: str) -> None:
     if not is_read_only and not _frameworks.is_jax(array):
         raise InvalidError(
             f"the function reads the array {path} from outside, where a change to it would go "
-            "unseen: pass it as an argument, or hold its numbers in a list"
+            "unseen: pass it as an argument, by itself or in a tuple, list or dict"
         )

@@ -7,10 +7,10 @@ import operator
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from kiln import _dtypes, _indexing, _operators, functions
+from kiln import _dtypes, _einsum, _indexing, _operators, functions
 from kiln.builder import GraphBuilder
 from kiln.errors import InvalidError
-from kiln.value import Axes, Value
+from kiln.value import Axes, Value, as_number
 
 
 def call(name: str, g: GraphBuilder, operands: Sequence[Any], keywords: Mapping[str, Any]) -> Any:
@@ -147,6 +147,23 @@ def _split(ary: Value, sections: int | Sequence[int], axis: int = 0) -> list[Val
     return [ary[*before, start:stop] for start, stop in ends]
 
 
+def _pad(array: Value, pad_width: Any, mode: str = "constant", constant_values: float = 0) -> Value:
+    import numpy
+
+    pads = numpy.broadcast_to(numpy.array(pad_width, dtype=object), (array.ndim, 2)).tolist()
+    value = _operators.literal(as_number(constant_values), array.dtype)
+    padded = array.op("pad", pads=pads, mode="replicate" if mode == "edge" else mode, value=value)
+    return _operators.convert(array.builder, padded, array.dtype)
+
+
+def _dot(a: Value, b: Value) -> Value:
+    if not (isinstance(a, Value) and isinstance(b, Value) and a.ndim > 0 and 0 < b.ndim <= 2):
+        raise InvalidError(
+            "numpy.dot of a graph's value takes vectors or matrices: use * or einsum"
+        )
+    return a @ b
+
+
 _FOLDS = ("sum", "prod", "max", "min", "amax", "amin", "mean", "any", "all", "argmax", "argmin")
 _FUNCTIONS: dict[str, Callable[..., Any]] = {
     **{name: _fold(getattr(Value, name)) for name in _FOLDS},
@@ -181,6 +198,9 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "tril": lambda m, k=0: m.tril(k),
     "take": _take,
     "take_along_axis": _take_along_axis,
+    "pad": _pad,
+    "einsum": _einsum.einsum,
+    "dot": _dot,
     "outer": lambda a, b: a.flatten()[:, None] * b.flatten(),
     "full_like": _filled_like,
     "zeros_like": lambda a, dtype=None: _filled_like(a, 0, dtype),

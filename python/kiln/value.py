@@ -249,7 +249,7 @@ class Value:
     floor, ceil = _rounding("floor"), _rounding("ceil")
     trunc, round = _rounding("trunc"), _rounding("round")
     real, imag = _unary("real"), _unary("imag")
-    square = sqr
+    square, __round__ = sqr, round
     stop_gradient = detach = _unary("stop_gradient")
 
     def isnan(self) -> Value:

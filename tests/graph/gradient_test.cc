@@ -4,6 +4,8 @@
 
 #include <algorithm>
 
+#include "kiln/graph/analysis.h"
+#include "kiln/graph/batching.h"
 #include "kiln/graph/builder.h"
 #include "tests/graph/random_graph.h"
 #include "tests/graph/support.h"
@@ -60,9 +62,36 @@ TEST_CASE("every random graph has a valid gradient of its input's type") {
     const Graph backward = Gradient(graph, Names{"in0", "in1", "in2", "in3"});
     for (ValueId input = 0; input < 4; ++input)
       REQUIRE(backward.TypeOf(backward.outputs[input]) == graph.TypeOf(input));
+    const auto [saving, reading] = Vjp(graph, Names{"in0", "in1", "in2", "in3"});
+    const size_t saved = saving.outputs.size() - graph.outputs.size();
+    REQUIRE(reading.inputs.size() == backward.inputs.size() + saved);
+    for (size_t i = 0; i < saved; ++i) {
+      REQUIRE(saving.TypeOf(saving.outputs[graph.outputs.size() + i]) ==
+              reading.inputs[backward.inputs.size() + i].type);
+    }
     ++differentiated;
   }
   CHECK(differentiated > 150);
+}
+
+TEST_CASE("batching a random graph gives every output a leading axis") {
+  RandomGraphs random(6);
+  int batched_graphs = 0;
+  for (int i = 0; i < 600; ++i) {
+    const Graph graph = random.Next();
+    std::vector<bool> is_batched = {true};
+    while (is_batched.size() < graph.inputs.size()) is_batched.push_back(random.Below(2) == 0);
+    CAPTURE(ToJson(graph), is_batched);
+    const std::optional<Graph> batched = Batch(graph, is_batched);
+    if (!batched) continue;
+    for (size_t output = 0; output < graph.outputs.size(); ++output) {
+      const auto& [dtype, shape] = graph.TypeOf(graph.outputs[output]);
+      const TensorType wanted{dtype, Stacked(batched->inputs[0].type.shape[0], shape)};
+      REQUIRE(batched->TypeOf(batched->outputs[output]) == wanted);
+    }
+    ++batched_graphs;
+  }
+  CHECK(batched_graphs > 300);
 }
 
 TEST_CASE("the gradients of norms and softmax wait for few folds") {
