@@ -20,7 +20,7 @@ set_tests_properties(random_graphs_that_failed PROPERTIES
   ENVIRONMENT PYTHONPATH=${PROJECT_BINARY_DIR}/python)
 
 # The cost model picks few of the candidates at these sizes, so here they are drawn at random.
-foreach(target_and_seeds IN ITEMS host,1000:1300 cuda,1000:1100 simulated:sm_90,1000:1300)
+foreach(target_and_seeds IN ITEMS host,1000:1300 cuda,1000:1100 simulated:sm_90,885:1185)
   string(REPLACE "," ";" fields ${target_and_seeds})
   list(POP_FRONT fields target seeds)
   string(MAKE_C_IDENTIFIER random_schedules_${target} name)
