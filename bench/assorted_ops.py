@@ -34,10 +34,9 @@ def oscillator(state: Any, force: Any) -> Any:
     return (position + 0.1 * velocity, velocity), position
 
 
-def oscillate_in_kiln(shape: Sequence[int], forces: Any) -> Any:
-    g, row = forces.builder, [shape[0], shape[2]]
-    sizes: Any = {"bound": shape[1], "carry_shape": [row, row], "row_shapes": [row]}
-    return g.scan(oscillator, [g.const(0, "f32", row)] * 2, [forces], axis=1, **sizes)[0]
+def oscillate_in_kiln(forces: Any) -> Any:
+    rest = forces.builder.const(0, "f32", forces[:, 0].shape)
+    return kiln.scan(oscillator, (rest, rest), forces, axis=1)[0]
 
 
 def oscillate_in_torch(forces: torch.Tensor) -> torch.Tensor:
@@ -48,9 +47,8 @@ def oscillate_in_torch(forces: torch.Tensor) -> torch.Tensor:
     return torch.stack(positions, 1)
 
 
-def dropout_in_kiln(shape: Sequence[int], x: Any) -> Any:
-    g = x.builder
-    return g.where(g.uniform(shape, g.scalar(0, "u64")) >= 0.1, x * (1 / 0.9), 0)
+def dropout_in_kiln(x: Any) -> Any:
+    return x.dropout(0.1, x.builder.scalar(0, "u64"))
 
 
 def cases() -> Iterator[Case]:
@@ -67,10 +65,9 @@ def cases() -> Iterator[Case]:
         ("c128", [20000, 4, 4], [20000, 4, 4]),
     ]:
         yield Case("mat_mul", dtype, [left, right], lambda a, b: a @ b)
-    steps = [16, 256, 256]
-    yield Case("two carries", "f32", [steps], partial(oscillate_in_kiln, steps), oscillate_in_torch)
+    yield Case("two carries", "f32", [[16, 256, 256]], oscillate_in_kiln, oscillate_in_torch)
     dropout = partial(torch.nn.functional.dropout, p=0.1)
-    yield Case("dropout", "f32", square, partial(dropout_in_kiln, square[0]), dropout, [7])
+    yield Case("dropout", "f32", square, dropout_in_kiln, dropout, [7])
     for rows, length, k in [
         (16384, 8, 2),
         (8192, 64, 8),

@@ -431,6 +431,16 @@ class Value:
     def argsort(self, axis: int = -1, descending: bool = False) -> Value:
         return self.op("argsort", axis=axis, descending=descending)
 
+    def dropout(self, p: Operand, seed: Operand, offset: Operand = 0, stream: Operand = 0) -> Value:
+        """Each element is 0 with probability p, and otherwise divided by 1 - p."""
+        if not isinstance(p, Value) and not (isinstance(p, int | float) and 0 <= p <= 1):
+            raise InvalidError(f"dropout: p is {p}, but must be from 0 to 1")
+        g, dtype = self.builder, _operators.inexact(self.dtype)
+        wide = convert(g, self, "f32" if dtype in _dtypes.NARROW else dtype)
+        chance = convert(g, p, PARTS_OF.get(wide.dtype, wide.dtype))
+        kept = g.uniform(self.shape, seed, offset, stream) >= chance
+        return convert(g, g.where(kept, wide * (1 - chance).recip(), 0), dtype)
+
     def top_k(self, k: Extent, axis: int = -1, largest: bool = True) -> tuple[Value, Value]:
         """The first k of a stable sort, and their positions."""
         options = {"k": k, "axis": axis, "largest": largest}

@@ -71,3 +71,23 @@ def test_complex_numbers_have_no_order(formula):
     with pytest.raises(kiln.InvalidError, match="c64"):
         g.output("y", formula(g.input("z", "c64", [4])))
         kiln.compile(g)
+
+
+def test_a_complex_carry_beside_a_real_one(backend):
+    z = np.exp(1j * np.random.default_rng(0).uniform(0, 7, (21, 50)))
+    g = kiln.GraphBuilder()
+
+    def step(carries, row):
+        state = carries[0] * row + 1
+        return (state, carries[1].maximum(state.abs())), state
+
+    inits = [g.const(1j, "c128", [21]), g.const(0, "f64", [21])]
+    sizes = {"bound": 50, "carry_shape": [[21], [21]], "row_shapes": [[21]]}
+    states, (_, peak) = g.scan(step, inits, [g.input("z", "c128", z.shape)], axis=1, **sizes)
+    g.output("states", states)
+    g.output("peak", peak)
+    state = 1j
+    expected = np.stack([state := state * column + 1 for column in z.T], 1)
+    states, peak = run(backend, g, z)
+    assert_allclose(states, expected, atol=1e-12)
+    assert_allclose(peak, abs(expected).max(1), rtol=1e-12)

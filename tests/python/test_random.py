@@ -54,8 +54,7 @@ def test_the_words_do_not_depend_on_the_schedule(backend, shape):
 
 def dropout(shape):
     g = kiln.GraphBuilder()
-    x = g.input("x", "f32", shape)
-    g.output("y", g.where(g.uniform(shape, *state(g)) >= 0.25, x / 0.75, 0))
+    g.output("y", g.input("x", "f32", shape).dropout(0.25, *state(g)))
     return g
 
 
@@ -75,7 +74,14 @@ def test_dropout_is_one_kernel_that_stores_no_mask(target):
     assert f"moves {8 * 1024 * 1024} bytes" in text and "\nkernel 1:" not in text
 
 
-def test_a_seed_is_an_integer():
+def test_a_certain_dropout_gives_zeros_and_keeps_the_dtype():
+    y = kiln.jit(lambda x: x.dropout(1, 0))(np.ones(9, np.float16))
+    assert y.dtype == np.float16 and not y.any()
+
+
+def test_a_bad_seed_or_probability_is_refused():
     g = kiln.GraphBuilder()
     with pytest.raises(kiln.InvalidError, match="is an integer"):
         g.uniform([4], g.scalar(0))
+    with pytest.raises(kiln.InvalidError, match="from 0 to 1"):
+        g.const(1, "f32").dropout(1.5, 0)

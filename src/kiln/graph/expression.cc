@@ -314,6 +314,7 @@ ScanManyResult ScanMany(const std::vector<Value>& inits, const std::vector<Value
     rows.push_back(Like(x, ScanPlaceholder(x.graph(), ScanRole::kElem, std::ssize(rows), row)));
   }
   std::vector<Value> carries;
+  carries.reserve(inits.size());
   for (const Value& init : inits) {
     carries.push_back(Like(
         init, ScanPlaceholder(init.graph(), ScanRole::kCarry, std::ssize(carries), init.type())));

@@ -47,6 +47,7 @@ Graph WithForwardScans(Graph graph) {
   GraphAssembler assembler;
   assembler.symbols() = SymbolTable(graph.symbols, graph.definitions);
   std::vector<ValueId> ids;
+  ids.reserve(graph.inputs.size() + graph.nodes.size());
   for (const Input& input : graph.inputs) ids.push_back(assembler.AddInput(input));
   std::map<ValueId, ValueId> twins;  // By scan.
   for (const Node& node : graph.nodes) {

@@ -286,6 +286,7 @@ class Recurrence {
     for (const Tensor& some : round->rows) all.rows.push_back(StoreRows(some, rounds));
 
     std::vector<std::pair<const State*, Tensor>> updates;
+    updates.reserve(states.size() + 1);
     for (const State& state : states) updates.emplace_back(&state, round->carries[updates.size()]);
     if (stop_) {
       lowering_.sections.back().limit = limit.stores[0].buffer;

@@ -230,7 +230,7 @@ Extent PrefersTournament(const AxisView& view, const Sorting& sorting) {
   PlanBuilder& plan = view.plan;
   const Extent& k = view.extent;
   if (IsBelow(k, (sorting.length.IsConstant() ? kKeysPerRound : kFewRounds) + 1)) return 1;
-  const Extent is_small = plan.LessEqual(k * kKeysPerRound, sorting.length);
+  Extent is_small = plan.LessEqual(k * kKeysPerRound, sorting.length);
   if (!plan.target().is_cuda()) return is_small;
   return is_small * plan.LessEqual(k * kKeysPerRoundOnGpu, sorting.lines * sorting.length +
                                                                kFewRounds * kKeysPerRoundOnGpu);
