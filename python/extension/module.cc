@@ -177,7 +177,7 @@ void BindDispatcher(nb::module_& module) {
   struct Dispatcher {};  // Its state is in the Python subclass, where the collector sees it.
   static const std::array<PyType_Slot, 3> kSlots = {
       {{Py_tp_call, reinterpret_cast<void*>(CallDispatcher)}, {Py_tp_getset, TokenProperty()}}};
-  nb::class_<Dispatcher>(module, "Dispatcher", nb::type_slots(kSlots.data()));
+  const nb::class_<Dispatcher> type(module, "Dispatcher", nb::type_slots(kSlots.data()));
   module.def("guards_hold", GuardsHold);
 }
 

@@ -55,6 +55,11 @@ def layer_norm(x, w):
     return (x - x.mean(-1, keepdims=True)) / x.std(-1, keepdims=True) * w[:, 0]
 
 
+def softmax(x, w):
+    weights = (x * w[:, 0]).exp()
+    return weights / weights.sum(-1, keepdims=True)
+
+
 def attention(x, w):
     scores = x @ x.T
     weights = (scores - scores.max(-1, keepdims=True)).exp()
@@ -63,7 +68,7 @@ def attention(x, w):
 
 @pytest.mark.parametrize(
     ("function", "shapes"),
-    [(mlp, [(64, 16)]), (layer_norm, [(64, 1), (64, 1)]), (attention, [(64, 4)])],
+    [(mlp, [(64, 16)]), (layer_norm, [(64, 1), (64, 1)]), (softmax, []), (attention, [(64, 4)])],
 )
 def test_the_backward_pass_reads_what_the_forward_one_saves(function, shapes):
     inputs = normal(64, 4), normal(4, 16)

@@ -12,7 +12,12 @@ namespace {
 // A transformer's hidden layer is this much wider than its input.
 constexpr int64_t kMostGrowth = 4;
 
-bool IsCostly(const Node& node) {
+// As an output it would keep the forward pass from taking a softmax in running form.
+bool SumsExponentials(const Graph& graph, const Node& fold) {
+  return !graph.IsInput(fold.operands[0]) && graph.NodeOf(fold.operands[0]).op == Op::kExp;
+}
+
+bool IsCostly(const Graph& graph, const Node& node) {
   switch (node.op) {
     case Op::kMatMul:
     case Op::kArgmax:
@@ -25,7 +30,7 @@ bool IsCostly(const Node& node) {
     case Op::kMeanDim:
       // The backward pass finds an extreme by comparing it with recomputed elements, which may be
       // rounded otherwise. A narrow statistic would lose the digits that its uses keep.
-      return node.attributes.fold == FoldKind::kAdd && !IsNarrow(node.type.dtype);
+      return node.attributes.fold == FoldKind::kAdd && !IsNarrow(node.type.dtype) && !SumsExponentials(graph, node);
     default:
       return false;
   }
@@ -56,7 +61,7 @@ std::vector<bool> WorthSaving(const Graph& graph) {
         is_product ? !IsAffordable(graph, node) : std::ranges::any_of(node.operands, from_scores);
     // A fold is smaller than its operand, whatever the symbols are.
     const bool fits = node.op != Op::kArgsort || IsAffordable(graph, node);
-    worth.push_back(IsCostly(node) && !is_excluded && fits && !in_body[is_from_scores.size()]);
+    worth.push_back(IsCostly(graph, node) && !is_excluded && fits && !in_body[is_from_scores.size()]);
     is_from_scores.push_back(is_excluded);
   }
   return worth;
