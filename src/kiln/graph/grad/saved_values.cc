@@ -30,7 +30,8 @@ bool IsCostly(const Graph& graph, const Node& node) {
     case Op::kMeanDim:
       // The backward pass finds an extreme by comparing it with recomputed elements, which may be
       // rounded otherwise. A narrow statistic would lose the digits that its uses keep.
-      return node.attributes.fold == FoldKind::kAdd && !IsNarrow(node.type.dtype) && !SumsExponentials(graph, node);
+      return node.attributes.fold == FoldKind::kAdd && !IsNarrow(node.type.dtype) &&
+             !SumsExponentials(graph, node);
     default:
       return false;
   }
@@ -61,7 +62,8 @@ std::vector<bool> WorthSaving(const Graph& graph) {
         is_product ? !IsAffordable(graph, node) : std::ranges::any_of(node.operands, from_scores);
     // A fold is smaller than its operand, whatever the symbols are.
     const bool fits = node.op != Op::kArgsort || IsAffordable(graph, node);
-    worth.push_back(IsCostly(graph, node) && !is_excluded && fits && !in_body[is_from_scores.size()]);
+    worth.push_back(IsCostly(graph, node) && !is_excluded && fits &&
+                    !in_body[is_from_scores.size()]);
     is_from_scores.push_back(is_excluded);
   }
   return worth;
