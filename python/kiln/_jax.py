@@ -39,6 +39,18 @@ def _text_of(scalar: Any) -> str:
     return str(int(number) if isinstance(number, bool) else number)
 
 
+def _varying(arrays: _Arrays, like: _Arrays) -> _Arrays:
+    """Under shard_map, marks them as differing along each mesh axis where one of `like` does."""
+
+    def axes_of(array: Any) -> frozenset[str]:
+        return frozenset(jax.typeof(array).manual_axis_type.varying)
+
+    axes = frozenset().union(*map(axes_of, like))
+    lacking = [tuple(sorted(axes - axes_of(array))) for array in arrays]
+    pairs = zip(arrays, lacking, strict=True)
+    return tuple(jax.lax.pcast(x, names, to="varying") if names else x for x, names in pairs)
+
+
 def _call(program: Program, scalars: _Scalars, *arrays: Any) -> _Arrays:
     types = program.output_types(arrays, [float(x) for x in scalars])
     for output in program.outputs:
@@ -64,8 +76,7 @@ def _call(program: Program, scalars: _Scalars, *arrays: Any) -> _Arrays:
     branches = {"cpu": functools.partial(call_on, "host")}
     if jax.default_backend() == "gpu":
         branches["cuda"] = functools.partial(call_on, "cuda")
-    results: _Arrays = jax.lax.platform_dependent(*arrays, **branches)
-    return results
+    return _varying(jax.lax.platform_dependent(*arrays, **branches), arrays)
 
 
 def _batchable(program: Program, scalars: _Scalars, *arrays: Any) -> _Arrays:
@@ -109,4 +120,9 @@ def _backward(program: Program, scalars: _Scalars, residuals: Any, cotangents: _
 
 _differentiable = jax.custom_vjp(_batchable, nondiff_argnums=(0, 1))
 _differentiable.defvjp(_forward, _backward, symbolic_zeros=True)
-_jitted = jax.jit(_differentiable, static_argnums=(0, 1))
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _jitted(program: Program, scalars: _Scalars, *arrays: Any) -> Any:
+    # Outside the rule, so that JAX sums a replicated input's gradient over the mesh.
+    return _differentiable(program, scalars, *_varying(arrays, arrays))

@@ -2,6 +2,8 @@
 
 import functools
 import os
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -68,6 +70,20 @@ def test_gradients_of_gradients_and_of_batches():
         lambda f: slopes(jax.checkpoint(jax.vmap(jax.vmap(f, (0, None)), (0, None)))),
     ):
         close(*(jax.jit(transform(f))(x, w) for f in (norm, plain_norm)))
+
+
+def test_shard_map_sums_the_gradient_of_a_replicated_input():
+    script = """
+import jax, numpy as np, kiln
+mesh = jax.make_mesh((2,), ("rows",), axis_types=(jax.sharding.AxisType.Auto,))
+rows, whole = jax.P("rows"), jax.P()
+f = jax.shard_map(kiln.jit(lambda x, w: x * w), mesh=mesh, in_specs=(rows, whole), out_specs=rows)
+x = np.arange(12, dtype=np.float32).reshape(4, 3)
+dx, dw = jax.jit(jax.grad(lambda x, w: f(x, w).sum(), (0, 1)))(x, x[1])
+assert (dx == x[1]).all() and (dw == x.sum(0)).all()
+"""
+    two_devices = {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": "2"}
+    subprocess.run([sys.executable, "-c", script], check=True, env=os.environ | two_devices)
 
 
 def test_a_kernel_runs_with_scalars_and_scratch(platform):
