@@ -15,7 +15,7 @@ EVERYDAY = (
 )
 ADDED = ("affine_recurrence", "recurrence", "short_product", "long_rows", "events")
 
-KILN, KILN_FIXED = "kiln", "kiln, fixed extents"
+KILN, KILN_FIXED, KILN_UNHINTED = "kiln", "kiln, fixed extents", "kiln, no hints"
 
 
 @dataclass(frozen=True)
@@ -38,4 +38,4 @@ def family_of(name: str) -> str:
 
 
 def of_peers[T](by_form: dict[str, T]) -> dict[str, T]:
-    return {form: x for form, x in by_form.items() if form not in (KILN, KILN_FIXED)}
+    return {form: x for form, x in by_form.items() if not form.startswith(KILN)}

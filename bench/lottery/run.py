@@ -17,7 +17,7 @@ import time
 from pathlib import Path
 
 import summary
-from cases import ADDED, EVERYDAY, KILN_FIXED, Record, Settings, family_of, names_of, of_peers
+from cases import ADDED, EVERYDAY, Record, Settings, family_of, names_of, of_peers
 from pool import Failure, Pool
 
 _ENVIRONMENT = {
@@ -133,7 +133,7 @@ def main() -> int:
     options = parse_options()
     results = json.loads(options.report.read_text()) if options.report else run(options)
     print(summary.render(results), flush=True)
-    failed = any("speedup" not in x or KILN_FIXED in x["errors"] for x in results["cases"])
+    failed = any("speedup" not in x or x["errors"] != of_peers(x["errors"]) for x in results["cases"])
     return int(failed or not results["cases"])
 
 

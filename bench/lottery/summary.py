@@ -5,7 +5,7 @@ import sys
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from cases import ADDED, EVERYDAY, KILN, KILN_FIXED, Record, of_peers
+from cases import ADDED, EVERYDAY, KILN, KILN_FIXED, KILN_UNHINTED, Record, of_peers
 
 sys.path.append(str(Path(__file__).parent.parent / "yardstick"))
 from report import Cell, table
@@ -19,11 +19,13 @@ def figures(record: Record, bandwidth: float | None) -> Record:
     if KILN not in seconds or not peers:
         return {}
     peer = min(peers, key=peers.__getitem__)
+    fixed = seconds.get(KILN_FIXED)
     return {
         "peer": peer,
         "speedup": peers[peer] / seconds[KILN],
         "ceiling": record["bytes"] / bandwidth / seconds[KILN] if bandwidth else None,
-        "over_fixed": seconds[KILN] / seconds[KILN_FIXED] if KILN_FIXED in seconds else None,
+        "over_fixed": seconds[KILN] / fixed if fixed else None,
+        "unhinted": seconds[KILN_UNHINTED] / fixed if fixed and KILN_UNHINTED in seconds else None,
     }
 
 
@@ -41,6 +43,7 @@ def _case_row(record: Record) -> dict[str, Cell]:
         "of ceiling": _percent(record["ceiling"]),
         "kiln, µs": 1e6 * record["seconds"][KILN],
         "time over fixed": record["over_fixed"],
+        "without hints": record["unhinted"],
         "best peer": record["peer"],
         "case": f"{record['case']} {record['family']} {record['what']}",
         "in ATen": ", ".join(record["in_aten"]) or None,
@@ -48,9 +51,9 @@ def _case_row(record: Record) -> dict[str, Cell]:
 
 
 def _group_row(title: str, records: Sequence[Record]) -> dict[str, Cell]:
-    speedups, ceilings, over_fixed = (
+    speedups, ceilings, over_fixed, unhinted = (
         [record[key] for record in records if record.get(key)]
-        for key in ("speedup", "ceiling", "over_fixed")
+        for key in ("speedup", "ceiling", "over_fixed", "unhinted")
     )
     losses = sum(x < _LOSS for x in speedups) / len(speedups) if speedups else None
     failed = len(records) - len(speedups)
@@ -64,6 +67,8 @@ def _group_row(title: str, records: Sequence[Record]) -> dict[str, Cell]:
         "of ceiling": _percent(_geomean(ceilings)),
         "time over fixed: geomean": _geomean(over_fixed),
         "time over fixed: worst": max(over_fixed, default=None),
+        "without hints: geomean": _geomean(unhinted),
+        "without hints: worst": max(unhinted, default=None),
     }
 
 

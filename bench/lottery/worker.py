@@ -11,6 +11,7 @@ import types
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
+from unittest import mock
 
 import everyday  # noqa: F401 (these fill FAMILIES)
 import kiln.torch
@@ -19,7 +20,7 @@ import long_rows  # noqa: F401
 import recurrences  # noqa: F401
 import short_products  # noqa: F401
 import torch
-from cases import KILN, KILN_FIXED, Record, Settings, family_of
+from cases import KILN, KILN_FIXED, KILN_UNHINTED, Record, Settings, family_of
 from draw import FAMILIES, Case, Draw, Function, whole
 from torch import Tensor
 from torch._inductor.cpu_vec_isa import pick_vec_isa
@@ -56,11 +57,24 @@ def _compiled(backend: Any, symbolic: bool, function: Function) -> Function:
     return compiled
 
 
-def _in_kiln(case: Case, device: str, symbolic: bool) -> Function:
+def _unhinted(module: Any, inputs: Any) -> Any:
+    """What runs once the sizes have moved far from those that were traced."""
+    with mock.patch("kiln.torch._export.hint", return_value=None):
+        return kiln.torch.backend(module, inputs)
+
+
+def _in_kiln(case: Case, device: str, symbolic: bool, hints: bool = False) -> Function:
     if case.graph is None:
-        return _compiled(kiln.torch.backend, symbolic, case.function)
+        return _compiled(kiln.torch.backend if hints else _unhinted, symbolic, case.function)
     target = "cuda" if device == "cuda" else "host"
-    kernel = kiln.compile(case.graph, target, None if symbolic else case.inputs)
+    graph = case.graph.to_dict()
+    if symbolic and hints and isinstance(case.graph, kiln.GraphBuilder):
+        graph["hints"] = {
+            symbol: size
+            for entry, tensor in zip(graph["inputs"], case.inputs, strict=True)
+            for symbol, size in zip(entry["shape"], tensor.shape, strict=True)
+        }
+    kernel = kiln.compile(graph, target, None if symbolic else case.inputs)
     return partial(kernel, scalars=case.scalars)
 
 
@@ -151,8 +165,9 @@ class Worker:
             "errors": {},
             "compile_seconds": {},
         }
-        makers = {KILN: partial(_in_kiln, case, settings.device, settings.symbolic)}
+        makers = {KILN: partial(_in_kiln, case, settings.device, settings.symbolic, True)}
         if settings.symbolic:
+            makers[KILN_UNHINTED] = partial(_in_kiln, case, settings.device, True)
             makers[KILN_FIXED] = partial(_in_kiln, case, settings.device, False)
         if with_peers:
             inductor = partial(_compiled, "inductor", settings.symbolic)

@@ -24,10 +24,15 @@ class Case:
     bind: bool = False  # Whether the kernel is specialised to the inputs' extents.
     layouts: dict[str, str] = field(default_factory=dict)  # Of the inputs that are not dense.
     in_place: dict[str, str] = field(default_factory=dict)  # The input that an output overwrites.
+    hints: dict[str, int] = field(default_factory=dict)
 
     def bounds(self) -> dict[str, Bounds]:
         inputs = {name: Bounds.exactly(x) for name, x in self.inputs.items()}
         return interpret(self.graph, inputs, self.scalars, apply_bounded)
+
+    def hinted_graph(self) -> dict:
+        extents = [extent for entry in self.graph["inputs"] for extent in entry["shape"]]
+        return self.graph | {"hints": {x: n for x, n in self.hints.items() if x in extents}}
 
     def graph_text(self) -> str:
         lists = {key: ",\n  ".join(map(json.dumps, value)) for key, value in self.graph.items()}
@@ -36,7 +41,7 @@ class Case:
     def describe(self) -> str:
         symbols = launch_of(self.graph, self.inputs, self.scalars).symbols
         facts = {"symbols": symbols, "scalars": self.scalars, "bind": self.bind}
-        facts |= {"layouts": self.layouts, "in place": self.in_place}
+        facts |= {"layouts": self.layouts, "in place": self.in_place, "hints": self.hints}
         lines = [f"{key}: {value}" for key, value in facts.items() if value]
         return "\n".join([*lines, self.graph_text()])
 
@@ -89,4 +94,7 @@ def random_case(seed: int, steps: dict = STEPS) -> Case:
     }
     inputs = {x.name: Tensor(x.dtype, d.interpreter.values[x.name].low) for x in d.inputs}
     shapes = {v.name: to_json(v.shape) for v in d.values}
-    return Case(graph, inputs, d.launch.scalars, shapes, d.chance(0.15), layouts, in_place)
+    bind, sizes = d.chance(0.15), d.launch.symbols if d.chance(0.5) else {}
+    # Most hints are right, so that their variant runs.
+    hints = {x: max(n, 1) if d.chance(0.9) else d.pick([2, 48, 3000]) for x, n in sizes.items()}
+    return Case(graph, inputs, d.launch.scalars, shapes, bind, layouts, in_place, hints)

@@ -167,7 +167,7 @@ def _run(case: Case, types: dict, target: str, seed: int | None) -> list[np.ndar
             outputs = {name: kiln.to_gpu(y) for name, y in outputs.items()}
         outputs |= {output: inputs[name] for output, name in case.in_place.items()}
         examples = inputs.values() if case.bind else None
-        kernel = _compile(case.graph, target, examples, seed)
+        kernel = _compile(case.hinted_graph(), target, examples, seed)
         results = kernel(*inputs.values(), scalars=case.scalars, out=list(outputs.values()))
         kernel.check()
         if any((guard != POISON).any() for _, guards in guarded.values() for guard in guards):

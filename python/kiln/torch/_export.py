@@ -13,7 +13,7 @@ from kiln.builder import GraphBuilder, Value
 from kiln.torch._extents import Extents
 from kiln.torch._placement import Placement, fake
 from kiln.torch._regions import Region
-from kiln.torch._sizes import example, expression, memory_order, row_major_strides, symbols_of
+from kiln.torch._sizes import example, expression, hint, memory_order, row_major_strides, symbols_of
 from kiln.torch._table import Tensor, post_order
 
 
@@ -49,7 +49,9 @@ class Export:
         values = post_order([placement.values[node] for node in region.nodes], self._operands)
         tensors = (x for x in values if isinstance(x, Tensor) and not self._operands(x))
         sizes = (size for x in tensors for size in x.shape if isinstance(size, torch.SymInt))
-        self._extents = Extents(map(expression, sizes), self._slot)
+        self._extents = Extents({expression(x): hint(x) for x in sizes}, self._slot)
+        for symbol, size in self._extents.hints.items():
+            self._g.hint(symbol, size)
         copies: dict[Value, Value] = {}
         for value in values:
             operands = [copies[x] for x in self._operands(value)]

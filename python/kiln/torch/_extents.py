@@ -1,7 +1,7 @@
 """Spells PyTorch's symbolic sizes as kiln's extents."""
 
 import functools
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import sympy
@@ -18,17 +18,26 @@ class Extents:
     scalars give the rest.
     """
 
-    def __init__(self, shown: Iterable[sympy.Expr], slot_of: Callable[[sympy.Expr], int]) -> None:
+    def __init__(
+        self, shown: Mapping[sympy.Expr, int | None], slot_of: Callable[[sympy.Expr], int]
+    ) -> None:
+        """`shown` has the inputs' sizes, each with its hint, if it has one."""
+        self.hints: dict[str, int] = {}
         self._slot_of = slot_of
         self._atoms: dict[sympy.Expr, Any] = {}
-        sizes = sorted(dict.fromkeys(shown), key=lambda x: (not x.is_Symbol, bool(_operands(x))))
+        sizes = sorted(shown, key=lambda x: (not x.is_Symbol, bool(_operands(x))))
         for number, size in enumerate(sizes):
-            self._solve(size, functools.partial(str.format, "n{}", number))
+            self._solve(size, functools.partial(self._name, f"n{number}", shown[size]))
 
     def spell(self, size: sympy.Expr) -> Any:
         """Takes a length or a position, which is never negative."""
         self._solve(size, lambda: self._scalar(size))
         return self._polynomial(size)
+
+    def _name(self, symbol: str, hint: int | None) -> str:
+        if hint:
+            self.hints[symbol] = hint
+        return symbol
 
     def _solve(self, size: sympy.Expr, symbol: Callable[[], Any]) -> None:
         for term in sympy.Add.make_args(size) if _operands(size) else [size]:

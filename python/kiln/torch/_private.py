@@ -238,6 +238,11 @@ def require_equal(a: int, b: int, what: str) -> None:
     torch._check(a == b, lambda: f"{what} must have the same size")
 
 
+def is_all_dynamic() -> bool:
+    """Whether `dynamic=True` has made a symbol of every size, even one that never changes."""
+    return not torch._dynamo.config.assume_static_by_default
+
+
 def shape_env() -> Any:
     """PyTorch's record of the symbols of the graph that is being compiled, and their guards."""
     return torch._guards.TracingContext.get().fake_mode.shape_env

@@ -32,6 +32,12 @@ def expression(number: Any) -> sympy.Expr:
     return number.node.expr if isinstance(number, SYMBOLIC) else sympy.sympify(number)
 
 
+def hint(size: torch.SymInt) -> int | None:
+    """The traced value, unless the size depends on data, or is a symbol because it varies."""
+    is_usual = size.node.hint is not None and _private.is_all_dynamic()
+    return int(size.node.hint) if is_usual else None
+
+
 def example(size: Size) -> int:
     """The value in the call that was traced, or a guess for a size that depends on data."""
     if isinstance(size, int):

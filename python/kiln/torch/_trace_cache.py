@@ -14,7 +14,7 @@ from torch import fx
 
 from kiln.torch import _private
 from kiln.torch._aliasing import place_in_storage, storage_groups
-from kiln.torch._sizes import expression
+from kiln.torch._sizes import expression, hint
 
 # A trace holds the effect of code that it ran, and only a library's version stands for that code.
 _LIBRARIES = ("torch", "einops", "builtins", "math", "_operator", "kiln")
@@ -33,6 +33,7 @@ def key_of(module: fx.GraphModule, inputs: Sequence[Any]) -> str | None:
          for group in storage_groups(inputs)],
         list(_float_symbols(module)),
         float_guards(),
+        [hint(x) for x in inputs if isinstance(x, torch.SymInt)],  # Hints can change last bits.
     ]  # fmt: skip
     return hashlib.sha256(repr(parts).encode()).hexdigest()
 

@@ -14,6 +14,7 @@
 #include "kiln/codegen/rewrite/passes.h"
 #include "kiln/codegen/schedule_kernel.h"
 #include "kiln/codegen/verify.h"
+#include "kiln/graph/hints.h"
 #include "kiln/graph/substitute.h"
 
 namespace kiln {
@@ -21,9 +22,8 @@ namespace {
 
 constexpr int kMostFolds = 32;
 
-void ScheduleSections(Terms& terms, PlanBuilder& plan, const std::vector<FusedSection>& sections,
-                      const std::vector<Section>& unfused, const Steering& steering) {
-  Launcher launcher(terms, plan, steering);
+void ScheduleSections(Launcher& launcher, const std::vector<FusedSection>& sections,
+                      const std::vector<Section>& unfused) {
   for (const FusedSection& section : sections) {
     for (const FusedKernel& kernel : section.kernels) launcher.NoteReads(kernel);
   }
@@ -33,7 +33,7 @@ void ScheduleSections(Terms& terms, PlanBuilder& plan, const std::vector<FusedSe
       launcher.Flush();
     };
     if (section.repeats) {
-      plan.Repeat(*section.repeats, add_kernels, unfused[&section - sections.data()].limit);
+      launcher.plan.Repeat(*section.repeats, add_kernels, unfused[&section - sections.data()].limit);
     } else {
       add_kernels();
     }
@@ -48,20 +48,67 @@ size_t BoundSymbolCount(const Graph& graph) {
   return graph.symbols.size() - std::ranges::count_if(graph.definitions, is_quotient);
 }
 
-// Hands the definitions to the plan, so that later passes see only symbols.
-Graph PlanDefinitions(const Graph& graph, PlanBuilder& plan) {
+// Hands the quotients to the plan, so that later passes see only symbols. `bound` replaces the
+// symbols that a launch binds.
+Graph Planned(const Graph& graph, PlanBuilder& plan, const std::map<SymbolId, Extent>& bound = {}) {
   Shape planned;
-  for (SymbolId id = 0; id < graph.symbols.size(); ++id) planned.push_back(Extent::Symbol(id));
+  for (SymbolId id = 0; id < graph.symbols.size(); ++id) {
+    planned.push_back(bound.contains(id) ? bound.at(id) : Extent::Symbol(id));
+  }
   const auto lookup = [&](SymbolId id) { return planned[id]; };
   for (const auto& [symbol, definition] : graph.definitions) {
     if (const auto* quotient = std::get_if<Quotient>(&definition)) {
       planned[symbol] = plan.FloorDiv(quotient->dividend.Substitute(lookup),
                                       quotient->divisor.Substitute(lookup));
-    } else {
-      plan.BindToScalar(symbol, std::get<ScalarExtent>(definition).slot);
     }
   }
   return SubstituteSymbols(graph, planned);
+}
+
+void DeclareInterface(const Graph& graph, PlanBuilder& plan) {
+  for (const auto& [symbol, definition] : graph.definitions) {
+    if (const auto* scalar = std::get_if<ScalarExtent>(&definition)) {
+      plan.BindToScalar(symbol, scalar->slot);
+    }
+  }
+  plan.AddDemands(graph.demands);
+  for (const Input& input : graph.inputs) plan.DeclareInput(input.type, input.strides);
+  for (const ValueId output : graph.outputs) plan.DeclareOutput(graph.TypeOf(output));
+}
+
+// The graph for launches near its hints, and when that is. Nothing if no launch can be.
+std::optional<std::pair<Graph, Extent>> AtUsualSizes(const Graph& canonical, PlanBuilder& plan) {
+  if (canonical.hints.empty()) return std::nullopt;
+  std::map<SymbolId, Extent> known;
+  Extent holds = 1;
+  const auto require = [&](const Extent& a, const Extent& b) {
+    holds = plan.Min(holds, plan.LessEqual(a, b));
+  };
+  for (const auto& [id, usual] : UsualSizesOf(canonical)) {
+    const Extent symbol = Extent::Symbol(id);
+    known[id] = usual.is_exact ? usual.typical : plan.FloorDiv(symbol, usual.multiple) * usual.multiple;
+    require(usual.is_exact ? usual.typical : usual.typical / 4 + 1, symbol);
+    require(symbol, usual.typical * 2);
+    require(symbol, known[id]);
+  }
+  try {
+    return std::pair(Planned(canonical, plan, known), holds);
+  } catch (const Error& error) {
+    if (error.code() != ErrorCode::kInvalid) throw;
+    return std::nullopt;  // The hints break a bound of the graph's.
+  }
+}
+
+// Where a kernel divides positions, or sweeps rows of any length, each element pays for wide
+// indices.
+bool GainsFromNarrowIndices(const Terms& terms, const std::vector<FusedSection>& sections) {
+  const auto gains = [&](const FusedKernel& kernel) {
+    return !terms.Find(kernel.Roots(), TermKind::kQuotient).empty() ||
+           std::ranges::any_of(kernel.sweeps, [](auto& x) { return !x.length.IsConstant(); });
+  };
+  return std::ranges::any_of(sections, [&](const FusedSection& section) {
+    return std::ranges::any_of(section.kernels, gains);
+  });
 }
 
 // Verifies and prints what each pass leaves. A compile has none, and so pays for neither.
@@ -92,13 +139,12 @@ class Trace {
   std::string last_listing_;
 };
 
-ScheduledProgram RunPasses(const Graph& canonical, const Target& target, int most_folds,
-                           const Steering& steering, Trace* trace) {
-  Terms terms;
-  PlanBuilder plan(target, BoundSymbolCount(canonical));
-  const Graph graph = PlanDefinitions(canonical, plan);
-  plan.AddDemands(graph.demands);
+// In the order in which a launch tries them. A graph of fixed sizes needs only kNarrow.
+enum class Variant : uint8_t { kHinted, kNarrow, kWide };
 
+void AddSteps(const Graph& graph, PlanBuilder& plan, Variant variant, int most_folds,
+              const Steering& steering, Trace* trace) {
+  Terms terms;
   LoweredProgram lowered{terms, plan};
   const auto run = [&](std::string_view name, const auto& pass) {
     pass(lowered);
@@ -119,7 +165,38 @@ ScheduledProgram RunPasses(const Graph& canonical, const Target& target, int mos
   const std::vector<FusedSection> kernels = Fuse(terms, plan, lowered.sections, most_folds);
   if (trace != nullptr) trace->After("fuse", terms, plan, kernels);
   AllowAliases(terms, plan, kernels);
-  ScheduleSections(terms, plan, kernels, lowered.sections, steering);
+  if (variant == Variant::kHinted ||
+      (variant == Variant::kNarrow && GainsFromNarrowIndices(terms, kernels))) {
+    plan.PreferNarrowIndices();
+  }
+  Launcher launcher(terms, plan, steering);
+  launcher.expects_large = variant == Variant::kWide;
+  ScheduleSections(launcher, kernels, lowered.sections);
+}
+
+ScheduledProgram RunPasses(const Graph& canonical, const Target& target, int most_folds,
+                           const Steering& steering, Trace* trace) {
+  PlanBuilder plan(target, BoundSymbolCount(canonical));
+  const Graph graph = Planned(canonical, plan);
+  DeclareInterface(graph, plan);
+
+  Extent is_left = 1;  // In the launches that no variant has taken yet.
+  const auto add = [&](Variant variant, const Graph& own, const Extent& holds, const char* when) {
+    if (is_left == 0) return;
+    const Hints hints = variant == Variant::kHinted ? graph.hints : Hints();
+    plan.When(is_left, "", [&] {
+      is_left *= 1 - plan.AddVariant(when, hints, [&] {
+        plan.Assume(holds);
+        AddSteps(own, plan, variant, most_folds, steering,
+                 variant == Variant::kNarrow ? trace : nullptr);
+      });
+    });
+  };
+  if (const auto usual = AtUsualSizes(canonical, plan)) {
+    add(Variant::kHinted, usual->first, usual->second, "sizes are near the hints");
+  }
+  add(Variant::kNarrow, graph, 1, "");
+  add(Variant::kWide, graph, 1, "an index needs 64 bits");
   ScheduledProgram program = plan.Finish();
   NameKernels(graph, program.summaries);
   return program;

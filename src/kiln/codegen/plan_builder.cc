@@ -8,6 +8,7 @@
 #include "kiln/base/error.h"
 #include "kiln/codegen/cuda/assertion.h"
 #include "kiln/graph/symbol_uses.h"
+#include "kiln/runtime/formulas.h"
 
 namespace kiln {
 namespace {
@@ -23,10 +24,29 @@ uint32_t FindOrAppend(std::vector<T>& items, const T& item) {
   return items.size() - 1;
 }
 
+// A quotient in which only the constant needs rounding.
+std::optional<Extent> DivideTerms(Formula::Op op, const Extent& a, const Extent& b) {
+  const auto whole = b.IsConstant() ? DivideExactly(a - a.constant(), b) : std::nullopt;
+  if (!whole) return std::nullopt;
+  return *whole + Evaluate({op, 0, 1}, std::array{a.constant(), b.constant()}).value();
+}
+
 }  // namespace
+
+Extent Magnitude(const Extent& extent) {
+  const auto size = [](int64_t x) { return x < 0 ? -Extent(x) : Extent(x); };
+  Extent sum = size(extent.constant());
+  for (const auto& [symbols, coefficient] : extent.terms()) {
+    Extent product = size(coefficient);
+    for (const SymbolId symbol : symbols) product *= Extent::Symbol(symbol);
+    sum += product;
+  }
+  return sum;
+}
 
 PlanBuilder::PlanBuilder(const Target& target, uint32_t symbol_count) : target_(target) {
   program_.plan.symbol_count = symbol_count;
+  StartVariant({});
 }
 
 void PlanBuilder::BindToScalar(SymbolId symbol, uint32_t slot) {
@@ -48,7 +68,10 @@ Slot PlanBuilder::SlotOf(const Formula& formula) {
   Plan& plan = program_.plan;
   const auto [entry, is_new] =
       formula_slots_.emplace(formula, plan.symbol_count + plan.formulas.size());
-  if (is_new) plan.formulas.push_back(formula);
+  if (is_new) {
+    plan.formulas.push_back(formula);
+    ExtendExample(formula);
+  }
   return entry->second;
 }
 
@@ -75,14 +98,14 @@ Extent PlanBuilder::Derive(Formula::Op op, const Extent& a, const Extent& b) {
 Extent PlanBuilder::FloorDiv(const Extent& a, const Extent& b) {
   if (b == 0) return 0;
   if (a.IsConstant() && b.IsConstant()) return a.constant() / b.constant();
-  if (auto exact = b.IsConstant() ? DivideExactly(a, b) : std::nullopt) return *std::move(exact);
+  if (auto exact = DivideTerms(Formula::Op::kFloorDiv, a, b)) return *std::move(exact);
   return Derive(Formula::Op::kFloorDiv, a, b);
 }
 
 Extent PlanBuilder::CeilDiv(const Extent& a, const Extent& b) {
   if (b == 0) return 0;
   if (a.IsConstant() && b.IsConstant()) return FloorDiv(a + b - 1, b);
-  if (auto exact = b.IsConstant() ? DivideExactly(a, b) : std::nullopt) return *std::move(exact);
+  if (auto exact = DivideTerms(Formula::Op::kCeilDiv, a, b)) return *std::move(exact);
   return Derive(Formula::Op::kCeilDiv, a, b);
 }
 
@@ -106,6 +129,10 @@ Extent PlanBuilder::CeilLog2(const Extent& a) {
   return a.constant() < 2 ? 0 : std::bit_width(static_cast<uint64_t>(a.constant() - 1));
 }
 
+Extent PlanBuilder::ShiftLeft(const Extent& a, const Extent& b) {
+  return Derive(Formula::Op::kShiftLeft, a, b);
+}
+
 TensorSpec PlanBuilder::SpecOf(const TensorType& type) {
   TensorSpec spec{.dtype = type.dtype};
   spec.alignment = SizeOf(ComponentType(type.dtype));
@@ -115,11 +142,18 @@ TensorSpec PlanBuilder::SpecOf(const TensorType& type) {
 
 BufferId PlanBuilder::AddBuffer(Argument::Kind kind, size_t position, const TensorType& type) {
   const Extent elements = ElementCount(type.shape) * (IsComplex(type.dtype) ? 2 : 1);
-  buffers_.push_back({kind, static_cast<uint32_t>(position), ComponentType(type.dtype), elements});
+  buffers_.push_back({kind, static_cast<uint32_t>(position), ComponentType(type.dtype), elements,
+ elements});
+  variant_.largest_span = std::max(variant_.largest_span, ExampleOf(elements));
   return buffers_.size() - 1;
 }
 
 BufferId PlanBuilder::AddInput(const TensorType& type, const Shape& strides) {
+  DeclareInput(type, strides);
+  return InputAt(program_.plan.inputs.size() - 1, type, strides);
+}
+
+void PlanBuilder::DeclareInput(const TensorType& type, const Shape& strides) {
   std::vector<TensorSpec>& inputs = program_.plan.inputs;
   inputs.push_back(SpecOf(type));
   const auto position = static_cast<uint32_t>(inputs.size() - 1);
@@ -130,12 +164,38 @@ BufferId PlanBuilder::AddInput(const TensorType& type, const Shape& strides) {
     program_.plan.bindings.push_back(
         {SymbolBinding::Kind::kStride, *symbol, position, axis, strides[axis].KnownFactor()});
   }
-  return AddBuffer(Argument::Kind::kInput, position, type);
+}
+
+BufferId PlanBuilder::InputAt(size_t position, const TensorType& type, const Shape& strides) {
+  const BufferId buffer = AddBuffer(Argument::Kind::kInput, position, type);
+  if (strides.empty()) return buffer;
+  // No stride is refused here, however large: a launch finds one that overflows an address.
+  constexpr int64_t kFar = int64_t{1} << 31;
+  Extent& span = buffers_[buffer].span = 0;
+  for (size_t axis = 0; axis < strides.size(); ++axis) {
+    const Extent& stride = strides[axis];
+    const Extent step =
+        stride.IsConstant() ? std::abs(std::clamp(stride.constant(), -kFar, kFar)) : Magnitude(stride);
+    const Extent& extent = type.shape[axis];
+    const Extent count = extent.IsConstant() ? Min(extent, kFar) : extent;
+    span += count.IsConstant() && step.IsConstant() ? Min(count * step, kFar) : count * step;
+  }
+  if (IsComplex(type.dtype)) span *= 2;
+  variant_.largest_span = std::max(variant_.largest_span, ExampleOf(span));
+  return buffer;
 }
 
 BufferId PlanBuilder::AddOutput(const TensorType& type) {
+  DeclareOutput(type);
+  return OutputAt(program_.plan.outputs.size() - 1, type);
+}
+
+void PlanBuilder::DeclareOutput(const TensorType& type) {
   program_.plan.outputs.push_back(SpecOf(type));
-  return AddBuffer(Argument::Kind::kOutput, program_.plan.outputs.size() - 1, type);
+}
+
+BufferId PlanBuilder::OutputAt(size_t position, const TensorType& type) {
+  return AddBuffer(Argument::Kind::kOutput, position, type);
 }
 
 BufferId PlanBuilder::AddTemporary(DType dtype, const Extent& elements) {
@@ -247,7 +307,7 @@ Extent PlanBuilder::Opaque(int64_t value) { return Extent::Symbol(SlotOf(Extent(
 
 void PlanBuilder::Require(const Extent& non_negative, const std::string& message) {
   if (!non_negative.IsNonNegative()) {
-    program_.plan.requirements.push_back({SlotOf(non_negative), message});
+    program_.plan.requirements.push_back({SlotOf(non_negative * guard_), message});
   }
 }
 
@@ -261,7 +321,7 @@ void PlanBuilder::Repeat(const Extent& count, const std::function<void()>& body,
                          std::optional<BufferId> limit) {
   std::vector<Step>& steps = program_.plan.steps;
   const size_t head = steps.size();
-  Step repeat{.kind = Step::Kind::kRepeat, .count = SlotOf(count)};
+  Step repeat{.kind = Step::Kind::kRepeat, .count = SlotOf(count * guard_)};
   if (limit) repeat.arguments = {ArgumentFor(*limit)};
   AddStep(std::move(repeat));
   limit_ = limit;
@@ -388,6 +448,22 @@ ir::MemoryId KernelBuilder::ThreadScratch(DType dtype, const Extent& elements) {
 ir::Value KernelBuilder::Int(const Extent& extent, DType dtype) {
   if (extent.IsConstant()) return ir::Convert(Constant(kI64, extent.constant()), dtype);
   return Argument(ArgumentNumber({kiln::Argument::Kind::kSlot, plan_.SlotOf(extent)}), dtype);
+}
+
+// Neither target divides quickly, so the launch works out a reciprocal, as a compiler would for a
+// constant. Rounded up to 32 bits, it is exact for every dividend below 2^31.
+ir::Value KernelBuilder::Divide(ir::Value dividend, const Extent& divisor) {
+  const DType dtype = dividend.dtype();
+  if (divisor.IsConstant() || dtype == kI64) {
+    const DType bits = dtype == kI64 ? kU64 : kU32;
+    const Extent clamped = dtype == kI64 ? divisor : plan_.Min(divisor, INT32_MAX);
+    return Convert(Convert(dividend, bits) / Convert(Max(Int(clamped, dtype), 1), bits), dtype);
+  }
+  const Extent clamped = plan_.Min(divisor, int64_t{1} << 31);
+  const Extent shift = 31 + plan_.CeilLog2(clamped);
+  const ir::Value reciprocal = Int(plan_.CeilDiv(plan_.ShiftLeft(1, shift), clamped), kU32);
+  const ir::Value product = Convert(Convert(dividend, kU32), kU64) * Convert(reciprocal, kU64);
+  return Convert(product >> Int(shift, kU64), dtype);
 }
 
 ir::Value KernelBuilder::Scalar(uint32_t slot, DType dtype) {

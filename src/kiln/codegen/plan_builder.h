@@ -38,6 +38,9 @@ struct ScheduledProgram {
 
 class KernelBuilder;
 
+// A polynomial that is never below the extent, nor below its negation.
+Extent Magnitude(const Extent& extent);
+
 // Collects buffers, launch-time arithmetic and kernels, in the order in which they run.
 class PlanBuilder {
  public:
@@ -51,12 +54,19 @@ class PlanBuilder {
   // A complex tensor's buffer holds its parts, interleaved.
   BufferId AddInput(const TensorType& type, const Shape& strides = {});
   BufferId AddOutput(const TensorType& type);
+  // The same in two steps, so that each variant of a graph has buffers with its own extents.
+  void DeclareInput(const TensorType& type, const Shape& strides);
+  void DeclareOutput(const TensorType& type);
+  BufferId InputAt(size_t position, const TensorType& type, const Shape& strides);
+  BufferId OutputAt(size_t position, const TensorType& type);
   // Lives from its first use to its last, and starts undefined.
   BufferId AddTemporary(DType dtype, const Extent& elements);
   // CUDA: an array in the shared memory of each block of one kernel.
   BufferId AddShared(DType dtype, int64_t elements);
   DType ElementType(BufferId buffer) const { return buffers_[buffer].dtype; }
   const Extent& ElementsOf(BufferId buffer) const { return buffers_[buffer].elements; }
+  // No offset into the buffer is further from 0.
+  const Extent& SpanOf(BufferId buffer) const { return buffers_[buffer].span; }
   void AllowAlias(BufferId output, BufferId input);
   // Keeps a temporary in an output's memory, which saves copying it there.
   void MoveInto(BufferId temporary, BufferId output);
@@ -74,6 +84,7 @@ class PlanBuilder {
   Extent Max(const Extent& a, const Extent& b);
   Extent LessEqual(const Extent& a, const Extent& b);  // 0 or 1.
   Extent CeilLog2(const Extent& a);
+  Extent ShiftLeft(const Extent& a, const Extent& b);
   // a + b, as a new symbol once the polynomial grows long.
   Extent CappedSum(const Extent& a, const Extent& b);
   // A number as a symbol, so that kernels which differ only in it are compiled once.
@@ -100,6 +111,24 @@ class PlanBuilder {
   // `holds` is 1. This is how a launch picks among cases. `condition` says when, for people.
   void When(const Extent& holds, const std::string& condition, const std::function<void()>& body);
 
+  // A variant is a whole graph's steps, which run only in the launches at which all that `body`
+  // assumed holds. Gives 1 for those launches, and else 0.
+  Extent AddVariant(const std::string& condition, const Hints& hints,
+                    const std::function<void()>& body);
+  void Assume(const Extent& holds);
+  // From here to the variant's end, IsNarrow may assume what it cannot prove.
+  void PreferNarrowIndices() { variant_.prefers_narrow = true; }
+  bool prefers_narrow_indices() const { return variant_.prefers_narrow; }
+  // Whether 32 bits hold it, with room for the lanes and threads that run past an axis's end.
+  bool IsNarrow(const Extent& magnitude);
+  // An extent's value, if it is a constant or follows from the variant's hints.
+  std::optional<int64_t> Usual(const Extent& extent) const;
+  Hints UsualSymbols() const;
+  // For policy. A symbol without a hint is taken to be large.
+  bool IsUsuallyBelow(const Extent& extent, int64_t limit) const {
+    return Usual(extent).value_or(limit) < limit;
+  }
+
   ScheduledProgram Finish();
 
  private:
@@ -110,12 +139,26 @@ class PlanBuilder {
     uint32_t position;
     DType dtype;
     Extent elements;
+    Extent span;
     std::optional<size_t> first_step;  // A temporary's lifetime.
     size_t last_step = 0;
     Extent is_used = 1;  // 0 in the launches that skip its steps.
     bool is_shared = false;
   };
 
+  struct Variant {
+    Extent holds = 1;
+    bool prefers_narrow = false;
+    std::vector<Extent> narrow;
+    // By slot, what a launch's table would hold at the hinted sizes, and some size for the rest.
+    std::vector<int64_t> example;
+    std::vector<bool> is_hinted;
+    int64_t largest_span = 0;  // In that example.
+  };
+
+  void StartVariant(const Hints& hints);
+  void ExtendExample(const Formula& formula);
+  int64_t ExampleOf(const Extent& extent) const;
   Slot SlotOf(const Extent& extent);
   Slot SlotOf(const Formula& formula);
   Extent Derive(Formula::Op op, const Extent& a, const Extent& b);
@@ -129,6 +172,8 @@ class PlanBuilder {
   Target target_;
   Extent guard_ = 1;
   std::string condition_;
+  Variant variant_;
+  bool has_variant_ = false;
   ScheduledProgram program_;
   std::vector<Buffer> buffers_;
   std::map<Formula, Slot> formula_slots_;
@@ -148,6 +193,8 @@ class KernelBuilder : public ir::Builder {
   // Host: memory of the calling thread's own, 64-byte aligned.
   ir::MemoryId ThreadScratch(DType dtype, const Extent& elements);
   ir::Value Int(const Extent& extent, DType dtype = kI64);
+  // For a dividend that is not negative. Dividing by 0 gives anything.
+  ir::Value Divide(ir::Value dividend, const Extent& divisor);
   // A launch scalar as f64, f32 or an integer dtype.
   ir::Value Scalar(uint32_t slot, DType dtype);
   ir::Value Iteration();  // i64.

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <bit>
 #include <numeric>
+#include <span>
 
 #include "kiln/graph/symbol_table.h"
 
@@ -38,13 +39,27 @@ std::vector<Depth> DepthsOf(const Graph& graph) {
   return depths;
 }
 
-UsualSizes Classify(int64_t hint, Depth depth) {
+// A multiple matters where it aligns rows, or lets a quotient come out whole.
+std::vector<int64_t> UsefulMultiples(const Graph& graph, std::span<const Depth> depths) {
+  std::vector<int64_t> multiples;
+  for (const Depth depth : depths) multiples.push_back(depth == Depth::kInnermost ? kLargestMultiple : 1);
+  for (const auto& [symbol, definition] : graph.definitions) {
+    const auto* quotient = std::get_if<Quotient>(&definition);
+    if (quotient == nullptr) continue;
+    const int64_t divisor = std::gcd(quotient->divisor.KnownFactor(), kLargestMultiple);
+    ForEachSymbol(quotient->dividend, [&](SymbolId id) { multiples[id] = std::max(multiples[id], divisor); });
+  }
+  return multiples;
+}
+
+// The typical size is the largest that is like the hint.
+UsualSizes Classify(int64_t hint, Depth depth, int64_t useful) {
   if (depth != Depth::kOutermost && hint < kShortestInexact) return {hint, 1, true};
   const auto octave = static_cast<int64_t>(std::bit_ceil<uint64_t>(hint));
-  if (depth != Depth::kInnermost) return {octave};
-  const int64_t top = hint <= octave / 4 * 3 ? octave / 4 * 3 : octave;
-  const int64_t multiple = std::gcd(hint, kLargestMultiple);
-  return {top - multiple % kLargestMultiple, multiple};
+  const bool is_lower = depth == Depth::kInnermost && hint <= octave / 4 * 3;
+  const int64_t top = is_lower ? octave / 4 * 3 : octave;
+  const int64_t multiple = std::gcd(hint, useful);
+  return {top <= useful ? hint : top - multiple % useful, multiple};
 }
 
 }  // namespace
@@ -52,8 +67,9 @@ UsualSizes Classify(int64_t hint, Depth depth) {
 std::map<SymbolId, UsualSizes> UsualSizesOf(const Graph& graph) {
   if (graph.hints.empty()) return {};
   const std::vector<Depth> depths = DepthsOf(graph);
+  const std::vector<int64_t> useful = UsefulMultiples(graph, depths);
   std::map<SymbolId, UsualSizes> sizes;
-  for (const auto& [symbol, hint] : graph.hints) sizes[symbol] = Classify(hint, depths[symbol]);
+  for (const auto& [symbol, hint] : graph.hints) { sizes[symbol] = Classify(hint, depths[symbol], useful[symbol]); }
   return sizes;
 }
 

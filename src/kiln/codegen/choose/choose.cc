@@ -13,6 +13,9 @@ namespace {
 constexpr double kLeastGain = 0.05;
 constexpr int kMostCases = 5;
 constexpr double kMostElements = 0x1p28;
+// For a variant that expects large tensors.
+constexpr int kMostLargeCases = 2;
+constexpr double kFewestLargeElements = 0x1p22;
 constexpr int64_t kUnbounded = INT64_MAX;
 
 enum Side : uint8_t { kRows, kColumns };
@@ -41,6 +44,8 @@ void Aim(const Extent& extent, double size, Sizes& sizes) {
   }
 }
 
+Sizes SizesOf(const Hints& hints) { return {hints.begin(), hints.end()}; }
+
 class CaseFinder {
  public:
   CaseFinder(Terms& terms, PlanBuilder& plan, const FusedKernel& kernel, Space space, bool is_piece)
@@ -60,8 +65,25 @@ class CaseFinder {
     }
   }
 
-  std::vector<Case> Find(int most_cases, const Steering& steering) {
-    Sample();
+  bool HasUsualSize() const {
+    return plan_.Usual(rows_) &&
+           std::ranges::all_of(lengths_, [&](const Extent& x) { return plan_.Usual(x).has_value(); });
+  }
+
+  // The variant gives way to another at sizes far from these, so one case is enough.
+  Case FindUsual(const Steering& steering) {
+    std::optional<int64_t> longest;
+    for (const Extent& length : lengths_) longest = std::max(longest, plan_.Usual(length));
+    if (!rows_.IsConstant() || longest) space_.Bind(SizesOf(plan_.UsualSymbols()));
+    if (longest) longest = std::max<int64_t>(*longest, 1);
+    const std::vector<Candidate> candidates = space_.Candidates(longest);
+    const Candidate& choice = candidates.at(steering ? steering(candidates) : 0);
+    if (const auto most = LongestFor(choice.schedule)) plan_.Assume(plan_.LessEqual(Columns(), *most));
+    return {.kernel = kernel_, .choice = choice};
+  }
+
+  std::vector<Case> Find(int most_cases, bool expects_large, const Steering& steering) {
+    Sample(expects_large);
     std::vector<Region> regions = {Best({{-1, -1}, {kUnbounded, kUnbounded}})};
     while (std::ssize(regions) < most_cases && Divide(regions)) {
     }
@@ -87,6 +109,7 @@ class CaseFinder {
   struct Point {
     Bounds bounds;
     Sizes sizes;
+    double elements = 0;
     std::vector<double> losses;  // Of each schedule in the pool, against the best.
   };
 
@@ -107,7 +130,7 @@ class CaseFinder {
   }
 
   // Pools the winners at each size, and estimates each of them at every size.
-  void Sample() {
+  void Sample(bool expects_large) {
     constexpr double kBelowBound = 0.75;
     const bool has_sweeps = !kernel_.sweeps.empty();
     for (const int64_t columns :
@@ -126,9 +149,11 @@ class CaseFinder {
         if (!points_.empty() && points_.back().sizes == sizes) points_.pop_back();
         const auto* bound = std::ranges::lower_bound(
             kRowBounds, count.value, {}, [](int64_t x) { return static_cast<double>(x); });
-        points_.push_back({{bound == kRowBounds.end() ? kUnbounded : *bound, columns}, sizes});
+        points_.push_back({{bound == kRowBounds.end() ? kUnbounded : *bound, columns}, sizes, count * length});
       }
     }
+    const auto is_small = [](const Point& x) { return x.elements < kFewestLargeElements; };
+    if (expects_large && !std::ranges::all_of(points_, is_small)) std::erase_if(points_, is_small);
     std::set<KernelSchedule> pool;
     for (const Point& point : points_) {
       space_.Bind(point.sizes);
@@ -252,13 +277,23 @@ std::set<SymbolId> InnerSymbols(const FusedKernel& kernel) {
 
 }  // namespace
 
+double Estimate(Terms& terms, PlanBuilder& plan, const FusedKernel& kernel) {
+  if (kernel.Stages().empty()) return 0;
+  Space space(terms, plan, kernel, /*may_split=*/true);
+  space.Bind(SizesOf(plan.UsualSymbols()));
+  return space.Candidates().front().microseconds;
+}
+
 std::vector<Case> Choose(Terms& terms, PlanBuilder& plan, const FusedKernel& kernel, Role role,
-                         const Steering& steering) {
+ bool expects_large,                         const Steering& steering) {
   const bool is_piece = role == Role::kPiece;
   constexpr int kUsualMultiple = 8;
   const auto is_constant = [](const Sweep& sweep) { return sweep.length.IsConstant(); };
   const bool may_split = !is_piece || std::ranges::all_of(kernel.sweeps, is_constant);
   Space space(terms, plan, kernel, may_split);
+  int alignment = space.Alignment();
+  CaseFinder finder(terms, plan, kernel, std::move(space), is_piece);
+  if (finder.HasUsualSize()) return {finder.FindUsual(steering)};
 
   // Where a symbol stands in the way of a GPU's wide accesses, its usual values get cases of their
   // own.
@@ -266,7 +301,6 @@ std::vector<Case> Choose(Terms& terms, PlanBuilder& plan, const FusedKernel& ker
   const auto multiple_below = [&](SymbolId symbol) {
     return plan.FloorDiv(Extent::Symbol(symbol), kUsualMultiple) * kUsualMultiple;
   };
-  int alignment = space.Alignment();
   for (const SymbolId symbol : plan.target().is_cuda() && role == Role::kWhole
                                    ? InnerSymbols(kernel)
                                    : std::set<SymbolId>()) {
@@ -277,9 +311,8 @@ std::vector<Case> Choose(Terms& terms, PlanBuilder& plan, const FusedKernel& ker
     alignment = other.Alignment();
     aligned.emplace(symbol, std::move(known), std::move(other));
   }
-  const int most_cases = is_piece ? 1 : role == Role::kHalf ? 2 : kMostCases;
-  std::vector<Case> cases =
-      CaseFinder(terms, plan, kernel, std::move(space), is_piece).Find(most_cases, steering);
+  const int most_cases = is_piece ? 1 : role == Role::kHalf ? 2 : expects_large ? kMostLargeCases : kMostCases;
+  std::vector<Case> cases = finder.Find(most_cases, expects_large, steering);
   if (!aligned) return cases;
 
   auto& [symbol, known, other] = *aligned;
@@ -290,7 +323,7 @@ std::vector<Case> Choose(Terms& terms, PlanBuilder& plan, const FusedKernel& ker
   };
   for (Case& each : cases) restrict(each, 1 - is_multiple, "misaligned");
   for (Case& each :
-       CaseFinder(terms, plan, known, std::move(other), is_piece).Find(kMostCases, steering)) {
+       CaseFinder(terms, plan, known, std::move(other), is_piece).Find(most_cases, expects_large, steering)) {
     restrict(each, is_multiple, "aligned");
     cases.push_back(std::move(each));
   }

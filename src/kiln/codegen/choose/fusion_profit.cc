@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "kiln/codegen/choose/choose.h"
 #include "kiln/codegen/memory_order.h"
 
 namespace kiln {
@@ -13,15 +14,6 @@ constexpr size_t kMostStages = 32;
 // Below this, a launch costs more than a poor access pattern.
 constexpr int64_t kSmallElements = 16384;
 
-// Whether a large stage's columns jump in memory every few elements.
-bool HasShortRuns(const Terms& terms, const Stage& bound) {
-  if (IsBelow(ElementCount(bound.shape), kSmallElements)) return false;
-  return std::ranges::any_of(terms.Find(bound.Roots(), TermKind::kQuotient), [&](TermId digit) {
-    return (terms.AxesOf(digit) & AxisBit(kColumnSlot)) != 0 &&
-           IsBelow(terms[digit].extent, kShortestRun);
-  });
-}
-
 // In a kernel of the stage's own. A map that transposes goes through tiles there.
 int ScatteredAlone(const Terms& terms, const PlanBuilder& plan, const Stage& stage) {
   if (stage.kind == Stage::Kind::kMap && !TurnedLoads(terms, stage.shape, stage.values).empty())
@@ -32,19 +24,6 @@ int ScatteredAlone(const Terms& terms, const PlanBuilder& plan, const Stage& sta
     least = std::min(least, ScatteredBytes(terms, plan, stage, AxesIn(stage.shape), slot));
   }
   return least;
-}
-
-// One schedule serves all of a kernel's sweeps, so a slice or a padded copy of the row may have its
-// own only if it is short, or not much longer. Folds to one value are split one by one.
-bool SuitsLength(const Terms& terms, const KernelOutline& kernel, const Stage& bound) {
-  constexpr int64_t kLongestAcrossRows = 512;
-  const Extent& length = bound.shape[kColumnSlot];
-  if (length == kernel.columns.value_or(1)) return true;
-  if (!kernel.columns) return false;
-  if (kernel.row_shape.empty() && bound.kind == Stage::Kind::kFold) return true;
-  const int64_t longest = kernel.lies_across_rows ? kLongestAcrossRows : kSmallElements;
-  return (IsBelow(length, longest + 1) && !HasShortRuns(terms, bound)) ||
-         (*kernel.columns * 2 + 64 - length).IsNonNegative();
 }
 
 }  // namespace
@@ -63,19 +42,20 @@ bool TurnsRows(const Terms& terms, const PlanBuilder& plan, const Stage& stage) 
              ScatteredBytes(terms, plan, stage, both, kRowSlot);
 }
 
-bool IsFull(size_t stages) { return stages >= kMostStages; }
+bool IsTooLarge(size_t stages, int cost) {
+  return stages > kMostStages || cost > kLargestKernelCost;
+}
 
-bool IsWorthJoining(const Terms& terms, const PlanBuilder& plan, const KernelOutline& kernel,
-                    const Stage& original, const Stage& bound) {
-  if (kernel.cost > kLargestKernelCost || !SuitsLength(terms, kernel, bound)) return false;
-  if (FoldsRows(bound) && kernel.lies_across_rows) return false;
+bool FitsSmoothly(const Terms& terms, const PlanBuilder& plan, const KernelOutline& kernel,
+                  const Stage& original, const Stage& bound) {
+  const bool has_columns = kernel.columns.has_value();
+  const Extent& length = bound.shape[kColumnSlot];
+  if (has_columns && length == 1) return true;
+  // One schedule serves all of a kernel's sweeps, but folds to one value are split one by one.
+  const bool is_total = kernel.row_shape.empty() && bound.kind == Stage::Kind::kFold;
+  if (length != kernel.columns.value_or(1) && !is_total) return false;
   if (bound.IsOrdered() && LiesAcrossRows(terms, plan, bound) != kernel.lies_across_rows) {
     return false;
-  }
-  const bool has_columns = kernel.columns.has_value();
-  if (IsBelow(ElementCount(bound.shape), kSmallElements) ||
-      (has_columns && bound.shape[kColumnSlot] == 1)) {
-    return true;
   }
 
   // Joining must not turn neighbouring accesses into scattered ones.
@@ -92,6 +72,14 @@ bool IsWorthJoining(const Terms& terms, const PlanBuilder& plan, const KernelOut
   const bool keeps_order = !has_columns && shape == kernel.row_shape &&
                            scattered({.shape = bound.shape, .stores = bound.stores}, slot) == 0;
   return keeps_order || scattered(bound, slot) <= ScatteredAlone(terms, plan, original);
+}
+
+bool IsWorthJoining(Terms& terms, PlanBuilder& plan, const FusedKernel& joined,
+                    std::span<const FusedKernel> apart) {
+  if (joined.custom) return plan.IsUsuallyBelow(joined.rows(), kSmallElements);
+  double separately = 0;
+  for (const FusedKernel& kernel : apart) separately += Estimate(terms, plan, kernel);
+  return Estimate(terms, plan, joined) <= separately;
 }
 
 }  // namespace kiln

@@ -14,7 +14,6 @@ struct KernelOutline {
   std::optional<Extent> columns;  // None while there are only maps.
   bool lies_across_rows = false;
   bool turns_rows = false;
-  int cost = 0;  // With the new stage.
 };
 
 // Whether neighbouring rows of a fold or scan of shape {rows, columns} are nearer in memory than
@@ -24,9 +23,14 @@ bool LiesAcrossRows(const Terms& terms, const PlanBuilder& plan, const Stage& st
 // Whether it is a recurrence along memory, whose rows the host transposes as it goes.
 bool TurnsRows(const Terms& terms, const PlanBuilder& plan, const Stage& stage);
 
-bool IsFull(size_t stages);
-// `bound` is `original` over the kernel's rows and columns.
-bool IsWorthJoining(const Terms& terms, const PlanBuilder& plan, const KernelOutline& kernel,
+// `cost` is that of the kernel's terms.
+bool IsTooLarge(size_t stages, int cost);
+// Whether the stage keeps the kernel's length and reads as it would alone, so that joining can only
+// save. `bound` is `original` over the kernel's rows and columns.
+bool FitsSmoothly(const Terms& terms, const PlanBuilder& plan, const KernelOutline& kernel,
                     const Stage& original, const Stage& bound);
+// For a join that is not smooth. A custom algorithm has no estimate, so only a small one takes it.
+bool IsWorthJoining(Terms& terms, PlanBuilder& plan, const FusedKernel& joined,
+                    std::span<const FusedKernel> apart);
 
 }  // namespace kiln

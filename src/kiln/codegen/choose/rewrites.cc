@@ -53,7 +53,7 @@ bool IsLongFold(const Terms& terms, const PlanBuilder& plan, const Stage& fold) 
       ScatteredBytes(terms, plan, {.shape = fold.shape, .values = fold.values},
                      terms.AxesOf(fold.values[0]), last) == 0;
   const int64_t longest = is_innermost ? LongestHeldRow(plan.target()) : kLongestHeldColumn;
-  const std::optional<int64_t> count = CountAlong(fold.shape, fold.folded).AsConstant();
+  const std::optional<int64_t> count = plan.Usual(CountAlong(fold.shape, fold.folded));
   return count ? *count > longest : plan.target().is_cuda() || !is_innermost;
 }
 
@@ -70,9 +70,9 @@ bool PrefersScan(const Terms& terms, const PlanBuilder& plan, const Stage& scan)
   const Extent chains = CountAlong(scan.shape, ~scan.folded);
   if (chains != 1 && RunsAlong(terms, plan, scan, time)) return true;
   // A scan is never much slower, so it also serves where a symbol may leave next to no chains.
-  const bool may_be_few = chains.IsConstant() ? chains.constant() < EnoughChains(plan.target())
+  const bool may_be_few = plan.Usual(chains) ? plan.IsUsuallyBelow(chains, EnoughChains(plan.target()))
                                               : chains.KnownFactor() < 2 * kWarpSize;
-  return may_be_few && !IsBelow(steps, kLongestQuickChain + 1);
+  return may_be_few && !plan.IsUsuallyBelow(steps, kLongestQuickChain + 1);
 }
 
 ArgFoldTypes ArgFoldTypesFor(const Target& target, DType value, const Extent& length) {
@@ -88,7 +88,7 @@ std::vector<TermId> LoadsToTranspose(const Terms& terms, const PlanBuilder& plan
   // So few stay in the cache, in whatever order they are read.
   constexpr int64_t kCachedElements = 1 << 18;
   const Extent count = ElementCount(stage.shape);
-  if (stage.kind != Stage::Kind::kFold || IsBelow(count, kCachedElements)) return {};
+  if (stage.kind != Stage::Kind::kFold || plan.IsUsuallyBelow(count, kCachedElements)) return {};
   std::vector<TermId> stray = TurnedLoads(terms, stage.shape, stage.values);
   if (stray.empty() || stray.size() == FullLoads(terms, stage.shape, stage.values).size())
     return {};
@@ -121,7 +121,7 @@ AxisSet AxesToFoldFirst(const Terms& terms, const PlanBuilder& plan, const Stage
   // A kept axis parts the folded ones, as an image's channels do.
   if (const AxisSet outer = folded & ~inner) {
     const Extent run = CountAlong(shape, inner);
-    if (IsBelow(run, kShortestRun) && !IsBelow(CountAlong(shape, outer), kFewestOuter))
+    if (IsBelow(run, kShortestRun) && !plan.IsUsuallyBelow(CountAlong(shape, outer), kFewestOuter))
       return outer;
     return would_gather(run) ? inner : 0;
   }

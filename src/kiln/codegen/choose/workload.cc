@@ -195,14 +195,16 @@ class Describer {
   }
 
  private:
-  static Instructions InstructionsOf(const Term& term) {
-    constexpr double kVariableDivision = 30;
+  Instructions InstructionsOf(const Term& term) const {
     const double cost = OwnCost(term);
     if (term.kind == TermKind::kLoad) return {};
     if (term.kind != TermKind::kQuotient)
       return cost > 3 ? Instructions{0, cost} : Instructions{cost};
-    if (!term.extent.IsConstant()) return {.divisions = kVariableDivision};
-    return {.divisions = std::has_single_bit<uint64_t>(term.extent.constant()) ? 2.0 : 4.0};
+    if (term.extent.IsConstant()) {
+      return {.divisions = std::has_single_bit<uint64_t>(term.extent.constant()) ? 2.0 : 4.0};
+    }
+    // See KernelBuilder::Divide.
+    return {.divisions = plan_.prefers_narrow_indices() ? 5.0 : 30.0};
   }
 
   static void Add(Work& work, int lanes, const Instructions& more) {

@@ -5,6 +5,7 @@
 #include <set>
 #include <utility>
 
+#include "kiln/codegen/choose/fusion_profit.h"
 #include "kiln/codegen/fusion/group.h"
 
 namespace kiln {
@@ -18,7 +19,11 @@ class SectionFuser {
       : terms_(terms), plan_(plan), needed_(needed), most_folds_(most_folds) {}
 
   std::vector<Group> Run(const std::vector<Stage>& stages) {
-    for (const Stage& stage : stages) {
+    for (size_t i = 0; i < stages.size(); ++i) {
+      for (const BufferId buffer : Reads(terms_, stages[i])) last_read_at_[buffer] = i;
+    }
+    for (; position_ < stages.size(); ++position_) {
+      const Stage& stage = stages[position_];
       if (stage.overwrites) earliest_ = groups_.size();
       Add(SplitDividedAxes(terms_, stage));
     }
@@ -54,12 +59,32 @@ class SectionFuser {
     return candidates;
   }
 
+  // What a later stage reads is taken to be stored, since that stage may not join.
+  bool IsWorth(const Group& joined, const Group& before, const Stage& stage) const {
+    const auto needed_from = [&](size_t position) {
+      return [this, position](BufferId buffer) {
+        const auto last = last_read_at_.find(buffer);
+        return plan_.IsOutput(buffer) || needed_.contains(buffer) ||
+               (last != last_read_at_.end() && last->second >= position);
+      };
+    };
+    const auto needed_later = needed_from(position_ + 1);
+    const std::array apart = {before.Build(needed_from(position_)),
+                              Group(terms_, plan_, stage).Build(needed_later)};
+    return IsWorthJoining(terms_, plan_, joined.Build(needed_later), apart);
+  }
+
   size_t Join(const Stage& stage, const std::vector<BufferId>& reads) {
     for (const size_t candidate : Candidates(stage, reads)) {
       if (stage.kind != Stage::Kind::kMap && folds_[candidate] >= most_folds_) continue;
-      if (groups_[candidate].TryAdd(stage)) return candidate;
-      if (std::optional<Group> regrouped = groups_[candidate].TryRegroupAround(stage)) {
-        groups_[candidate] = *std::move(regrouped);
+      Group& group = groups_[candidate];
+      const auto adopt = [&](std::optional<Group> joined) {
+        if (!joined || (joined->TakeDoubt() && !IsWorth(*joined, group, stage))) return false;
+        group = *std::move(joined);
+        return true;
+      };
+      Group grown = group;
+      if ((grown.TryAdd(stage) && adopt(std::move(grown))) || adopt(group.TryRegroupAround(stage))) {
         return candidate;
       }
     }
@@ -88,6 +113,8 @@ class SectionFuser {
   std::vector<Group> groups_;
   std::map<size_t, int> folds_;  // By group.
   size_t earliest_ = 0;
+  size_t position_ = 0;  // Of the stage being added.
+  std::map<BufferId, size_t> last_read_at_;
   std::map<BufferId, size_t> last_writer_;
   std::map<BufferId, size_t> last_reader_;
 };

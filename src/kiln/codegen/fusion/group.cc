@@ -29,10 +29,14 @@ bool Group::TryAdd(const Stage& stage) {
   if (stage.kind == Stage::Kind::kCustom || (custom_ && !custom_->algorithm->TakesEpilogue())) {
     return false;
   }
-  if (IsFull(originals_.size()) || (!columns_ && stage.kind != Stage::Kind::kMap)) return false;
-  return TryColumnStage(stage) ||
-         std::ranges::any_of(frame_.BindingsFor(stage),
-                             [&](const Binding& binding) { return TryBinding(stage, binding); });
+  if (IsTooLarge(originals_.size() + 1, 0) || (!columns_ && stage.kind != Stage::Kind::kMap)) return false;
+  if (TryColumnStage(stage)) return true;
+  const std::vector<Binding> bindings = frame_.BindingsFor(stage);
+  return std::ranges::any_of(std::array{true, false}, [&](bool only_smoothly) {
+    return std::ranges::any_of(bindings, [&](const Binding& binding) {
+      return TryBinding(stage, binding, only_smoothly);
+    });
+  });
 }
 
 std::optional<Group> Group::TryRegroupAround(const Stage& seed) const {
@@ -47,25 +51,30 @@ std::optional<Group> Group::TryRegroupAround(const Stage& seed) const {
   group.originals_.clear();
   const bool fits =
       std::ranges::all_of(originals_, [&](const Stage& stage) { return group.TryAdd(stage); }) &&
-      group.TryBinding(seed, group.frame_.seed_binding());
+      group.TryBinding(seed, group.frame_.seed_binding(), /*only_smoothly=*/false);
   return fits ? std::optional(std::move(group)) : std::nullopt;
 }
 
-bool Group::TryBinding(const Stage& stage, const Binding& binding) {
+bool Group::TryBinding(const Stage& stage, const Binding& binding, bool only_smoothly) {
   std::optional<Stage> bound = frame_.Apply(stage, binding);
   if (!bound || !Forward(*bound, known_)) return false;
-  if (FoldsRows(*bound) && bound->shape[kColumnSlot] != columns_) return false;
+  if (!columns_ && bound->shape[kColumnSlot] != 1) return false;
+  // Only schedules along the rows can fold them, and only those across the rows run a recurrence.
+  if (FoldsRows(*bound) && (bound->shape[kColumnSlot] != columns_ || lies_across_rows_)) return false;
+  if (bound->kind == Stage::Kind::kRecurrence && !lies_across_rows_) return false;
   std::vector<TermId> roots = bound->values;
   for (const Member& member : members_) {
     roots.insert(roots.end(), member.stage.values.begin(), member.stage.values.end());
   }
-  const KernelOutline outline{frame_.row_shape(), columns_, lies_across_rows_, turns_rows_,
-                              terms_->Cost(roots)};
-  if (!IsWorthJoining(*terms_, *plan_, outline, stage, *bound)) return false;
+  const KernelOutline outline{frame_.row_shape(), columns_, lies_across_rows_, turns_rows_};
+  if (IsTooLarge(0, terms_->Cost(roots))) return false;
+  const bool is_smooth = FitsSmoothly(*terms_, *plan_, outline, stage, *bound);
+  if (only_smoothly && !is_smooth) return false;
   std::optional<Member> member = Place(*std::move(bound));
   if (!member) return false;
   Record(*std::move(member));
   frame_.Remember(stage, binding);
+  has_doubt_ |= !is_smooth;
   originals_.push_back(stage);
   return true;
 }

@@ -3,6 +3,7 @@
 #include <map>
 #include <optional>
 #include <set>
+#include <utility>
 #include <vector>
 
 #include "kiln/codegen/fusion/binding.h"
@@ -17,6 +18,7 @@ class Group {
  public:
   Group(Terms& terms, PlanBuilder& plan, const Stage& seed);
 
+  // Adds the stage if that is legal, in a smooth way if there is one. See FitsSmoothly.
   bool TryAdd(const Stage& stage);
   // The same stages around another seed, which comes last. This is how a fold takes in the maps
   // before it, and a row fold the column folds.
@@ -24,6 +26,9 @@ class Group {
 
   // Call when a later kernel reads the buffer: it must then stay complete at this kernel's end.
   void NoteRead(BufferId buffer);
+
+  // Whether a stage has joined in a way that is not smooth, since the last call.
+  bool TakeDoubt() { return std::exchange(has_doubt_, false); }
 
   const Extent& rows() const { return rows_; }
   // `needed` are the buffers that other kernels or the caller read.
@@ -52,7 +57,7 @@ class Group {
     bool is_total = false;
   };
 
-  bool TryBinding(const Stage& stage, const Binding& binding);
+  bool TryBinding(const Stage& stage, const Binding& binding, bool only_smoothly);
   bool TryColumnStage(const Stage& stage);
   bool Forward(Stage& stage, const std::map<BufferId, Known>& at_hand) const;
   std::optional<Member> Place(Stage stage) const;
@@ -73,6 +78,7 @@ class Group {
   std::map<BufferId, Known> known_;
   std::map<BufferId, Known> known_by_column_;  // After the last row.
   bool is_settled_ = false;
+  bool has_doubt_ = false;
 };
 
 }  // namespace kiln

@@ -94,7 +94,7 @@ std::vector<FusedKernel> TakeOutRepeatedWork(Terms& terms, PlanBuilder& plan, Fu
   // Below these, the extra launch costs more than it saves.
   constexpr int64_t kFewestElements = 1 << 22;
   constexpr int kLeastCost = 11;
-  if (IsBelow(maps.rows(), kFewestElements)) return {};
+  if (plan.IsUsuallyBelow(maps.rows(), kFewestElements)) return {};
   const Shape& shape = maps.row_shape;
   std::vector<Stage> stages = MapsOver(terms, maps, shape);
   std::map<AxisSet, Stage> early;

@@ -9,6 +9,24 @@ namespace kiln {
 
 using ir::Value;
 
+namespace {
+
+// Tighter than the index's range, since a launch can divide by a symbol.
+Extent MagnitudeAtLaunch(const Terms& terms, PlanBuilder& plan, const Index& index) {
+  Extent sum = Magnitude(index.constant);
+  for (const auto& [atom, weight] : index.addends) {
+    const Term& term = terms[atom];
+    const Extent largest =
+        term.kind == TermKind::kQuotient
+            ? plan.CeilDiv(MagnitudeAtLaunch(terms, plan, term.index), term.extent)
+            : Magnitude(term.extent);
+    sum = plan.CappedSum(sum, Magnitude(weight) * largest);
+  }
+  return sum;
+}
+
+}  // namespace
+
 Scope::Scope(KernelBuilder& builder, const Terms& terms, int lanes)
     : builder_(&builder), terms_(&terms), lanes_(lanes) {}
 
@@ -50,7 +68,7 @@ void Scope::Restrict(Value condition) { active_ = Both(active_, condition); }
 Value Scope::Mask() const { return Both(active_, lane_mask_); }
 
 DType Scope::CounterType(const Extent& extent) const {
-  return builder_->target().is_cuda() && IsNarrowIndex(extent) ? kI32 : kI64;
+  return builder_->target().is_cuda() && builder_->plan().IsNarrow(Magnitude(extent)) ? kI32 : kI64;
 }
 
 std::optional<Value> Scope::Find(TermId term) const {
@@ -108,12 +126,19 @@ void Scope::Preload(std::span<const TermId> roots) {
 }
 
 // Arithmetic wraps, so only an index's own range decides its width, not that of its parts.
-DType Scope::TypeOf(const Index& index, bool is_narrow) const {
+DType Scope::TypeOf(const Index& index, const std::optional<Extent>& span) const {
   const bool is_vector = (terms_->AxesOf(index) & AxisBit(kLaneSlot)) != 0;
   if (!is_vector && !builder_->target().is_cuda()) return kI64;
-  if (is_narrow) return kI32;
+  PlanBuilder& plan = builder_->plan();
   const std::optional<Range> range = terms_->RangeOf(index);
-  return range && IsNarrowIndex(range->lowest) && IsNarrowIndex(range->highest) ? kI32 : kI64;
+  const bool is_constant = range && range->lowest.IsConstant() && range->highest.IsConstant();
+  if (is_constant && plan.IsNarrow(Magnitude(range->lowest)) &&
+      plan.IsNarrow(Magnitude(range->highest))) {
+    return kI32;
+  }
+  if (span) return plan.IsNarrow(*span) ? kI32 : kI64;
+  if (!range || is_constant || !plan.prefers_narrow_indices()) return kI64;
+  return plan.IsNarrow(MagnitudeAtLaunch(*terms_, plan, index)) ? kI32 : kI64;
 }
 
 Value Scope::Sum(const Index& index, DType dtype) {
@@ -139,18 +164,12 @@ Value Scope::Sum(const Index& index, DType dtype) {
 }
 
 Value Scope::Quotient(const Term& term) {
-  const DType dtype = IsNarrowIndex(term.extent) ? TypeOf(term.index) : kI64;
+  const DType dtype = TypeOf(term.index);
   const Value dividend = Sum(term.index, dtype);
-  // A divisor of 0 comes with an empty axis, where a hoisted quotient is still computed.
-  const Value divisor = Max(builder_->Int(term.extent, dtype), 1);
-  const auto divide = [&](Value non_negative) {
-    const DType bits = dtype == kI32 ? kU32 : kU64;
-    return Convert(Convert(non_negative, bits) / Convert(divisor, bits), dtype);
-  };
   const std::optional<Range> range = terms_->RangeOf(term.index);
-  if (range && range->lowest.IsNonNegative()) return divide(dividend);
+  if (range && range->lowest.IsNonNegative()) return builder_->Divide(dividend, term.extent);
   const Value sign = dividend >> (BitsOf(dtype) - 1);
-  return divide(dividend ^ sign) ^ sign;
+  return builder_->Divide(dividend ^ sign, term.extent) ^ sign;
 }
 
 Value Scope::Apply(const Term& term, std::span<const Value> operands) {
@@ -200,7 +219,9 @@ Value Scope::Evaluate(const Term& term) {
   switch (term.kind) {
     case TermKind::kClamp: {
       const Value clamped = Max(Min(x[0], b.Int(term.extent) - 1), 0);
-      return Convert(clamped, IsNarrowIndex(term.extent) ? kI32 : kI64);
+      const bool may_assume = b.target().is_cuda() || clamped.lanes() > 1;
+      const bool is_narrow = (may_assume || term.extent.IsConstant()) && b.plan().IsNarrow(term.extent);
+      return Convert(clamped, is_narrow ? kI32 : kI64);
     }
     case TermKind::kApply:
       return Apply(term, x);
@@ -251,7 +272,7 @@ Value Scope::Holds(const Index& index) {
   if (!walk || walk->stride == 0 || std::abs(walk->stride) * lanes_ >= kFar) {
     return Sum(index, TypeOf(index)) >= 0;
   }
-  Value start = Sum(walk->start, TypeOf(index));
+  Value start = Sum(walk->start, TypeOf(walk->start));
   if (start.dtype() == kI64) start = Convert(Max(Min(start, kFar), -kFar), kI32);
   return builder_->LaneIndex({kI32, lanes_}) * -walk->stride <= start;
 }

@@ -17,11 +17,6 @@ namespace kiln {
 inline constexpr int kChunkSlot = 3;
 inline constexpr int kLaneSlot = 4;
 
-// Whether 32 bits hold it, with room for the lanes and threads that run past an axis's end.
-inline bool IsNarrowIndex(const Extent& extent) {
-  return extent.IsConstant() && std::abs(extent.constant()) <= int64_t{1} << 30;
-}
-
 struct PendingStore {
   Store store;
   ir::Value value;
@@ -95,8 +90,8 @@ class Scope {
   ir::Value ComplexPart(const Term& term, std::span<const ir::ComplexValue> operands);
   ir::Value RandomWords(const Term& term);
   ir::Value Holds(const Index& index);
-  // With `is_narrow`, the index is known to fit 32 bits wherever it matters.
-  DType TypeOf(const Index& index, bool is_narrow = false) const;
+  // With a `span`, the index is known to be within it wherever it matters.
+  DType TypeOf(const Index& index, const std::optional<Extent>& span = {}) const;
   ir::Value Sum(const Index& index, DType dtype);
   ir::Value Offset(BufferId buffer, const Index& index);
   ir::Value MaskFor(const Index& offset, TermId guard);

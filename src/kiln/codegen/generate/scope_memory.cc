@@ -59,8 +59,7 @@ std::optional<LaneWalk> WalkOfLanes(const Terms& terms, const Index& offset) {
 // A scalar offset is widened before its constant is added, so that the constant can join the
 // address. That is right only for a small constant: the rest of the offset must not wrap.
 Value Scope::Offset(BufferId buffer, const Index& index) {
-  const PlanBuilder& plan = builder_->plan();
-  const DType dtype = TypeOf(index, plan.IsDense(buffer) && IsNarrowIndex(plan.ElementsOf(buffer)));
+  const DType dtype = TypeOf(index, builder_->plan().SpanOf(buffer));
   if ((terms_->AxesOf(index) & AxisBit(kLaneSlot)) != 0) return Splat(Sum(index, dtype), lanes_);
   if (dtype == kI64) return Sum(index, dtype);
   Index varying = index;

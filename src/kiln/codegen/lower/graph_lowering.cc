@@ -43,15 +43,16 @@ std::vector<Section> GraphLowering::Run() {
   for (ValueId value = 0; value < graph.inputs.size(); ++value) {
     const Input& input = graph.inputs[value];
     tensors[value] =
-        lowering.Read(plan.AddInput(input.type, input.strides), input.type, input.strides);
+        lowering.Read(plan.InputAt(value, input.type, input.strides), input.type, input.strides);
   }
   for (ValueId value = graph.inputs.size(); value < tensors.size(); ++value) {
     if (!facts.in_body[value]) Lower(value);
   }
-  for (const ValueId value : graph.outputs) {
+  for (size_t position = 0; position < graph.outputs.size(); ++position) {
+    const ValueId value = graph.outputs[position];
     const TensorType& type = graph.TypeOf(value);
     lowering.origin = value;
-    lowering.Write(tensors[value], plan.AddOutput(type), type.dtype);
+    lowering.Write(tensors[value], plan.OutputAt(position, type), type.dtype);
   }
   return std::move(lowering.sections);
 }

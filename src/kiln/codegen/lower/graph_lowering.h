@@ -13,7 +13,7 @@ class GraphLowering {
  public:
   GraphLowering(const Graph& graph, Terms& terms, PlanBuilder& plan);
 
-  // Declares the plan's inputs and outputs, and gives the stages that compute the outputs.
+  // Gives the stages that compute the outputs. The plan has the inputs and outputs declared.
   std::vector<Section> Run();
 
   // For a scan, which lowers its body in more than one way. With `eagerly_inline`, only a value

@@ -35,7 +35,7 @@ class ColumnGenerator {
   void Emit(KernelBuilder& b, Value block, Value /*last*/) {
     Scope rows(b, terms_, schedule_.lanes);
     const Value tiles = b.Int(tiles_, kI32);
-    const Value part = kernel_.is_split() ? block / tiles : b.Int(0, kI32);
+    const Value part = kernel_.is_split() ? b.Divide(block, tiles_) : b.Int(0, kI32);
     const DType dtype = rows.CounterType(rows_);
     const Value chunk = Convert(block - part * tiles, dtype) * schedule_.width +
                         Convert(b.Thread() & (schedule_.width - 1), dtype);

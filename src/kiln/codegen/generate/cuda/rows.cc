@@ -69,9 +69,9 @@ class RowGenerator {
     const Value task = Convert(cluster, dtype) * teams_ + Convert(own_, dtype);
     if (tasks_.KnownFactor() % teams_ != 0) top.Restrict(task < b.Int(tasks_, dtype));
     const Value parts = b.Int(kernel_.parts.count, dtype);
-    turn_ = kernel_.rows() == 1 ? task : task % parts;
+    row_ = kernel_.rows() == 1 ? b.Int(0, dtype) : b.Divide(task, kernel_.parts.count);
+    turn_ = task - row_ * parts;
     part_ = !chains_.empty() && kernel_.sweeps[0].reverse ? parts - 1 - turn_ : turn_;
-    row_ = kernel_.rows() == 1 ? b.Int(0, dtype) : task / parts;
     top.Bind(kPartSlot, part_);
     top.Bind(kRowSlot, row_);
     EmitRow(top);

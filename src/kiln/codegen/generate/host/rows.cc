@@ -131,7 +131,7 @@ class RowGenerator {
     std::map<TermId, size_t> first_sweep;
     for (size_t number = 0; number < kernel_.sweeps.size(); ++number) {
       const Sweep& sweep = kernel_.sweeps[number];
-      if (sweep.length.IsConstant() && !IsBelow(sweep.length, kLongestKeptRow)) continue;
+      if (plan_.Usual(sweep.length) >= kLongestKeptRow) continue;
       terms_.Walk(RootsOf(sweep.stages), [&](TermId term) {
         if ((terms_.AxesOf(term) & AxisBit(kLaneSlot)) == 0) return false;
         const size_t source = first_sweep.emplace(term, number).first->second;
@@ -155,8 +155,7 @@ class RowGenerator {
       const bool is_apart = !pitch || (IsBelow(length * access.bytes, kPrefetchBytes / 2) &&
                                        !IsBelow(*pitch, 4 * length.constant()));
       if (access.is_store) continue;
-      const bool is_long = !IsBelow(kernel_.sweeps.back().length, 65536) &&
-                           kernel_.sweeps.back().length.IsConstant();
+      const bool is_long = plan_.Usual(kernel_.sweeps.back().length) >= 65536;
       if ((kernel_.sweeps.size() > 1 && !is_long && !kernel_.is_split()) || is_apart) {
         next_row_.insert(access.buffer);
         if (is_apart) rows_ahead_ = RowsToFetchAhead(access);

@@ -76,19 +76,20 @@ void ScatterAlgorithm::Schedule(Launcher& launcher, const FusedKernel& kernel) c
   scatter.RequireShort(scatter.length);
   PlanBuilder& plan = scatter.plan;
   const bool has_slices = !scatter.VariesAlongInner(scatter.destination);
-  if (has_slices && !scatter.inner.IsConstant() && !plan.target().is_cuda()) {
-    const Extent is_thick = plan.LessEqual(kThinnestSlice, scatter.inner);
-    plan.When(is_thick, "slices are thick", [&] { ScatterSlices(scatter); });
-    plan.When(1 - is_thick, "slices are thin", [&] { ScatterElementsOnHost(scatter); });
-  } else if (has_slices && !IsBelow(scatter.inner, kThinnestSlice)) {
-    ScatterSlices(scatter);
-  } else if (plan.target().is_cuda() && HasManyLikeLines(scatter)) {
-    ScatterLinesOnCuda(scatter);
-  } else if (plan.target().is_cuda()) {
-    ScatterElementsOnCuda(scatter);
-  } else {
-    ScatterElementsOnHost(scatter);
+  const char* env = std::getenv("KILN_THIN");
+  Extent is_thick = has_slices ? plan.LessEqual(env ? std::atoi(env) : kThinnestSlice, scatter.inner) : 0;
+  if (const std::optional<int64_t> usual = plan.Usual(is_thick)) {
+    plan.Assume(*usual != 0 ? is_thick : 1 - is_thick);
+    is_thick = *usual;
   }
+  const auto when = [&](const Extent& holds, const char* condition, void (*add)(const Scatter&)) {
+    if (holds != 0) plan.When(holds, holds == 1 ? "" : condition, [&] { add(scatter); });
+  };
+  when(is_thick, "slices are thick", ScatterSlices);
+  when(1 - is_thick, "slices are thin",
+       !plan.target().is_cuda()    ? ScatterElementsOnHost
+       : HasManyLikeLines(scatter) ? ScatterLinesOnCuda
+                                   : ScatterElementsOnCuda);
 }
 
 }  // namespace kiln

@@ -75,11 +75,13 @@ class TileInversion {
         // The last digit stays unused, so that it marks where the one before ends.
         shift_(kDigitBits + plan_.CeilLog2(plan_.CeilDiv(ranges_, kDigits - 1))) {}
 
-  // 0 or 1. Past this, visiting every tile for every range costs more than a sort.
+  // 0 or 1. A range's block visits every tile, and each of its own updates. Past a few rounds of
+  // either, a sort is quicker.
   Extent Suits() const {
     const int multiprocessors = plan_.target().gpu().multiprocessors;
     const Extent waves = plan_.CeilDiv(inverse_.lists * ranges_, 2 * multiprocessors);
-    return plan_.LessEqual(waves * plan_.CeilDiv(tiles_, kWarps), 8) *
+    const Extent rounds = plan_.CeilDiv(tiles_, plan_.Min(ranges_, kWarps));
+    return plan_.LessEqual(waves * rounds, 8) *
            plan_.LessEqual(scatter_.extent, INT32_MAX >> kTileBits);
   }
 

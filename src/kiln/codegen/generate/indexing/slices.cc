@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 #include <bit>
+#include <numeric>
 
 #include "kiln/codegen/generate/host/loops.h"
 #include "kiln/codegen/generate/indexing/digit_counts.h"
@@ -273,6 +274,40 @@ Tiling CudaTiling(const Scatter& scatter) {
   return tiling;
 }
 
+// For a slice too thin or odd for that: the widest aligned vectors, one for each thread.
+Tiling FlatTiling(const Scatter& scatter) {
+  const int widest = 16 / std::max(SizeOf(scatter.dtype), 4);
+  return {scatter, static_cast<int>(std::gcd<int64_t>(scatter.inner.KnownFactor(), widest)), 1};
+}
+
+// The vectors that a thread has of one slice, or of one run of updates.
+struct Share {
+  Value outer;
+  Value position;
+  std::vector<Scope> columns;
+};
+
+// Gives each vector of the result a thread, so that a warp runs on from one slice into the next.
+void LaunchThreads(const Scatter& scatter, const char* name, int lanes, const Extent& wanted,
+                   const std::function<void(KernelBuilder&, const Share&)>& body) {
+  constexpr int kThreads = 256;
+  const Extent chunks = scatter.plan.FloorDiv(scatter.inner, lanes);
+  const Extent vectors = scatter.outer * scatter.extent * chunks;
+  const auto emit = [&](KernelBuilder& b) {
+    Scope column(b, scatter.terms, lanes);
+    const DType dtype = column.CounterType(vectors);
+    const Value number = Convert(b.Block(), dtype) * kThreads + Convert(b.Thread(), dtype);
+    b.If(number < b.Int(vectors, dtype), [&] {
+      const Value row = b.Divide(number, chunks);
+      const Value outer = scatter.outer == 1 ? Zero(b, dtype) : b.Divide(row, scatter.extent);
+      column.Bind(kRowSlot, outer);
+      column.BindChunk(number - row * b.Int(chunks, dtype));
+      body(b, {outer, Convert(row - outer * b.Int(scatter.extent, dtype), kI32), {column}});
+    });
+  };
+  scatter.LaunchBlocks(name, scatter.plan.CeilDiv(vectors, kThreads) * wanted, kThreads, emit);
+}
+
 // The numbers [first, last), as whole aligned blocks of 2^bits and the loose ones around them.
 struct Blocks {
   Blocks(Value first, Value last, Value bits)
@@ -311,29 +346,29 @@ class CudaSlices {
              384 * plan_.LessEqual(1 << 22, scatter.length)),
         runs_(scatter.kind == ScatterKind::kAssign
                   ? 0
-                  : plan_.FloorDiv(scatter.length, run_) * is_long_ * plan_.LessEqual(1, slices)) {
-    const AxisView::Place place = scatter.AcrossLines(runs_, tiling_.lanes);
-    partials_ = {plan_.AddTemporary(scatter.dtype, scatter.lines() * runs_),
-                 (place.outer * runs_ + place.position) * scatter.inner + place.inner};
-  }
+                  : plan_.FloorDiv(scatter.length, run_) * is_long_ * plan_.LessEqual(1, slices)),
+        partials_(plan_.AddTemporary(scatter.dtype, scatter.lines() * runs_)) {}
 
   void AddLaunches() const {
     Launch("scatter of slices, by search", scatter_.extent, 1 - is_long_, &CudaSlices::Search);
     Launch("combine runs of updates", plan_.CeilDiv(runs_, kGroupRuns), 1,
            &CudaSlices::CombineGroup, /*shares_tile=*/true);
-    Launch("scatter of slices", scatter_.extent, is_long_, &CudaSlices::Gather);
+    const bool fills_warps = tiling_.vectors > 1 && scatter_.inner.KnownFactor() % (kWarpSize * tiling_.lanes * tiling_.vectors) == 0;
+    if (fills_warps || (std::getenv("KILN_WIDE") && tiling_.vectors > 1)) return Launch("scatter of slices", scatter_.extent, is_long_, &CudaSlices::GatherTile);
+    const Tiling flat = FlatTiling(scatter_);
+    LaunchThreads(scatter_, "scatter of thin slices", flat.lanes, is_long_,
+                  [&](KernelBuilder& b, const Share& share) { Gather(b, flat, share); });
   }
 
  private:
-  struct Warp {
-    Value outer;
-    Value position;
-    std::vector<Scope> columns;
-  };
+  Index PartialAt(const Tiling& tiling) const {
+    const AxisView::Place place = scatter_.AcrossLines(runs_, tiling.lanes);
+    return (place.outer * runs_ + place.position) * scatter_.inner + place.inner;
+  }
 
   // Each tile of `count` positions gets a warp, or a block whose warps share it.
   void Launch(const char* name, const Extent& count, const Extent& wanted,
-              void (CudaSlices::*body)(KernelBuilder&, const Warp&) const,
+              void (CudaSlices::*body)(KernelBuilder&, const Share&) const,
               bool shares_tile = false) const {
     const Extent warps = scatter_.outer * count * tiles_;
     const auto emit = [&](KernelBuilder& b) {
@@ -342,13 +377,13 @@ class CudaSlices {
       Value number = Convert(b.Block(), dtype);
       if (!shares_tile) number = number * kBlockWarps + Convert(WarpInBlock(b), dtype);
       b.If(number < b.Int(warps, dtype), [&] {
-        const Value row = number / b.Int(tiles_, dtype);
+        const Value row = b.Divide(number, tiles_);
         const Value outer = scatter_.outer == 1 ? Zero(b, dtype) : row / b.Int(count, dtype);
         const Value chunk = (number - row * b.Int(tiles_, dtype)) * (kWarpSize * tiling_.vectors) +
                             Convert(b.LaneOfWarp(), dtype);
         const bool is_ragged =
             scatter_.inner.KnownFactor() % (kWarpSize * tiling_.lanes * tiling_.vectors) != 0;
-        Warp warp{outer, Convert(row - outer * b.Int(count, dtype), kI32)};
+        Share warp{outer, Convert(row - outer * b.Int(count, dtype), kI32)};
         for (int i = 0; i < tiling_.vectors; ++i) {
           Scope& column = warp.columns.emplace_back(any);
           column.Bind(kRowSlot, outer);
@@ -366,7 +401,7 @@ class CudaSlices {
   static void Write(Scope& scope, std::span<const PendingStore> stores) { scope.Write(stores); }
 
   // The warp lists its slice's updates for itself, so one launch does everything.
-  void Search(KernelBuilder& b, const Warp& warp) const {
+  void Search(KernelBuilder& b, const Share& warp) const {
     constexpr int kBatch = 4;
     const MemoryId found = b.Shared(kI32, int64_t{kBlockWarps} * kLongestSearchedList);
     const Value own = WarpInBlock(b) * kLongestSearchedList;
@@ -391,7 +426,7 @@ class CudaSlices {
     tile.Finish(Write);
   }
 
-  void CombineGroup(KernelBuilder& b, const Warp& warp) const {
+  void CombineGroup(KernelBuilder& b, const Share& warp) const {
     const Value run = b.Int(run_, kI32);
     const Value runs = b.Int(runs_, kI32);
     const auto start_of = [&](Value number) {
@@ -411,13 +446,15 @@ class CudaSlices {
       tile.Apply(run,
                  [&](Value step) { return b.Load(b.Bind(inverse_.order), first + Wide(step)); });
       b.If(is_whole_group, [&] { tile.CombineWarps(kGroupRuns); });
-      b.If(~is_whole_group | Eq(WarpInBlock(b), 0), [&] { tile.StoreAt(partials_, own); });
+      b.If(~is_whole_group | Eq(WarpInBlock(b), 0), [&] { tile.StoreAt({partials_, PartialAt(tiling_)}, own); });
     });
   }
 
-  void Gather(KernelBuilder& b, const Warp& warp) const {
-    const Entries entries(b, scatter_, inverse_, warp.outer, warp.position);
-    const SliceTile tile(scatter_, tiling_, warp.columns, warp.position);
+  void GatherTile(KernelBuilder& b, const Share& warp) const { Gather(b, tiling_, warp); }
+
+  void Gather(KernelBuilder& b, const Tiling& tiling, const Share& share) const {
+    const Entries entries(b, scatter_, inverse_, share.outer, share.position);
+    const SliceTile tile(scatter_, tiling, share.columns, share.position);
     if (runs_ == 0) {
       tile.Apply(entries.last - entries.first,
                  [&](Value step) { return entries.UpdateAt(entries.first + step); });
@@ -433,7 +470,7 @@ class CudaSlices {
                       (groups.first_whole + step - groups.loose) << kGroupBits);
       };
       const TermId partial =
-          scatter_.terms.Load(partials_.buffer, scatter_.dtype, partials_.offset);
+          scatter_.terms.Load(partials_, scatter_.dtype, PartialAt(tiling));
       tile.Combine(groups.loose + groups.wholes, [&](std::span<const Value> steps) {
         return tile.Read(partial, Map({steps.begin(), steps.end()}, run_at));
       });
@@ -449,36 +486,23 @@ class CudaSlices {
   Inversion inverse_;
   Extent run_;   // Updates in a run.
   Extent runs_;  // In a list.
-  Store partials_;
+  BufferId partials_;
 };
 
 }  // namespace
 
 void ScatterLinesOnCuda(const Scatter& scatter) {
-  constexpr int kThreads = 256;
   scatter.RequireShort(scatter.extent);
-  const Extent elements = scatter.lines() * scatter.extent;
-  const Inversion inverse = Invert(scatter, scatter.plan.LessEqual(1, elements));
+  const Inversion inverse =
+      Invert(scatter, scatter.plan.LessEqual(1, scatter.lines() * scatter.extent));
   const Tiling tiling(scatter, 1, 1);
-  const auto emit = [&](KernelBuilder& b) {
-    Scope column(b, scatter.terms, 1);
-    const DType dtype = column.CounterType(elements);
-    const Value number = Convert(b.Block(), dtype) * kThreads + Convert(b.Thread(), dtype);
-    b.If(number < b.Int(elements, dtype), [&] {
-      const Value row = number / b.Int(scatter.inner, dtype);
-      const Value outer = row / b.Int(scatter.extent, dtype);
-      const Value slice = Convert(row - outer * b.Int(scatter.extent, dtype), kI32);
-      column.Bind(kRowSlot, outer);
-      column.BindChunk(number - row * b.Int(scatter.inner, dtype));
-      const Entries entries(b, scatter, inverse, outer, slice);
-      const SliceTile tile(scatter, tiling, {column}, slice);
-      tile.Apply(entries.last - entries.first,
-                 [&](Value step) { return entries.UpdateAt(entries.first + step); });
-      tile.Finish([](Scope& scope, auto stores) { scope.Write(stores); });
-    });
-  };
-  scatter.LaunchBlocks("scatter of lines", scatter.plan.CeilDiv(elements, kThreads), kThreads,
-                       emit);
+  LaunchThreads(scatter, "scatter of lines", tiling.lanes, 1, [&](KernelBuilder& b, const Share& share) {
+    const Entries entries(b, scatter, inverse, share.outer, share.position);
+    const SliceTile tile(scatter, tiling, share.columns, share.position);
+    tile.Apply(entries.last - entries.first,
+               [&](Value step) { return entries.UpdateAt(entries.first + step); });
+    tile.Finish([](Scope& scope, auto stores) { scope.Write(stores); });
+  });
 }
 
 void ScatterSlices(const Scatter& scatter) {

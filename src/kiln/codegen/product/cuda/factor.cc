@@ -7,21 +7,6 @@
 #include "kiln/codegen/generate/accesses.h"
 
 namespace kiln::cuda {
-namespace {
-
-// A polynomial that is at least the extent's magnitude.
-Extent Magnitude(const Extent& extent) {
-  Extent magnitude = std::abs(extent.constant());
-  for (const auto& [symbols, coefficient] : extent.terms()) {
-    Extent product = std::abs(coefficient);
-    for (const SymbolId symbol : symbols) product *= Extent::Symbol(symbol);
-    magnitude += product;
-  }
-  return magnitude;
-}
-
-}  // namespace
-
 bool IsPlainLoad(const Terms& terms, TermId term) {
   return terms[term].kind == TermKind::kLoad && terms[term].operands[0] == Terms::kTrue;
 }
