@@ -97,7 +97,7 @@ def _wall_seconds(call: Callable[[], object]) -> float:
     return time.perf_counter() - start
 
 
-def _host_seconds(call: Callable[[], object]) -> float:
+def host_seconds(call: Callable[[], object]) -> float:
     call()
     times: list[float] = []
     while len(times) < 7 and sum(times) < 0.3:
@@ -105,7 +105,7 @@ def _host_seconds(call: Callable[[], object]) -> float:
     return statistics.median(times)
 
 
-def _gpu_seconds(call: Callable[[], object]) -> float:
+def gpu_seconds(call: Callable[[], object]) -> float:
     """The time for which the GPU is busy."""
     call()  # The allocator's cache is empty at first.
     calls = 3 if _wall_seconds(lambda: (call(), torch.cuda.synchronize())) < _SLOW_SECONDS else 1
@@ -132,7 +132,7 @@ class Worker:
         torch._dynamo.config.specialize_int = True  # Extents may be symbolic, but not axes.
         self._settings = settings
         self._is_gpu = settings.device == "cuda"
-        self._seconds = _gpu_seconds if self._is_gpu else _host_seconds
+        self._seconds = gpu_seconds if self._is_gpu else host_seconds
         self._prepared: dict[str, tuple[Record, dict[str, Function]]] = {}
 
     def start(self) -> Record:

@@ -11,6 +11,7 @@ from kiln.torch import _private
 from kiln.torch._aliasing import same_overlaps
 from kiln.torch._arithmetic import exact_arithmetic
 from kiln.torch._assumptions import guarded
+from kiln.torch._attention import spell_attention
 from kiln.torch._decompositions import decompositions, resizing_kept_whole
 from kiln.torch._partition import partition
 from kiln.torch._program import Batch, Planner, Program, RefusedPlan
@@ -47,6 +48,7 @@ def _compile(module: fx.GraphModule, inputs: Sequence[Any], key: str | None) -> 
         if kind == "inference":
             align_products(graph.graph)
         unroll_foreach(graph.graph)
+        spell_attention(graph)
         program = batch.add(Planner(kind, graph))
         if kind != "forward":
             batch.link()  # The plans must be final before PyTorch stores them.

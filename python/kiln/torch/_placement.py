@@ -19,7 +19,7 @@ from kiln.torch import (  # noqa: F401 (they fill TABLE)
     _reductions,
     _resizing,
 )
-from kiln.torch._products import LEFT_TO_VENDOR
+from kiln.torch._products import LEFT_TO_VENDOR, TRANSIENT
 from kiln.torch._sizes import (
     SYMBOLIC,
     SizeNames,
@@ -252,6 +252,8 @@ class Placement:
                 seen_by_aten.update(self.reads(node))
 
     def _is_cheaper_to_repeat(self, node: fx.Node) -> bool:
+        if TRANSIENT in node.meta:
+            return True
         if node.target in _CASTS and not self.barriers:
             source, result = fake(node.all_input_nodes[0]), fake(node)
             return bool(source.itemsize < result.itemsize and source.device == result.device)

@@ -12,6 +12,7 @@ import sympy
 import torch
 from torch import fx
 from torch._decomp import get_decompositions, meta_table
+from torch._dispatch.python import enable_python_dispatcher
 from torch._dynamo import graph_bytecode_inputs
 from torch._dynamo.backends.common import aot_autograd
 from torch._dynamo.exc import SkipFrame
@@ -25,6 +26,7 @@ from torch._prims_common import (
     elementwise_dtypes,
     suggest_memory_format,
 )
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils._sympy.functions import FloorDiv
 from torch.utils._sympy.printers import PythonPrinter
 
@@ -108,6 +110,39 @@ def trace(
     ):
         compiled: Callable[..., Any] = run(module, inputs)
     return compiled
+
+
+def trace_function(
+    function: Callable[..., Any], fakes: Sequence[Any], decompositions: Mapping[Any, Any]
+) -> fx.Graph:
+    """The ATen ops that a function of one pass's values calls."""
+    mode = next(x.fake_mode for x in fakes if isinstance(x, torch.Tensor))
+    with mode, enable_python_dispatcher(), torch.no_grad(), without_autocast():
+        graph: fx.Graph = make_fx(function, dict(decompositions))(*fakes).graph
+    graph.eliminate_dead_code()
+    return graph
+
+
+def at_each_score(
+    function: Any,
+    scores: torch.Tensor,
+    before: Sequence[torch.Tensor],
+    after: Sequence[torch.Tensor],
+    shared: Sequence[Any],
+) -> torch.Tensor:
+    """Applies one of `flex_attention`'s functions of scalars.
+
+    It takes an element of each of `before`, the four positions, those of `after`, and `shared`.
+    """
+    from torch._dynamo._trace_wrapped_higher_order_op import TransformGetItemToIndex
+    from torch.nn.attention.flex_attention import _vmap_for_bhqkv
+
+    positions = [torch.arange(size, device=scores.device) for size in scores.shape]
+    suffix = (0,) * len(after) + (None,) * len(shared)
+    mapped = _vmap_for_bhqkv(function, (0,) * len(before), suffix)
+    with TransformGetItemToIndex():
+        result: torch.Tensor = mapped(*before, *positions, *after, *shared)
+    return result
 
 
 @contextlib.contextmanager

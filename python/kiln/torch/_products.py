@@ -1,6 +1,7 @@
 """Translations of matrix products, where kiln's are faster than the vendor's library."""
 
 import torch
+from torch import fx
 
 from kiln.builder import Value
 from kiln.torch._table import Call, Operand, Tensor, require, translates
@@ -13,9 +14,17 @@ LEFT_TO_VENDOR = "left to the vendor's library"
 # bench/training.py compares both ways, as kiln-vendor and kiln-products.
 FASTER_IN_KILN = {("cpu", torch.float32)}
 
+TRANSIENT = "kiln_transient"
+"""Marks a node within attention, which must not be stored."""
+
+
+def is_product(node: fx.Node) -> bool:
+    """Of its own, and not within attention."""
+    return node.target in PRODUCTS and TRANSIENT not in node.meta
+
 
 def _unrounded(c: Call, a: Tensor, b: Tensor) -> Value:
-    require((c.device.type, c.dtype) in FASTER_IN_KILN, LEFT_TO_VENDOR)
+    require((c.device.type, c.dtype) in FASTER_IN_KILN or not is_product(c.node), LEFT_TO_VENDOR)
     return a.op("mat_mul", b)
 
 

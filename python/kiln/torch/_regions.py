@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from torch import fx
 
 from kiln.torch._placement import Placement, fake, is_update
-from kiln.torch._products import PRODUCTS
+from kiln.torch._products import is_product
 from kiln.torch._sizes import byte_count
 
 # A value this small is computed at the first chance, to spare it a launch of its own.
@@ -70,7 +70,7 @@ class _Scheduler:
         return steps
 
     def _is_boundary(self, node: fx.Node) -> bool:
-        return node in self._placement.reasons or (node.target in PRODUCTS and node in self._reads)
+        return node in self._placement.reasons or (is_product(node) and node in self._reads)
 
     def _can_fuse(self, reader: fx.Node) -> bool:
         return reader in self._pending and not self._is_boundary(reader)
@@ -97,7 +97,7 @@ class _Scheduler:
             readers = self._readers[node]
             is_small = self._bytes[node] <= _SMALL_BYTES and any(map(self._is_boundary, readers))
             is_result = any(reader.op == "output" for reader in readers)
-            if is_small or is_result or node.target in PRODUCTS:
+            if is_small or is_result or is_product(node):
                 self._loose_ends.append(node)
 
     def _cone(self, nodes: Iterable[fx.Node], taken: set[fx.Node]) -> set[fx.Node]:
@@ -114,7 +114,7 @@ class _Scheduler:
         # A product or a result frees its operands. A result waits, though, if computing it now
         # would part them from a later consumer.
         self._loose_ends = [node for node in self._loose_ends if node in self._pending]
-        members.update(node for node in self._loose_ends if node.target in PRODUCTS)
+        members.update(node for node in self._loose_ends if is_product(node))
         for node in self._loose_ends:
             cone = self._cone([node], members)
             readers = (reader for x in cone for reader in self._readers[x])

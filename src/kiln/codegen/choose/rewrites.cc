@@ -62,6 +62,13 @@ bool PrefersOnlineSoftmax(const Terms& terms, const PlanBuilder& plan, const Sta
   return plan.target().is_cuda() && IsLongFold(terms, plan, maximum);
 }
 
+// Scores that are no larger than their operands cost little to store.
+bool IsWorthChaining(const PlanBuilder& plan, const Stage& chain) {
+  const int keys = std::countr_zero(chain.folded);
+  const int64_t width = plan.Usual(chain.shape[keys - 1]).value_or(1);
+  return !plan.IsUsuallyBelow(chain.shape[keys], width) && !plan.IsUsuallyBelow(chain.shape[keys - 2], width);
+}
+
 // A chain of dependent steps does the least work, but needs enough chains, side by side in memory.
 bool PrefersScan(const Terms& terms, const PlanBuilder& plan, const Stage& scan) {
   constexpr int64_t kLongestQuickChain = 256;

@@ -13,6 +13,9 @@ namespace kiln {
 bool IsLongFold(const Terms& terms, const PlanBuilder& plan, const Stage& fold);
 bool PrefersOnlineSoftmax(const Terms& terms, const PlanBuilder& plan, const Stage& maximum);
 
+// Whether chained products are faster than storing what the first ones give.
+bool IsWorthChaining(const PlanBuilder& plan, const Stage& chain);
+
 // Whether a scan of affine maps is faster than the recurrence that it stands for.
 bool PrefersScan(const Terms& terms, const PlanBuilder& plan, const Stage& scan);
 

@@ -175,9 +175,8 @@ void Group::Record(Member member) {
 void Group::RecordCustom(const Stage& seed) {
   custom_ = seed;
   is_settled_ = true;
-  for (const Store& store : seed.stores) known_[store.buffer] = {};
   Rewriter to_rows(*terms_, Substitution::Of(frame_.seed_binding().point));
-  for (const Store& total : seed.totals) {
+  for (const Store& total : seed.Writes()) {
     const Index offset = to_rows(total.offset);
     const TermId value = terms_->Result(total.buffer, plan_->ElementType(total.buffer), offset);
     known_[total.buffer] = {std::nullopt, offset, value, true};

@@ -53,6 +53,7 @@ class Scope {
   void DefineResult(BufferId buffer, ir::Value value) { results_[buffer] = value; }
 
   ir::Value operator()(TermId term);
+  std::optional<ir::Value> Find(TermId term) const;  // If it has been evaluated or defined.
   // Evaluates now whatever can be, so that inner loops do not repeat it.
   void Hoist(std::span<const TermId> roots, bool with_loads = true);
   // Issues the loads that can be, so that they are in flight together.
@@ -81,7 +82,6 @@ class Scope {
     std::vector<ir::Value> vectors;
   };
 
-  std::optional<ir::Value> Find(TermId term) const;
   std::optional<ir::Value> FindResult(BufferId buffer) const;
   bool IsReady(TermId term, bool with_loads, std::unordered_map<TermId, bool>& known) const;
   ir::Value Evaluate(const Term& term);

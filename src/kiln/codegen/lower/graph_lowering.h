@@ -34,7 +34,6 @@ class GraphLowering {
 
 // A scan's slots: its stacked ys, and then its last carries.
 std::vector<Tensor> LowerRecurrence(GraphLowering& graph, ValueId scan);
-// A product, or attention if its first operand is a softmax of an earlier one.
 Tensor LowerMatMul(GraphLowering& graph, ValueId product);
 
 }  // namespace kiln

@@ -181,6 +181,9 @@ Tensor LowerLayout(Lowering& lowering, const Node& node, Operands operands) {
 }
 
 TermId InRange(Terms& terms, TermId index, const Extent& extent) {
+  if (const Term& position = terms[index]; position.kind == TermKind::kIndex) {
+    return terms.And(terms.Holds(position.index), terms.Less(position.index, extent));
+  }
   return terms.Apply(Op::kLt, {terms.Cast(index, kU64), terms.Cast(terms.ValueOf(extent), kU64)});
 }
 

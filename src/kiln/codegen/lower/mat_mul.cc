@@ -5,8 +5,8 @@
 #include <numeric>
 
 #include "kiln/codegen/generate/accesses.h"
-#include "kiln/codegen/lower/attention.h"
 #include "kiln/codegen/lower/complex_parts.h"
+#include "kiln/codegen/lower/graph_lowering.h"
 #include "kiln/codegen/product/algorithms.h"
 
 namespace kiln {
@@ -76,9 +76,30 @@ Stage StageOf(Lowering& lowering, const Pair& operands, const Shape& shape) {
   return stage;
 }
 
-// `node` is the product's own, if the operands are that node's.
-Tensor MultiplyReals(GraphLowering& graph, Pair operands, const Shape& shape,
-                     std::optional<ValueId> node = std::nullopt) {
+// A product may skip or repeat loads, so a gather's indices are checked beforehand, on their way to
+// a temporary. Nothing if a check is of something else.
+std::optional<Tensor> WithCheckedIndices(Lowering& lowering, Tensor x) {
+  Terms& terms = lowering.terms;
+  // A softmax must stay as its folds saw it.
+  if (!terms.Find(x.parts, TermKind::kSoftExp).empty()) return std::nullopt;
+  while (true) {
+    const std::vector<TermId> checks = terms.Find(x.parts, TermKind::kCheck);
+    if (checks.empty()) return x;
+    const TermId value = terms[checks[0]].operands[0];
+    const TermId fault = terms[checks[0]].operands[1];
+    const std::vector<TermId> clamps = terms.Find({&value, 1}, TermKind::kClamp);
+    if (clamps.empty() || terms.AxesOf(clamps.back()) != terms.AxesOf(fault) ||
+        terms.AxesOf(fault) == terms.AxesOf(x.term())) {
+      return std::nullopt;
+    }
+    const TermId index = terms[clamps.back()].operands[0];
+    const TermId checked = lowering.Materialize({x.shape, {terms.Check(index, fault)}}).term();
+    const TermId unchecked = Rewriter(terms, {.terms = {{index, checked}}})(value);
+    x.parts = {Rewriter(terms, {.terms = {{checks[0], unchecked}}})(x.term())};
+  }
+}
+
+Tensor MultiplyReals(GraphLowering& graph, Pair operands, const Shape& shape) {
   Lowering& lowering = graph.lowering;
   Terms& terms = lowering.terms;
   Stage stage = StageOf(lowering, operands, shape);
@@ -89,7 +110,11 @@ Tensor MultiplyReals(GraphLowering& graph, Pair operands, const Shape& shape,
     stage.values[side] = Factor(lowering, stage, operands[side], side);
   };
   const auto store_if_it_faults = [&](int side) {
-    if (!terms.Find(operands[side].parts, TermKind::kCheck).empty()) store(side);
+    if (terms.Find(operands[side].parts, TermKind::kCheck).empty()) return;
+    const std::optional<Tensor> checked = WithCheckedIndices(lowering, operands[side]);
+    if (!checked) return store(side);
+    operands[side] = *checked;
+    stage.values[side] = Factor(lowering, stage, operands[side], side);
   };
   const auto emit = [&](Stage custom) {
     const DType dtype = terms[custom.values[0]].dtype;
@@ -101,13 +126,6 @@ Tensor MultiplyReals(GraphLowering& graph, Pair operands, const Shape& shape,
 
   if (depth != 0 && depth != 1) {
     store_if_it_faults(1);
-    std::optional<Stage> attention = node ? MatchAttention(graph, *node, stage) : std::nullopt;
-    if (attention && static_cast<const AttentionAlgorithm&>(*attention->algorithm)
-                         .Takes(terms, lowering.plan, *attention)) {
-      if (IsFreeToStore(lowering, operands[1])) store(1);
-      attention->values.back() = stage.values[1];
-      return emit(*std::move(attention));
-    }
     store_if_it_faults(0);
     const bool is_taken = ProductAlgorithm::Takes(terms, lowering.plan, stage);
     for (const int side : {0, 1}) {
@@ -176,7 +194,7 @@ Tensor LowerMatMul(GraphLowering& graph, ValueId product) {
   const Node& node = graph.graph.NodeOf(product);
   const Pair operands = {graph.tensors[node.operands[0]], graph.tensors[node.operands[1]]};
   if (IsComplex(node.type.dtype)) return MultiplyComplex(graph, operands, node.type.shape);
-  return MultiplyReals(graph, operands, node.type.shape, product);
+  return MultiplyReals(graph, operands, node.type.shape);
 }
 
 }  // namespace kiln

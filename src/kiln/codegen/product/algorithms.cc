@@ -1,6 +1,10 @@
 #include "kiln/codegen/product/algorithms.h"
 
 #include <algorithm>
+#include <bit>
+
+#include "kiln/codegen/generate/accesses.h"
+#include "kiln/codegen/schedule_kernel.h"
 
 namespace kiln {
 namespace {
@@ -44,14 +48,17 @@ Extent SharingRows(Terms& terms, const Shape& rows, std::span<const TermId> shar
   return run;
 }
 
-// Puts a stage's values over the slots of product.h. `last_slots` are those of the axes after m.
-std::vector<TermId> InSlots(Terms& terms, const Stage& stage, const Shape& rows, const Extent& m,
-                            std::span<const int> last_slots) {
+// From a stage's axes to the slots of product.h. `last_slots` are those of the axes after m.
+Rewriter ToSlots(Terms& terms, const Stage& stage, const Shape& rows, const Extent& m,
+                 std::span<const int> last_slots) {
   Substitution substitution = InBatchesOf(terms, rows, m);
   for (size_t i = 0; i < last_slots.size(); ++i) {
     substitution.axes[rows.size() + i] = terms.Axis(last_slots[i], stage.shape[rows.size() + i]);
   }
-  Rewriter rewrite(terms, std::move(substitution));
+  return {terms, std::move(substitution)};
+}
+
+std::vector<TermId> ValuesOf(const Stage& stage, Rewriter rewrite) {
   std::vector<TermId> values;
   values.reserve(stage.values.size());
   for (const TermId value : stage.values) values.push_back(rewrite(value));
@@ -61,7 +68,7 @@ std::vector<TermId> InSlots(Terms& terms, const Stage& stage, const Shape& rows,
 Product AsProduct(Terms& terms, const Stage& stage) {
   const Shape rows(stage.shape.begin(), stage.shape.end() - 2);
   const Extent m = SharingRows(terms, rows, {&stage.values[1], 1});
-  const std::vector<TermId> values = InSlots(terms, stage, rows, m, std::array{kNSlot, kKSlot});
+  const std::vector<TermId> values = ValuesOf(stage, ToSlots(terms, stage, rows, m, std::array{kNSlot, kKSlot}));
   return {.batch = *DivideExactly(ElementCount(rows), m),
           .m = m,
           .n = stage.shape[rows.size()],
@@ -76,8 +83,12 @@ Attention AsAttention(Terms& terms, const Stage& stage, const AttentionAlgorithm
   const Extent m = IsBelow(rows.back(), kFewestQueries)
                        ? SharingRows(terms, rows, std::array{stage.values[1], stage.values[3]})
                        : rows.back();
-  const std::vector<TermId> values =
-      InSlots(terms, stage, rows, m, std::array{kWidthSlot, kNSlot, kKSlot});
+  Rewriter to_slots = ToSlots(terms, stage, rows, m, std::array{kWidthSlot, kNSlot, kKSlot});
+  const std::vector<TermId> values = ValuesOf(stage, to_slots);
+  std::vector<Statistic> statistics;
+  for (const Store& store : stage.stores) {
+    statistics.push_back({{store.buffer, to_slots(store.offset)}, algorithm.maxima.contains(store.buffer)});
+  }
   return {.scores = {.batch = *DivideExactly(ElementCount(rows), m),
                      .m = m,
                      .n = stage.shape[rows.size() + 1],
@@ -87,19 +98,93 @@ Attention AsAttention(Terms& terms, const Stage& stage, const AttentionAlgorithm
                      .b = values[1],
                      .epilogue = {.result = algorithm.products}},
           .score = values[2],
+          .weight = values[4],
           .weight_type = algorithm.weight_type,
           .width = stage.shape[rows.size()],
-          .values = values[3]};
+          .values = values[3],
+          .statistics = std::move(statistics)};
 }
 
-// `last` is the result's last axis.
+size_t FirstsOf(const Stage& chain) { return std::popcount(chain.folded) - 1; }
+
+Chain AsChain(Terms& terms, const Stage& stage) {
+  const size_t keys = std::countr_zero(stage.folded);
+  const Shape rows(stage.shape.begin(), stage.shape.begin() + static_cast<ptrdiff_t>(keys) - 1);
+  std::vector<int> slots = {kWidthSlot, kNSlot};
+  slots.insert(slots.end(), FirstsOf(stage), kKSlot);
+  const std::vector<TermId> values = ValuesOf(stage, ToSlots(terms, stage, rows, rows.back(), slots));
+  Chain chain{.width = stage.shape[keys - 1]};
+  auto value = values.begin();
+  for (size_t i = 0; i < FirstsOf(stage); ++i, value += 3) {
+    chain.firsts.push_back({.batch = ElementCount(std::span(rows).first(rows.size() - 1)),
+                            .m = rows.back(),
+                            .n = stage.shape[keys],
+                            .k = stage.shape[keys + 1 + i],
+                            .dtype = terms[value[0]].dtype,
+                            .a = value[0],
+                            .b = value[1],
+                            .epilogue = {.result = static_cast<BufferId>(terms[value[2]].id)}});
+  }
+  for (; value != values.end(); value += 2) chain.seconds.push_back({value[0], value[1]});
+  return chain;
+}
+
+// What varies only along n would be worked out again for each tile of rows.
+void StoreColumnTerms(Launcher& launcher, Chain& chain) {
+  constexpr int kLeastCost = 4;
+  Terms& terms = launcher.terms;
+  const Product& shape = chain.firsts[0];
+  Substitution stored;
+  for (Chain::Second& second : chain.seconds) {
+    terms.Walk({&second.weight, 1}, [&](TermId id) {
+      const Term& term = terms[id];
+      if ((terms.AxesOf(id) & ~AxisBit(kBatchSlot)) != AxisBit(kNSlot) || !IsFloat(term.dtype)) return true;
+      if (!stored.terms.contains(id) && term.kind != TermKind::kLoad && terms.Cost({&id, 1}) >= kLeastCost) {
+        stored.terms[id] = StoreOperand(
+            launcher, id, std::to_array<SlotExtent>({{kBatchSlot, shape.batch}, {kNSlot, shape.n}}));
+      }
+      return false;
+    });
+    second.weight = Rewriter(terms, stored)(second.weight);
+  }
+}
+
+// Has a kernel load these, in place of using them as results.
+Substitution AsLoads(Terms& terms, const FusedKernel& kernel, std::span<const Store> stores) {
+  Substitution loads;
+  for (const TermId id : terms.Find(kernel.Roots(), TermKind::kResult)) {
+    const Term& result = terms[id];
+    if (std::ranges::count(stores, result.id, &Store::buffer) == 0) continue;
+    loads.terms[id] = terms.Load(result.id, result.dtype, result.index);
+  }
+  return loads;
+}
+
+// Takes the maps that need both of a chain's results, for a kernel after it.
+FusedKernel TakeJointMaps(Terms& terms, FusedKernel& kernel) {
+  FusedKernel later{.row_shape = kernel.row_shape};
+  std::erase_if(kernel.row_stages, [&](const Stage& map) {
+    if (terms.Find(map.Roots(), TermKind::kResult).size() < 2) return false;
+    later.row_stages.push_back(map);
+    return true;
+  });
+  for (Store& total : kernel.custom->totals) total.needed |= !later.row_stages.empty();
+  Substitute(terms, later, AsLoads(terms, later, kernel.custom->totals));
+  return later;
+}
+
+// `last` is the result's last axis. The first total also takes the maps that use none.
 Epilogue EpilogueOf(Terms& terms, const FusedKernel& kernel, const Product& product,
-                    const SlotExtent& last) {
+                    const SlotExtent& last, size_t number = 0) {
   const Index row =
       terms.Axis(kBatchSlot, product.batch) * product.m + terms.Axis(kMSlot, product.m);
   const Index position = row * last.extent + terms.Axis(last.slot, last.extent);
-  const Store& total = kernel.custom->totals[0];
+  const Store& total = kernel.custom->totals[number];
   Epilogue epilogue{total.buffer, kernel.row_stages};
+  std::erase_if(epilogue.maps, [&](const Stage& map) {
+    const std::vector<TermId> results = terms.Find(map.Roots(), TermKind::kResult);
+    return results.empty() ? number != 0 : terms[results[0]].id != total.buffer;
+  });
   Rewriter rewrite(terms, {.axes = {{kRowSlot, position}}});
   for (Stage& map : epilogue.maps) map.Rewrite(rewrite);
   if (total.needed) {
@@ -143,10 +228,46 @@ bool AttentionAlgorithm::Takes(Terms& terms, PlanBuilder& plan, const Stage& sta
 }
 
 void AttentionAlgorithm::Schedule(Launcher& launcher, const FusedKernel& kernel) const {
-  Attention attention = AsAttention(launcher.terms, *kernel.custom, *this);
-  attention.epilogue =
-      EpilogueOf(launcher.terms, kernel, attention.scores, {kWidthSlot, attention.width});
+  Terms& terms = launcher.terms;
+  Attention attention = AsAttention(terms, *kernel.custom, *this);
+  // The epilogue loads a row's statistics, which the same task has just stored.
+  FusedKernel own = kernel;
+  own.custom.reset();
+  Substitute(terms, own, AsLoads(terms, own, kernel.custom->stores));
+  own.custom = kernel.custom;
+  attention.epilogue = EpilogueOf(terms, own, attention.scores, {kWidthSlot, attention.width});
   ScheduleOnTarget(launcher, attention);
+}
+
+bool ChainAlgorithm::Takes(Terms& terms, PlanBuilder& plan, const Stage& stage) {
+  return TargetTakes(terms, plan, AsChain(terms, stage));
+}
+
+std::optional<Stage> ChainAlgorithm::Paired(const Stage& first, const Stage& second) {
+  const int axes = std::countr_zero(first.folded) + 1;
+  if (first.totals.size() + second.totals.size() != 2 || std::countr_zero(second.folded) + 1 != axes ||
+      !std::equal(first.shape.begin(), first.shape.begin() + axes, second.shape.begin())) {
+    return std::nullopt;
+  }
+  for (size_t i = 0; i < FirstsOf(second); ++i) {
+    if (std::ranges::count(first.values, second.values[3 * i + 2]) == 0) return std::nullopt;
+  }
+  Stage both = first;
+  both.values.insert(both.values.end(), second.values.end() - 2, second.values.end());
+  both.totals.push_back(second.totals[0]);
+  return both;
+}
+
+void ChainAlgorithm::Schedule(Launcher& launcher, const FusedKernel& kernel) const {
+  FusedKernel own = kernel;
+  const FusedKernel later = TakeJointMaps(launcher.terms, own);
+  Chain chain = AsChain(launcher.terms, *own.custom);
+  StoreColumnTerms(launcher, chain);
+  for (size_t i = 0; i < chain.seconds.size(); ++i) {
+    chain.seconds[i].epilogue = EpilogueOf(launcher.terms, own, chain.firsts[0], {kWidthSlot, chain.width}, i);
+  }
+  ScheduleOnTarget(launcher, chain);
+  ScheduleKernel(launcher, later);
 }
 
 }  // namespace kiln

@@ -1,5 +1,8 @@
 #pragma once
 
+#include <optional>
+#include <set>
+
 #include "kiln/codegen/product/product.h"
 
 // The custom stages of matrix products and attention. Each has its result's axes first.
@@ -14,7 +17,7 @@ struct ProductAlgorithm final : Algorithm {
 };
 
 // Then come two folded axes: the keys, and the depth of a query. The values are the queries, the
-// keys, the score and attention's own values.
+// keys, the score, attention's own values and the weight. Its stores are statistics of the softmax.
 struct AttentionAlgorithm final : Algorithm {
   AttentionAlgorithm(BufferId products, DType weight_type)
       : products(products), weight_type(weight_type) {}
@@ -26,6 +29,18 @@ struct AttentionAlgorithm final : Algorithm {
 
   BufferId products;  // The name under which the score reads a query times a key.
   DType weight_type;
+  std::set<BufferId> maxima;  // The statistics that are not sums.
+};
+
+// Then come the folded axis n, and one for each first product's depth. The values are each first
+// product's operands and result, and then each total's weight and values.
+struct ChainAlgorithm final : Algorithm {
+  static bool Takes(Terms& terms, PlanBuilder& plan, const Stage& stage);
+  // One stage for both, if the first has all the second's first products.
+  static std::optional<Stage> Paired(const Stage& first, const Stage& second);
+
+  bool TakesEpilogue() const override { return true; }
+  void Schedule(Launcher& launcher, const FusedKernel& kernel) const override;
 };
 
 }  // namespace kiln

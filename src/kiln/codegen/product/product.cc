@@ -1,6 +1,7 @@
 #include "kiln/codegen/product/product.h"
 
 #include <algorithm>
+#include <cmath>
 
 #include "kiln/codegen/schedule_kernel.h"
 
@@ -28,6 +29,18 @@ TermId Unwidened(const Terms& terms, TermId term) {
     if (std::ranges::all_of(later, holds)) narrowest = term;
   }
   return narrowest;
+}
+
+// A running softmax passes over NaNs for its largest score, and starts from a total of 0 where a row
+// of -inf should give NaN.
+void WriteStatistics(Scope& scope, std::span<const Statistic> statistics, const Extent& keys,
+                     ir::Value largest, ir::Value total) {
+  const ir::Value is_hidden = Eq(total, 0.0);
+  largest = Select(Ne(total, total) & (largest < HUGE_VAL), total, Select(is_hidden, -HUGE_VAL, largest));
+  total = Select(is_hidden & (scope.builder().Int(keys) > 0), std::nan(""), total);
+  std::vector<PendingStore> stores;
+  for (const auto& [store, is_largest] : statistics) stores.push_back({store, is_largest ? largest : total});
+  scope.Write(stores);
 }
 
 TermId StoreOperand(Launcher& launcher, TermId value, std::span<const SlotExtent> axes) {

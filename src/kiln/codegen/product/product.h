@@ -38,6 +38,16 @@ struct Product {
   Epilogue epilogue;
 };
 
+// Where attention stores, for each batch and m, its largest score or else the sum of
+// exp(score - largest).
+struct Statistic {
+  Store store;
+  bool is_largest = false;
+};
+// Takes a running softmax's final values over so many keys, and stores what the folds would have.
+void WriteStatistics(Scope& scope, std::span<const Statistic> statistics, const Extent& keys,
+                     ir::Value largest, ir::Value total);
+
 // result[batch, m, width] is the sum over n of softmax(score)[batch, m, n] * values[batch, n,
 // width]. A row of scores that holds NaN or +inf, or only -inf, gives NaN. With n = 0 the result is
 // 0.
@@ -45,13 +55,35 @@ struct Attention {
   // Queries (a) times keys (b), without maps. Its result is what `score` reads as a kResult term.
   Product scores;
   TermId score = 0;  // Over batch, m and n. It may load, and it may fault.
+  // A multiple of the softmax, which it reads as the same kResult term. Dropout makes them differ.
+  TermId weight = 0;
   // The weights are rounded to this, before or after they are normalised. It is scores.dtype, which
   // is f32 or f64, or else narrow.
   DType weight_type = kF32;
   Extent width;
   TermId values = 0;
   Epilogue epilogue;
+  std::vector<Statistic> statistics;
 };
+
+// Each result[batch, m, width] is the sum over n of weight[batch, m, n] * values[batch, n, width],
+// where the weights follow from first products that are never stored. Attention's gradient is two
+// such chains.
+struct Chain {
+  struct Second {
+    TermId weight = 0;  // It reads the first products as kResult terms, and cannot fault.
+    TermId values = 0;
+    Epilogue epilogue;
+  };
+
+  std::vector<Product> firsts;  // Without maps. They differ only in their operands and k.
+  Extent width;
+  std::vector<Second> seconds;
+};
+
+inline bool IsExponential(const Term& term) {
+  return term.kind == TermKind::kSoftExp || (term.kind == TermKind::kApply && term.op == Op::kExp);
+}
 
 // The term under any casts that only widen it, such as bf16 to f32 or i8 to i32.
 TermId Unwidened(const Terms& terms, TermId term);
@@ -70,12 +102,16 @@ TermId StoreOperand(Launcher& launcher, TermId value, std::span<const SlotExtent
 // has been flushed, so a schedule adds its launches to the plan itself.
 bool HostTakes(const Terms& terms, const Product& product);
 bool HostTakes(const Terms& terms, const Attention& attention);
+bool HostTakes(const Terms& terms, const Chain& chain);
 void ScheduleOnHost(Launcher& launcher, const Product& product);
+void ScheduleOnHost(Launcher& launcher, const Chain& chain);
 void ScheduleOnHost(Launcher& launcher, const Attention& attention);
 
 bool CudaTakes(Terms& terms, PlanBuilder& plan, const Product& product);
 bool CudaTakes(Terms& terms, PlanBuilder& plan, const Attention& attention);
+bool CudaTakes(Terms& terms, PlanBuilder& plan, const Chain& chain);
 void ScheduleOnCuda(Launcher& launcher, const Product& product);
+void ScheduleOnCuda(Launcher& launcher, const Chain& chain);
 void ScheduleOnCuda(Launcher& launcher, const Attention& attention);
 
 }  // namespace kiln

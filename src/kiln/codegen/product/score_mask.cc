@@ -1,108 +1,20 @@
 #include "kiln/codegen/product/score_mask.h"
 
 #include <algorithm>
-#include <limits>
-#include <map>
 
+#include "kiln/codegen/product/mask_finder.h"
 #include "kiln/codegen/product/position_conditions.h"
+#include "kiln/codegen/schedule_kernel.h"
 
 namespace kiln {
 namespace {
 
 using ir::Value;
 
-struct Masked {
-  TermId hidden;  // Positional. Where it holds, the term is -inf or has -inf added to it.
-  TermId rest;    // The term everywhere else.
-};
-
-// Follows -inf from a mask to the score.
-class MaskFinder {
- public:
-  explicit MaskFinder(Terms& terms) : terms_(terms) {}
-
-  Masked operator()(TermId id) {
-    if (const auto known = known_.find(id); known != known_.end()) return known->second;
-    const Masked masked = Find(id);
-    return known_[id] = masked.hidden == Terms::kFalse ? Masked{Terms::kFalse, id} : masked;
-  }
-
- private:
-  Masked Find(TermId id) {
-    const Term& term = terms_[id];
-    const Masked none{Terms::kFalse, id};
-    if (!IsFloat(term.dtype) || SizeOf(term.dtype) == 1) return none;
-    if (const auto cases = AsCases(terms_, id)) {
-      if (cases->front().value != -std::numeric_limits<double>::infinity()) return none;
-      return {cases->size() == 1 ? Terms::kTrue : cases->front().condition,
-              cases->size() == 2 ? terms_.Constant(term.dtype, cases->back().value) : id};
-    }
-    if (term.kind == TermKind::kSelect) return OfSelect(id);
-    Masked masked = none;
-    Term rest = term;
-    for (size_t i = 0; i < term.operands.size(); ++i) {
-      if (!KeepsMinusInfinity(term, i)) continue;
-      const Masked operand = (*this)(term.operands[i]);
-      masked.hidden = terms_.Or(masked.hidden, operand.hidden);
-      rest.operands[i] = operand.rest;
-    }
-    if (masked.hidden != Terms::kFalse) masked.rest = WithoutZero(std::move(rest));
-    return masked;
-  }
-
-  Masked OfSelect(TermId id) {
-    const std::vector<TermId>& operands = terms_[id].operands;
-    const TermId condition = operands[0];
-    const Masked a = (*this)(operands[1]);
-    const Masked b = (*this)(operands[2]);
-    const bool is_positional = IsPositional(terms_, condition);
-    if (a.hidden != Terms::kTrue && b.hidden != Terms::kTrue) {
-      if (!is_positional) return {terms_.And(a.hidden, b.hidden), id};
-      return {
-          terms_.Or(terms_.And(condition, a.hidden), terms_.And(terms_.Not(condition), b.hidden)),
-          terms_.Select(condition, a.rest, b.rest)};
-    }
-    const bool hides_when = a.hidden == Terms::kTrue;
-    const Masked& other = hides_when ? b : a;
-    if (is_positional) {
-      return {terms_.Or(hides_when ? condition : terms_.Not(condition), other.hidden), other.rest};
-    }
-    return {terms_.Or(SufficientFor(terms_, condition, hides_when), other.hidden),
-            hides_when ? terms_.Select(condition, operands[1], b.rest)
-                       : terms_.Select(condition, a.rest, operands[2])};
-  }
-
-  bool KeepsMinusInfinity(const Term& term, size_t operand) const {
-    const auto other_is_positive = [&] {
-      const std::optional<Number> other = terms_.AsConstant(term.operands[1 - operand]);
-      return other && ToDouble(*other) > 0 && ToDouble(*other) < std::numeric_limits<float>::max();
-    };
-    if (term.kind == TermKind::kMulAdd) return operand == 2 || other_is_positive();
-    if (term.kind != TermKind::kApply) return term.kind == TermKind::kCast;
-    if (term.op == Op::kAdd || term.op == Op::kMinimum) return true;
-    if (term.op == Op::kMul) return other_is_positive();
-    return operand == 0 && (term.op == Op::kSub || (term.op == Op::kDiv && other_is_positive()));
-  }
-
-  // Softmax does not see the sign of a zero.
-  TermId WithoutZero(Term term) {
-    const TermId zero = terms_.Constant(term.dtype, 0.0);
-    const std::vector<TermId>& x = term.operands;
-    if (term.kind == TermKind::kMulAdd && x[2] == zero) return terms_.Apply(Op::kMul, {x[0], x[1]});
-    if (term.kind == TermKind::kApply && term.op == Op::kAdd && (x[0] == zero || x[1] == zero)) {
-      return x[x[0] == zero ? 1 : 0];
-    }
-    return terms_.Make(std::move(term));
-  }
-
-  Terms& terms_;
-  std::map<TermId, Masked> known_;
-};
-
 // Evaluates a condition from SufficientFor() over a tile, by interval arithmetic.
-class Tile {
+class Intervals {
  public:
-  Tile(Scope& scope, Span queries, const Extent& query_count, Span keys, const Extent& key_count)
+  Intervals(Scope& scope, Span queries, const Extent& query_count, Span keys, const Extent& key_count)
       : scope_(scope),
         b_(scope.builder()),
         terms_(scope.terms()),
@@ -193,32 +105,125 @@ class Tile {
   Value key_count_;
 };
 
+// A table's entry has these bits.
+constexpr int64_t kSomeLive = 1;
+constexpr int64_t kSomeHidden = 2;
+
+// How many neighbouring matrices share a mask, as the heads of one sequence do.
+Extent SharersOf(Terms& terms, TermId mask, const Extent& batch) {
+  if ((terms.AxesOf(mask) & AxisBit(kBatchSlot)) == 0) return batch;
+  for (const TermId id : terms.Find({&mask, 1}, TermKind::kQuotient)) {
+    const Extent& group = terms[id].extent;
+    const std::optional<Extent> groups = DivideExactly(batch, group);
+    if (terms.AxesOf(id) != AxisBit(kBatchSlot) || !groups) continue;
+    const Index matrix = terms.Axis(kBatchSlot, *groups) * group + terms.Axis(kPartSlot, group);
+    const TermId split = Rewriter(terms, {.axes = {{kBatchSlot, matrix}}})(mask);
+    if ((terms.AxesOf(split) & AxisBit(kPartSlot)) == 0) return group;
+  }
+  return 1;
+}
+
 }  // namespace
 
-ScoreMask::ScoreMask(Terms& terms, const Attention& attention)
-    : query_count_(attention.scores.m), key_count_(attention.scores.n), unmasked_(attention.score) {
+ScoreMask::ScoreMask(Launcher& launcher, const Attention& attention, const Tile& tile)
+    : shape_(attention.scores), tile_(tile), unmasked_(attention.score) {
   // A fault must be found even under the mask.
-  if (!terms.Find({&attention.score, 1}, TermKind::kCheck).empty()) return;
-  const auto [hidden, rest] = MaskFinder(terms)(attention.score);
-  live_ = terms.Not(hidden);
+  const std::array roots{attention.score, attention.weight};
+  if (!launcher.terms.Find(roots, TermKind::kCheck).empty()) return;
+  const auto [hidden, rest] = FindMask(launcher.terms, attention.score);
   unmasked_ = rest;
+  Hide(launcher, hidden);
+}
+
+ScoreMask::ScoreMask(Launcher& launcher, const Chain& chain, const Tile& tile)
+    : shape_(chain.firsts[0]), tile_(tile) {
+  TermId hidden = Terms::kTrue;
+  for (const Chain::Second& second : chain.seconds) {
+    hidden = launcher.terms.And(hidden, FindZeros(launcher.terms, second.weight));
+  }
+  Hide(launcher, hidden);
+}
+
+void ScoreMask::Hide(Launcher& launcher, TermId hidden) {
+  Terms& terms = launcher.terms;
+  live_ = terms.Not(hidden);
   surely_live_ = SufficientFor(terms, hidden, false);
   surely_masked_ = SufficientFor(terms, hidden, true);
+  // With few tiles to skip, or few queries in them, the table's launch costs more than it saves.
+  const PlanBuilder& plan = launcher.plan;
+  if (!IsPositional(terms, hidden) && !plan.IsUsuallyBelow(shape_.n, int64_t{3} * tile_.keys) &&
+      !plan.IsUsuallyBelow(shape_.m, tile_.queries)) {
+    FillTable(launcher);
+  }
+}
+
+void ScoreMask::FillTable(Launcher& launcher) {
+  Terms& terms = launcher.terms;
+  PlanBuilder& plan = launcher.plan;
+  const Extent sharers = SharersOf(terms, live_, shape_.batch);
+  const Shape tiles = {DivideExactly(shape_.batch, sharers).value_or(1), plan.CeilDiv(shape_.m, tile_.queries),
+                       plan.CeilDiv(shape_.n, tile_.keys)};
+  const Extent count = ElementCount(tiles);
+  const Extent area = int64_t{tile_.queries} * tile_.keys;
+  const Index entry = terms.Axis(kRowSlot, count);
+  const Point tile = terms.Digits(entry, tiles);
+  // Neighbouring elements follow the mask's own order in memory.
+  const std::vector<TermId> loads = terms.Find({&live_, 1}, TermKind::kLoad);
+  const bool is_turned = std::ranges::any_of(loads, [&](TermId load) {
+    return StrideAlong(terms, terms[load].index, kMSlot) == 1 && (terms.AxesOf(load) & AxisBit(kNSlot)) != 0;
+  });
+  const Point within = terms.Digits(terms.Axis(kColumnSlot, area), is_turned ? Shape{tile_.keys, tile_.queries}
+                                                                             : Shape{tile_.queries, tile_.keys});
+  const Index query = tile[1] * tile_.queries + within[is_turned ? 1 : 0];
+  const Index key = tile[2] * tile_.keys + within[is_turned ? 0 : 1];
+  const TermId exists = terms.And(terms.Less(query, shape_.m), terms.Less(key, shape_.n));
+  const TermId is_live = Rewriter(
+      terms, {.axes = {{kBatchSlot, tile[0] * sharers}, {kMSlot, query}, {kNSlot, key}}, .guard = exists})(live_);
+  const auto bits = [&](int64_t value) { return terms.Constant(kI32, value); };
+  const BufferId table = plan.AddTemporary(kI32, count);
+  const Stage fold{.kind = Stage::Kind::kFold,
+                   .shape = {count, area},
+                   .folded = AxisBit(kColumnSlot),
+                   .values = {terms.Select(exists, terms.Select(is_live, bits(kSomeLive), bits(kSomeHidden)), bits(0))},
+                   .totals = {{table, entry}},
+                   .monoid = Monoid::kOr};
+  launcher.read_buffers.insert(table);
+  FusedKernel kernel{.sweeps = {{.length = area, .stages = {fold}}}};
+  std::ranges::remove_copy(tiles, std::back_inserter(kernel.row_shape), Extent(1));
+  ScheduleKernel(launcher, kernel);
+  launcher.Flush();
+  const Point place = {terms.FloorDiv(terms.Axis(kBatchSlot, shape_.batch), sharers),
+                       terms.Axis(kMSlot, tiles[1]), terms.Axis(kNSlot, tiles[2])};
+  entry_ = terms.Load(table, kI32, Dot(place, DenseStrides(tiles)));
+}
+
+Value ScoreMask::Has(Scope& scope, Span queries, Span keys, int64_t bit) const {
+  KernelBuilder& b = scope.builder();
+  const auto tile_of = [&](Value position, const Extent& extent, int size) {
+    return Max(Min(position, b.Int(extent - 1, position.dtype())), 0) / size;
+  };
+  Scope at = scope.Nested();
+  at.Bind(kMSlot, tile_of(queries.begin, shape_.m, tile_.queries));
+  at.Bind(kNSlot, tile_of(keys.begin, shape_.n, tile_.keys));
+  at.Restrict(b.Int(shape_.n) > 0);
+  return Ne(at(*entry_) & bit, 0);
 }
 
 Span ScoreMask::Keys(Scope& scope, Span queries) const {
   KernelBuilder& b = scope.builder();
-  const Span all{b.Int(0, queries.begin.dtype()), b.Int(key_count_, queries.begin.dtype())};
-  const Span keys = Tile(scope, queries, query_count_, all, key_count_).KeysWithout(surely_masked_);
+  const Span all{b.Int(0, queries.begin.dtype()), b.Int(shape_.n, queries.begin.dtype())};
+  const Span keys = Intervals(scope, queries, shape_.m, all, shape_.n).KeysWithout(surely_masked_);
   return {Min(keys.begin, keys.end), keys.end};
 }
 
 Value ScoreMask::IsWhole(Scope& scope, Span queries, Span keys) const {
-  return Tile(scope, queries, query_count_, keys, key_count_).HoldsThroughout(surely_live_);
+  if (entry_) return ~Has(scope, queries, keys, kSomeHidden);
+  return Intervals(scope, queries, shape_.m, keys, shape_.n).HoldsThroughout(surely_live_);
 }
 
 Value ScoreMask::IsEmpty(Scope& scope, Span queries, Span keys) const {
-  return Tile(scope, queries, query_count_, keys, key_count_).HoldsThroughout(surely_masked_);
+  if (entry_) return ~Has(scope, queries, keys, kSomeLive);
+  return Intervals(scope, queries, shape_.m, keys, shape_.n).HoldsThroughout(surely_masked_);
 }
 
 }  // namespace kiln

@@ -10,16 +10,25 @@ struct Span {
   ir::Value end;
 };
 
-// The part of attention's mask that depends on positions alone, as one made from `iota`, `triu` or
-// `tril` does. Every answer is conservative. A scope must have kBatchSlot bound, and spans must not
-// be empty; they may run past the end of their axis.
+// What a mask says of whole tiles of scores. One that follows from positions, as from `iota`, `triu`
+// or `tril`, is bounded by arithmetic. For one that reads data, a launch first fills a table.
+//
+// Every answer is conservative. A scope must have kBatchSlot bound, and spans must not be empty;
+// they may run past the end of their axis. With a table, they must lie within one tile.
 class ScoreMask {
  public:
-  ScoreMask(Terms& terms, const Attention& attention);
+  struct Tile {
+    int queries = 0;
+    int keys = 0;
+  };
+  ScoreMask(Launcher& launcher, const Attention& attention, const Tile& tile);
+  ScoreMask(Launcher& launcher, const Chain& chain, const Tile& tile);
 
-  // Where this is false, the score is -inf. It is Terms::kTrue if there is no such mask.
+  const Tile& tile() const { return tile_; }
+  bool has_table() const { return entry_.has_value(); }
+  // Where this is false, the score is -inf, or every weight 0. It is Terms::kTrue if there is no such mask.
   TermId live() const { return live_; }
-  // The score wherever live() holds.
+  // Attention's score wherever live() holds.
   TermId unmasked() const { return unmasked_; }
 
   // The keys outside which all of these queries are masked. 0 <= begin <= end <= n, in the dtype of
@@ -31,10 +40,15 @@ class ScoreMask {
   ir::Value IsEmpty(Scope& scope, Span queries, Span keys) const;
 
  private:
-  Extent query_count_;
-  Extent key_count_;
+  void Hide(Launcher& launcher, TermId hidden);
+  void FillTable(Launcher& launcher);
+  ir::Value Has(Scope& scope, Span queries, Span keys, int64_t bit) const;
+
+  const Product& shape_;
+  Tile tile_;
+  std::optional<TermId> entry_;  // Of the table, with a tile's numbers in kMSlot and kNSlot.
   TermId live_ = Terms::kTrue;
-  TermId unmasked_;
+  TermId unmasked_ = 0;
   TermId surely_live_ = Terms::kTrue;  // Both as SufficientFor() gives them.
   TermId surely_masked_ = Terms::kFalse;
 };

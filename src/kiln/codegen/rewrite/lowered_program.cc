@@ -5,9 +5,9 @@
 #include <utility>
 
 namespace kiln {
-namespace {
 
-void Inline(LoweredProgram& program, const std::map<BufferId, Stage>& maps) {
+void InlineMaps(LoweredProgram& program, const std::map<BufferId, Stage>& maps) {
+  if (maps.empty()) return;
   Terms& terms = program.terms;
   const auto value_of = [&](TermId id) {
     const Term& load = terms[id];
@@ -27,8 +27,6 @@ void Inline(LoweredProgram& program, const std::map<BufferId, Stage>& maps) {
     }
   }
 }
-
-}  // namespace
 
 void SectionEditor::Add(size_t replaced, Stage stage) {
   stage.origin = stages[replaced].origin;
@@ -88,7 +86,7 @@ void EditSections(LoweredProgram& program, const std::function<void(SectionEdito
     section.stages = std::move(edited);
     definitions.merge(editor.definitions_);
   }
-  if (!definitions.empty()) Inline(program, definitions);
+  InlineMaps(program, definitions);
 }
 
 }  // namespace kiln

@@ -50,4 +50,7 @@ class SectionEditor {
 
 void EditSections(LoweredProgram& program, const std::function<void(SectionEditor&)>& edit);
 
+// Has the readers of each map's buffer, which it writes densely, compute its value themselves.
+void InlineMaps(LoweredProgram& program, const std::map<BufferId, Stage>& maps);
+
 }  // namespace kiln

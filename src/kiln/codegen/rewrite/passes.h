@@ -9,6 +9,10 @@ namespace kiln {
 // Drops the stages that no output depends on. Lowering and the other passes leave many.
 void RemoveUnusedStages(LoweredProgram& program);
 
+// Works attention's scores out inside the products that use them, forward and backward, wherever
+// nothing else needs them stored.
+void FuseAttention(LoweredProgram& program);
+
 // Makes one fold of a maximum and the sum of exp(x - maximum), so that a long row is read once.
 void UseOnlineSoftmax(LoweredProgram& program);
 

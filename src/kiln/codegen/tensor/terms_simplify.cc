@@ -117,8 +117,8 @@ std::optional<Index> Terms::AsSmallIndex(TermId term) const {
 
 std::optional<TermId> Terms::ApplyToIndices(Op op, std::span<const TermId> operands) {
   const DType dtype = (*this)[operands[0]].dtype;
-  const bool is_sum = (op == Op::kAdd || op == Op::kSub) && IsInteger(dtype);
-  if (!is_sum && !IsComparison(op)) return std::nullopt;
+  const bool is_linear = (op == Op::kAdd || op == Op::kSub || op == Op::kMul) && IsInteger(dtype);
+  if (!is_linear && !IsComparison(op)) return std::nullopt;
   const std::optional<Index> a = AsSmallIndex(operands[0]);
   const std::optional<Index> b = a ? AsSmallIndex(operands[1]) : std::nullopt;
   if (!b) return std::nullopt;
@@ -127,6 +127,10 @@ std::optional<TermId> Terms::ApplyToIndices(Op op, std::span<const TermId> opera
       return Cast(ValueOf(*a + *b), dtype);
     case Op::kSub:
       return Cast(ValueOf(*a - *b), dtype);
+    case Op::kMul:
+      if (AsConstant(operands[0])) return Cast(ValueOf(*b * a->constant), dtype);
+      if (AsConstant(operands[1])) return Cast(ValueOf(*a * b->constant), dtype);
+      return std::nullopt;
     case Op::kLt:
       return Less(*a, *b);
     case Op::kGt:

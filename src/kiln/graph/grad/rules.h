@@ -1,5 +1,7 @@
 #pragma once
 
+#include <optional>
+#include <utility>
 #include <vector>
 
 #include "kiln/graph/grad/adjoint.h"
@@ -24,6 +26,10 @@ struct Site {
 Adjoint ElementwiseAdjoint(const Site& site, size_t operand);
 // Folds, prefix scans, sorts, softmax and matrix products.
 Adjoint FoldAdjoint(const Site& site, size_t operand);
+// For a product whose left operand is a softmax, or a multiple of one: the softmax's own operand,
+// and what its adjoint gains.
+std::optional<std::pair<Value, Value>> AttentionAdjoint(const Site& product,
+                                                        const std::vector<bool>& is_active);
 // Layout and indexing. `offset` is where a concat's operand begins.
 Adjoint MovementAdjoint(const Site& site, size_t operand, const Extent& offset);
 

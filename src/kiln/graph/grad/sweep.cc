@@ -86,7 +86,14 @@ void Sweep::Propagate(Value result, const Adjoint& adjoint) {
   const bool is_masked =
       node.op == Op::kWhere || node.op == Op::kMaskedFill || !unmasked_.contains(result.id());
   Extent offset;
-  for (size_t i = 0; i < node.operands.size(); ++i) {
+  size_t first = 0;
+  if (node.op == Op::kMatMul && !is_masked && activity_[node.operands[0]]) {
+    if (const auto scores = AttentionAdjoint(site, activity_)) {
+      Add(scores->first.id(), scores->second);
+      first = 1;
+    }
+  }
+  for (size_t i = first; i < node.operands.size(); ++i) {
     const Value operand = site.operand(i);
     if (activity_[operand.id()] && HasAdjoint(operand.dtype()))
       Add(operand.id(), OperandAdjoint(site, i, offset, is_masked), is_masked);

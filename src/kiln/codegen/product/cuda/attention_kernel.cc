@@ -8,9 +8,9 @@
 #include <limits>
 
 #include "kiln/base/format.h"
-#include "kiln/codegen/product/cuda/copy_engine.h"
 #include "kiln/codegen/product/cuda/online_softmax.h"
 #include "kiln/codegen/product/cuda/results.h"
+#include "kiln/codegen/product/cuda/tile_walk.h"
 
 namespace kiln::cuda {
 namespace {
@@ -60,9 +60,8 @@ class AttentionKernel {
         dtype_(attention.scores.dtype),
         queries_(tiling.query_tile.outer),
         keys_(tiling.key_tile.outer),
-        query_tiles_(plan_.CeilDiv(attention.scores.m, queries_)),
-        matrices_(attention.scores.batch * tiling.parts),
-        scores_(terms_, plan_, attention),
+        scores_(launcher, attention, {queries_, keys_}),
+        walk_(b_, terms_, attention.scores, scores_.mask, tiling.parts),
         writer_(terms_, plan_, result, dtype_, tiling.value_tile.outer),
         shared_(b_, tiling.SharedSize()) {}
 
@@ -74,77 +73,22 @@ class AttentionKernel {
         .nodes = attention_.epilogue.nodes};
     if (tiling_.has_engine) {
       const Roles roles{tiling_.warps()};
-      launch.tasks = roles.Blocks(plan_, EmitWithCopyEngine(roles));
+      EmitWithCopyEngine(roles);
+      launch.tasks = roles.Blocks(plan_, walk_.rounds());
       launch.block = roles.Block();
     } else {
       EmitStaged();
-      launch.tasks = matrices_ * query_tiles_;
+      launch.tasks = walk_.blocks();
       launch.block = {32 * tiling_.warps()};
     }
     plan_.AddLaunch(b_, launch);
   }
 
  private:
-  // A tile of queries, and the tiles of keys that it may see.
-  struct Task {
-    Value batch;
-    Value part;
-    Value first_query;
-    Value begin;
-    Value end;
-  };
+  using Task = TileWalk::Task;
 
   Unit UnitOf(const Factor& factor) const {
     return UnitFor(plan_.target(), factor, tiling_.has_engine);
-  }
-
-  Value Count(const Extent& extent) { return Max(b_.Int(extent, kI32), 1); }
-
-  Scope ScopeOf(Value batch) {
-    Scope scope(b_, terms_, 1);
-    scope.Bind(kBatchSlot, batch);
-    return scope;
-  }
-
-  Task Locate(Value matrix, Value query_tile) {
-    const Value parts = Count(tiling_.parts);
-    Task task{matrix / parts, matrix % parts, query_tile * queries_};
-    Scope scope = ScopeOf(task.batch);
-    const Span keys = scores_.mask.Keys(scope, {task.first_query, task.first_query + queries_});
-    const Value begin = keys.begin / keys_;
-    const Value end = Select(keys.begin < keys.end, (keys.end + (keys_ - 1)) / keys_, begin);
-    const Value length = (end - begin + parts - 1) / parts;
-    task.begin = begin + task.part * length;
-    task.end = statistics_ ? Min(task.begin + length, end) : end;
-    return task;
-  }
-
-  Value IsEmpty(const Task& task, Value tile) {
-    Scope scope = ScopeOf(task.batch);
-    return scores_.mask.IsEmpty(scope, {task.first_query, task.first_query + queries_},
-                                {tile * keys_, (tile + 1) * keys_});
-  }
-
-  // The first tile from this one on that is not ruled out, or one past the task's end.
-  Value SkipEmpty(const Task& task, Value tile) {
-    if (scores_.mask.live() == Terms::kTrue) return tile;
-    const ir::Variable next = b_.Var(tile);
-    b_.Loop([&] {
-      b_.BreakIf((next.Get() >= task.end) | ~IsEmpty(task, next.Get()));
-      next.Set(next.Get() + 1);
-    });
-    return next.Get();
-  }
-
-  // Calls `body` for each tile after `tile` that is not ruled out.
-  void ForTilesAfter(const Task& task, Value tile, const std::function<void(Value)>& body) {
-    const ir::Variable current = b_.Var(tile);
-    b_.Loop([&] {
-      const Value next = SkipEmpty(task, current.Get() + 1);
-      b_.BreakIf(next >= task.end);
-      current.Set(next);
-      body(next);
-    });
   }
 
   // The weights as the left operand of the second product, one piece after another. A piece of a
@@ -170,7 +114,7 @@ class AttentionKernel {
   void AddValues(const Sums& sums, std::span<const Value> weights, const Tile& values) const {
     const size_t count = keys_ / kFragmentColumns;
     for (size_t first = 0; first < weights.size(); first += count) {
-      Multiply(UnitOf(tiling_.values), sums, weights.subspan(first, count), values);
+      AddWeighted(UnitOf(tiling_.values), sums, weights.subspan(first, count), values);
     }
   }
 
@@ -178,20 +122,20 @@ class AttentionKernel {
               Value staging) {
     const Value first_query = task.first_query + warp * kStripRows;
     const Value total = softmax.Total();
-    if (statistics_) {
-      for (const int half : {0, 1}) {
-        const Value query = first_query + (b_.LaneOfWarp() >> 2) + 8 * half;
-        Scope scope = ScopeOf(task.batch);
-        scope.Bind(kPartSlot, task.part);
-        scope.Bind(kMSlot, query);
-        scope.Restrict(Eq(b_.LaneOfWarp() & 3, 0) & (query < b_.Int(attention_.scores.m, kI32)));
-        const auto& [largest, totals, offset] = *statistics_;
-        scope.Write(std::array{PendingStore{{largest, offset}, Lane(softmax.largest(), half)},
-                               PendingStore{{totals, offset}, Lane(total, half)}});
-      }
-    } else {
-      ScaleRows(sums, Select(b_.Int(attention_.scores.n, kI32) > 0, 1.0 / total, 0.0));
+    for (const int half : {0, 1}) {
+      const Value query = first_query + (b_.LaneOfWarp() >> 2) + 8 * half;
+      Scope scope = walk_.ScopeOf(task.batch);
+      scope.Bind(kPartSlot, task.part);
+      scope.Bind(kMSlot, query);
+      scope.Restrict(Eq(b_.LaneOfWarp() & 3, 0) & (query < b_.Int(attention_.scores.m, kI32)));
+      const Value largest = Lane(softmax.largest(), half);
+      WriteStatistics(scope, attention_.statistics, attention_.scores.n, largest, Lane(total, half));
+      if (!statistics_) continue;
+      scope.Write(std::array{PendingStore{{statistics_->largest, statistics_->offset}, largest},
+                             PendingStore{{statistics_->total, statistics_->offset}, Lane(total, half)}});
     }
+    if (!attention_.statistics.empty()) MeetWarp(b_);
+    if (!statistics_) ScaleRows(sums, Select(b_.Int(attention_.scores.n, kI32) > 0, 1.0 / total, 0.0));
     writer_.Write(b_, sums, {task.batch, task.part, first_query, Int32(b_, 0)}, shared_,
                   staging + warp * ResultWriter::kWarpBytes);
   }
@@ -201,9 +145,7 @@ class AttentionKernel {
     const TileFiller queries(terms_, plan_, tiling_.queries, threads);
     const TileFiller keys(terms_, plan_, tiling_.keys, threads);
     const TileFiller values(terms_, plan_, tiling_.values, threads);
-    // Under a causal mask the last queries have the most work, so they start first.
-    const Value tiles = Count(query_tiles_);
-    const Task task = Locate(b_.Block() / tiles, tiles - 1 - b_.Block() % tiles);
+    const Task task = walk_.TaskOfBlock();
     const Value warp = b_.Thread() >> 5;
     const Value zero = Int32(b_, 0);
     const Tile query_tile(tiling_.query_tile, shared_, zero);
@@ -219,24 +161,19 @@ class AttentionKernel {
     };
     const auto fill = [&](Value tile, Value stage, Value exists) {
       const auto [key_tile, value_tile] = tiles_of(stage);
-      const Value is_wanted = exists & ~IsEmpty(task, tile);
+      const Value is_wanted = exists & ~walk_.IsEmpty(task, tile);
       // Computed tiles are finished at once, since the sums leave no registers to hold them.
       keys.Fill(b_, key_tile, {task.batch, tile * keys_, zero}, is_wanted)();
       values.Fill(b_, value_tile, {task.batch, zero, tile * keys_}, is_wanted)();
       return [] {};
     };
     const auto use = [&](Value tile, Value stage) {
-      b_.If(~IsEmpty(task, tile), [&] {
+      b_.If(~walk_.IsEmpty(task, tile), [&] {
         const auto [key_tile, value_tile] = tiles_of(stage);
         const Sums products(b_.LaneOfWarp(), dtype_, kStripRows, keys_);
         Multiply(UnitOf(tiling_.keys), products, {query_tile, warp * kStripRows}, {key_tile, zero});
         ScaleRows(sums, softmax.Update(products, tile * keys_));
-        // Where registers allow, a tile is summed apart, so that the error grows slowly.
-        const bool is_apart = !tiling_.values.is_narrow() && sums.columns() * SizeOf(dtype_) <= 512;
-        const Sums own =
-            is_apart ? Sums(b_.LaneOfWarp(), dtype_, kStripRows, sums.columns()) : sums;
-        AddValues(own, Weights(products), value_tile);
-        if (is_apart) own.MoveInto(sums);
+        AddValues(sums, Weights(products), value_tile);
       });
     };
     RunStaged(b_, {tiling_.stages, task.begin, task.end, fill, use});
@@ -272,7 +209,7 @@ class AttentionKernel {
       std::ranges::transform(weights, fragments.begin(), &ir::Variable::Get);
       AddValues(sums, fragments, {tiling_.value_tile, shared_, rings.values.AwaitNext()});
     };
-    ForTilesAfter(task, first, [&](Value tile) {
+    walk_.ForTilesAfter(task, first, [&](Value tile) {
       start_scores();
       start_sums();
       turns.Pass();
@@ -291,37 +228,11 @@ class AttentionKernel {
     rings.values.Release();
   }
 
-  // Gives the number of tasks. When there are plenty, each is a tile of queries and its mirror
-  // image, which together have the same work in every task under a causal mask.
-  Extent EmitWithCopyEngine(const Roles& roles) {
-    const Extent is_plenty =
-        plan_.LessEqual(plan_.target().gpu().multiprocessors + 1, matrices_ * query_tiles_);
-    const Extent mirrored =
-        scores_.mask.live() == Terms::kTrue ? 0 : plan_.FloorDiv(query_tiles_, 2) * is_plenty;
-    const Extent tasks = matrices_ * (query_tiles_ - mirrored);
-    const auto for_each_task = [&](const std::function<void(const Task&)>& body) {
-      roles.ForEachTask(b_, tasks, [&](Value number) {
-        const Value own = number % Count(query_tiles_ - mirrored);
-        const Value count =
-            mirrored == 0 ? Int32(b_, 1) : Convert(own < b_.Int(mirrored, kI32), kI32) + 1;
-        b_.For(0, count, 1, [&](Value half) {
-          body(Locate(number / Count(query_tiles_ - mirrored),
-                      Select(Eq(half, 0), Count(query_tiles_) - 1 - own, own)));
-        });
-      });
-    };
-
-    int start = 0;
-    int barriers = tiling_.SharedSize();
-    const auto ring = [&](const TileShape& tile, int stages) {
-      barriers -= stages * Ring::kBarrierBytes;
-      const Ring::Layout layout{std::exchange(start, start + stages * tile.bytes()), tile.bytes(),
-                                stages, barriers};
-      return Ring(b_, shared_, layout, tiling_.warps());
-    };
-    const Rings rings{ring(tiling_.query_tile, tiling_.query_stages),
-                      ring(tiling_.key_tile, tiling_.stages),
-                      ring(tiling_.value_tile, tiling_.stages)};
+  void EmitWithCopyEngine(const Roles& roles) {
+    RingPlacer placer(b_, shared_, tiling_.SharedSize(), tiling_.warps());
+    const Rings rings{placer.Add(tiling_.query_tile.bytes(), tiling_.query_stages),
+                      placer.Add(tiling_.key_tile.bytes(), tiling_.stages),
+                      placer.Add(tiling_.value_tile.bytes(), tiling_.stages)};
     const TileCopier queries(b_, terms_, tiling_.queries, tiling_.query_tile);
     const TileCopier keys(b_, terms_, tiling_.keys, tiling_.key_tile);
     const TileCopier values(b_, terms_, tiling_.values, tiling_.value_tile);
@@ -334,30 +245,29 @@ class AttentionKernel {
     };
     const auto copy_keys = [&](const Task& task) {
       copy(rings.queries, queries, task, task.first_query, zero);
-      ForTilesAfter(task, task.begin - 1,
+      walk_.ForTilesAfter(task, task.begin - 1,
                     [&](Value tile) { copy(rings.keys, keys, task, tile * keys_, zero); });
     };
     const auto copy_values = [&](const Task& task) {
-      ForTilesAfter(task, task.begin - 1,
+      walk_.ForTilesAfter(task, task.begin - 1,
                     [&](Value tile) { copy(rings.values, values, task, zero, tile * keys_); });
     };
-    const std::array<std::function<void()>, 2> writers{[&] { for_each_task(copy_keys); },
-                                                       [&] { for_each_task(copy_values); }};
+    const std::array<std::function<void()>, 2> writers{[&] { walk_.ForEachTask(roles, copy_keys); },
+                                                       [&] { walk_.ForEachTask(roles, copy_values); }};
     roles.Run(b_, writers, [&](Value warp) {
       const Turns turns(b_, warp, tiling_.warps());
-      for_each_task([&](const Task& task) {
+      walk_.ForEachTask(roles, [&](const Task& task) {
         const OnlineSoftmax softmax(b_, scores_, task.batch, task.first_query + warp * kStripRows);
         const Sums sums(b_.LaneOfWarp(), dtype_, kStripRows, tiling_.value_tile.outer);
-        const Value first = SkipEmpty(task, task.begin);
+        const Value first = walk_.SkipEmpty(task, task.begin);
         const Tile query_tile(tiling_.query_tile, shared_, rings.queries.AwaitNext());
         b_.If(
             first < task.end,
             [&] { FoldTiles(task, first, warp, rings, turns, query_tile, softmax, sums); },
             [&] { rings.queries.Release(); });
-        Finish(task, warp, softmax, sums, Int32(b_, start));
+        Finish(task, warp, softmax, sums, Int32(b_, placer.end()));
       });
     });
-    return tasks;
   }
 
   Terms& terms_;
@@ -369,9 +279,8 @@ class AttentionKernel {
   const DType dtype_;
   const int queries_;  // Of a tile.
   const int keys_;
-  const Extent query_tiles_;
-  const Extent matrices_;
   const PairedScores scores_;
+  const TileWalk walk_;
   const ResultWriter writer_;
   const SharedBytes shared_;
 };

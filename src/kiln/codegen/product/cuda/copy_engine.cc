@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <utility>
 
 #include "kiln/base/format.h"
 
@@ -72,6 +73,12 @@ void Ring::Release(int before, Value condition) const {
                                    : "@p mapa.shared::cluster.u32 remote, %0, %2; "
                                      "@p mbarrier.arrive.shared::cluster.b64 _, [remote];"),
               {}, operands);
+}
+
+Ring RingPlacer::Add(int stage_bytes, int stages) {
+  barriers_ -= stages * Ring::kBarrierBytes;
+  const int start = std::exchange(end_, end_ + stages * stage_bytes);
+  return {b_, shared_, {start, stage_bytes, stages, barriers_}, reading_warps_};
 }
 
 TileCopier::TileCopier(KernelBuilder& b, Terms& terms, const Factor& factor, const TileShape& shape,

@@ -46,6 +46,23 @@ class Ring {
   ir::Variable turn_;
 };
 
+// Lays rings out from the start of shared memory, and their barriers from its end.
+class RingPlacer {
+ public:
+  RingPlacer(ir::Builder& b, const SharedBytes& shared, int size, int reading_warps)
+      : b_(b), shared_(shared), barriers_(size), reading_warps_(reading_warps) {}
+
+  Ring Add(int stage_bytes, int stages);
+  int end() const { return end_; }  // Of the stages.
+
+ private:
+  ir::Builder& b_;
+  SharedBytes shared_;
+  int end_ = 0;
+  int barriers_;
+  int reading_warps_;
+};
+
 // Copies tiles of a factor for which AsStrided holds. Each of `sharers` blocks of a cluster copies
 // its part of a tile to all of them.
 class TileCopier {

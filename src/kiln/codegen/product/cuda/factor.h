@@ -12,6 +12,12 @@ namespace kiln::cuda {
 // Positions are counted in i32.
 inline constexpr int64_t kLongestAxis = int64_t{1} << 30;
 
+// Whether it can be a head's size, which tiles hold whole.
+inline bool IsHead(const Extent& extent) {
+  constexpr int64_t kLargestHead = 1024;
+  return extent.AsConstant() > 0 && extent.constant() <= kLargestHead;
+}
+
 // Turing's take other shapes, and no bf16.
 inline bool HasTensorCores(const Target& target) { return target.level >= 80; }
 

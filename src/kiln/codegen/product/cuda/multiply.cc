@@ -302,6 +302,16 @@ void Multiply(Unit unit, const Sums& sums, std::span<const Value> left, const Ti
   if (unit == Unit::kWarpGroup) IssueGroup(sums, nullptr, right, operands, /*replaces=*/false);
 }
 
+void AddWeighted(Unit unit, const Sums& sums, std::span<const Value> left, const Tile& right) {
+  constexpr int kMostBytesApart = 512;  // Of a row.
+  if (SizeOf(right.dtype) < 4 || sums.columns() * SizeOf(sums.dtype()) > kMostBytesApart) {
+    return Multiply(unit, sums, left, right);
+  }
+  const Sums own(right.start.builder().LaneOfWarp(), sums.dtype(), kStripRows, sums.columns());
+  Multiply(unit, own, left, right);
+  own.MoveInto(sums);
+}
+
 void AwaitProducts(ir::Builder& builder, int pending, std::span<const ir::Variable> variables) {
   builder.Assembly(Format("wgmma.wait_group.sync.aligned {};", pending), variables);
 }

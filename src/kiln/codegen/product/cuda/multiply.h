@@ -66,6 +66,9 @@ void Multiply(Unit unit, const Sums& sums, const Slice& left, const Slice& right
               bool replaces = false);
 // The left operand is one strip in registers: four lanes for each fragment, as in Sums.
 void Multiply(Unit unit, const Sums& sums, std::span<const Value> left, const Tile& right);
+// The same for a long sum. Where registers allow, a tile is summed apart, so that the error grows
+// slowly.
+void AddWeighted(Unit unit, const Sums& sums, std::span<const Value> left, const Tile& right);
 // One mma.sync, of four words by two.
 void MultiplyFragment(const ir::Variable& sum, Value left, DType left_type, Value right,
                       DType right_type);

@@ -78,11 +78,12 @@ void Exponentiate(const Sums& sums, Value scale, Value shift) {
 
 }  // namespace
 
-PairedScores::PairedScores(Terms& terms, PlanBuilder& plan, const Attention& attention)
-    : terms(terms), attention(attention), mask(terms, attention) {
-  Rewriter in_pairs(terms, {.axes = {{kNSlot, Chunked(terms, plan, attention.scores.n, 2)}}});
+PairedScores::PairedScores(Launcher& launcher, const Attention& attention, const ScoreMask::Tile& tile)
+    : terms(launcher.terms), attention(attention), mask(launcher, attention, tile) {
+  Rewriter in_pairs(launcher.terms, {.axes = {{kNSlot, Chunked(launcher.terms, launcher.plan, attention.scores.n, 2)}}});
+  weight = in_pairs(attention.weight);
   live = in_pairs(mask.live());
-  unscaled = terms.Cast(in_pairs(mask.unmasked()), attention.scores.dtype);
+  unscaled = launcher.terms.Cast(in_pairs(mask.unmasked()), attention.scores.dtype);
   const Term& last = terms[unscaled];
   if (last.kind == TermKind::kApply && (last.op == Op::kMul || last.op == Op::kDiv)) {
     for (int side = 1; side >= (last.op == Op::kMul ? 0 : 1) && !scale; --side) {
@@ -191,6 +192,14 @@ Value OnlineSoftmax::Update(const Sums& products, Value first_key) const {
   const Value factors = ir::ExpOfNonPositive(before - shift);
   largest_.Set(largest);
   own_total_.Set(MulAdd(own_total_.Get(), factors, FoldRows(products, ir::operator+)));
+  if (scores_.terms[scores_.weight].kind == TermKind::kResult) return factors;
+  const Extent& keys = scores_.attention.scores.n;
+  ChangePairs(products, first_key, [&](Scope& scope, Value each, Value key) {
+    scope.DefineResult(scores_.attention.scores.epilogue.result, each);
+    const Value weight = Convert(scope(scores_.weight), products.dtype());
+    if (keys.KnownFactor() % products.columns() == 0) return weight;
+    return Select(b_.LaneIndex({kI32, 2}) < b_.Int(keys, kI32) - key, weight, 0.0);
+  });
   return factors;
 }
 

@@ -10,12 +10,13 @@ namespace kiln::cuda {
 
 // Attention's scores, with lanes for the two neighbouring keys that a thread has of a fragment.
 struct PairedScores {
-  PairedScores(Terms& terms, PlanBuilder& plan, const Attention& attention);
+  PairedScores(Launcher& launcher, const Attention& attention, const ScoreMask::Tile& tile);
 
   const Terms& terms;
   const Attention& attention;
   ScoreMask mask;
   TermId live = 0;
+  TermId weight = 0;
   // Where live, the score is `unscaled`, or that times or over a `scale` which all of a tile
   // shares. Scaling then joins the multiply-add before `exp`.
   TermId unscaled = 0;

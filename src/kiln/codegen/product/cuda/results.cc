@@ -46,8 +46,6 @@ Value SlabOffset(Value row, Value byte) {
   return row * kSlabRowBytes + (byte ^ ((row & 3) * 32) ^ ((byte >> 7) * kChunkBytes));
 }
 
-void MeetWarp(ir::Builder& b) { b.Assembly("bar.warp.sync 0xffffffff;"); }
-
 }  // namespace
 
 std::vector<Store> NeededStores(const Epilogue& epilogue) {

@@ -20,7 +20,8 @@ AttentionTiling WithFactors(Terms& terms, const Target& target, const Attention&
   AttentionTiling tiling;
   std::tie(tiling.queries, tiling.keys) = FactorsOf(terms, target, attention.scores);
   DType weights = attention.weight_type;
-  if (splits_weights && weights == kF32 && HasTensorCores(target) &&
+  const bool is_softmax = terms[attention.weight].kind == TermKind::kResult;  // So never negative.
+  if (splits_weights && is_softmax && weights == kF32 && HasTensorCores(target) &&
       FitsIn(terms, attention.values, kBF16)) {
     weights = kBF16;
     tiling.weight_pieces = 3;
@@ -79,12 +80,8 @@ Extent PartsOf(PlanBuilder& plan, const Product& scores, const AttentionTiling& 
 namespace kiln {
 
 bool CudaTakes(Terms& terms, PlanBuilder& plan, const Attention& attention) {
-  constexpr int64_t kLargestHead = 1024;
   const Product& scores = attention.scores;
-  const auto is_head = [](const Extent& extent) {
-    return extent.AsConstant() > 0 && extent.constant() <= kLargestHead;
-  };
-  return is_head(scores.k) && is_head(attention.width) &&
+  return cuda::IsHead(scores.k) && cuda::IsHead(attention.width) &&
          std::max(cuda::Typical(scores.m), cuda::Typical(scores.n)) <= cuda::kLongestAxis &&
          cuda::WithTiles(
              cuda::WithFactors(terms, plan.target(), attention, /*splits_weights=*/false),
@@ -110,8 +107,8 @@ void ScheduleOnCuda(Launcher& launcher, const Attention& attention) {
     factors.has_engine = false;
     tiling = cuda::WithTiles(factors, plan.target().gpu());
   }
-  tiling.value().parts = cuda::PartsOf(plan, scores, *tiling);
-  LaunchAttention(launcher, attention, *tiling);
+  if (attention.statistics.empty()) tiling.value().parts = cuda::PartsOf(plan, scores, *tiling);
+  LaunchAttention(launcher, attention, tiling.value());
 }
 
 }  // namespace kiln

@@ -13,6 +13,9 @@ inline constexpr int kPanelBytes = 128;
 
 inline Value Int32(ir::Builder& b, int64_t number) { return b.Constant(kI32, number); }
 
+// It also orders the warp's accesses to memory.
+inline void MeetWarp(ir::Builder& b) { b.Assembly("bar.warp.sync 0xffffffff;"); }
+
 // The shuffle shows the assembler that the whole warp has one value.
 inline Value WarpOfBlock(ir::Builder& b) { return WarpShuffle(b.Thread() >> 5, 0); }
 

@@ -1,0 +1,123 @@
+"""PyTorch's attention ops, forward and backward, without their scores in memory."""
+
+import json
+import math
+
+import pytest
+
+torch = pytest.importorskip("torch")
+
+import kiln.torch
+import torch.nn.functional as F
+from torch.nn.attention import flex_attention as flex
+
+import kiln
+
+pytestmark = pytest.mark.filterwarnings("ignore:flex_attention called without")
+
+T = 384
+
+
+@pytest.fixture(autouse=True)
+def flex_gradients_on_the_host(monkeypatch):
+    """PyTorch refuses them there, since Inductor has no kernel."""
+    monkeypatch.setattr(flex, "_validate_device", lambda *_: None)
+
+
+def operands(device, heads=4, length=T):
+    dtype = torch.bfloat16 if device == "cuda" else torch.float32
+    shapes = [(2, length, 4, 64), (2, length, heads, 64), (2, length, heads, 64)]
+    return [torch.randn(x, device=device, dtype=dtype).transpose(1, 2).requires_grad_() for x in shapes]
+
+
+def results(function, inputs):
+    outputs = function(*inputs)
+    outputs = outputs if isinstance(outputs, tuple) else (outputs,)
+    torch.manual_seed(1)
+    return [*outputs, *torch.autograd.grad(outputs, inputs, [torch.randn(x.shape).to(x) for x in outputs])]
+
+
+def check(function, inputs, compiled=None, reference=None):
+    compiled = compiled or torch.compile(function, backend="kiln", fullgraph=True)
+    tolerance = 2e-2 if inputs[0].is_cuda else 1e-5
+    wide = [x.detach().float().requires_grad_() for x in inputs]
+    for got, want in zip(results(compiled, inputs), results(reference or function, wide), strict=True):
+        finite = want.isfinite()
+        assert got.isfinite().equal(finite)
+        assert (got - want)[finite].norm() < tolerance * want[finite].norm()
+
+
+def schedules():
+    report = kiln.torch.report()
+    assert not any(graph.aten_ops for graph in report), report
+    return "".join(kiln.explain(json.loads(x)) for graph in report for x in graph.graphs)
+
+
+def assert_fused():
+    text = schedules()
+    assert text.count(": attention") == text.count("2 then 1") == text.count("2 then 2") == 1
+
+
+@pytest.mark.parametrize("kind", ["plain", "causal", "padding", "bias"])
+@pytest.mark.parametrize("device", ["cpu"], indirect=True)
+def test_scaled_dot_product_attention(device, kind):
+    padding = torch.arange(T) < torch.tensor([0, 200]).view(2, 1, 1, 1)
+    mask = {"padding": padding, "bias": torch.randn(1, 4, T, T)}.get(kind)
+
+    def f(q, k, v):
+        return F.scaled_dot_product_attention(q, k, v, mask, is_causal=kind == "causal", enable_gqa=True)
+
+    check(f, operands(device, heads=2 if kind == "causal" else 4))
+    assert_fused()
+
+
+@pytest.mark.parametrize("device", ["cpu"], indirect=True)
+def test_lengths_that_vary(device):
+    def f(q, k, v):
+        return F.scaled_dot_product_attention(q, k, v, is_causal=True)
+
+    compiled = torch.compile(f, backend="kiln", dynamic=True)
+    for length in (100, 37):
+        check(f, operands(device, length=length), compiled)
+    assert "2 then 2" in schedules()
+
+
+@pytest.mark.parametrize("kind", ["window", "cap", "slopes", "documents"])
+def test_flex_attention(device, kind):
+    documents = torch.arange(T, device=device) // 100
+    slopes = torch.rand(4, device=device) / 50
+    score_mod = {
+        "cap": lambda s, b, h, i, j: (s / 2).tanh() * 2,
+        "slopes": lambda s, b, h, i, j: s + slopes[h] * (j - i),
+    }.get(kind, lambda s, *_: s)
+    mask_mod = {
+        "window": lambda b, h, i, j: (i > j) & (i - j < 70),  # The first query sees nothing.
+        "documents": lambda b, h, i, j: (documents[i] == documents[j]) & (i >= j),
+    }.get(kind, lambda b, h, i, j: i >= j)
+    mask = flex.create_block_mask(mask_mod, None, None, T, T, device=device)
+
+    def f(q, k, v):
+        out, extra = flex.flex_attention(q, k, v, score_mod, mask, enable_gqa=True, return_aux=flex.AuxRequest(lse=True))
+        return out, extra.lse
+
+    def reference(q, k, v):
+        h, i, j = torch.arange(4, device=device).view(4, 1, 1), documents.new_tensor(range(T)).view(T, 1), documents.new_tensor(range(T))
+        k, v = (x.repeat_interleave(2, 1) for x in (k, v))
+        kept = mask_mod(0, h, i, j)
+        sees = kept.any(-1, keepdim=True)
+        s = score_mod(q @ k.mT / 8, 0, h, i, j).masked_fill(~kept & sees, -math.inf)
+        return s.softmax(-1) @ v * sees, s.logsumexp(-1).masked_fill(~sees[:, 0], -math.inf)
+
+    check(f, operands(device, heads=2), reference=reference)
+    assert_fused()
+
+
+def test_a_learned_bias_is_reported(device):
+    bias = torch.randn(T, device=device, requires_grad=True)
+
+    def f(q, k, v):
+        return flex.flex_attention(q, k, v, lambda s, b, h, i, j: s + bias[j])
+
+    with pytest.warns(UserWarning, match="stores all its scores"):
+        torch.compile(f, backend="kiln")(*operands(device)).sum().backward()
+    assert bias.grad.abs().sum() > 0
