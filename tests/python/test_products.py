@@ -68,7 +68,7 @@ def runner(request):
     return Runner(request.param)
 
 
-@pytest.fixture(params=["host", "cuda", "simulated:sm_80"])
+@pytest.fixture(params=["host", "cuda", "simulated:sm_90", "simulated:sm_80"])
 def run(request):
     return runner(request)
 

@@ -257,6 +257,36 @@ TEST_CASE_METHOD(Rig, "a block writes to another only while that one runs") {
   }
 }
 
+TEST_CASE_METHOD(Rig, "an mbarrier orders only those who wait for its phase") {
+  const MemoryId word = b.Shared(kU64, 1);
+  const Value barrier = b.Address(word, b.Constant(kI32, 0));
+  const auto run = [&](int arrivals, int parity) {
+    b.If(Eq(thread, 0), [&] {
+      b.Assembly(Format("mbarrier.init.shared::cta.b64 [%0], {};", arrivals), {}, {&barrier, 1});
+    });
+    b.Barrier();
+    b.Store(shared, thread, thread);
+    b.Assembly("mbarrier.arrive.shared::cta.b64 _, [%0];", {}, {&barrier, 1});
+    b.Assembly(Format("{{.reg .pred done; again: mbarrier.try_wait.parity.shared::cta.b64 done, "
+                      "[%0], {}; @!done bra again;}}",
+                      parity),
+               {}, {&barrier, 1});
+    Give(b.Load(shared, kThreads - 1 - thread));
+  };
+  SECTION("right") {
+    run(kThreads, 0);
+    CHECK(Run()[0] == kThreads - 1);
+  }
+  SECTION("the phase before") {
+    run(kThreads + 1, 1);
+    CHECK_VIOLATION("races with");
+  }
+  SECTION("too few arrive") {
+    run(kThreads + 1, 0);
+    CHECK_VIOLATION("waits at a barrier that never opens");
+  }
+}
+
 TEST_CASE_METHOD(Rig, "only an active thread's divisor counts") {
   const bool is_guarded = GENERATE(false, true);
   b.If(is_guarded ? thread > 0 : Value(), [&] { Give(100 / thread); });
@@ -269,7 +299,7 @@ TEST_CASE_METHOD(Rig, "a fault and a lacking instruction are not violations") {
     CHECK_THROWS_WITH(Run(), "seventy");
   }
   SECTION("unsupported") {
-    b.Assembly("wgmma.fence.sync.aligned;");
+    b.Assembly("griddepcontrol.wait;");
     CHECK_THROWS_AS(Run(), Unsupported);
   }
 }

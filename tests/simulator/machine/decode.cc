@@ -93,8 +93,10 @@ class Decoder {
             Fill(result, [](Warp& warp, int thread) { return warp.first_thread + thread; }));
       case kBlock:
         return Add(Fill(result, [](Warp& warp, int) { return warp.block; }));
+      case kTensorMap:
+        return code_.prologue.push_back(Fill(result, [=](Warp&, int) { return immediate; }));
       default:
-        throw Unsupported("tensor maps");
+        throw Unsupported("the host's tasks");
     }
   }
 

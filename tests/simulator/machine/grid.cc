@@ -6,6 +6,7 @@
 
 #include "kiln/base/rounding.h"
 #include "tests/simulator/machine/simulator.h"
+#include "tests/simulator/machine/tensor_cores.h"
 
 namespace kiln::simulator {
 namespace {
@@ -42,6 +43,7 @@ class Grid {
       warps_[i] = {.registers = registers_.data() + i * launch.code.register_bytes,
                    .memories = &memories_,
                    .arguments = launch.arguments,
+                   .tensors = launch.tensors,
                    .index = i,
                    .rank = i / block_warps_,
                    .first_thread = first_thread,
@@ -59,6 +61,8 @@ class Grid {
       warp.next_step = 0;
       warp.has_met_cluster = false;
       warp.copy_groups.assign(1, {});
+      warp.product_groups.assign(1, {});
+      warp.product_steps.clear();
       passages_[warp.index] = {};
     }
     for (int idle_rounds = 0; !std::ranges::all_of(warps_, IsIn(kDone));) {
@@ -75,6 +79,7 @@ class Grid {
       }
     }
     CheckRemoteWrites();
+    CheckWarpGroups();
   }
 
  private:
@@ -168,8 +173,13 @@ class Grid {
   [[noreturn]] void ReportDeadlock() const {
     auto stuck = std::ranges::find_if(warps_, IsIn(kSpin));
     if (stuck != warps_.end()) {
+      const int thread = std::countr_zero(stuck->active);
+      const ir::Id next = launch_.code.steps[stuck->next_step].instruction;
+      if (launch_.kernel.code[next].opcode == ir::Opcode::kAssembly) {
+        Report(*stuck, stuck->next_step, {thread, "waits at a barrier that never opens"});
+      }
       Report(*stuck, stuck->next_step - 1,
-             {std::countr_zero(stuck->active), "waits for a store that no earlier block has made"});
+             {thread, "waits for a store that no earlier block has made"});
     }
     stuck = std::ranges::find_if(warps_, IsIn(kClusterWait));
     Report(*stuck, stuck->next_step - 1, {0, "waits for a warp of its cluster that never arrives"});
@@ -183,6 +193,17 @@ class Grid {
       if (std::ranges::any_of(WarpsOf(write.rank), has_seen)) continue;
       Report(warps_[write.visit.warp], write.step,
              {write.visit.thread, "writes to a block that may have exited"});
+    }
+  }
+
+  void CheckWarpGroups() const {
+    for (const Warp& warp : warps_) {
+      const Warp& first = warps_[warp.index - warp.first_thread / kWarpSize % kGroupWarps];
+      const auto [own, other] = std::ranges::mismatch(warp.product_steps, first.product_steps);
+      const bool has_more = own != warp.product_steps.end();
+      if (!has_more && other == first.product_steps.end()) continue;
+      Report(has_more ? first : warp, has_more ? *own : *other,
+             {0, "does not get here, though others of its warp group do"});
     }
   }
 

@@ -16,6 +16,7 @@ struct GridLaunch {
   int64_t blocks;
   std::span<const uint64_t> arguments;
   std::span<const Buffer> buffers;  // By argument.
+  std::span<const MappedTensor> tensors;
 };
 
 // Runs the clusters in order. Within one, each warp runs until it must wait. Throws Violation.

@@ -66,6 +66,7 @@ void Memories::StartCluster() {
   std::ranges::fill(shared_, std::byte{kPoison});
   std::ranges::fill(local_, std::byte{kPoison});
   races_.Reset();
+  barriers_ = {};
   remote_writes_.clear();
 }
 

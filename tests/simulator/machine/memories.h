@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "kiln/codegen/cuda/resources.h"
+#include "tests/simulator/machine/barriers.h"
 #include "tests/simulator/machine/races.h"
 #include "tests/simulator/machine/warp.h"
 
@@ -52,6 +53,7 @@ class Memories {
   std::byte* Update(const Warp& warp, const Access& access, Use use);
 
   RaceDetector& races() { return races_; }
+  Barriers& barriers() { return barriers_; }
   // The last write to each block from each warp of another, which the block must outlive.
   struct RemoteWrite {
     int rank;
@@ -103,6 +105,7 @@ class Memories {
   std::vector<std::byte> local_;
   std::vector<Array> arrays_;  // By ir::Kernel::memories.
   RaceDetector races_;
+  Barriers barriers_;
   std::vector<RemoteWrite> remote_writes_;
   int64_t write_count_ = 0;
 };

@@ -8,12 +8,15 @@
 
 #include "kiln/codegen/ir/rules.h"
 #include "tests/simulator/machine/code.h"
-#include "tests/simulator/machine/memories.h"
+#include "tests/simulator/machine/pipeline.h"
 #include "tests/simulator/machine/simulator.h"
 #include "tests/simulator/machine/tensor_cores.h"
 
 namespace kiln::simulator {
 namespace {
+
+// What %nsmid reads. With so few, a block that stays takes several tasks even of a small product.
+constexpr int kMultiprocessors = 5;
 
 using Tokens = std::vector<std::string>;
 
@@ -35,24 +38,6 @@ int MemoryBehind(const ir::Kernel& kernel, ir::Id id) {
                   MemoryBehind(kernel, instruction.operands[1]));
 }
 
-struct Operand {
-  Register value;
-  int memory = -1;               // For an address.
-  std::optional<Register> rank;  // For an address in another block of the cluster.
-};
-
-// Calls `visit` with each active thread's access at the address.
-void ForEachAccess(Warp& warp, const Operand& address, int bytes, auto visit) {
-  const Words addresses = warp.Read(address.value);
-  const Words ranks = address.rank ? warp.Read(*address.rank) : Words{};
-  const uint64_t start = warp.memories->AddressOf(address.memory);
-  ForEachThread(warp.active, [&](int thread) {
-    const int rank = address.rank ? std::min<uint64_t>(ranks[thread], INT32_MAX) : -1;
-    const auto offset = static_cast<int64_t>(addresses[thread] - start);
-    visit(Access{thread, address.memory, offset, bytes, bytes, rank});
-  });
-}
-
 Action Request(Warp::State state) {
   return [=](Warp& warp) {
     warp.RequireAllThreads();
@@ -65,6 +50,22 @@ Action Ballot(Register result, Register predicate) {
     warp.RequireAllThreads();
     Words words;
     words.fill(warp.Where(predicate));
+    warp.Write(result, words);
+  };
+}
+
+Action Elect(Register result) {
+  return [=](Warp& warp) {
+    warp.RequireAllThreads();
+    warp.Write(result, {1});
+  };
+}
+
+Action JoinWords(Register result, Register low, Register high) {
+  return [=](Warp& warp) {
+    Words words = warp.Read(low);
+    const Words highs = warp.Read(high);
+    for (int i = 0; i < kWarpSize; ++i) words[i] |= highs[i] << 32;
     warp.Write(result, words);
   };
 }
@@ -84,11 +85,15 @@ uint32_t LookUpBits(uint32_t a, uint32_t b, uint32_t c, uint32_t table) {
 Function FunctionOf(const std::string& name) {
   using U = uint32_t;
   static const std::map<std::string, Function> kFunctions{
+      {"add.u32", [](U a, U b, U, U) { return a + b; }},
+      {"mov.u32", [](U a, U, U, U) { return a; }},
+      {"selp.b32", [](U a, U b, U c, U) { return c != 0 ? a : b; }},
       {"and.b32", [](U a, U b, U, U) { return a & b; }},
       {"not.b32", [](U a, U, U, U) { return ~a; }},
       {"lop3.b32", LookUpBits},
       {"shl.b32", [](U a, U b, U, U) { return b < 32 ? a << b : 0; }},
       {"shr.s32", [](U a, U b, U, U) -> U { return static_cast<int32_t>(a) >> std::min(b, 31U); }},
+      {"setp.ne.b32", [](U a, U b, U, U) -> U { return a != b; }},
       {"setp.ne.u32", [](U a, U b, U, U) -> U { return a != b; }},
       {"setp.lt.s32",
        [](U a, U b, U, U) -> U { return static_cast<int32_t>(a) < static_cast<int32_t>(b); }},
@@ -213,19 +218,33 @@ Action Guarded(Action action, Register predicate, bool is_negated) {
 
 class PtxDecoder {
  public:
-  PtxDecoder(const ir::Kernel& kernel, const ir::Instruction& assembly, Code& code) : code_(code) {
+  PtxDecoder(const ir::Kernel& kernel, const ir::Instruction& assembly, Code& code)
+      : kernel_(kernel), code_(code) {
+    operands_["%%nsmid"] = Named(std::to_string(kMultiprocessors));
+    int count = 0;
     for (const ir::Id id : assembly.operands) {
       for (int lane = 0; lane < code.values[id].type.lanes; ++lane) {
-        const std::string name = Format("%{}", operands_.size());
-        operands_[name] = {code.values[id].Lane(lane), MemoryBehind(kernel, id)};
+        operands_[Format("%{}", count++)] = {code.values[id].Lane(lane), MemoryBehind(kernel, id)};
       }
     }
   }
 
+  std::vector<Action> Run(std::string_view text) && {
+    for (const std::string& statement : Split(text, ";")) {
+      if (Action action = Decode(statement)) actions_.push_back(std::move(action));
+    }
+    return std::move(actions_);
+  }
+
+ private:
   // Null if the statement does nothing when it runs.
   Action Decode(std::string_view statement) {
-    tokens_ = Split(statement, " \n\t,{}[]");
+    tokens_ = Split(statement, " \n\t,{}[]|");
     if (tokens_.empty()) return nullptr;
+    if (tokens_[0].ends_with(':')) {
+      labels_[tokens_[0]] = actions_.size();
+      tokens_.erase(tokens_.begin());
+    }
     if (!tokens_[0].starts_with('@')) return DecodeUnguarded();
     const bool is_negated = tokens_[0].starts_with("@!");
     const Register predicate = Named(tokens_[0].substr(is_negated ? 2 : 1)).value;
@@ -234,7 +253,6 @@ class PtxDecoder {
     return action ? Guarded(std::move(action), predicate, is_negated) : nullptr;
   }
 
- private:
   [[noreturn]] void Lack() const { throw Unsupported("this form of " + tokens_[0]); }
 
   Operand Named(const std::string& token) {
@@ -318,10 +336,54 @@ class PtxDecoder {
     if (name.starts_with("mma.sync.aligned.")) {
       return MultiplyFragments(parts, Values(tokens_.size()));
     }
+    return DecodeHopper(name, parts);
+  }
+
+  Action DecodeHopper(const std::string& name, const Tokens& parts) {
+    // Every store is visible at once, and registers are not counted.
+    if (parts[0] == "fence" || parts[0] == "setmaxnreg" || name.starts_with("wgmma.fence")) {
+      return nullptr;
+    }
+    if (name == "elect.sync") {
+      RequireWholeWarp();
+      return Elect(Value(2));
+    }
+    if (name == "mov.b64" && tokens_.size() == 4) return JoinWords(Value(1), Value(2), Value(3));
+    if (name == "bra" && labels_.contains(tokens_[1] + ":")) {  // Only a wait jumps back.
+      const size_t steps = actions_.size() + 1 - labels_[tokens_[1] + ":"];
+      return [=](Warp& warp) { warp.Retry(steps); };
+    }
+
+    if (name == "bar.arrive") return ArriveAtNamedBarrier(Value(1), std::stoi(tokens_.at(2)));
+    if (name == "bar.sync") {
+      actions_.push_back(ArriveAtNamedBarrier(Value(1), std::stoi(tokens_.at(2))));
+      return AwaitNamedBarrier(Value(1));
+    }
+    if (name.starts_with("mbarrier.init")) return InitializeBarrier(Address(1), Value(2));
+    if (name.starts_with("mbarrier.arrive")) {
+      return ArriveAtBarrier(Address(2), parts[2] == "expect_tx" ? Value(3) : Named("0").value);
+    }
+    if (name.starts_with("mbarrier.try_wait.parity")) {
+      return TestBarrier(Value(1), Address(2), Value(3));
+    }
+    if (name.starts_with("cp.async.bulk.tensor.3d.shared::cluster.global")) {
+      BoxCopy copy{Address(1), Value(2), {Value(3), Value(4), Value(5)}, Address(6)};
+      if (name.ends_with("multicast::cluster")) copy.ranks = Value(7);
+      return CopyBox(copy);
+    }
+
+    if (name.starts_with("wgmma.mma_async")) {
+      return StartGroupProduct(kernel_, parts, Values(tokens_.size()));
+    }
+    if (name.starts_with("wgmma.commit_group")) return CommitGroupProducts;
+    if (name.starts_with("wgmma.wait_group")) return AwaitGroupProducts(std::stoul(tokens_.at(1)));
     throw Unsupported(name);
   }
 
+  const ir::Kernel& kernel_;
   Code& code_;
+  std::vector<Action> actions_;
+  std::map<std::string, size_t> labels_;
   std::map<std::string, Operand> operands_;
   Tokens tokens_;  // Of the current statement.
 };
@@ -330,12 +392,7 @@ class PtxDecoder {
 
 std::vector<Action> DecodePtx(const ir::Kernel& kernel, const ir::Instruction& assembly,
                               Code& code) {
-  PtxDecoder decoder(kernel, assembly, code);
-  std::vector<Action> actions;
-  for (const std::string& statement : Split(assembly.text, ";")) {
-    if (Action action = decoder.Decode(statement)) actions.push_back(std::move(action));
-  }
-  return actions;
+  return PtxDecoder(kernel, assembly, code).Run(assembly.text);
 }
 
 }  // namespace kiln::simulator

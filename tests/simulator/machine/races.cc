@@ -26,6 +26,18 @@ void RaceDetector::Acquire(int warp, int other, uint32_t released) {
   seen = std::max(seen, released);
 }
 
+void RaceDetector::Release(int warp, Clock& clock) {
+  clock.resize(warps_);
+  for (int other = 0; other < warps_; ++other) {
+    clock[other] = std::max(clock[other], seen_[warp * warps_ + other]);
+  }
+  clock[warp] = Release();
+}
+
+void RaceDetector::Acquire(int warp, const Clock& clock) {
+  for (int other = 0; other < std::ssize(clock); ++other) Acquire(warp, other, clock[other]);
+}
+
 bool RaceDetector::MayOverlap(const Visit& earlier, const Visit& visit) const {
   return !HasSeen(visit.warp, earlier) &&
          (earlier.warp != visit.warp || earlier.thread != visit.thread);

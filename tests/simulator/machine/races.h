@@ -39,6 +39,10 @@ class RaceDetector {
   // The two halves of a cluster's barrier: the time that a warp released, and another takes it up.
   uint32_t Release() { return ++now_; }
   void Acquire(int warp, int other, uint32_t released);
+  // The same for a barrier that only some warps meet at, which passes on what they have seen.
+  using Clock = std::vector<uint32_t>;  // By warp.
+  void Release(int warp, Clock& clock);
+  void Acquire(int warp, const Clock& clock);
 
   Visit VisitOf(int warp, int thread, Use use) const {
     return {now_, static_cast<uint16_t>(warp), static_cast<uint8_t>(thread), use};

@@ -68,7 +68,10 @@ class SimulatedQueue final : public Queue {
     std::vector<Buffer> buffers;
     buffers.reserve(step.arguments.size());
     for (const Argument& argument : step.arguments) buffers.push_back(BufferOf(argument));
-    RunGrid({name, kernel, *code, tasks, workspace_.arguments, buffers});
+    std::vector<MappedTensor> tensors;
+    tensors.reserve(step.tensor_maps.size());
+    for (const TensorMap& map : step.tensor_maps) tensors.push_back(Resolve(map, kernel));
+    RunGrid({name, kernel, *code, tasks, workspace_.arguments, buffers, tensors});
   }
 
   uint64_t fault_address() override { return reinterpret_cast<uint64_t>(&fault_); }
@@ -81,6 +84,19 @@ class SimulatedQueue final : public Queue {
   uint32_t fault() const { return fault_; }
 
  private:
+  MappedTensor Resolve(const TensorMap& map, const ir::Kernel& kernel) const {
+    if (map.shape.size() != 3) throw Unsupported("tensor maps that do not have three axes");
+    const auto memory = std::ranges::find_if(kernel.memories, [&](const ir::Memory& each) {
+      return each.space == ir::Space::kGlobal && std::cmp_equal(each.argument, map.argument);
+    });
+    MappedTensor tensor{static_cast<int>(memory - kernel.memories.begin()), map.element_bytes,
+                        map.box_rows};
+    const auto value_of = [&](Slot slot) { return workspace_.table[slot]; };
+    std::ranges::transform(map.shape, tensor.shape.begin(), value_of);
+    std::ranges::transform(map.strides, tensor.strides.begin(), value_of);
+    return tensor;
+  }
+
   Buffer BufferOf(const Argument& argument) const {
     switch (argument.kind) {
       case Argument::Kind::kInput:

@@ -5,6 +5,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <deque>
+#include <functional>
 #include <span>
 #include <string>
 #include <vector>
@@ -45,6 +46,15 @@ struct Offence {
   std::string what;
 };
 
+// A TensorMap of three axes, at one launch.
+struct MappedTensor {
+  int memory;
+  int64_t element_bytes;
+  int64_t box_rows;
+  std::array<int64_t, 3> shape;
+  std::array<int64_t, 2> strides;  // In bytes.
+};
+
 class Memories;
 
 // 32 threads, which take each step together.
@@ -53,7 +63,7 @@ struct Warp {
     kRunning,
     kDone,
     // A step asks for these, and the grid sees to them.
-    kSpin,  // It waits for another warp's store.
+    kSpin,  // It waits for another warp's store or arrival.
     kWarpSync,
     kBarrier,
     kClusterArrive,
@@ -87,10 +97,16 @@ struct Warp {
   // The active threads for which the predicate holds.
   Mask Where(Register predicate) const;
   void RequireAllThreads() const;
+  // Lets the other warps run, and then takes the last steps again.
+  void Retry(size_t steps) {
+    next_step -= steps;
+    state = State::kSpin;
+  }
 
   std::byte* registers = nullptr;
   Memories* memories = nullptr;
   std::span<const uint64_t> arguments;
+  std::span<const MappedTensor> tensors;
   int index = 0;         // In its cluster.
   int rank = 0;          // Of its block, in the cluster.
   int first_thread = 0;  // In its block.
@@ -103,6 +119,9 @@ struct Warp {
   bool has_met_cluster = false;  // Until then, its other blocks may not have started.
   std::vector<Region> regions;
   std::deque<std::vector<Copy>> copy_groups;  // The last is not yet committed.
+  std::deque<std::vector<std::function<void(Warp&)>>> product_groups;  // Of wgmma, likewise.
+  std::vector<size_t> product_steps;  // Each wgmma so far. A warp group must agree on them.
+  uint32_t arrival_phase = 0;         // Of the named barrier that it arrived at last.
 };
 
 // Calls `visit` with a zero of the unsigned type that has so many bytes.

@@ -1,0 +1,29 @@
+#pragma once
+
+#include <array>
+
+#include "tests/simulator/machine/code.h"
+#include "tests/simulator/machine/operand.h"
+
+// What Hopper's pipelines are made of: phased barriers, and the copy engine.
+namespace kiln::simulator {
+
+Action InitializeBarrier(const Operand& barrier, Register arrivals);
+Action ArriveAtBarrier(const Operand& barrier, Register announced_bytes);
+Action TestBarrier(Register has_passed, const Operand& barrier, Register parity);
+
+// bar.arrive is the first of these, and bar.sync is both.
+Action ArriveAtNamedBarrier(Register number, int threads);
+Action AwaitNamedBarrier(Register number);
+
+struct BoxCopy {
+  Operand to;
+  Register map;
+  std::array<Register, 3> corner;  // The column, the row and the matrix.
+  Operand barrier;
+  std::optional<Register> ranks;  // A bit for each block that gets the box.
+};
+// The box lands at once. A reader that has not waited for the barrier races with it.
+Action CopyBox(const BoxCopy& copy);
+
+}  // namespace kiln::simulator
