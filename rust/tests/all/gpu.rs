@@ -112,6 +112,8 @@ fn the_recipes_run_in_a_context_that_the_caller_made() {
 #[ignore = "needs a GPU"]
 fn a_launch_follows_its_stream_into_a_context_that_is_not_current() {
     let other = Context::new();
+    // SAFETY: as above. Contexts form a stack, which must be empty below the next one.
+    unsafe { cuda!(cuCtxSetCurrent(null_mut() => Handle)) };
     let context = Context::new();
     for current in [other.handle, null_mut()] {
         context.check(&recipes::rms_norm(&[64, 512]), current);
