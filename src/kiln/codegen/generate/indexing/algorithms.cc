@@ -12,8 +12,23 @@ namespace {
 
 using ir::Value;
 
-// Thinner slices would leave most lanes idle, and not repay inverting the indices.
-constexpr int64_t kThinnestSlice = 16;
+// Thinner slices would leave most lanes idle, and not repay inverting the indices. On a GPU that
+// costs about as much as 16 atomics that hit the cache. A large float sum's cells take several
+// passes, and past that miss the cache.
+Extent ThinnestSlice(const Scatter& scatter) {
+  constexpr int64_t kUsual = 16;
+  constexpr int64_t kInPasses = 7;
+  constexpr int64_t kUncached = 3;
+  PlanBuilder& plan = scatter.plan;
+  if (!plan.target().is_cuda() || !scatter.SumsFloats() || IsBelow(scatter.inner, kUncached) ||
+      (scatter.inner - kUsual).IsNonNegative())
+    return kUsual;
+  const Extent cells =
+      scatter.extent * scatter.inner * plan.LessEqual(scatter.extent, scatter.length);
+  const int64_t cached = plan.target().gpu().l2_bytes / 20;
+  return kUsual - plan.LessEqual(cached, cells) * (kUsual - kInPasses) -
+         plan.LessEqual(8 * cached, cells) * (kInPasses - kUncached);
+}
 
 // Lines that share one short list of destinations, as in the gradient of resizing images. A long
 // list could leave one thread with far too much.
@@ -76,8 +91,7 @@ void ScatterAlgorithm::Schedule(Launcher& launcher, const FusedKernel& kernel) c
   scatter.RequireShort(scatter.length);
   PlanBuilder& plan = scatter.plan;
   const bool has_slices = !scatter.VariesAlongInner(scatter.destination);
-  const char* env = std::getenv("KILN_THIN");
-  Extent is_thick = has_slices ? plan.LessEqual(env ? std::atoi(env) : kThinnestSlice, scatter.inner) : 0;
+  Extent is_thick = has_slices ? plan.LessEqual(ThinnestSlice(scatter), scatter.inner) : 0;
   if (const std::optional<int64_t> usual = plan.Usual(is_thick)) {
     plan.Assume(*usual != 0 ? is_thick : 1 - is_thick);
     is_thick = *usual;

@@ -274,7 +274,7 @@ Tiling CudaTiling(const Scatter& scatter) {
   return tiling;
 }
 
-// For a slice too thin or odd for that: the widest aligned vectors, one for each thread.
+// For a slice too thin for that: the widest aligned vectors, one for each thread.
 Tiling FlatTiling(const Scatter& scatter) {
   const int widest = 16 / std::max(SizeOf(scatter.dtype), 4);
   return {scatter, static_cast<int>(std::gcd<int64_t>(scatter.inner.KnownFactor(), widest)), 1};
@@ -353,8 +353,9 @@ class CudaSlices {
     Launch("scatter of slices, by search", scatter_.extent, 1 - is_long_, &CudaSlices::Search);
     Launch("combine runs of updates", plan_.CeilDiv(runs_, kGroupRuns), 1,
            &CudaSlices::CombineGroup, /*shares_tile=*/true);
-    const bool fills_warps = tiling_.vectors > 1 && scatter_.inner.KnownFactor() % (kWarpSize * tiling_.lanes * tiling_.vectors) == 0;
-    if (fills_warps || (std::getenv("KILN_WIDE") && tiling_.vectors > 1)) return Launch("scatter of slices", scatter_.extent, is_long_, &CudaSlices::GatherTile);
+    if (tiling_.vectors > 1) {
+      return Launch("scatter of slices", scatter_.extent, is_long_, &CudaSlices::GatherTile);
+    }
     const Tiling flat = FlatTiling(scatter_);
     LaunchThreads(scatter_, "scatter of thin slices", flat.lanes, is_long_,
                   [&](KernelBuilder& b, const Share& share) { Gather(b, flat, share); });
@@ -446,7 +447,8 @@ class CudaSlices {
       tile.Apply(run,
                  [&](Value step) { return b.Load(b.Bind(inverse_.order), first + Wide(step)); });
       b.If(is_whole_group, [&] { tile.CombineWarps(kGroupRuns); });
-      b.If(~is_whole_group | Eq(WarpInBlock(b), 0), [&] { tile.StoreAt({partials_, PartialAt(tiling_)}, own); });
+      b.If(~is_whole_group | Eq(WarpInBlock(b), 0),
+           [&] { tile.StoreAt({partials_, PartialAt(tiling_)}, own); });
     });
   }
 
@@ -469,8 +471,7 @@ class CudaSlices {
         return Select(step < groups.loose, groups.Loose(step),
                       (groups.first_whole + step - groups.loose) << kGroupBits);
       };
-      const TermId partial =
-          scatter_.terms.Load(partials_, scatter_.dtype, PartialAt(tiling));
+      const TermId partial = scatter_.terms.Load(partials_, scatter_.dtype, PartialAt(tiling));
       tile.Combine(groups.loose + groups.wholes, [&](std::span<const Value> steps) {
         return tile.Read(partial, Map({steps.begin(), steps.end()}, run_at));
       });
@@ -496,13 +497,14 @@ void ScatterLinesOnCuda(const Scatter& scatter) {
   const Inversion inverse =
       Invert(scatter, scatter.plan.LessEqual(1, scatter.lines() * scatter.extent));
   const Tiling tiling(scatter, 1, 1);
-  LaunchThreads(scatter, "scatter of lines", tiling.lanes, 1, [&](KernelBuilder& b, const Share& share) {
-    const Entries entries(b, scatter, inverse, share.outer, share.position);
-    const SliceTile tile(scatter, tiling, share.columns, share.position);
-    tile.Apply(entries.last - entries.first,
-               [&](Value step) { return entries.UpdateAt(entries.first + step); });
-    tile.Finish([](Scope& scope, auto stores) { scope.Write(stores); });
-  });
+  LaunchThreads(scatter, "scatter of lines", tiling.lanes, 1,
+                [&](KernelBuilder& b, const Share& share) {
+                  const Entries entries(b, scatter, inverse, share.outer, share.position);
+                  const SliceTile tile(scatter, tiling, share.columns, share.position);
+                  tile.Apply(entries.last - entries.first,
+                             [&](Value step) { return entries.UpdateAt(entries.first + step); });
+                  tile.Finish([](Scope& scope, auto stores) { scope.Write(stores); });
+                });
 }
 
 void ScatterSlices(const Scatter& scatter) {
