@@ -86,7 +86,9 @@ def _run(case: Case, lock: Any, barrier: Any) -> Times:
     torch.compiler.reset()
     torch.manual_seed(case.length)
     grad, *operands = (
-        torch.randn(case.batch, case.length, n, size, device=case.device, dtype=dtype).transpose(1, 2)
+        torch.randn(case.batch, case.length, n, size, device=case.device, dtype=dtype).transpose(
+            1, 2
+        )
         for n in (heads, heads, groups, groups)
     )
     operands = [x.requires_grad_() for x in operands]
@@ -96,7 +98,7 @@ def _run(case: Case, lock: Any, barrier: Any) -> Times:
             # A backend of SDPA refuses what it cannot do.
             with contextlib.suppress(*([RuntimeError] if name in ("cudnn", "flash") else [])):
                 out = form(*operands)
-                got = [x.float() for x in (out, *torch.autograd.grad(out, operands, grad))]
+                got = [x.detach().float() for x in (out, *torch.autograd.grad(out, operands, grad))]
                 ours, forms[name] = ours or got, form
                 errors = [float((x - y).norm() / y.norm()) for x, y in zip(ours, got, strict=True)]
                 if not all(error < _TOLERANCE for error in errors):
@@ -118,9 +120,17 @@ def _draw(options: argparse.Namespace) -> Iterator[Case]:
     rng = random.Random(options.seed)
     is_gpu = options.device == "cuda"
     for number in range(options.count):
-        length = rng.choice((1024, 2048, 3072, 4096, 6144, 8192) if is_gpu else (384, 512, 768, 1024))
+        length = rng.choice(
+            (1024, 2048, 3072, 4096, 6144, 8192) if is_gpu else (384, 512, 768, 1024)
+        )
         batch = max(rng.choice((8192, 16384)) // length, 1) if is_gpu else 1
-        yield Case(options.kinds[number % len(options.kinds)], rng.choice(list(MODELS)), batch, length, options.device)
+        yield Case(
+            options.kinds[number % len(options.kinds)],
+            rng.choice(list(MODELS)),
+            batch,
+            length,
+            options.device,
+        )
 
 
 def main() -> None:
@@ -144,8 +154,14 @@ def main() -> None:
                 ours = times.pop("kiln")
                 best = [min(each) for each in zip(*times.values(), strict=True)]
                 ratios[case.kind].append([x / y for x, y in zip(best, ours, strict=True)])
-                listed = ", ".join(f"{name} {1e6 * x[0]:.0f} + {1e6 * x[1]:.0f}" for name, x in {"kiln": ours, **times}.items())
-                print(f"{case.kind}, {case.model}, {case.batch} x {case.length}: {listed} µs", flush=True)
+                listed = ", ".join(
+                    f"{name} {1e6 * x[0]:.0f} + {1e6 * x[1]:.0f}"
+                    for name, x in {"kiln": ours, **times}.items()
+                )
+                print(
+                    f"{case.kind}, {case.model}, {case.batch} x {case.length}: {listed} µs",
+                    flush=True,
+                )
     for kind, rows in ratios.items():
         forward, backward, total = map(statistics.geometric_mean, zip(*rows, strict=True))
         print(f"{kind}: forward {forward:.2f}, backward {backward:.2f}, both {total:.2f}")

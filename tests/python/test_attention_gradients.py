@@ -1,22 +1,15 @@
-"""Attention's statistics, dropout, masks from data and gradient, none of which stores the scores."""
+"""Attention's statistics, dropout, masks from data and gradient, which store no scores."""
 
 import re
 
 import numpy as np
 import pytest
-from test_products import (
-    INF,
-    assert_close,
-    causal,
-    element_cost,  # noqa: F401 (these are fixtures)
-    normal,
-    qkv,
-    run,  # noqa: F401
-    softmax,
-    wide,
-)
+import test_products
+from test_products import INF, assert_close, causal, normal, qkv, softmax, wide
 
 import kiln
+
+run, element_cost = test_products.run, test_products.element_cost  # Fixtures.
 
 
 def scores_of(q, k):
@@ -54,6 +47,18 @@ def test_log_sum_exp_comes_from_the_same_kernel(run):
     want = [log_sum, largest, np.where(largest == -INF, 0, softmax(s) @ wide(v))]
     for got, each in zip(run(build, *arrays, bias), want, strict=True):
         assert_close(got, each)
+
+
+def test_the_largest_score_keeps_a_nan_beside_an_infinity(run):
+    def build(q, k, v, bias):
+        s = scores_of(q, k) + bias
+        return [s.max(-1), s.softmax().cast(v.dtype) @ v]
+
+    bias = np.zeros((40, 200), np.float32)
+    bias[1:4, 7], bias[2, 150], bias[3, 2] = INF, np.nan, np.nan
+    arrays = [*qkv(run.float, (), 40, 200), bias]
+    assert schedules(run, run.graph(build, arrays)) == ["attention"]
+    np.testing.assert_array_equal(run(build, *arrays)[0][1:4], [INF, np.nan, np.nan])
 
 
 def test_values_that_need_the_softmaxs_own_maximum(run):
@@ -109,7 +114,12 @@ BACKWARD = ["attention", "chained products, 2 then 1", "chained products, 2 then
 
 @pytest.mark.parametrize(
     ("dtype", "m", "n", "depth", "width"),
-    [("bf16", 256, 256, 128, 128), ("f16", 130, 333, 64, 64), ("f32", 100, 75, 40, 24), ("f64", 70, 70, 16, 16)],
+    [
+        ("bf16", 256, 256, 128, 128),
+        ("f16", 130, 333, 64, 64),
+        ("f32", 100, 75, 40, 24),
+        ("f64", 70, 70, 16, 16),
+    ],
 )
 def test_gradient(run, dtype, m, n, depth, width):
     def build(q, k, v):
@@ -178,7 +188,9 @@ def test_checked_indices_join_a_products_loads(run):
     def build(x, table, rows):
         return x @ table.index_select(rows, 0).transpose()
 
-    assert_close(run(lambda *x: build(*x) * 0.1, x, table, rows), wide(x) @ wide(table[rows]).T * 0.1)
+    assert_close(
+        run(lambda *x: build(*x) * 0.1, x, table, rows), wide(x) @ wide(table[rows]).T * 0.1
+    )
     if not run.target.startswith("simulated"):
         rows[77] = 50
         kernel = kiln.compile(run.graph(build, [x, table, rows]), run.target)

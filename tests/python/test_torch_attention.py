@@ -7,11 +7,10 @@ import pytest
 
 torch = pytest.importorskip("torch")
 
-import kiln.torch
-import torch.nn.functional as F
-from torch.nn.attention import flex_attention as flex
+import kiln.torch  # noqa: E402
+from torch.nn.attention import flex_attention as flex  # noqa: E402
 
-import kiln
+F = torch.nn.functional
 
 pytestmark = pytest.mark.filterwarnings("ignore:flex_attention called without")
 
@@ -27,21 +26,28 @@ def flex_gradients_on_the_host(monkeypatch):
 def operands(device, heads=4, length=T):
     dtype = torch.bfloat16 if device == "cuda" else torch.float32
     shapes = [(2, length, 4, 64), (2, length, heads, 64), (2, length, heads, 64)]
-    return [torch.randn(x, device=device, dtype=dtype).transpose(1, 2).requires_grad_() for x in shapes]
+    return [
+        torch.randn(x, device=device, dtype=dtype).transpose(1, 2).requires_grad_() for x in shapes
+    ]
 
 
 def results(function, inputs):
     outputs = function(*inputs)
     outputs = outputs if isinstance(outputs, tuple) else (outputs,)
     torch.manual_seed(1)
-    return [*outputs, *torch.autograd.grad(outputs, inputs, [torch.randn(x.shape).to(x) for x in outputs])]
+    return [
+        *outputs,
+        *torch.autograd.grad(outputs, inputs, [torch.randn(x.shape).to(x) for x in outputs]),
+    ]
 
 
 def check(function, inputs, compiled=None, reference=None):
     compiled = compiled or torch.compile(function, backend="kiln", fullgraph=True)
     tolerance = 2e-2 if inputs[0].is_cuda else 1e-5
     wide = [x.detach().float().requires_grad_() for x in inputs]
-    for got, want in zip(results(compiled, inputs), results(reference or function, wide), strict=True):
+    for got, want in zip(
+        results(compiled, inputs), results(reference or function, wide), strict=True
+    ):
         finite = want.isfinite()
         assert got.isfinite().equal(finite)
         assert (got - want)[finite].norm() < tolerance * want[finite].norm()
@@ -65,7 +71,9 @@ def test_scaled_dot_product_attention(device, kind):
     mask = {"padding": padding, "bias": torch.randn(1, 4, T, T)}.get(kind)
 
     def f(q, k, v):
-        return F.scaled_dot_product_attention(q, k, v, mask, is_causal=kind == "causal", enable_gqa=True)
+        return F.scaled_dot_product_attention(
+            q, k, v, mask, is_causal=kind == "causal", enable_gqa=True
+        )
 
     check(f, operands(device, heads=2 if kind == "causal" else 4))
     assert_fused()
@@ -97,11 +105,17 @@ def test_flex_attention(device, kind):
     mask = flex.create_block_mask(mask_mod, None, None, T, T, device=device)
 
     def f(q, k, v):
-        out, extra = flex.flex_attention(q, k, v, score_mod, mask, enable_gqa=True, return_aux=flex.AuxRequest(lse=True))
+        out, extra = flex.flex_attention(
+            q, k, v, score_mod, mask, enable_gqa=True, return_aux=flex.AuxRequest(lse=True)
+        )
         return out, extra.lse
 
     def reference(q, k, v):
-        h, i, j = torch.arange(4, device=device).view(4, 1, 1), documents.new_tensor(range(T)).view(T, 1), documents.new_tensor(range(T))
+        h, i, j = (
+            torch.arange(4, device=device).view(4, 1, 1),
+            documents.new_tensor(range(T)).view(T, 1),
+            documents.new_tensor(range(T)),
+        )
         k, v = (x.repeat_interleave(2, 1) for x in (k, v))
         kept = mask_mod(0, h, i, j)
         sees = kept.any(-1, keepdim=True)

@@ -34,8 +34,10 @@ def spell_attention(module: fx.GraphModule) -> None:
             continue
         spelling, find_obstacle = entry
         operands = [x for x in node.all_input_nodes if not _is_subgraph(module, x)]
-        values = {x: getattr(module, str(x.target)) for x in node.all_input_nodes if x not in operands}
-        args = fx.map_arg(node.args, lambda x, known=values: known.get(x, fake(x)))  # type: ignore[misc]
+        values = {
+            x: getattr(module, str(x.target)) for x in node.all_input_nodes if x not in operands
+        }
+        args = fx.map_arg(node.args, lambda x, known=values: known.get(x, fake(x)))
         if (obstacle := find_obstacle(*args)) is None:
             _replace(node, operands, values, spelling)
         elif _name(node.target).startswith("flex"):
@@ -51,11 +53,16 @@ def _name(target: Any) -> str:
 
 def _is_subgraph(module: fx.GraphModule, node: fx.Node) -> bool:
     is_attribute = node.op == "get_attr"
-    return is_attribute and isinstance(operator.attrgetter(str(node.target))(module), fx.GraphModule)
+    return is_attribute and isinstance(
+        operator.attrgetter(str(node.target))(module), fx.GraphModule
+    )
 
 
 def _replace(
-    node: fx.Node, operands: list[fx.Node], subgraphs: dict[fx.Node, Any], spelling: Callable[..., Results]
+    node: fx.Node,
+    operands: list[fx.Node],
+    subgraphs: dict[fx.Node, Any],
+    spelling: Callable[..., Results],
 ) -> None:
     users = {user: user.args[1] for user in node.users if user.users}
     users = {user: number for user, number in users.items() if isinstance(fake(user), Tensor)}
@@ -98,7 +105,7 @@ def _wide(x: Tensor) -> Tensor:
 
 def _for_each_head(x: Tensor, q: Tensor) -> Tensor:
     """Keys or values, repeated for the queries' batches and heads."""
-    batch, heads, *matrix = q.shape[0], x.shape[1], *x.shape[2:]
+    batch, heads, matrix = q.shape[0], x.shape[1], x.shape[2:]
     spread = x.unsqueeze(2).expand(batch, heads, q.shape[1] // heads, *matrix)
     return _wide(spread.reshape(batch, q.shape[1], *matrix))
 
@@ -130,9 +137,14 @@ def _attend(q: Tensor, v: Tensor, scores: Tensor) -> tuple[Tensor, Tensor, Tenso
 
 
 def _gradients(
-    operands: Sequence[Tensor], grad: Tensor, offset: Tensor, weights: Tensor, through: Change, scale: float | None
+    operands: Sequence[Tensor],
+    grad: Tensor,
+    offset: Tensor,
+    weights: Tensor,
+    through: Change,
+    scale: float | None,
 ) -> list[Tensor]:
-    """`offset` is subtracted from each row of the weights' gradient. `through` undoes a change of scores."""
+    """Each row of the weights' gradient loses `offset`, and then goes back `through` score_mod."""
     q, k, v = operands
     grad = _wide(grad)
     of_scores = through(weights * (grad @ _for_each_head(v, q).mT - offset.unsqueeze(-1)))
@@ -162,22 +174,39 @@ def _masked(scores: Tensor, is_causal: bool, mask: Tensor | None) -> Tensor:
 
 
 def _sdpa(
-    q: Tensor, k: Tensor, v: Tensor, dropout_p: float = 0, is_causal: bool = False, *,
-    attn_mask: Tensor | None = None, scale: float | None = None,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    dropout_p: float = 0,
+    is_causal: bool = False,
+    *,
+    attn_mask: Tensor | None = None,
+    scale: float | None = None,
 ) -> Results:
     return _attend(q, v, _masked(_scores(q, k, scale), is_causal, attn_mask))
 
 
 def _sdpa_backward(
-    grad: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, log_sum: Tensor, dropout_p: float, is_causal: bool, *,
-    attn_mask: Tensor | None = None, scale: float | None = None,
+    grad: Tensor,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    out: Tensor,
+    log_sum: Tensor,
+    dropout_p: float,
+    is_causal: bool,
+    *,
+    attn_mask: Tensor | None = None,
+    scale: float | None = None,
 ) -> Results:
     weights = _weights(_masked(_scores(q, k, scale), is_causal, attn_mask), log_sum)
     return _gradients((q, k, v), grad, _dots(out, grad), weights, lambda x: x, scale)
 
 
 def _sdpa_obstacle(q: Tensor, k: Tensor, v: Tensor, dropout_p: float = 0, *_: Any) -> str | None:
-    is_faster = (q.device.type, q.dtype) in FASTER_IN_KILN and example(q.shape[2]) >= _FEWEST_QUERIES
+    is_faster = (q.device.type, q.dtype) in FASTER_IN_KILN and example(
+        q.shape[2]
+    ) >= _FEWEST_QUERIES
     is_empty = any(same(size, 0) for size in (*q.shape, *v.shape))
     return None if is_faster and dropout_p == 0 and not is_empty else "the vendor's is faster"
 
@@ -187,7 +216,11 @@ def _sdpa_backward_obstacle(_: Tensor, *operands: Any) -> str | None:
 
 
 def _flex_scores(
-    scores: Tensor, score_mod: Any, block_mask: Sequence[Any], for_scores: Sequence[Any], for_mask: Sequence[Any]
+    scores: Tensor,
+    score_mod: Any,
+    block_mask: Sequence[Any],
+    for_scores: Sequence[Any],
+    for_mask: Sequence[Any],
 ) -> Tensor:
     changed = _private.at_each_score(score_mod, scores, (scores,), (), for_scores)
     is_kept = _private.at_each_score(block_mask[-1], scores, (), (), for_mask)
@@ -195,8 +228,15 @@ def _flex_scores(
 
 
 def _flex(
-    q: Tensor, k: Tensor, v: Tensor, score_mod: Any, block_mask: Sequence[Any], scale: float, _: Any,
-    for_scores: Sequence[Any] = (), for_mask: Sequence[Any] = (),
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    score_mod: Any,
+    block_mask: Sequence[Any],
+    scale: float,
+    _: Any,
+    for_scores: Sequence[Any] = (),
+    for_mask: Sequence[Any] = (),
 ) -> Results:
     """Its statistics are to base 2."""
     scores = _flex_scores(_scores(q, k, scale), score_mod, block_mask, for_scores, for_mask)
@@ -205,21 +245,38 @@ def _flex(
 
 
 def _flex_backward(
-    q: Tensor, k: Tensor, v: Tensor, out: Tensor, log_sum: Tensor, grad: Tensor | None, grad_log_sum: Tensor | None,
-    score_mod: Any, joint: Any, block_mask: Sequence[Any], scale: float, _: Any,
-    for_scores: Sequence[Any] = (), for_mask: Sequence[Any] = (),
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    out: Tensor,
+    log_sum: Tensor,
+    grad: Tensor | None,
+    grad_log_sum: Tensor | None,
+    score_mod: Any,
+    joint: Any,
+    block_mask: Sequence[Any],
+    scale: float,
+    _: Any,
+    for_scores: Sequence[Any] = (),
+    for_mask: Sequence[Any] = (),
 ) -> Results:
     grad = torch.zeros_like(out) if grad is None else grad
-    offset = _dots(out, grad) if grad_log_sum is None else _dots(out, grad) - grad_log_sum / math.log(2)
+    offset = (
+        _dots(out, grad) if grad_log_sum is None else _dots(out, grad) - grad_log_sum / math.log(2)
+    )
     scores = _scores(q, k, scale)
     changed = _flex_scores(scores, score_mod, block_mask, for_scores, for_mask)
 
     def through(of_changed: Tensor) -> Tensor:
         slope = functools.partial(_first_result, joint)
         is_kept = _private.at_each_score(block_mask[-1], scores, (), (), for_mask)
-        return torch.where(is_kept, _private.at_each_score(slope, scores, (scores,), (of_changed,), for_scores), 0)
+        return torch.where(
+            is_kept, _private.at_each_score(slope, scores, (scores,), (of_changed,), for_scores), 0
+        )
 
-    return _gradients((q, k, v), grad, offset, _weights(changed, log_sum * math.log(2)), through, scale)
+    return _gradients(
+        (q, k, v), grad, offset, _weights(changed, log_sum * math.log(2)), through, scale
+    )
 
 
 def _first_result(function: Any, *args: Any) -> Any:
@@ -240,7 +297,10 @@ def _flex_backward_obstacle(*operands: Any) -> str | None:
 # By the op's name: its spelling, and a function of its arguments that says what rules that out.
 _SPELLINGS: dict[str, tuple[Callable[..., Results], Callable[..., str | None]]] = {
     "_scaled_dot_product_flash_attention_for_cpu": (_sdpa, _sdpa_obstacle),
-    "_scaled_dot_product_flash_attention_for_cpu_backward": (_sdpa_backward, _sdpa_backward_obstacle),
+    "_scaled_dot_product_flash_attention_for_cpu_backward": (
+        _sdpa_backward,
+        _sdpa_backward_obstacle,
+    ),
     "flex_attention": (_flex, _flex_obstacle),
     "flex_attention_backward": (_flex_backward, _flex_backward_obstacle),
 }

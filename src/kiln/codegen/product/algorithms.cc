@@ -68,7 +68,8 @@ std::vector<TermId> ValuesOf(const Stage& stage, Rewriter rewrite) {
 Product AsProduct(Terms& terms, const Stage& stage) {
   const Shape rows(stage.shape.begin(), stage.shape.end() - 2);
   const Extent m = SharingRows(terms, rows, {&stage.values[1], 1});
-  const std::vector<TermId> values = ValuesOf(stage, ToSlots(terms, stage, rows, m, std::array{kNSlot, kKSlot}));
+  const std::vector<TermId> values =
+      ValuesOf(stage, ToSlots(terms, stage, rows, m, std::array{kNSlot, kKSlot}));
   return {.batch = *DivideExactly(ElementCount(rows), m),
           .m = m,
           .n = stage.shape[rows.size()],
@@ -87,7 +88,8 @@ Attention AsAttention(Terms& terms, const Stage& stage, const AttentionAlgorithm
   const std::vector<TermId> values = ValuesOf(stage, to_slots);
   std::vector<Statistic> statistics;
   for (const Store& store : stage.stores) {
-    statistics.push_back({{store.buffer, to_slots(store.offset)}, algorithm.maxima.contains(store.buffer)});
+    statistics.push_back(
+        {{store.buffer, to_slots(store.offset)}, algorithm.maxima.contains(store.buffer)});
   }
   return {.scores = {.batch = *DivideExactly(ElementCount(rows), m),
                      .m = m,
@@ -112,7 +114,8 @@ Chain AsChain(Terms& terms, const Stage& stage) {
   const Shape rows(stage.shape.begin(), stage.shape.begin() + static_cast<ptrdiff_t>(keys) - 1);
   std::vector<int> slots = {kWidthSlot, kNSlot};
   slots.insert(slots.end(), FirstsOf(stage), kKSlot);
-  const std::vector<TermId> values = ValuesOf(stage, ToSlots(terms, stage, rows, rows.back(), slots));
+  const std::vector<TermId> values =
+      ValuesOf(stage, ToSlots(terms, stage, rows, rows.back(), slots));
   Chain chain{.width = stage.shape[keys - 1]};
   auto value = values.begin();
   for (size_t i = 0; i < FirstsOf(stage); ++i, value += 3) {
@@ -138,10 +141,13 @@ void StoreColumnTerms(Launcher& launcher, Chain& chain) {
   for (Chain::Second& second : chain.seconds) {
     terms.Walk({&second.weight, 1}, [&](TermId id) {
       const Term& term = terms[id];
-      if ((terms.AxesOf(id) & ~AxisBit(kBatchSlot)) != AxisBit(kNSlot) || !IsFloat(term.dtype)) return true;
-      if (!stored.terms.contains(id) && term.kind != TermKind::kLoad && terms.Cost({&id, 1}) >= kLeastCost) {
-        stored.terms[id] = StoreOperand(
-            launcher, id, std::to_array<SlotExtent>({{kBatchSlot, shape.batch}, {kNSlot, shape.n}}));
+      if ((terms.AxesOf(id) & ~AxisBit(kBatchSlot)) != AxisBit(kNSlot) || !IsFloat(term.dtype))
+        return true;
+      if (!stored.terms.contains(id) && term.kind != TermKind::kLoad &&
+          terms.Cost({&id, 1}) >= kLeastCost) {
+        stored.terms[id] =
+            StoreOperand(launcher, id,
+                         std::to_array<SlotExtent>({{kBatchSlot, shape.batch}, {kNSlot, shape.n}}));
       }
       return false;
     });
@@ -245,7 +251,8 @@ bool ChainAlgorithm::Takes(Terms& terms, PlanBuilder& plan, const Stage& stage) 
 
 std::optional<Stage> ChainAlgorithm::Paired(const Stage& first, const Stage& second) {
   const int axes = std::countr_zero(first.folded) + 1;
-  if (first.totals.size() + second.totals.size() != 2 || std::countr_zero(second.folded) + 1 != axes ||
+  if (first.totals.size() + second.totals.size() != 2 ||
+      std::countr_zero(second.folded) + 1 != axes ||
       !std::equal(first.shape.begin(), first.shape.begin() + axes, second.shape.begin())) {
     return std::nullopt;
   }
@@ -264,7 +271,8 @@ void ChainAlgorithm::Schedule(Launcher& launcher, const FusedKernel& kernel) con
   Chain chain = AsChain(launcher.terms, *own.custom);
   StoreColumnTerms(launcher, chain);
   for (size_t i = 0; i < chain.seconds.size(); ++i) {
-    chain.seconds[i].epilogue = EpilogueOf(launcher.terms, own, chain.firsts[0], {kWidthSlot, chain.width}, i);
+    chain.seconds[i].epilogue =
+        EpilogueOf(launcher.terms, own, chain.firsts[0], {kWidthSlot, chain.width}, i);
   }
   ScheduleOnTarget(launcher, chain);
   ScheduleKernel(launcher, later);

@@ -136,7 +136,9 @@ void AddImplied(Terms& terms, TermId condition, std::map<TermId, TermId>& known)
   if (condition == Terms::kTrue || !known.emplace(condition, Terms::kTrue).second) return;
   const TermId opposite = terms.Not(condition);
   known[opposite] = Terms::kFalse;
-  const auto is = [&](TermId id, Op op) { return terms[id].kind == TermKind::kApply && terms[id].op == op; };
+  const auto is = [&](TermId id, Op op) {
+    return terms[id].kind == TermKind::kApply && terms[id].op == op;
+  };
   if (is(condition, Op::kBitAnd)) {
     for (const TermId part : terms[condition].operands) AddImplied(terms, part, known);
   } else if (is(opposite, Op::kBitOr)) {

@@ -31,15 +31,16 @@ TermId Unwidened(const Terms& terms, TermId term) {
   return narrowest;
 }
 
-// A running softmax passes over NaNs for its largest score, and starts from a total of 0 where a row
-// of -inf should give NaN.
+// A running softmax passes over NaNs for its largest score, and starts from a total of 0 where a
+// row of -inf should give NaN.
 void WriteStatistics(Scope& scope, std::span<const Statistic> statistics, const Extent& keys,
                      ir::Value largest, ir::Value total) {
   const ir::Value is_hidden = Eq(total, 0.0);
-  largest = Select(Ne(total, total) & (largest < HUGE_VAL), total, Select(is_hidden, -HUGE_VAL, largest));
+  largest = Select(is_hidden, -HUGE_VAL, largest);
   total = Select(is_hidden & (scope.builder().Int(keys) > 0), std::nan(""), total);
   std::vector<PendingStore> stores;
-  for (const auto& [store, is_largest] : statistics) stores.push_back({store, is_largest ? largest : total});
+  for (const auto& [store, is_largest] : statistics)
+    stores.push_back({store, is_largest ? largest : total});
   scope.Write(stores);
 }
 

@@ -14,7 +14,8 @@ using ir::Value;
 // Evaluates a condition from SufficientFor() over a tile, by interval arithmetic.
 class Intervals {
  public:
-  Intervals(Scope& scope, Span queries, const Extent& query_count, Span keys, const Extent& key_count)
+  Intervals(Scope& scope, Span queries, const Extent& query_count, Span keys,
+            const Extent& key_count)
       : scope_(scope),
         b_(scope.builder()),
         terms_(scope.terms()),
@@ -161,8 +162,8 @@ void ScoreMask::FillTable(Launcher& launcher) {
   Terms& terms = launcher.terms;
   PlanBuilder& plan = launcher.plan;
   const Extent sharers = SharersOf(terms, live_, shape_.batch);
-  const Shape tiles = {DivideExactly(shape_.batch, sharers).value_or(1), plan.CeilDiv(shape_.m, tile_.queries),
-                       plan.CeilDiv(shape_.n, tile_.keys)};
+  const Shape tiles = {DivideExactly(shape_.batch, sharers).value_or(1),
+                       plan.CeilDiv(shape_.m, tile_.queries), plan.CeilDiv(shape_.n, tile_.keys)};
   const Extent count = ElementCount(tiles);
   const Extent area = int64_t{tile_.queries} * tile_.keys;
   const Index entry = terms.Axis(kRowSlot, count);
@@ -170,21 +171,25 @@ void ScoreMask::FillTable(Launcher& launcher) {
   // Neighbouring elements follow the mask's own order in memory.
   const std::vector<TermId> loads = terms.Find({&live_, 1}, TermKind::kLoad);
   const bool is_turned = std::ranges::any_of(loads, [&](TermId load) {
-    return StrideAlong(terms, terms[load].index, kMSlot) == 1 && (terms.AxesOf(load) & AxisBit(kNSlot)) != 0;
+    return StrideAlong(terms, terms[load].index, kMSlot) == 1 &&
+           (terms.AxesOf(load) & AxisBit(kNSlot)) != 0;
   });
-  const Point within = terms.Digits(terms.Axis(kColumnSlot, area), is_turned ? Shape{tile_.keys, tile_.queries}
-                                                                             : Shape{tile_.queries, tile_.keys});
+  const Point within =
+      terms.Digits(terms.Axis(kColumnSlot, area),
+                   is_turned ? Shape{tile_.keys, tile_.queries} : Shape{tile_.queries, tile_.keys});
   const Index query = tile[1] * tile_.queries + within[is_turned ? 1 : 0];
   const Index key = tile[2] * tile_.keys + within[is_turned ? 0 : 1];
   const TermId exists = terms.And(terms.Less(query, shape_.m), terms.Less(key, shape_.n));
-  const TermId is_live = Rewriter(
-      terms, {.axes = {{kBatchSlot, tile[0] * sharers}, {kMSlot, query}, {kNSlot, key}}, .guard = exists})(live_);
+  const TermId is_live =
+      Rewriter(terms, {.axes = {{kBatchSlot, tile[0] * sharers}, {kMSlot, query}, {kNSlot, key}},
+                       .guard = exists})(live_);
   const auto bits = [&](int64_t value) { return terms.Constant(kI32, value); };
   const BufferId table = plan.AddTemporary(kI32, count);
   const Stage fold{.kind = Stage::Kind::kFold,
                    .shape = {count, area},
                    .folded = AxisBit(kColumnSlot),
-                   .values = {terms.Select(exists, terms.Select(is_live, bits(kSomeLive), bits(kSomeHidden)), bits(0))},
+                   .values = {terms.Select(
+                       exists, terms.Select(is_live, bits(kSomeLive), bits(kSomeHidden)), bits(0))},
                    .totals = {{table, entry}},
                    .monoid = Monoid::kOr};
   launcher.read_buffers.insert(table);

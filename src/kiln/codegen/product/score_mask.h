@@ -10,8 +10,9 @@ struct Span {
   ir::Value end;
 };
 
-// What a mask says of whole tiles of scores. One that follows from positions, as from `iota`, `triu`
-// or `tril`, is bounded by arithmetic. For one that reads data, a launch first fills a table.
+// What a mask says of whole tiles of scores. One that follows from positions, as from `iota`,
+// `triu` or `tril`, is bounded by arithmetic. For one that reads data, a launch first fills a
+// table.
 //
 // Every answer is conservative. A scope must have kBatchSlot bound, and spans must not be empty;
 // they may run past the end of their axis. With a table, they must lie within one tile.
@@ -26,7 +27,8 @@ class ScoreMask {
 
   const Tile& tile() const { return tile_; }
   bool has_table() const { return entry_.has_value(); }
-  // Where this is false, the score is -inf, or every weight 0. It is Terms::kTrue if there is no such mask.
+  // Where this is false, the score is -inf, or every weight 0. It is Terms::kTrue if there is no
+  // such mask.
   TermId live() const { return live_; }
   // Attention's score wherever live() holds.
   TermId unmasked() const { return unmasked_; }

@@ -129,13 +129,16 @@ class AttentionKernel {
       scope.Bind(kMSlot, query);
       scope.Restrict(Eq(b_.LaneOfWarp() & 3, 0) & (query < b_.Int(attention_.scores.m, kI32)));
       const Value largest = Lane(softmax.largest(), half);
-      WriteStatistics(scope, attention_.statistics, attention_.scores.n, largest, Lane(total, half));
+      WriteStatistics(scope, attention_.statistics, attention_.scores.n, largest,
+                      Lane(total, half));
       if (!statistics_) continue;
-      scope.Write(std::array{PendingStore{{statistics_->largest, statistics_->offset}, largest},
-                             PendingStore{{statistics_->total, statistics_->offset}, Lane(total, half)}});
+      scope.Write(
+          std::array{PendingStore{{statistics_->largest, statistics_->offset}, largest},
+                     PendingStore{{statistics_->total, statistics_->offset}, Lane(total, half)}});
     }
     if (!attention_.statistics.empty()) MeetWarp(b_);
-    if (!statistics_) ScaleRows(sums, Select(b_.Int(attention_.scores.n, kI32) > 0, 1.0 / total, 0.0));
+    if (!statistics_)
+      ScaleRows(sums, Select(b_.Int(attention_.scores.n, kI32) > 0, 1.0 / total, 0.0));
     writer_.Write(b_, sums, {task.batch, task.part, first_query, Int32(b_, 0)}, shared_,
                   staging + warp * ResultWriter::kWarpBytes);
   }
@@ -246,14 +249,16 @@ class AttentionKernel {
     const auto copy_keys = [&](const Task& task) {
       copy(rings.queries, queries, task, task.first_query, zero);
       walk_.ForTilesAfter(task, task.begin - 1,
-                    [&](Value tile) { copy(rings.keys, keys, task, tile * keys_, zero); });
+                          [&](Value tile) { copy(rings.keys, keys, task, tile * keys_, zero); });
     };
     const auto copy_values = [&](const Task& task) {
-      walk_.ForTilesAfter(task, task.begin - 1,
-                    [&](Value tile) { copy(rings.values, values, task, zero, tile * keys_); });
+      walk_.ForTilesAfter(task, task.begin - 1, [&](Value tile) {
+        copy(rings.values, values, task, zero, tile * keys_);
+      });
     };
-    const std::array<std::function<void()>, 2> writers{[&] { walk_.ForEachTask(roles, copy_keys); },
-                                                       [&] { walk_.ForEachTask(roles, copy_values); }};
+    const std::array<std::function<void()>, 2> writers{
+        [&] { walk_.ForEachTask(roles, copy_keys); },
+        [&] { walk_.ForEachTask(roles, copy_values); }};
     roles.Run(b_, writers, [&](Value warp) {
       const Turns turns(b_, warp, tiling_.warps());
       walk_.ForEachTask(roles, [&](const Task& task) {

@@ -11,6 +11,7 @@
 #include "kiln/base/format.h"
 #include "kiln/codegen/generate/accesses.h"
 #include "kiln/codegen/product/cuda/results.h"
+#include "kiln/codegen/product/cuda/soft_cap.h"
 #include "kiln/codegen/product/cuda/tile_walk.h"
 #include "kiln/codegen/product/mask_finder.h"
 
@@ -37,9 +38,11 @@ std::vector<ir::Variable> VariablesOf(std::span<const Sums> all) {
 
 // Rounding to 16 bits hides the error of the hardware's own exponential.
 TermId WeightIn(Terms& terms, TermId weight, DType dtype) {
+  if (!IsNarrow(dtype)) return terms.Cast(weight, dtype);
+  weight = WithoutDivisions(terms, weight);
   Substitution rough;
   for (const TermId id : terms.Find({&weight, 1}, TermKind::kApply)) {
-    if (!IsNarrow(dtype) || !IsExponential(terms[id]) || terms[id].dtype != kF32) continue;
+    if (!IsExponential(terms[id]) || terms[id].dtype != kF32) continue;
     rough.terms[id] = terms.Make({TermKind::kSoftExp, kF32, {}, 0, terms[id].operands});
   }
   return terms.Cast(Rewriter(terms, std::move(rough))(weight), dtype);
@@ -65,13 +68,21 @@ class ChainKernel {
       const TermId weight = WeightIn(terms_, chain.seconds[i].weight, values.dtype);
       weights_.push_back(in_pairs(weight));
       unmasked_.push_back(in_pairs(Assuming(terms_, mask_.live(), weight)));
-      const Result result{shape_.batch, {kMSlot, shape_.m}, {kWidthSlot, chain.width}, shape_.dtype,
+      const Result result{shape_.batch,
+                          {kMSlot, shape_.m},
+                          {kWidthSlot, chain.width},
+                          shape_.dtype,
                           chain.seconds[i].epilogue};
       writers_.emplace_back(terms_, plan_, result, shape_.dtype, values.outer);
     }
+    std::vector<TermId> all = weights_;
+    all.insert(all.end(), unmasked_.begin(), unmasked_.end());
+    for (const Product& first : chain.firsts)
+      caps_.push_back(FindCap(terms_, all, first.epilogue.result));
     for (const TermId load : terms_.Find(unmasked_, TermKind::kLoad)) {
       const bool is_plain = terms_.Find({&load, 1}, TermKind::kResult).empty();
-      if (is_plain && (terms_.AxesOf(load) & ~AxisBit(kBatchSlot)) == (AxisBit(kChunkSlot) | AxisBit(kLaneSlot))) {
+      if (is_plain && (terms_.AxesOf(load) & ~AxisBit(kBatchSlot)) ==
+                          (AxisBit(kChunkSlot) | AxisBit(kLaneSlot))) {
         column_loads_.push_back(load);
       }
     }
@@ -80,8 +91,8 @@ class ChainKernel {
   void Launch() {
     PlanBuilder::Launch launch{
         .schedule = Format("chained products, {} then {}, {} in tiles of {} by {}",
-                           chain_.firsts.size(), chain_.seconds.size(), NameOf(UnitOf(tiling_.keys[0])),
-                           tiling_.rows(), columns_),
+                           chain_.firsts.size(), chain_.seconds.size(),
+                           NameOf(UnitOf(tiling_.keys[0])), tiling_.rows(), columns_),
         .nodes = chain_.seconds[0].epilogue.nodes};
     if (tiling_.has_engine) {
       const Roles roles{tiling_.warps()};
@@ -138,7 +149,8 @@ class ChainKernel {
     for (const int plus : {0, 8}) {
       Scope& scope = strip.rows.emplace_back(PairScope(task.batch));
       scope.Bind(kMSlot, row, plus);
-      if (shape_.m.KnownFactor() % tiling_.rows() != 0) scope.Restrict(row + plus < b_.Int(shape_.m, kI32));
+      if (shape_.m.KnownFactor() % tiling_.rows() != 0)
+        scope.Restrict(row + plus < b_.Int(shape_.m, kI32));
       scope.Hoist(weights_);
     }
     for (const ChainTiling::View& view : tiling_.values) {
@@ -166,6 +178,22 @@ class ChainKernel {
     }
   }
 
+  // Replaces a first product by its cap.
+  void Cap(const Strip& strip, Value tile, const Sums& product, size_t first) {
+    for (int i = 0; i < product.fragments(); ++i) {
+      std::array<Value, 2> halves;
+      for (const int half : {0, 1}) {
+        Scope scope = strip.rows[half].Nested();
+        BindPair(scope, tile, i, /*is_whole=*/false);
+        scope.DefineResult(chain_.firsts[first].epilogue.result,
+                           Lanes(product.at(0, i).Get(), 2 * half, 2));
+        halves[half] = scope(terms_[caps_[first].value()].operands[0]);
+      }
+      product.at(0, i).Set(ir::Concat(halves));
+    }
+    ApplyTanh(product);
+  }
+
   // Sets each second product's fragments.
   void Weigh(const Strip& strip, Value tile, std::span<const Sums> products, Columns columns,
              bool is_whole, std::span<const std::vector<ir::Variable>> fragments) {
@@ -179,13 +207,15 @@ class ChainKernel {
         BindPair(scope, tile, i, is_whole);
         for (const auto& [load, value] : columns[i]) scope.Define(load, value);
         for (size_t j = 0; j < products.size(); ++j) {
-          scope.DefineResult(chain_.firsts[j].epilogue.result, Lanes(products[j].at(0, i).Get(), 2 * half, 2));
+          const Value pair = Lanes(products[j].at(0, i).Get(), 2 * half, 2);
+          caps_[j] ? scope.Define(*caps_[j], pair)
+                   : scope.DefineResult(chain_.firsts[j].epilogue.result, pair);
         }
         for (size_t j = 0; j < weights.size(); ++j) {
           const Value weight = Splat(scope(weights[j]), 2);
-          halves[j][half] = is_ragged_ && !is_whole
-                                ? Select(b_.LaneIndex({kI32, 2}) < left, weight, b_.Bits(weight.type(), 0))
-                                : weight;
+          halves[j][half] = is_ragged_ && !is_whole ? Select(b_.LaneIndex({kI32, 2}) < left, weight,
+                                                             b_.Bits(weight.type(), 0))
+                                                    : weight;
         }
       }
       for (size_t j = 0; j < weights.size(); ++j) fragments[j][i].Set(ir::Concat(halves[j]));
@@ -198,7 +228,8 @@ class ChainKernel {
       products.emplace_back(b_.LaneOfWarp(), shape_.dtype, kStripRows, columns_);
     }
     for (size_t i = 0; i < products.size(); ++i) {
-      Multiply(UnitOf(tiling_.keys[i]), products[i], {KeptTile(i, strip.kept), strip.warp * kStripRows},
+      Multiply(UnitOf(tiling_.keys[i]), products[i],
+               {KeptTile(i, strip.kept), strip.warp * kStripRows},
                {TileOf(tiling_.keys[i], stage), Int32(b_, 0)}, /*replaces=*/true);
     }
     // As far as registers allow, these loads arrive while the products run.
@@ -208,9 +239,13 @@ class ChainKernel {
                 /*is_whole=*/false, columns);
     Scope scope = walk_.ScopeOf(strip.task.batch);
     const Span keys{tile * columns_, (tile + 1) * columns_};
-    const Value is_whole = Both(mask_.IsWhole(scope, {strip.first_row, strip.first_row + kStripRows}, keys),
-                                is_ragged_ ? keys.end <= b_.Int(shape_.n, kI32) : Value());
+    const Value is_whole =
+        Both(mask_.IsWhole(scope, {strip.first_row, strip.first_row + kStripRows}, keys),
+             is_ragged_ ? keys.end <= b_.Int(shape_.n, kI32) : Value());
     if (tiling_.has_engine) AwaitProducts(b_, 0, VariablesOf(products));
+    for (size_t i = 0; i < products.size(); ++i) {
+      if (caps_[i]) Cap(strip, tile, products[i], i);
+    }
 
     std::vector<std::vector<ir::Variable>> fragments;
     for (const ChainTiling::View& view : tiling_.values) {
@@ -223,7 +258,8 @@ class ChainKernel {
     for (size_t i = 0; i < fragments.size(); ++i) {
       std::vector<Value> weights(columns.size());
       std::ranges::transform(fragments[i], weights.begin(), &ir::Variable::Get);
-      AddWeighted(UnitOf(tiling_.values[i]), strip.sums[i], weights, TileOf(tiling_.values[i], stage));
+      AddWeighted(UnitOf(tiling_.values[i]), strip.sums[i], weights,
+                  TileOf(tiling_.values[i], stage));
     }
     if (tiling_.has_engine) AwaitProducts(b_, 0, VariablesOf(strip.sums));
   }
@@ -231,7 +267,8 @@ class ChainKernel {
   void Finish(const Strip& strip, int staging) {
     const Corner corner{strip.task.batch, strip.task.part, strip.first_row, Int32(b_, 0)};
     for (size_t i = 0; i < writers_.size(); ++i) {
-      writers_[i].Write(b_, strip.sums[i], corner, shared_, strip.warp * ResultWriter::kWarpBytes + staging);
+      writers_[i].Write(b_, strip.sums[i], corner, shared_,
+                        strip.warp * ResultWriter::kWarpBytes + staging);
     }
   }
 
@@ -244,13 +281,16 @@ class ChainKernel {
       TileFiller(terms_, plan_, tiling_.kept[i].factor, threads)
           .Fill(b_, KeptTile(i, strip.kept), {task.batch, task.first_query, strip.kept}, {})();
     }
-    const auto start_of = [&](Value stage) { return stage * BytesOf(tiling_.streams) + BytesOf(tiling_.kept); };
+    const auto start_of = [&](Value stage) {
+      return stage * BytesOf(tiling_.streams) + BytesOf(tiling_.kept);
+    };
     const auto fill = [&](Value tile, Value stage, Value exists) {
       const Value is_wanted = exists & ~walk_.IsEmpty(task, tile);
       for (size_t i = 0; i < tiling_.streams.size(); ++i) {
         const auto& [factor, shape] = tiling_.streams[i];
         TileFiller(terms_, plan_, factor, threads)
-            .Fill(b_, TileOf({i, shape}, start_of(stage)), OriginOf(factor, task, tile), is_wanted)();
+            .Fill(b_, TileOf({i, shape}, start_of(stage)), OriginOf(factor, task, tile),
+                  is_wanted)();
       }
       return [] {};
     };
@@ -269,7 +309,8 @@ class ChainKernel {
     auto [start, barrier] = ring.ClaimNext(bytes);
     for (size_t i = 0; i < copiers.size(); ++i) {
       const auto [batch, outer, depth] = origin_of(i);
-      copiers[i].Copy({copiers[i].shape(), shared_, start}, copiers[i].MatrixOf(batch), outer, depth, barrier);
+      copiers[i].Copy({copiers[i].shape(), shared_, start}, copiers[i].MatrixOf(batch), outer,
+                      depth, barrier);
       start = start + copiers[i].shape().bytes();
     }
   }
@@ -286,15 +327,18 @@ class ChainKernel {
     };
     const std::array copiers{copiers_of(tiling_.kept), copiers_of(tiling_.streams)};
     const auto copy_kept = [&](const Task& task) {
-      Copy(kept, copiers[0], [&](size_t) { return TileOrigin{task.batch, task.first_query, Int32(b_, 0)}; });
+      Copy(kept, copiers[0],
+           [&](size_t) { return TileOrigin{task.batch, task.first_query, Int32(b_, 0)}; });
     };
     const auto copy_streams = [&](const Task& task) {
       walk_.ForTilesAfter(task, task.begin - 1, [&](Value tile) {
-        Copy(streams, copiers[1], [&](size_t i) { return OriginOf(tiling_.streams[i].factor, task, tile); });
+        Copy(streams, copiers[1],
+             [&](size_t i) { return OriginOf(tiling_.streams[i].factor, task, tile); });
       });
     };
-    const std::array<std::function<void()>, 2> writers{[&] { walk_.ForEachTask(roles, copy_kept); },
-                                                       [&] { walk_.ForEachTask(roles, copy_streams); }};
+    const std::array<std::function<void()>, 2> writers{
+        [&] { walk_.ForEachTask(roles, copy_kept); },
+        [&] { walk_.ForEachTask(roles, copy_streams); }};
     roles.Run(b_, writers, [&](Value warp) {
       walk_.ForEachTask(roles, [&](const Task& task) {
         Strip strip = Begin(task, warp);
@@ -323,6 +367,7 @@ class ChainKernel {
   std::vector<TermId> weights_;  // With lanes for a thread's two columns of a fragment.
   std::vector<TermId> unmasked_;
   std::vector<TermId> column_loads_;
+  std::vector<std::optional<TermId>> caps_;  // By first product.
   std::deque<ResultWriter> writers_;
 };
 

@@ -13,8 +13,8 @@ struct ChainTiling {
     Factor factor;
     TileShape tile;
   };
-  // A streamed tile, as one product sees it. Attention's gradient takes its queries both as keys and
-  // as values.
+  // A streamed tile, as one product sees it. Attention's gradient takes its queries both as keys
+  // and as values.
   struct View {
     size_t stream = 0;
     TileShape tile;

@@ -253,6 +253,10 @@ void Sums::Clear() const {
   for (const ir::Variable& variable : variables_) variable.Set(0);
 }
 
+void Sums::Change(const std::function<Value(Value)>& change) const {
+  for (const ir::Variable& four : variables_) four.Set(change(four.Get()));
+}
+
 void Sums::MoveInto(const Sums& others) const {
   for (size_t i = 0; i < variables_.size(); ++i) {
     others.variables_[i].Set(others.variables_[i].Get() + variables_[i].Get());

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <functional>
 #include <span>
 #include <string_view>
 #include <vector>
@@ -42,6 +43,7 @@ class Sums {
   std::span<const ir::Variable> variables() const { return variables_; }
 
   void Clear() const;
+  void Change(const std::function<Value(Value)>& change) const;  // A fragment at a time.
   // Adds these sums to the others, and clears them.
   void MoveInto(const Sums& others) const;
 

@@ -5,55 +5,33 @@
 #include <numbers>
 #include <vector>
 
-#include "kiln/codegen/ir/math/functions.h"
-
 #include "kiln/codegen/generate/accesses.h"
+#include "kiln/codegen/ir/math.h"
+#include "kiln/codegen/ir/math/functions.h"
+#include "kiln/codegen/product/cuda/soft_cap.h"
 
 namespace kiln::cuda {
 namespace {
 
 constexpr double kMinusInfinity = -std::numeric_limits<double>::infinity();
 
+using Combine = std::function<Value(Value, Value)>;
+
 Value ForBothColumns(Value rows) { return ir::Shuffle({&rows, 1}, {0, 0, 1, 1}); }
 
 // Folds each of a thread's two rows of the fragments.
-Value FoldRows(const Sums& sums, Value (*combine)(ir::Operand, ir::Operand)) {
+Value FoldRows(const Sums& sums, const Combine& combine) {
   Value four = sums.at(0, 0).Get();
   for (int i = 1; i < sums.fragments(); ++i) four = combine(four, sums.at(0, i).Get());
   return combine(ir::Shuffle({&four, 1}, {0, 2}), ir::Shuffle({&four, 1}, {1, 3}));
 }
 
 // Folds the four threads that share a row.
-Value FoldThreads(Value rows, Value (*combine)(ir::Operand, ir::Operand)) {
+Value FoldThreads(Value rows, const Combine& combine) {
   for (const int bit : {1, 2}) {
     rows = combine(rows, WarpShuffle(rows, rows.builder().LaneOfWarp() ^ bit));
   }
   return rows;
-}
-
-void ChangeAll(const Sums& sums, const std::function<Value(Value)>& change) {
-  for (const ir::Variable& four : sums.variables()) four.Set(change(four.Get()));
-}
-
-std::optional<TermId> FindCap(const Terms& terms, TermId score) {
-  std::vector<TermId> ways;
-  terms.Walk({&score, 1}, [&](TermId id) {
-    const bool is_tanh = terms[id].kind == TermKind::kApply && terms[id].op == Op::kTanh &&
-                         !terms.Find({&id, 1}, TermKind::kResult).empty();
-    if (is_tanh || terms[id].kind == TermKind::kResult) ways.push_back(id);
-    return !is_tanh;
-  });
-  const bool is_cap = ways.size() == 1 && terms[ways[0]].kind == TermKind::kApply &&
-                      terms[ways[0]].dtype == kF32 && terms[score].dtype == kF32;
-  return is_cap ? std::optional(ways[0]) : std::nullopt;
-}
-
-void ApplyTanh(const Sums& sums) {
-  Value largest = ir::Abs(sums.at(0, 0).Get());
-  for (const ir::Variable& four : sums.variables()) largest = Max(largest, ir::Abs(four.Get()));
-  largest.builder().If(
-      AnyLane(largest >= ir::kTanhNearZero), [&] { ChangeAll(sums, ir::Tanh); },
-      [&] { ChangeAll(sums, ir::TanhNearZero); });
 }
 
 // exp(scale * x - shift), for each row's shift.
@@ -62,7 +40,7 @@ void Exponentiate(const Sums& sums, Value scale, Value shift) {
   constexpr double kLargestFusedShift = 1024;
   const Value is_large = ir::Abs(shift) > kLargestFusedShift;
   shift.builder().If(AnyLane(is_large), [&] {
-    ChangeAll(sums, [&](Value x) {
+    sums.Change([&](Value x) {
       return Select(ForBothColumns(is_large), x * scale - ForBothColumns(shift), x);
     });
   });
@@ -70,7 +48,7 @@ void Exponentiate(const Sums& sums, Value scale, Value shift) {
   const double unit = is_binary ? std::numbers::log2e : 1;
   const Value slope = ForBothColumns(Select(is_large, unit, scale * unit));
   const Value offset = ForBothColumns(Select(is_large, 0.0, shift * -unit));
-  ChangeAll(sums, [&](Value x) {
+  sums.Change([&](Value x) {
     const Value exponent = MulAdd(x, slope, offset);
     return is_binary ? ir::Intrinsic("ex2.approx.ftz.f32", {exponent}) : ir::Exp(exponent);
   });
@@ -78,9 +56,12 @@ void Exponentiate(const Sums& sums, Value scale, Value shift) {
 
 }  // namespace
 
-PairedScores::PairedScores(Launcher& launcher, const Attention& attention, const ScoreMask::Tile& tile)
+PairedScores::PairedScores(Launcher& launcher, const Attention& attention,
+                           const ScoreMask::Tile& tile)
     : terms(launcher.terms), attention(attention), mask(launcher, attention, tile) {
-  Rewriter in_pairs(launcher.terms, {.axes = {{kNSlot, Chunked(launcher.terms, launcher.plan, attention.scores.n, 2)}}});
+  Rewriter in_pairs(
+      launcher.terms,
+      {.axes = {{kNSlot, Chunked(launcher.terms, launcher.plan, attention.scores.n, 2)}}});
   weight = in_pairs(attention.weight);
   live = in_pairs(mask.live());
   unscaled = launcher.terms.Cast(in_pairs(mask.unmasked()), attention.scores.dtype);
@@ -97,7 +78,9 @@ PairedScores::PairedScores(Launcher& launcher, const Attention& attention, const
       unscaled = last.operands[1 - side];
     }
   }
-  cap = FindCap(terms, unscaled);
+  if (IsNarrow(attention.weight_type)) unscaled = WithoutDivisions(launcher.terms, unscaled);
+  if (terms[unscaled].dtype == kF32)
+    cap = FindCap(terms, {&unscaled, 1}, attention.scores.epilogue.result);
 }
 
 OnlineSoftmax::OnlineSoftmax(KernelBuilder& b, const PairedScores& scores, Value batch,
@@ -160,7 +143,7 @@ Value OnlineSoftmax::Scale(const Sums& scores) const {
   const Value can_wait = (scale > 1 / kLargest) & (scale < kLargest);
   const bool divides = scores_.scaling == Op::kDiv;
   b_.If(~can_wait,
-        [&] { ChangeAll(scores, [&](Value x) { return divides ? x / scale : x * scale; }); });
+        [&] { scores.Change([&](Value x) { return divides ? x / scale : x * scale; }); });
   return Select(can_wait, divides ? 1.0 / scale : scale, 1.0);
 }
 
@@ -180,18 +163,21 @@ void OnlineSoftmax::Mask(const Sums& scores, Value first_key) const {
   });
 }
 
-// A NaN is lost to the largest score but not to the total, and +inf makes one.
+// Unless it is stored, the largest score loses a NaN. The total keeps it, and +inf makes one.
 Value OnlineSoftmax::Update(const Sums& products, Value first_key) const {
   Score(products, first_key);
   const Value scale = Scale(products);
   Mask(products, first_key);
   const Value before = largest_.Get();
-  const Value largest = Max(before, FoldThreads(FoldRows(products, ir::Max), ir::Max) * scale);
+  const Combine larger = [&](Value a, Value b) {
+    return scores_.attention.statistics.empty() ? Max(a, b) : FoldCombine(FoldKind::kMax, a, b);
+  };
+  const Value largest = larger(before, FoldThreads(FoldRows(products, larger), larger) * scale);
   const Value shift = ShiftOf(largest);
   Exponentiate(products, scale, shift);
   const Value factors = ir::ExpOfNonPositive(before - shift);
   largest_.Set(largest);
-  own_total_.Set(MulAdd(own_total_.Get(), factors, FoldRows(products, ir::operator+)));
+  own_total_.Set(MulAdd(own_total_.Get(), factors, FoldRows(products, std::plus())));
   if (scores_.terms[scores_.weight].kind == TermKind::kResult) return factors;
   const Extent& keys = scores_.attention.scores.n;
   ChangePairs(products, first_key, [&](Scope& scope, Value each, Value key) {
@@ -203,12 +189,12 @@ Value OnlineSoftmax::Update(const Sums& products, Value first_key) const {
   return factors;
 }
 
-Value OnlineSoftmax::Total() const { return FoldThreads(own_total_.Get(), ir::operator+); }
+Value OnlineSoftmax::Total() const { return FoldThreads(own_total_.Get(), std::plus()); }
 
 Value ShiftOf(Value largest) { return Select(Eq(largest, kMinusInfinity), 0.0, largest); }
 
 void ScaleRows(const Sums& sums, Value factors) {
-  ChangeAll(sums, [&](Value four) { return four * ForBothColumns(factors); });
+  sums.Change([&](Value four) { return four * ForBothColumns(factors); });
 }
 
 }  // namespace kiln::cuda

@@ -1,7 +1,6 @@
 // The rules that size the kernel of chained products.
 
 #include <algorithm>
-#include <cstdlib>
 #include <optional>
 
 #include "kiln/codegen/product/cuda/chain_kernel.h"
@@ -34,10 +33,12 @@ ChainTiling WithFactors(Terms& terms, const Target& target, const Chain& chain) 
   // The values come first, since their tiles are 0 past the end of n.
   for (const Chain::Second& second : chain.seconds) {
     const DType weights = terms[Narrowest(terms, second.weight)].dtype;
-    const bool is_narrow = HasTensorCores(target) && SizeOf(weights) == 2 && FitsIn(terms, second.values, weights);
-    tiling.values.push_back(view_of(MakeFactor(terms, second.values, is_narrow ? weights : shape.dtype,
-                                               {kWidthSlot, chain.width}, {kNSlot, shape.n}),
-                                    tiling.streams.size()));
+    const bool is_narrow =
+        HasTensorCores(target) && SizeOf(weights) == 2 && FitsIn(terms, second.values, weights);
+    tiling.values.push_back(
+        view_of(MakeFactor(terms, second.values, is_narrow ? weights : shape.dtype,
+                           {kWidthSlot, chain.width}, {kNSlot, shape.n}),
+                tiling.streams.size()));
   }
   for (const Product& first : chain.firsts) {
     const auto [kept, keys] = FactorsOf(terms, target, first);
@@ -73,10 +74,11 @@ std::optional<ChainTiling> WithTiles(ChainTiling tiling, const Chain& chain, con
   const int width = RoundUp(Typical(chain.width), has_engine ? 64 : 16);
   const int sums = static_cast<int>(chain.seconds.size()) * width / 2 * words;
   if (sums > kMostSumRegisters) return std::nullopt;
-  const bool is_narrow = std::ranges::all_of(tiling.streams, [](auto& x) { return x.factor.is_narrow(); });
+  const bool is_narrow =
+      std::ranges::all_of(tiling.streams, [](auto& x) { return x.factor.is_narrow(); });
   const int most_rows = Typical(chain.firsts[0].m) > 64 ? 128 : 64;
-  const char* env = std::getenv("KILN_CHAIN");
-  for (int columns = env ? std::atoi(env) : has_engine ? 128 : is_narrow ? 64 : 32; columns >= (has_engine ? 64 : 16); columns /= 2) {
+  const int most_columns = has_engine ? 128 : is_narrow ? 64 : 32;
+  for (int columns = most_columns; columns >= (has_engine ? 64 : 16); columns /= 2) {
     const int products = static_cast<int>(chain.firsts.size()) * columns / 2 * words;
     tiling.spare_registers = kMostRegisters - sums - products;
     if (tiling.spare_registers < columns / 4) continue;
@@ -100,9 +102,11 @@ namespace kiln {
 
 bool CudaTakes(Terms& terms, PlanBuilder& plan, const Chain& chain) {
   const Product& shape = chain.firsts[0];
-  return cuda::IsHead(chain.width) && std::ranges::all_of(chain.firsts, cuda::IsHead, &Product::k) &&
+  return cuda::IsHead(chain.width) &&
+         std::ranges::all_of(chain.firsts, cuda::IsHead, &Product::k) &&
          std::max(cuda::Typical(shape.m), cuda::Typical(shape.n)) <= cuda::kLongestAxis &&
-         cuda::WithTiles(cuda::WithFactors(terms, plan.target(), chain), chain, plan.target().gpu());
+         cuda::WithTiles(cuda::WithFactors(terms, plan.target(), chain), chain,
+                         plan.target().gpu());
 }
 
 void ScheduleOnCuda(Launcher& launcher, const Chain& chain) {
@@ -113,8 +117,10 @@ void ScheduleOnCuda(Launcher& launcher, const Chain& chain) {
   }
   cuda::ChainTiling factors = cuda::WithFactors(launcher.terms, plan.target(), chain);
   std::vector<cuda::Use> uses;
-  for (auto& kept : factors.kept) uses.push_back({&kept.factor, cuda::Typical(shape.n) >= cuda::kManyUses});
-  for (auto& stream : factors.streams) uses.push_back({&stream.factor, cuda::Typical(shape.m) >= cuda::kManyUses});
+  for (auto& kept : factors.kept)
+    uses.push_back({&kept.factor, cuda::Typical(shape.n) >= cuda::kManyUses});
+  for (auto& stream : factors.streams)
+    uses.push_back({&stream.factor, cuda::Typical(shape.m) >= cuda::kManyUses});
   factors.has_engine = PrepareFactors(launcher, uses, shape.batch, 1);
   std::optional<cuda::ChainTiling> tiling = cuda::WithTiles(factors, chain, plan.target().gpu());
   if (!tiling) {

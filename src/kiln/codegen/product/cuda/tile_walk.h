@@ -48,8 +48,8 @@ class TileWalk {
   const Extent parts_;
   const Extent query_tiles_;
   const Extent matrices_;
-  // When there are plenty, a round takes a tile of queries and its mirror image. Under a causal mask
-  // every round then has the same work.
+  // When there are plenty, a round takes a tile of queries and its mirror image. Under a causal
+  // mask every round then has the same work.
   Extent mirrored_;
 };
 

@@ -4,6 +4,7 @@
 #include <limits>
 
 #include "kiln/codegen/generate/accesses.h"
+#include "kiln/codegen/ir/math.h"
 #include "kiln/codegen/ir/math/functions.h"
 #include "kiln/codegen/product/host/query_panel.h"
 
@@ -46,13 +47,15 @@ class HostAttention {
       });
       panel_.Clear(sums_);
       panel_.ForEachBlock(scope, panel, mask_, [&](const Scope& inner, Span block) {
-        panel_.ForEachVector(inner, panel, [&](QueryPanel::Vector& vector) { Exponentiate(vector, block); });
+        panel_.ForEachVector(inner, panel,
+                             [&](QueryPanel::Vector& vector) { Exponentiate(vector, block); });
         panel_.AddValues(inner, block, scores_, attention_.values, sums_, decay_);
       });
       panel_.ForEachVector(scope, panel, [&](QueryPanel::Vector& vector) {
         b_.If(vector.queries.begin < b_.Int(attention_.scores.m), [&] {
           WriteStatistics(vector.scope, statistics_, attention_.scores.n,
-                          b_.Load(highest_, vector.column, lanes_), b_.Load(total_, vector.column, lanes_));
+                          b_.Load(highest_, vector.column, lanes_),
+                          b_.Load(total_, vector.column, lanes_));
         });
       });
       // With no keys at all the result is 0. With none that is live, it is NaN.
@@ -81,8 +84,9 @@ class HostAttention {
       panel_.ForEachKey(vector, block, [&](Scope& at, Value place) {
         const Value score = panel_.Evaluate(at, term);
         b_.Store(scores_, place, score);
-        // This passes over a NaN, which reaches the total anyway.
-        running.Set(Max(score, running.Get()));
+        // Max is quicker, and passes over a NaN, which reaches the total anyway.
+        running.Set(statistics_.empty() ? Max(score, running.Get())
+                                        : FoldCombine(FoldKind::kMax, running.Get(), score));
       });
     };
     b_.If(
@@ -94,7 +98,8 @@ class HostAttention {
       const Value each = ir::ExpOfNonPositive(b_.Load(scores_, place, lanes_) - highest);
       total.Set(total.Get() + each);
       at.DefineResult(attention_.scores.epilogue.result, each);
-      b_.Store(scores_, place, Convert(Convert(Splat(at(weight_), lanes_), attention_.weight_type), dtype_));
+      b_.Store(scores_, place,
+               Convert(Convert(Splat(at(weight_), lanes_), attention_.weight_type), dtype_));
     });
     const Value decay = ir::ExpOfNonPositive(before - highest);
     b_.Store(highest_, column, highest);
@@ -129,7 +134,8 @@ void ScheduleOnHost(Launcher& launcher, const Attention& original) {
   Attention attention = original;
   Product& scores = attention.scores;
   scores.b = QueryPanel::Readable(launcher, scores, scores.b, {kKSlot, scores.k}, kKSlot);
-  attention.values = QueryPanel::Readable(launcher, scores, attention.values, {kWidthSlot, attention.width}, kNSlot);
+  attention.values = QueryPanel::Readable(launcher, scores, attention.values,
+                                          {kWidthSlot, attention.width}, kNSlot);
   // Symbolic queries may well be few, as in decoding.
   Extent has_few = 0;
   if (!scores.m.IsConstant()) {

@@ -11,6 +11,22 @@ namespace kiln {
 using ir::MemoryId;
 using ir::Value;
 
+namespace {
+
+// Rows that lie far apart, as one head's do among all heads', fall into few of the cache's sets.
+// Every panel of queries would fetch them again.
+bool IsWorthPacking(const Launcher& launcher, const Product& shape, TermId load,
+                    const Extent& width) {
+  constexpr int64_t kFewestReaders = 256;
+  const Terms& terms = launcher.terms;
+  if (terms[load].kind != TermKind::kLoad) return false;
+  const std::optional<Extent> stride = StrideAlong(terms, terms[load].index, kNSlot);
+  return stride && launcher.plan.Usual(*stride - width * 8).value_or(-1) >= 0 &&
+         !launcher.plan.IsUsuallyBelow(shape.m, kFewestReaders);
+}
+
+}  // namespace
+
 QueryPanel::QueryPanel(Launcher& launcher, std::span<const Product> products, const Extent& width,
                        std::span<const TermId> uses, std::optional<int> vectors)
     : launcher_(launcher),
@@ -28,7 +44,8 @@ QueryPanel::QueryPanel(Launcher& launcher, std::span<const Product> products, co
   for (const Product& product : products) {
     Packer packer(launcher, product.a, queries_, {kKSlot, product.k}, tile_);
     const Extent depth = plan_.CeilDiv(product.k, packer.step()) * packer.step();
-    products_.push_back({product, std::move(packer), depth, b_.ThreadScratch(shape_.dtype, depth * queries()), NewBlock()});
+    products_.push_back({product, std::move(packer), depth,
+                         b_.ThreadScratch(shape_.dtype, depth * queries()), NewBlock()});
   }
   for (const TermId use : uses) uses_.push_back(WithLanes(use));
   FindTurnedLoads(uses);
@@ -36,9 +53,12 @@ QueryPanel::QueryPanel(Launcher& launcher, std::span<const Product> products, co
 
 TermId QueryPanel::Readable(Launcher& launcher, const Product& shape, TermId term,
                             const SlotExtent& last, int summed_slot) {
-  if (IsStridedLoad(launcher.terms, term, summed_slot)) return term;
-  return StoreOperand(launcher, term,
-                      std::to_array<SlotExtent>({{kBatchSlot, shape.batch}, {kNSlot, shape.n}, last}));
+  if (IsStridedLoad(launcher.terms, term, summed_slot) &&
+      !IsWorthPacking(launcher, shape, term, last.extent))
+    return term;
+  return StoreOperand(
+      launcher, term,
+      std::to_array<SlotExtent>({{kBatchSlot, shape.batch}, {kNSlot, shape.n}, last}));
 }
 
 TermId QueryPanel::WithLanes(TermId term) const {
@@ -95,13 +115,15 @@ void QueryPanel::ForEachBlock(Scope& scope, Value panel, const ScoreMask& mask,
     Scope inner = scope.Nested();
     b_.If(~mask.IsEmpty(inner, own, block), [&] {
       for (const Packed& each : products_) MultiplyByKeys(inner, block, each);
-      for (const TurnedLoad& load : turned_) load.packer.Pack(inner, load.memory, kBlockKeys, panels, block);
+      for (const TurnedLoad& load : turned_)
+        load.packer.Pack(inner, load.memory, kBlockKeys, panels, block);
       body(inner, block);
     });
   });
 }
 
-void QueryPanel::ForEachVector(const Scope& scope, Value panel, const std::function<void(Vector&)>& body) {
+void QueryPanel::ForEachVector(const Scope& scope, Value panel,
+                               const std::function<void(Vector&)>& body) {
   b_.For(b_.Int(0), tile_.vectors, 1, [&](Value number) {
     const Value chunk = panel * tile_.vectors + number;
     Vector vector{AtChunk(scope, shape_.m, chunk, 0, tile_.vectors),
@@ -112,7 +134,8 @@ void QueryPanel::ForEachVector(const Scope& scope, Value panel, const std::funct
   });
 }
 
-void QueryPanel::ForEachKey(const Vector& vector, Span block, const std::function<void(Scope&, Value)>& body) {
+void QueryPanel::ForEachKey(const Vector& vector, Span block,
+                            const std::function<void(Scope&, Value)>& body) {
   b_.For(block.begin, block.end, 1, [&](Value key) {
     const Value place = (key - block.begin) * queries() + vector.column;
     Scope at = vector.scope.Nested();
@@ -120,7 +143,8 @@ void QueryPanel::ForEachKey(const Vector& vector, Span block, const std::functio
     for (const Packed& each : products_) {
       at.DefineResult(each.product.epilogue.result, b_.Load(each.memory, place, lanes()));
     }
-    for (const TurnedLoad& load : turned_) at.Define(load.use, b_.Load(load.memory, place, lanes()));
+    for (const TurnedLoad& load : turned_)
+      at.Define(load.use, b_.Load(load.memory, place, lanes()));
     body(at, place);
   });
 }
@@ -194,7 +218,8 @@ void QueryPanel::AddValues(const Scope& scope, Span block, MemoryId weights, Ter
       for (int i = 0; i < rows; ++i) {
         const Value at = first * queries() + (i * queries() + j * lanes());
         const Value earlier = b_.Load(sums, at, lanes());
-        b_.Store(sums, at, factor ? MulAdd(earlier, factor, tile.Sum(i, j)) : earlier + tile.Sum(i, j));
+        b_.Store(sums, at,
+                 factor ? MulAdd(earlier, factor, tile.Sum(i, j)) : earlier + tile.Sum(i, j));
       }
     }
   });
