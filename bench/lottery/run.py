@@ -133,7 +133,9 @@ def main() -> int:
     options = parse_options()
     results = json.loads(options.report.read_text()) if options.report else run(options)
     print(summary.render(results), flush=True)
-    failed = any("speedup" not in x or x["errors"] != of_peers(x["errors"]) for x in results["cases"])
+    failed = any(
+        "speedup" not in x or x["errors"] != of_peers(x["errors"]) for x in results["cases"]
+    )
     return int(failed or not results["cases"])
 
 

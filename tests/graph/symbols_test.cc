@@ -34,6 +34,36 @@ TEST_CASE("defined symbols have one canonical order, and survive JSON and Protob
   CHECK(HashOf(ThroughProtobuf(graph)) == HashOf(graph));
 }
 
+Graph Hinted(int64_t rows, int64_t columns) {
+  GraphBuilder g;
+  g.Output("y", Exp(g.Input("x", kF32, {g.Symbol("rows"), g.Symbol("columns")})));
+  g.Hint("rows", rows);
+  g.Hint("columns", columns);
+  return g.Build();
+}
+
+TEST_CASE("like hints share a key, and survive JSON and Protobuf") {
+  const Graph graph = Hinted(600, 784);
+  CHECK(HashOf(Hinted(1024, 1024)) == HashOf(graph));
+  CHECK(HashOf(Hinted(1025, 784)) != HashOf(graph));
+  CHECK(HashOf(Hinted(600, 768)) != HashOf(graph));
+  CHECK(HashOf(Hinted(600, 785)) != HashOf(graph));
+  CHECK(HashOf(Hinted(600, 5)) != HashOf(Hinted(600, 7)));
+  CHECK(HashOf(ParseJson(ToJson(graph))) == HashOf(graph));
+  CHECK(HashOf(ThroughProtobuf(graph)) == HashOf(graph));
+  for (int64_t size = 1; size < 600; ++size) {
+    const Program canonical = Canonicalize(Hinted(size, size));
+    REQUIRE(ToJson(Canonicalize(canonical)) == ToJson(canonical));
+  }
+}
+
+TEST_CASE("a bad hint is refused by name") {
+  CHECK_THAT(Refusal([] { Hinted(4, 0); }), ContainsSubstring("'columns' is 0"));
+  std::string text = ToJson(Hinted(4, 4));
+  text.replace(text.find("rows", text.find("hints")), 4, "rose");
+  CHECK_THAT(Refusal([&] { ParseJson(text); }), ContainsSubstring("rose"));
+}
+
 TEST_CASE("a definition in Protobuf uses only earlier symbols") {
   v1::Program message;
   ToProto(WithDefinitions(false), &message);

@@ -1,5 +1,7 @@
 """Each kind of kernel at extreme sizes, on views, in place, and twice over."""
 
+import mmap
+
 import numpy as np
 import pytest
 
@@ -89,6 +91,33 @@ def test_extents_of_0_and_1_and_past_65535(backend, name):
     for x, tensor, specialised in zip(arrays, tensors, bound, strict=True):
         for kernel in (general, specialised):
             assert_right(name, backend.get(kernel(tensor)[0]), x)
+
+
+@each_formula
+@pytest.mark.parametrize(("m", "n"), [(300, 3), (5, 200)])
+def test_a_hint_changes_no_result(backend, name, m, n):
+    g = graph_of(name)
+    g.hint("m", m)
+    g.hint("n", n)
+    assert "near the hints" in kiln.explain(g, backend.target)
+    kernel = kiln.compile(g, backend.target)
+    for shape in [(m, n), (m + 1, n), (m, n + 1), (2 * m, n + 8), (1, n), (m, 1), (0, n)]:
+        x = whole_numbers(*shape)
+        assert_right(name, backend.get(kernel(backend.put(x))[0]), x)
+
+
+@pytest.mark.parametrize("target", ["host", "simulated:sm_90"])
+def test_offsets_past_32_bits(require_target, target):
+    require_target(target)
+    g = kiln.GraphBuilder()
+    g.output("y", g.input("x", "u8", ["m", "n"]).slice(1, 0, {"scalar": 0}).max(1))
+    assert "needs 64 bits" in kiln.explain(g, target)
+    kernel = kiln.compile(g, target)
+    for pitch in (64, 2**31 + 64):
+        # Only the pages that are touched take memory.
+        x = np.frombuffer(mmap.mmap(-1, 3 * pitch), np.uint8).reshape(3, pitch)
+        x[:, :50] = np.arange(150).reshape(3, 50)
+        assert kernel(x, scalars=[50])[0].tolist() == [49, 99, 149]
 
 
 @each_formula

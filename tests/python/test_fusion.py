@@ -50,7 +50,7 @@ def gather_and_norm(x, y, weight):
 def kernel_count(graph, target):
     """Of those that a launch with many rows runs."""
     kernels = kiln.explain(graph, target).split("\nkernel ")[1:]
-    return sum(not re.search("runs if .*rows <=", kernel) for kernel in kernels)
+    return sum(not re.search("runs if .*(rows <=|needs 64 bits)", kernel) for kernel in kernels)
 
 
 @pytest.mark.parametrize("target", ["host:x86-64-v3", "cuda:sm_90"])

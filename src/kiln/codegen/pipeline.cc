@@ -33,7 +33,8 @@ void ScheduleSections(Launcher& launcher, const std::vector<FusedSection>& secti
       launcher.Flush();
     };
     if (section.repeats) {
-      launcher.plan.Repeat(*section.repeats, add_kernels, unfused[&section - sections.data()].limit);
+      launcher.plan.Repeat(*section.repeats, add_kernels,
+                           unfused[&section - sections.data()].limit);
     } else {
       add_kernels();
     }
@@ -86,7 +87,8 @@ std::optional<std::pair<Graph, Extent>> AtUsualSizes(const Graph& canonical, Pla
   };
   for (const auto& [id, usual] : UsualSizesOf(canonical)) {
     const Extent symbol = Extent::Symbol(id);
-    known[id] = usual.is_exact ? usual.typical : plan.FloorDiv(symbol, usual.multiple) * usual.multiple;
+    known[id] =
+        usual.is_exact ? usual.typical : plan.FloorDiv(symbol, usual.multiple) * usual.multiple;
     require(usual.is_exact ? usual.typical : usual.typical / 4 + 1, symbol);
     require(symbol, usual.typical * 2);
     require(symbol, known[id]);

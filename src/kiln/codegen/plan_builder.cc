@@ -142,8 +142,8 @@ TensorSpec PlanBuilder::SpecOf(const TensorType& type) {
 
 BufferId PlanBuilder::AddBuffer(Argument::Kind kind, size_t position, const TensorType& type) {
   const Extent elements = ElementCount(type.shape) * (IsComplex(type.dtype) ? 2 : 1);
-  buffers_.push_back({kind, static_cast<uint32_t>(position), ComponentType(type.dtype), elements,
- elements});
+  buffers_.push_back(
+      {kind, static_cast<uint32_t>(position), ComponentType(type.dtype), elements, elements});
   variant_.largest_span = std::max(variant_.largest_span, ExampleOf(elements));
   return buffers_.size() - 1;
 }
@@ -174,8 +174,8 @@ BufferId PlanBuilder::InputAt(size_t position, const TensorType& type, const Sha
   Extent& span = buffers_[buffer].span = 0;
   for (size_t axis = 0; axis < strides.size(); ++axis) {
     const Extent& stride = strides[axis];
-    const Extent step =
-        stride.IsConstant() ? std::abs(std::clamp(stride.constant(), -kFar, kFar)) : Magnitude(stride);
+    const Extent step = stride.IsConstant() ? std::abs(std::clamp(stride.constant(), -kFar, kFar))
+                                            : Magnitude(stride);
     const Extent& extent = type.shape[axis];
     const Extent count = extent.IsConstant() ? Min(extent, kFar) : extent;
     span += count.IsConstant() && step.IsConstant() ? Min(count * step, kFar) : count * step;

@@ -53,7 +53,8 @@ std::optional<int64_t> PlanBuilder::Usual(const Extent& extent) const {
 Hints PlanBuilder::UsualSymbols() const {
   Hints sizes;
   for (SymbolId symbol = 0; symbol < variant_.example.size(); ++symbol) {
-    if (variant_.is_hinted[symbol]) sizes.emplace_hint(sizes.end(), symbol, variant_.example[symbol]);
+    if (variant_.is_hinted[symbol])
+      sizes.emplace_hint(sizes.end(), symbol, variant_.example[symbol]);
   }
   return sizes;
 }
@@ -89,8 +90,9 @@ Extent PlanBuilder::AddVariant(const std::string& condition, const Hints& hints,
 
   // An output may overwrite an input only if every variant allows it.
   if (std::exchange(has_variant_, true)) {
-    std::erase_if(plan.aliases,
-                  [&](const Plan::Alias& alias) { return std::ranges::count(earlier, alias) == 0; });
+    std::erase_if(plan.aliases, [&](const Plan::Alias& alias) {
+      return std::ranges::count(earlier, alias) == 0;
+    });
   }
   Extent largest;
   for (const Extent& magnitude : variant_.narrow) largest = Max(largest, magnitude);

@@ -59,8 +59,8 @@ void RunCase(Launcher& launcher, const FusedKernel& kernel, const Candidate& cho
 }
 
 void RunCases(Launcher& launcher, const FusedKernel& kernel, Role role) {
-  const std::vector<Case> cases =
-      Choose(launcher.terms, launcher.plan, kernel, role, launcher.expects_large, launcher.steering);
+  const std::vector<Case> cases = Choose(launcher.terms, launcher.plan, kernel, role,
+                                         launcher.expects_large, launcher.steering);
   if (cases.size() == 1) return RunCase(launcher, cases[0].kernel, cases[0].choice);
   launcher.Flush();
   for (const Case& each : cases) {

@@ -42,12 +42,14 @@ std::vector<Depth> DepthsOf(const Graph& graph) {
 // A multiple matters where it aligns rows, or lets a quotient come out whole.
 std::vector<int64_t> UsefulMultiples(const Graph& graph, std::span<const Depth> depths) {
   std::vector<int64_t> multiples;
-  for (const Depth depth : depths) multiples.push_back(depth == Depth::kInnermost ? kLargestMultiple : 1);
+  for (const Depth depth : depths)
+    multiples.push_back(depth == Depth::kInnermost ? kLargestMultiple : 1);
   for (const auto& [symbol, definition] : graph.definitions) {
     const auto* quotient = std::get_if<Quotient>(&definition);
     if (quotient == nullptr) continue;
     const int64_t divisor = std::gcd(quotient->divisor.KnownFactor(), kLargestMultiple);
-    ForEachSymbol(quotient->dividend, [&](SymbolId id) { multiples[id] = std::max(multiples[id], divisor); });
+    ForEachSymbol(quotient->dividend,
+                  [&](SymbolId id) { multiples[id] = std::max(multiples[id], divisor); });
   }
   return multiples;
 }
@@ -69,7 +71,9 @@ std::map<SymbolId, UsualSizes> UsualSizesOf(const Graph& graph) {
   const std::vector<Depth> depths = DepthsOf(graph);
   const std::vector<int64_t> useful = UsefulMultiples(graph, depths);
   std::map<SymbolId, UsualSizes> sizes;
-  for (const auto& [symbol, hint] : graph.hints) { sizes[symbol] = Classify(hint, depths[symbol], useful[symbol]); }
+  for (const auto& [symbol, hint] : graph.hints) {
+    sizes[symbol] = Classify(hint, depths[symbol], useful[symbol]);
+  }
   return sizes;
 }
 

@@ -66,8 +66,9 @@ class CaseFinder {
   }
 
   bool HasUsualSize() const {
-    return plan_.Usual(rows_) &&
-           std::ranges::all_of(lengths_, [&](const Extent& x) { return plan_.Usual(x).has_value(); });
+    return plan_.Usual(rows_) && std::ranges::all_of(lengths_, [&](const Extent& x) {
+             return plan_.Usual(x).has_value();
+           });
   }
 
   // The variant gives way to another at sizes far from these, so one case is enough.
@@ -78,7 +79,8 @@ class CaseFinder {
     if (longest) longest = std::max<int64_t>(*longest, 1);
     const std::vector<Candidate> candidates = space_.Candidates(longest);
     const Candidate& choice = candidates.at(steering ? steering(candidates) : 0);
-    if (const auto most = LongestFor(choice.schedule)) plan_.Assume(plan_.LessEqual(Columns(), *most));
+    if (const auto most = LongestFor(choice.schedule))
+      plan_.Assume(plan_.LessEqual(Columns(), *most));
     return {.kernel = kernel_, .choice = choice};
   }
 
@@ -149,7 +151,8 @@ class CaseFinder {
         if (!points_.empty() && points_.back().sizes == sizes) points_.pop_back();
         const auto* bound = std::ranges::lower_bound(
             kRowBounds, count.value, {}, [](int64_t x) { return static_cast<double>(x); });
-        points_.push_back({{bound == kRowBounds.end() ? kUnbounded : *bound, columns}, sizes, count * length});
+        points_.push_back(
+            {{bound == kRowBounds.end() ? kUnbounded : *bound, columns}, sizes, count * length});
       }
     }
     const auto is_small = [](const Point& x) { return x.elements < kFewestLargeElements; };
@@ -285,7 +288,7 @@ double Estimate(Terms& terms, PlanBuilder& plan, const FusedKernel& kernel) {
 }
 
 std::vector<Case> Choose(Terms& terms, PlanBuilder& plan, const FusedKernel& kernel, Role role,
- bool expects_large,                         const Steering& steering) {
+                         bool expects_large, const Steering& steering) {
   const bool is_piece = role == Role::kPiece;
   constexpr int kUsualMultiple = 8;
   const auto is_constant = [](const Sweep& sweep) { return sweep.length.IsConstant(); };
@@ -311,7 +314,10 @@ std::vector<Case> Choose(Terms& terms, PlanBuilder& plan, const FusedKernel& ker
     alignment = other.Alignment();
     aligned.emplace(symbol, std::move(known), std::move(other));
   }
-  const int most_cases = is_piece ? 1 : role == Role::kHalf ? 2 : expects_large ? kMostLargeCases : kMostCases;
+  const int most_cases = is_piece              ? 1
+                         : role == Role::kHalf ? 2
+                         : expects_large       ? kMostLargeCases
+                                               : kMostCases;
   std::vector<Case> cases = finder.Find(most_cases, expects_large, steering);
   if (!aligned) return cases;
 
@@ -322,8 +328,8 @@ std::vector<Case> Choose(Terms& terms, PlanBuilder& plan, const FusedKernel& ker
     each.condition = condition + (each.condition.empty() ? "" : " and ") + each.condition;
   };
   for (Case& each : cases) restrict(each, 1 - is_multiple, "misaligned");
-  for (Case& each :
-       CaseFinder(terms, plan, known, std::move(other), is_piece).Find(most_cases, expects_large, steering)) {
+  for (Case& each : CaseFinder(terms, plan, known, std::move(other), is_piece)
+                        .Find(most_cases, expects_large, steering)) {
     restrict(each, is_multiple, "aligned");
     cases.push_back(std::move(each));
   }

@@ -23,7 +23,7 @@ enum class Role : uint8_t { kWhole, kHalf, kPiece };
 // Picks by estimate, never by timing, so that every rank gets the same bits. A symbol may be any
 // size, so a kernel with symbols may get a few cases. Exactly one holds at each launch.
 std::vector<Case> Choose(Terms& terms, PlanBuilder& plan, const FusedKernel& kernel, Role role,
- bool expects_large,                         const Steering& steering);
+                         bool expects_large, const Steering& steering);
 
 // The time of the kernel's best schedule at its usual size, in microseconds.
 double Estimate(Terms& terms, PlanBuilder& plan, const FusedKernel& kernel);

@@ -28,7 +28,7 @@ bool IsTooLarge(size_t stages, int cost);
 // Whether the stage keeps the kernel's length and reads as it would alone, so that joining can only
 // save. `bound` is `original` over the kernel's rows and columns.
 bool FitsSmoothly(const Terms& terms, const PlanBuilder& plan, const KernelOutline& kernel,
-                    const Stage& original, const Stage& bound);
+                  const Stage& original, const Stage& bound);
 // For a join that is not smooth. A custom algorithm has no estimate, so only a small one takes it.
 bool IsWorthJoining(Terms& terms, PlanBuilder& plan, const FusedKernel& joined,
                     std::span<const FusedKernel> apart);

@@ -66,7 +66,8 @@ bool PrefersOnlineSoftmax(const Terms& terms, const PlanBuilder& plan, const Sta
 bool IsWorthChaining(const PlanBuilder& plan, const Stage& chain) {
   const int keys = std::countr_zero(chain.folded);
   const int64_t width = plan.Usual(chain.shape[keys - 1]).value_or(1);
-  return !plan.IsUsuallyBelow(chain.shape[keys], width) && !plan.IsUsuallyBelow(chain.shape[keys - 2], width);
+  return !plan.IsUsuallyBelow(chain.shape[keys], width) &&
+         !plan.IsUsuallyBelow(chain.shape[keys - 2], width);
 }
 
 // A chain of dependent steps does the least work, but needs enough chains, side by side in memory.
@@ -77,8 +78,9 @@ bool PrefersScan(const Terms& terms, const PlanBuilder& plan, const Stage& scan)
   const Extent chains = CountAlong(scan.shape, ~scan.folded);
   if (chains != 1 && RunsAlong(terms, plan, scan, time)) return true;
   // A scan is never much slower, so it also serves where a symbol may leave next to no chains.
-  const bool may_be_few = plan.Usual(chains) ? plan.IsUsuallyBelow(chains, EnoughChains(plan.target()))
-                                              : chains.KnownFactor() < 2 * kWarpSize;
+  const bool may_be_few = plan.Usual(chains)
+                              ? plan.IsUsuallyBelow(chains, EnoughChains(plan.target()))
+                              : chains.KnownFactor() < 2 * kWarpSize;
   return may_be_few && !plan.IsUsuallyBelow(steps, kLongestQuickChain + 1);
 }
 

@@ -84,7 +84,8 @@ class SectionFuser {
         return true;
       };
       Group grown = group;
-      if ((grown.TryAdd(stage) && adopt(std::move(grown))) || adopt(group.TryRegroupAround(stage))) {
+      if ((grown.TryAdd(stage) && adopt(std::move(grown))) ||
+          adopt(group.TryRegroupAround(stage))) {
         return candidate;
       }
     }

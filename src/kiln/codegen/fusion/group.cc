@@ -29,7 +29,8 @@ bool Group::TryAdd(const Stage& stage) {
   if (stage.kind == Stage::Kind::kCustom || (custom_ && !custom_->algorithm->TakesEpilogue())) {
     return false;
   }
-  if (IsTooLarge(originals_.size() + 1, 0) || (!columns_ && stage.kind != Stage::Kind::kMap)) return false;
+  if (IsTooLarge(originals_.size() + 1, 0) || (!columns_ && stage.kind != Stage::Kind::kMap))
+    return false;
   if (TryColumnStage(stage)) return true;
   const std::vector<Binding> bindings = frame_.BindingsFor(stage);
   return std::ranges::any_of(std::array{true, false}, [&](bool only_smoothly) {
@@ -60,7 +61,8 @@ bool Group::TryBinding(const Stage& stage, const Binding& binding, bool only_smo
   if (!bound || !Forward(*bound, known_)) return false;
   if (!columns_ && bound->shape[kColumnSlot] != 1) return false;
   // Only schedules along the rows can fold them, and only those across the rows run a recurrence.
-  if (FoldsRows(*bound) && (bound->shape[kColumnSlot] != columns_ || lies_across_rows_)) return false;
+  if (FoldsRows(*bound) && (bound->shape[kColumnSlot] != columns_ || lies_across_rows_))
+    return false;
   if (bound->kind == Stage::Kind::kRecurrence && !lies_across_rows_) return false;
   std::vector<TermId> roots = bound->values;
   for (const Member& member : members_) {

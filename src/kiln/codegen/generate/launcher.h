@@ -38,7 +38,7 @@ class Launcher {
   Terms& terms;
   PlanBuilder& plan;
   const Steering steering;
-  bool expects_large = false;  // Another variant has taken the launches with smaller tensors.
+  bool expects_large = false;       // Another variant has taken the launches with smaller tensors.
   std::set<BufferId> read_buffers;  // All that any kernel of the plan reads.
 
  private:

@@ -220,7 +220,8 @@ Value Scope::Evaluate(const Term& term) {
     case TermKind::kClamp: {
       const Value clamped = Max(Min(x[0], b.Int(term.extent) - 1), 0);
       const bool may_assume = b.target().is_cuda() || clamped.lanes() > 1;
-      const bool is_narrow = (may_assume || term.extent.IsConstant()) && b.plan().IsNarrow(term.extent);
+      const bool is_narrow =
+          (may_assume || term.extent.IsConstant()) && b.plan().IsNarrow(term.extent);
       return Convert(clamped, is_narrow ? kI32 : kI64);
     }
     case TermKind::kApply:

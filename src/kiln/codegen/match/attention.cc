@@ -101,11 +101,14 @@ class Matcher {
     Term term = terms_[producers_.Open(id)];
     const auto is_linear_in = [&](size_t i) {
       if (term.kind == TermKind::kCast) return IsFloat(term.dtype) && SizeOf(term.dtype) > 1;
-      if (term.kind == TermKind::kSelect) return i > 0 && producers_.IsConstant(term.operands[3 - i], 0);
-      return term.kind == TermKind::kApply && (term.op == Op::kMul || (term.op == Op::kDiv && i == 0));
+      if (term.kind == TermKind::kSelect)
+        return i > 0 && producers_.IsConstant(term.operands[3 - i], 0);
+      return term.kind == TermKind::kApply &&
+             (term.op == Op::kMul || (term.op == Op::kDiv && i == 0));
     };
     for (size_t i = 0; depth > 0 && i < term.operands.size(); ++i) {
-      std::optional<Weighting> found = is_linear_in(i) ? FindSoftmax(term.operands[i], depth - 1) : std::nullopt;
+      std::optional<Weighting> found =
+          is_linear_in(i) ? FindSoftmax(term.operands[i], depth - 1) : std::nullopt;
       if (!found) continue;
       for (TermId& operand : term.operands) {
         operand = &operand == &term.operands[i] ? found->weight : inline_maps_(operand);
@@ -136,7 +139,8 @@ class Matcher {
     const TermId multiple = Rewriter(terms_, {.terms = {{found->softmax, result}}})(found->weight);
     if (!ScoresIn(multiple, 1).empty()) return std::nullopt;
     FusedProduct fused = Around(scores);
-    fused.stage.values = {queries, keys, Rewriter(terms_, {.terms = {{load, result}}})(score), values_, multiple};
+    fused.stage.values = {queries, keys, Rewriter(terms_, {.terms = {{load, result}}})(score),
+                          values_, multiple};
     fused.stage.algorithm = std::make_shared<AttentionAlgorithm>(terms_[load].id, weight_type);
     fused.highest = found->exponentials.highest;
     return fused;
@@ -150,7 +154,8 @@ class Matcher {
     Substitution results;
     for (const Score& score : scores) {
       results.terms[score.load] = score.result;
-      fused.stage.values.insert(fused.stage.values.end(), {score.queries, score.keys, score.result});
+      fused.stage.values.insert(fused.stage.values.end(),
+                                {score.queries, score.keys, score.result});
     }
     const TermId of_results = Rewriter(terms_, std::move(results))(weight);
     if (!HasExponential(of_results)) return std::nullopt;
@@ -162,14 +167,16 @@ class Matcher {
   bool HasExponential(TermId weight) const {
     bool found = false;
     terms_.Walk({&weight, 1}, [&](TermId id) {
-      found = found || (IsExponential(terms_[id]) && !terms_.Find({&id, 1}, TermKind::kResult).empty());
+      found =
+          found || (IsExponential(terms_[id]) && !terms_.Find({&id, 1}, TermKind::kResult).empty());
       return !found;
     });
     return found;
   }
 
   FusedProduct Around(std::span<const Score> scores) const {
-    FusedProduct fused{{.kind = Stage::Kind::kCustom, .shape = shape_, .folded = AxisBit(key_slot_)}};
+    FusedProduct fused{
+        {.kind = Stage::Kind::kCustom, .shape = shape_, .folded = AxisBit(key_slot_)}};
     for (const Score& score : scores) {
       fused.stage.folded |= AxisBit(fused.stage.shape.size());
       fused.stage.shape.push_back(score.depth);
@@ -185,7 +192,8 @@ class Matcher {
     for (const TermId id : terms_.Find({&term, 1}, TermKind::kLoad)) {
       const Term& load = terms_[id];
       std::optional<Producers::Producer> source = producers_.Of(id);
-      const std::optional<Pair> factors = source ? FactorsOf(producers_, *source->stage) : std::nullopt;
+      const std::optional<Pair> factors =
+          source ? FactorsOf(producers_, *source->stage) : std::nullopt;
       if (!factors || load.dtype != dtype_ || scores.size() == most) continue;
       const Extent& depth = source->stage->shape.back();
       source->point.back() = terms_.Axis(key_slot_ + 1 + std::ssize(scores), depth);

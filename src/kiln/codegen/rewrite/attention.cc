@@ -100,8 +100,10 @@ class Fuser {
     };
     if (!fused || std::ranges::any_of(fusions_, is_score)) return;
     Stage& stage = fused->stage;
-    const bool is_taken = IsChain(stage) ? IsWorthChaining(plan_, stage) && ChainAlgorithm::Takes(terms_, plan_, stage)
-                                         : static_cast<const AttentionAlgorithm&>(*stage.algorithm).Takes(terms_, plan_, stage);
+    const bool is_taken =
+        IsChain(stage)
+            ? IsWorthChaining(plan_, stage) && ChainAlgorithm::Takes(terms_, plan_, stage)
+            : static_cast<const AttentionAlgorithm&>(*stage.algorithm).Takes(terms_, plan_, stage);
     if (!is_taken) return;
     stage.origin = product.origin;
     stage.totals = product.totals;
@@ -134,17 +136,20 @@ class Fuser {
     const Stage& first = *producers.Of(highest)->stage;
     const Index& offset = terms_[highest].index;
     if (!Covers(terms_, offset, plan_.ElementsOf(terms_[highest].id))) return;
-    auto algorithm = std::make_shared<AttentionAlgorithm>(static_cast<const AttentionAlgorithm&>(*stage.algorithm));
+    auto algorithm = std::make_shared<AttentionAlgorithm>(
+        static_cast<const AttentionAlgorithm&>(*stage.algorithm));
     const auto is_sum = [&](const Stage& fold, size_t position) {
       const Producers earlier(terms_, plan_, std::span(stages_).first(position));
       const auto found = MatchExponentials(earlier, fold.values[0], fold.shape);
-      return found && found->shifts_by_highest && algorithm->maxima.contains(terms_[found->highest].id) &&
+      return found && found->shifts_by_highest &&
+             algorithm->maxima.contains(terms_[found->highest].id) &&
              terms_[found->highest].index == fold.totals[0].offset;
     };
     for (size_t i = 0; i < stages_.size(); ++i) {
       const Stage& fold = stages_[i];
-      if (fold.kind != Stage::Kind::kFold || fold.shape != first.shape || fold.folded != first.folded ||
-          absorbed_.contains(i) || plan_.ElementType(fold.totals[0].buffer) != terms_[stage.values[0]].dtype) {
+      if (fold.kind != Stage::Kind::kFold || fold.shape != first.shape ||
+          fold.folded != first.folded || absorbed_.contains(i) ||
+          plan_.ElementType(fold.totals[0].buffer) != terms_[stage.values[0]].dtype) {
         continue;
       }
       const bool is_maximum = fold.monoid == Monoid::kMax && fold.values == first.values;
@@ -183,7 +188,8 @@ class Fuser {
       }
     }
     return 0 != std::erase_if(fusions_, [&](const auto& entry) {
-             return std::ranges::any_of(entry.second.scores, [&](BufferId id) { return IsNeeded(id); });
+             return std::ranges::any_of(entry.second.scores,
+                                        [&](BufferId id) { return IsNeeded(id); });
            });
   }
 
@@ -233,7 +239,8 @@ class Fuser {
 }  // namespace
 
 void FuseAttention(LoweredProgram& program) {
-  for (size_t section = 0; section < program.sections.size(); ++section) Fuser(program, section).Run();
+  for (size_t section = 0; section < program.sections.size(); ++section)
+    Fuser(program, section).Run();
   RemoveUnusedStages(program);
 }
 

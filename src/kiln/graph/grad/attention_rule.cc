@@ -59,10 +59,12 @@ std::optional<std::pair<Value, Value>> AttentionAdjoint(const Site& product,
   }
 
   site = {product.operand(0), FoldAdjoint(product, 0)};
-  for (const size_t operand : path) site = {site.operand(operand), ElementwiseAdjoint(site, operand)};
+  for (const size_t operand : path)
+    site = {site.operand(operand), ElementwiseAdjoint(site, operand)};
   // As the product with the values rounds it, so that the two cancel.
   const Value g = Widen(As(product.Expanded(), dtype));
-  const Value dot = As(Sum(g * Widen(product.result), -1, kKeepDim), ComputeType(site.result.dtype()));
+  const Value dot =
+      As(Sum(g * Widen(product.result), -1, kKeepDim), ComputeType(site.result.dtype()));
   return std::pair(site.operand(0), Widen(site.result) * (site.Expanded() - dot));
 }
 
