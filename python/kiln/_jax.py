@@ -95,22 +95,44 @@ def _batchable(program: Program, scalars: _Scalars, *arrays: Any) -> _Arrays:
     return results
 
 
-def _forward(program: Program, scalars: _Scalars, *primals: Any) -> tuple[_Arrays, Any]:
-    arrays = tuple(primal.value for primal in primals)
-    wrt = tuple(
-        i
-        for i, x in enumerate(primals)
-        if x.perturbed and jax.dtypes.issubdtype(x.value.dtype, np.inexact)
-    )
+def _saving(program: Program, wrt: tuple[int, ...]) -> Program:
+    """The forward pass, unless JAX could not hold what it saves."""
     forward = program.passes(wrt, True).forward if wrt and program.differentiable else program
-    if any(_frameworks.jax_dtype(output.dtype) != output.dtype for output in forward.outputs):
-        forward = program  # JAX could not hold what it saves.
-    results, count = _differentiable(forward, scalars, *arrays), len(program.outputs)
-    return results[:count], {wrt: (arrays, results[count:])}  # A key is not taken for an array.
+    fits = all(_frameworks.jax_dtype(output.dtype) == output.dtype for output in forward.outputs)
+    return forward if fits else program
+
+
+def _room(program: Program) -> int:
+    """How many outputs a forward pass may have: as many as for all the gradients."""
+    floats = tuple(i for i, x in enumerate(program.inputs) if x.dtype.startswith(("f", "bf")))
+    try:
+        return len(_saving(program, floats).outputs)
+    except InvalidError:  # Some input has no gradient.
+        return len(program.outputs)
+
+
+def _forward_pass(program: Program, wrt: tuple[int, ...]) -> Program:
+    forward = _saving(program, wrt)
+    return forward if len(forward.outputs) <= _room(program) else program
+
+
+def _forward(program: Program, scalars: _Scalars, *primals: Any) -> tuple[_Arrays, Any]:
+    # JAX keeps one tree of residuals for all choices of what is perturbed. So the saved values are
+    # padded to one count, and the choice is told by the shapes of empty arrays.
+    arrays = tuple(primal.value for primal in primals)
+    flags = [x.perturbed and jax.dtypes.issubdtype(x.value.dtype, np.inexact) for x in primals]
+    wrt = tuple(i for i, flag in enumerate(flags) if flag)
+    results = _differentiable(_forward_pass(program, wrt), scalars, *arrays)
+    marks = [np.empty((0, int(flag)), bool) for flag in flags]
+    padding = [np.empty(0, bool) for _ in range(_room(program) - len(results))]
+    count = len(program.outputs)
+    return results[:count], (arrays, marks, (*results[count:], *padding))
 
 
 def _backward(program: Program, scalars: _Scalars, residuals: Any, cotangents: _Arrays) -> _Arrays:
-    ((wrt, (arrays, saved)),) = residuals.items()
+    arrays, marks, padded = residuals
+    wrt = tuple(i for i, mark in enumerate(marks) if mark.shape[-1])
+    saved = padded[: len(_forward_pass(program, wrt).outputs) - len(program.outputs)]
     used = [None if isinstance(x, jax.custom_derivatives.SymbolicZero) else x for x in cotangents]
     gradients: dict[int, Any] = {}
     if wrt and (backward := program.backward(wrt, arrays, used, saved)):

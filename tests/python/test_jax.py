@@ -122,3 +122,26 @@ def test_a_fault_reaches_jax(platform):
         pytest.skip("on a GPU a later call reports it")
     with pytest.raises(Exception, match=r"OUT_OF_RANGE: kiln"):
         kiln.jit(lambda x, i: x[i])(jnp.ones(3), jnp.array([3])).block_until_ready()
+
+
+@pytest.mark.parametrize(
+    "wrap",
+    [
+        jax.jit,
+        jax.checkpoint,
+        lambda f: lambda x, w: jax.lax.cond(x[0, 0] < 9, f, lambda x, w: x @ w, x, w),
+        lambda f: lambda x, w: jax.lax.scan(lambda c, _: (f(c, w), None), x, length=2)[0],
+        lambda f: lambda x, w: jax.jit(jax.vmap(f, (0, None)))(x[None], w),
+    ],
+)
+def test_a_gradient_does_not_depend_on_those_taken_before(wrap):
+    def plain(x, w):
+        return plain_norm(x @ w, 2.0) @ w + (w @ w).sum() ** 2 / 99
+
+    x, w = arrays([2, 3], [3, 3])
+    for first, second in [(0, 1), (1, 0), ((0, 1), 0), (1, (0, 1))]:
+        ours = kiln.jit(plain)
+        jax.clear_caches()
+        for argnums in (first, second):
+            close(slopes(ours, argnums)(x, w), slopes(plain, argnums)(x, w))
+        close(slopes(wrap(ours), first)(x, w), slopes(wrap(plain), first)(x, w))
