@@ -27,6 +27,10 @@ def is_jax(array: object) -> bool:
     return "jax" in sys.modules and isinstance(array, sys.modules["jax"].Array)
 
 
+def is_jax_tracer(array: object) -> bool:
+    return "jax" in sys.modules and isinstance(array, sys.modules["jax"].core.Tracer)
+
+
 def jax_dtype(dtype: str) -> str:
     """Without x64, JAX narrows what it is given."""
     jax = sys.modules["jax"]
@@ -38,9 +42,7 @@ def _tracer_of(arrays: Sequence[Any]) -> Any:
     if any(map(is_torch, arrays)):
         binding = _import("kiln._torch")
         return binding if binding.are_traced(arrays) else None
-    jax = sys.modules.get("jax")
-    is_traced = jax and any(isinstance(array, jax.core.Tracer) for array in arrays)
-    return _import("kiln._jax") if is_traced else None
+    return _import("kiln._jax") if any(map(is_jax_tracer, arrays)) else None
 
 
 def launcher_for(program: Program, arrays: Sequence[Any]) -> Callable[..., Any]:

@@ -173,6 +173,10 @@ def _has(owner: object, name: str) -> bool:
 
 
 def _check_is_constant(array: Any, path: str) -> None:
+    if _frameworks.is_jax_tracer(array):
+        raise InvalidError(
+            f"the function reads {path} from outside, and JAX is tracing it: pass it as an argument"
+        )
     is_read_only = not getattr(getattr(array, "flags", None), "writeable", True)
     if not is_read_only and not _frameworks.is_jax(array):
         raise InvalidError(

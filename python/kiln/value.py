@@ -8,7 +8,7 @@ import numbers
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, NoReturn, cast
 
-from kiln import _dtypes, _indexing, _operators
+from kiln import _dtypes, _frameworks, _indexing, _operators
 from kiln._dtypes import PARTS_OF, Number, is_integral, stored
 from kiln._operators import Operand, convert
 from kiln.errors import InvalidError
@@ -30,6 +30,8 @@ def typed(value: Value, dtype: str) -> Value:
 
 
 def refuse_array(value: object) -> None:
+    if _frameworks.is_jax_tracer(value):
+        raise InvalidError("a value that JAX is tracing cannot be a constant: make it an argument")
     if getattr(value, "ndim", 0):
         raise InvalidError(
             "a graph holds no arrays: declare an input, or in kiln.jit an argument, and pass it "

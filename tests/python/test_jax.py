@@ -145,3 +145,12 @@ def test_a_gradient_does_not_depend_on_those_taken_before(wrap):
         for argnums in (first, second):
             close(slopes(ours, argnums)(x, w), slopes(plain, argnums)(x, w))
         close(slopes(wrap(ours), first)(x, w), slopes(wrap(plain), first)(x, w))
+
+
+def test_a_tracer_from_outside_is_refused():
+    x = jnp.ones(3)
+    for transform, s in [(jax.grad, 2.0), (jax.jit, 2.0), (jax.vmap, x)]:
+        with pytest.raises(kiln.InvalidError, match="JAX is tracing"):
+            transform(lambda s: kiln.jit(lambda x: x * s)(x).sum())(s)
+    with pytest.raises(kiln.InvalidError, match="JAX is tracing"):
+        jax.grad(lambda s: kiln.GraphBuilder().const(s, "f32"))(2.0)
