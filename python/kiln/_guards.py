@@ -2,16 +2,19 @@
 
 It follows globals, closures and defaults into other functions, containers and objects. Of an object
 it takes the attributes that any of that code names, which is more than the trace can have read.
+Where the code computes a name, it takes those that start with a string that the code can reach.
 """
 
+import array
 import collections
 import dis
 import functools
 import inspect
 import operator
+import re
 import sys
 import types
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
 from typing import Any, NamedTuple
 
 from kiln import _arguments, _frameworks
@@ -19,6 +22,21 @@ from kiln.errors import InvalidError
 
 _MISSING = object()
 _DEEPEST = 64  # Only an object that makes up its attributes goes on for longer.
+_MOST_BYTES = 4096  # Of an array whose elements each call compares.
+
+_SEQUENCES = (tuple, frozenset, list, set, collections.deque, bytearray, array.array)
+_NAMING_OPS = ("LOAD_ATTR", "LOAD_SUPER_ATTR", "IMPORT_FROM", "LOAD_CONST")
+_READ_BY_NAME = {"getattr", "hasattr", "attrgetter", "methodcaller", "__getattribute__"}
+_READ_ALL = {"vars", "dir", "asdict", "astuple", "fields", "getmembers", "__dict__", "__slots__"}
+_READ_ALL |= {"__dataclass_fields__", "MATCH_CLASS"}
+# Python calls special methods without naming them. These count only where the code hints at them.
+_HINTS = {
+    **{f"__{x}__": {"COMPARE_OP", "CONTAINS_OP"} for x in ("eq", "ne", "lt", "le", "gt", "ge")},
+    **{f"__{x}__": {"str", "repr", "format"} for x in ("str", "repr", "format")},
+    **{f"__{x}__": {"copy", "deepcopy"} for x in ("copy", "deepcopy", "getstate", "setstate")},
+    **{f"__{x}__": set() for x in ("getattr", "getattribute", "setattr", "delattr", "del", "dir")},
+    **{f"__{x}__": set() for x in ("reduce", "reduce_ex", "annotate_func")},
+}
 
 
 class Guard(NamedTuple):
@@ -37,6 +55,7 @@ def guards_of(function: Callable[..., Any], statics: Mapping[str, Any]) -> tuple
     for name, value in statics.items():
         walk.visit(value, name)
     walk.read_attributes()
+    walk.guard_absences()
     return tuple(walk.guards)
 
 
@@ -51,6 +70,20 @@ def _instructions(code: types.CodeType) -> Iterator[dis.Instruction]:
             yield from _instructions(constant)
 
 
+def _constant_name(call: Sequence[dis.Instruction]) -> str | None:
+    """The second argument of the call whose arguments start here, if it is a constant."""
+    depth, name = 0, None
+    for x in call:
+        if x.opname == "CALL" and depth == x.arg:
+            return name
+        if "JUMP" in x.opname or depth < 0:
+            break
+        depth += dis.stack_effect(x.opcode, x.arg)
+        if depth <= 2:
+            name = x.argval if x.opname == "LOAD_CONST" and depth == 2 else None
+    return None
+
+
 class _Walk:
     def __init__(self, own_package: str) -> None:
         self.guards: list[Guard] = []
@@ -58,8 +91,18 @@ class _Walk:
         self._seen: dict[int, object] = {}
         self._names = {"__wrapped__", "__call__", "__getitem__", "__init__", "__post_init__"}
         self._objects: list[tuple[Any, str, set[str]]] = []  # With the names tried on each.
+        self._words: set[str] = set()  # The code's ops and names.
+        self._strings = set("0123456789")  # What a computed name may start with.
+        self._optional: set[str] = set()  # Names that the code can do without.
+        self._computes_names = False
 
     def visit(self, value: Any, path: str) -> None:
+        if isinstance(value, str):
+            self._strings.update(re.findall(r"\w+", value))
+        elif isinstance(value, types.BuiltinFunctionType | types.FunctionType):
+            self._words |= {value.__name__} & _READ_ALL  # It may be known by another name.
+        elif isinstance(value, operator.attrgetter | operator.methodcaller):
+            self._names.update(re.findall(r"\w+", repr(value)))
         if isinstance(value, int | float | str | bytes | None) and not hasattr(value, "__dict__"):
             return
         if id(value) in self._seen or path.count(".") > _DEEPEST:
@@ -67,6 +110,8 @@ class _Walk:
         self._seen[id(value)] = value
         if _arguments.is_array(value):
             _check_is_constant(value, path)
+            if hasattr(value, "flags") and value.nbytes <= _MOST_BYTES:
+                self._guard(_contents, value)  # A view from before it was locked can still write.
         elif isinstance(value, types.MethodType):
             self.visit(value.__func__, path)
             self.visit(value.__self__, "self")
@@ -80,43 +125,101 @@ class _Walk:
 
     def read_attributes(self) -> None:
         """Each may lead to code that names more of them."""
-        while pending := [x for x in self._objects if len(x[2]) < len(self._names)]:
-            for owner, path, tried in pending:
-                for name in sorted(self._names - tried):
+        is_done = False
+        while not is_done:
+            is_done = True
+            for owner, path, tried in self._objects:
+                for name in sorted((self._names | self._unnamed(owner)) - tried):
+                    is_done = False
                     tried.add(name)
                     self._visit_attribute(owner, name, f"{path}.{name}")
+
+    def guard_absences(self) -> None:
+        """An attribute that the code looked for in vain may be added."""
+        for owner, _, _ in self._objects:
+            if not (spaces := self._namespaces(owner)):
+                continue
+            for name in sorted(self._optional):
+                if inspect.getattr_static(owner, name, _MISSING) is _MISSING and not _has(
+                    owner, name
+                ):
+                    is_dynamic = hasattr(type(owner), "__getattr__")
+                    self._guard(_has if is_dynamic else hasattr, owner, name)
+            if self._computes_names or self._words & _READ_ALL:
+                for space in spaces:
+                    self._guard(tuple, space)
+
+    def _namespaces(self, owner: Any) -> list[Mapping[str, Any]]:
+        classes = (owner if isinstance(owner, type) else type(owner)).__mro__
+        spaces: list[Any] = [vars(x) for x in classes if not self._is_library(x.__module__)]
+        is_data = not isinstance(owner, type | types.FunctionType) and hasattr(owner, "__dict__")
+        return [vars(owner), *spaces] if is_data else spaces
+
+    def _unnamed(self, owner: Any) -> set[str]:
+        """Its attributes that the code may reach without naming them."""
+        names = set()
+        starts = tuple(self._strings) if self._computes_names else ()
+        reads_all = self._words & _READ_ALL and not isinstance(owner, types.ModuleType)
+        for space in self._namespaces(owner):
+            for name, x in space.items():
+                if not str(name).startswith("__"):
+                    is_read = reads_all and not inspect.isroutine(x)
+                    is_reached = bool(is_read or str(name).startswith(starts))
+                else:
+                    is_hinted = name not in _HINTS or bool(_HINTS[name] & self._words)
+                    is_reached = is_hinted and isinstance(x, types.FunctionType)
+                if is_reached and isinstance(name, str):
+                    names.add(name)
+        return names
 
     def _visit_contents(self, value: Any, path: str) -> None:
         if isinstance(value, types.FunctionType):
             if not self._is_library(value.__globals__.get("__name__")):
                 self._visit_function(value)
         elif isinstance(value, dict | types.MappingProxyType):
-            for key, item in self._guard(tuple, value.items()):
+            keys, items = self._guard(tuple, value), self._guard(tuple, value.values())
+            for key, item in zip(keys, items, strict=True):
+                self.visit(key, path)
                 self.visit(item, f"{path}[{key!r}]")
-        elif isinstance(value, tuple | frozenset | list | set | collections.deque | bytearray):
+        elif isinstance(value, _SEQUENCES):
             items = value if isinstance(value, tuple | frozenset) else self._guard(tuple, value)
             for position, item in enumerate(items):
                 self.visit(item, f"{path}[{position}]")
-        elif isinstance(value, Mapping) and hasattr(value, "__dict__"):
-            self.visit(vars(value), path)
+        elif isinstance(value, Iterable) and isinstance(value, Sized):
+            # A library's container, such as a ModuleList, has code that is not followed.
+            module = getattr(type(value).__iter__, "__module__", None)
+            is_opaque = isinstance(value, Mapping) or self._is_library(module)
+            if is_opaque and hasattr(value, "__dict__") and not isinstance(value, type):
+                self.visit(vars(value), path)
 
     def _visit_function(self, function: types.FunctionType) -> None:
         read = set()
-        for instruction in _instructions(self._guard(getattr, function, "__code__")):
-            name = instruction.argval
+        code = list(_instructions(self._guard(getattr, function, "__code__")))
+        catches = any(x.opname == "PUSH_EXC_INFO" for x in code)
+        for position, instruction in enumerate(code):
+            op, name = instruction.opname, instruction.argval
+            self._words.add(op)
+            if op == "LOAD_CONST" and isinstance(name, str | tuple | frozenset):
+                self._strings.update(re.findall(r"\w+", repr(name)))
             if not isinstance(name, str) or not name.isidentifier():
                 continue
-            if instruction.opname in ("LOAD_GLOBAL", "LOAD_NAME"):
+            if op in ("LOAD_GLOBAL", "LOAD_NAME"):
                 read.add(name)
-            elif instruction.opname == "IMPORT_NAME":
+            elif op == "IMPORT_NAME":
                 self.visit(sys.modules.get(name), name)
-            elif instruction.opname in (
-                "LOAD_ATTR",
-                "LOAD_SUPER_ATTR",
-                "IMPORT_FROM",
-                "LOAD_CONST",
-            ):
+            elif op in _NAMING_OPS:
                 self._names.add(name)  # A constant may be for getattr.
+                if catches:
+                    self._optional.add(name)
+            if op not in ("LOAD_GLOBAL", "LOAD_NAME", "LOAD_ATTR"):
+                continue
+            self._words.add(name)
+            if name in _READ_BY_NAME:
+                is_plain = op == "LOAD_GLOBAL" and name.endswith("attr")
+                if is_plain and (constant := _constant_name(code[position + 1 :])):
+                    self._optional.add(constant)
+                else:
+                    self._computes_names = True
         for name in sorted(read & function.__globals__.keys()):
             self.visit(self._guard(operator.getitem, function.__globals__, name), name)
         for name, cell in zip(
@@ -172,13 +275,26 @@ def _has(owner: object, name: str) -> bool:
     return True
 
 
-def _check_is_constant(array: Any, path: str) -> None:
-    if _frameworks.is_jax_tracer(array):
+def _contents(value: Any) -> str:
+    return str(value.tobytes().hex())
+
+
+def _is_read_only(data: Any) -> bool:
+    """Whether it is, and also all that it is a view of."""
+    if isinstance(data, memoryview):
+        return data.readonly and _is_read_only(data.obj)
+    if hasattr(getattr(data, "flags", None), "writeable"):
+        return not data.flags.writeable and _is_read_only(data.base)
+    is_writable = _arguments.is_array(data) or isinstance(data, bytearray | array.array)
+    return not is_writable or _frameworks.is_jax(data)
+
+
+def _check_is_constant(value: Any, path: str) -> None:
+    if _frameworks.is_jax_tracer(value):
         raise InvalidError(
             f"the function reads {path} from outside, and JAX is tracing it: pass it as an argument"
         )
-    is_read_only = not getattr(getattr(array, "flags", None), "writeable", True)
-    if not is_read_only and not _frameworks.is_jax(array):
+    if not _is_read_only(value):
         raise InvalidError(
             f"the function reads the array {path} from outside, where a change to it would go "
             "unseen: pass it as an argument, by itself or in a tuple, list or dict"

@@ -1,6 +1,7 @@
 """kiln.jit on NumPy's arrays, against the same functions run by NumPy."""
 
 import collections
+import dataclasses
 import functools
 import pickle
 import random
@@ -331,3 +332,68 @@ def test_a_mistake_is_raised_at_its_line(mistake, message):
 def test_a_call_that_would_lose_meaning_is_refused(function, argument, message):
     with pytest.raises(kiln.InvalidError, match=message):
         kiln.jit(function)(argument)
+
+
+@dataclasses.dataclass
+class Settings:
+    w0: float = 1.0
+
+    def __float__(self):
+        return self.w0
+
+    def __iter__(self):
+        yield self.w0
+
+
+def scale_or_one(settings):
+    try:
+        return settings.scale
+    except AttributeError:
+        return 1.0
+
+
+@pytest.mark.parametrize("kind", [Settings, functools.partial(types.SimpleNamespace, w0=1.0)])
+@pytest.mark.parametrize(
+    ("read", "name"),
+    [
+        (lambda s: getattr(s, "scale", 1.0), "scale"),
+        (lambda s: 1.0 + hasattr(s, "scale"), "scale"),
+        (scale_or_one, "scale"),
+        (lambda s: sum(getattr(s, f"w{i}", 0) for i in range(2)), "w0"),
+        (lambda s: sum(getattr(s, "w" + str(i), 0) for i in range(2)), "w1"),
+        (lambda s: sum(getattr(s, name) for name in ("w0",)), "w0"),
+        (lambda s: sum(vars(s).values()), "w0"),
+        (lambda s: sum(s.__dict__.values()), "other"),
+    ],
+)
+def test_an_attribute_that_is_added_or_not_named_is_never_stale(kind, read, name):
+    settings, f = kind(), kiln.jit(lambda x, settings: x * read(settings))
+    before = f(np.ones(1), settings)
+    setattr(settings, name, 3.0)
+    assert before != f(np.ones(1), settings) == read(settings)
+
+
+@pytest.mark.parametrize("read", [float, sum, lambda s: dataclasses.astuple(s)[0]])
+def test_what_python_reads_for_a_function_is_never_stale(read):
+    settings = Settings()
+    f = kiln.jit(lambda x: x * read(settings))
+    for settings.w0 in (1.0, 3.0):
+        assert f(np.ones(1)) == settings.w0
+
+
+def test_an_array_that_is_not_read_is_not_refused():
+    layer = types.SimpleNamespace(weight=W, act="exp")
+    assert kiln.jit(lambda x: x * getattr(layer, "w", 2.0))(np.ones(1)) == 2
+    assert kiln.jit(lambda x: getattr(x, layer.act)())(np.zeros(1)) == 1
+
+
+def test_a_read_only_array_is_never_stale():
+    table = np.ones(3)
+    view = table[:]
+    table.flags.writeable = False
+    f = kiln.jit(lambda x: x * table[0])
+    for view[0] in (1, 3):
+        assert f(np.ones(1)) == view[0]
+    table = np.broadcast_to(np.ones(1), 3)
+    with pytest.raises(kiln.InvalidError, match="reads the array table"):
+        f(np.ones(1))
