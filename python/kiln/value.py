@@ -388,9 +388,9 @@ class Value:
         g, dtype = self.builder, _operators.inexact(self.dtype)
         x = convert(g, self, dtype)._widened()
         top = x.max(axis, keepdims=True).stop_gradient()
-        shift = g.where(top.isinf(), 0, top)
-        total = (x - shift).exp().sum(axis, keepdims)
-        return convert(g, total.log() + shift.reshape(total.shape), dtype)
+        total = (x - top).exp().sum(axis, keepdims)
+        top = top.reshape(total.shape)
+        return convert(g, g.where(top.isinf(), top, total.log() + top), dtype)
 
     def _widened(self) -> Value:
         return self.cast("f32") if self.dtype in _dtypes.NARROW else self
@@ -434,14 +434,14 @@ class Value:
         return self.op("argsort", axis=axis, descending=descending)
 
     def dropout(self, p: Operand, seed: Operand, offset: Operand = 0, stream: Operand = 0) -> Value:
-        """Each element is 0 with probability p, and otherwise divided by 1 - p."""
+        """Multiplies each element by 0 with probability p, and otherwise by 1 / (1 - p)."""
         if not isinstance(p, Value) and not (isinstance(p, int | float) and 0 <= p <= 1):
             raise InvalidError(f"dropout: p is {p}, but must be from 0 to 1")
         g, dtype = self.builder, _operators.inexact(self.dtype)
         wide = convert(g, self, "f32" if dtype in _dtypes.NARROW else dtype)
         chance = convert(g, p, PARTS_OF.get(wide.dtype, wide.dtype))
         kept = g.uniform(self.shape, seed, offset, stream) >= chance
-        return convert(g, g.where(kept, wide * (1 - chance).recip(), 0), dtype)
+        return convert(g, wide * g.where(kept, (1 - chance).recip(), 0), dtype)
 
     def top_k(self, k: Extent, axis: int = -1, largest: bool = True) -> tuple[Value, Value]:
         """The first k of a stable sort, and their positions."""

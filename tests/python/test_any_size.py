@@ -107,12 +107,12 @@ def test_a_hint_changes_no_result(backend, name, m, n):
 
 
 @pytest.mark.parametrize("target", ["host", "simulated:sm_90"])
-def test_offsets_past_32_bits(require_target, target):
-    require_target(target)
+def test_offsets_past_32_bits(target):
+    simulator = pytest.importorskip("tests.simulator")  # Its fixture would skip so large a tensor.
     g = kiln.GraphBuilder()
     g.output("y", g.input("x", "u8", ["m", "n"]).slice(1, 0, {"scalar": 0}).max(1))
-    assert "needs 64 bits" in kiln.explain(g, target)
-    kernel = kiln.compile(g, target)
+    assert "needs 64 bits" in kiln.explain(g, "cuda:sm_90")
+    kernel = simulator.compile(g, target)
     for pitch in (64, 2**31 + 64):
         # Only the pages that are touched take memory.
         x = np.frombuffer(mmap.mmap(-1, 3 * pitch), np.uint8).reshape(3, pitch)

@@ -61,6 +61,45 @@ def test_the_largest_score_keeps_a_nan_beside_an_infinity(run):
     np.testing.assert_array_equal(run(build, *arrays)[0][1:4], [INF, np.nan, np.nan])
 
 
+def test_the_builders_logsumexp_and_dropout_join_the_kernel(run):
+    def build(q, k, v):
+        s = scores_of(q, k)
+        return [s.softmax().dropout(0.25, 7).cast(v.dtype) @ v, s.logsumexp(-1)]
+
+    q, k, _ = arrays = qkv(run.float, (2,), 70, 200)
+    assert schedules(run, run.graph(build, arrays)) == ["attention"]
+    want = np.log(np.exp(wide(q) @ wide(k).swapaxes(1, 2) * 0.125).sum(-1))
+    assert_close(run(build, *arrays)[1], want)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda p, where: p * p,
+        lambda p, where: p * (1 - p),
+        lambda p, where: p / (p + 0.1),
+        lambda p, where: where(p == p, p, 0),
+    ],
+    ids=["square", "slope", "quotient", "nan to 0"],
+)
+def test_weights_that_are_no_multiple_of_the_softmax(run, change):
+    def build(q, k, v):
+        return change(scores_of(q, k).softmax(), q.builder.where) @ v
+
+    q, k, v = arrays = qkv("f32", (2,), 70, 100)
+    p = softmax(wide(q) @ wide(k).swapaxes(1, 2) * 0.125)
+    assert_close(run(build, *arrays), change(p, np.where) @ wide(v))
+
+
+def test_a_second_mask_clears_a_row_that_sees_nothing(run):
+    def build(q, k, v, hidden):
+        return scores_of(q, k).masked_fill(hidden, -INF).softmax().masked_fill(hidden, 0) @ v
+
+    hidden = np.triu(np.ones((70, 100), np.uint8))
+    got = run(build, *qkv("f32", (), 70, 100), hidden)
+    assert (got[0] == 0).all() and np.isfinite(got).all()
+
+
 def test_values_that_need_the_softmaxs_own_maximum(run):
     def build(q, k, v):
         s = scores_of(q, k)
@@ -152,7 +191,7 @@ def test_gradient_with_dropout_a_cap_and_documents(run):
     def build(q, k, v, keeps, documents):
         s = (scores_of(q, k) / 3).tanh() * 3
         p = s.masked_fill(documents.unsqueeze(1).ne(documents), -INF).softmax()
-        return q.builder.where(keeps, p * 1.25, 0).cast(v.dtype) @ v
+        return (p * (keeps.cast("f32") * 1.25)).cast(v.dtype) @ v
 
     inputs = [*arrays, keeps, documents]
     graph = backward(run, build, inputs)

@@ -135,3 +135,33 @@ def test_a_learned_bias_is_reported(device):
     with pytest.warns(UserWarning, match="stores all its scores"):
         torch.compile(f, backend="kiln")(*operands(device)).sum().backward()
     assert bias.grad.abs().sum() > 0
+
+
+def test_flex_attention_sees_only_listed_blocks(device):
+    listed = torch.tensor([[1, 0, 0], [0, 1, 1], [1, 0, 1]], device=device)
+    order = listed.argsort(dim=-1, descending=True, stable=True)
+    lists = (x.int()[None, None] for x in (listed.sum(-1), order))
+    mask = flex.BlockMask.from_kv_blocks(
+        *lists, mask_mod=lambda b, h, i, j: i >= j, seq_lengths=(T, T)
+    )
+    dense = listed.repeat_interleave(128, 0).repeat_interleave(128, 1)[:T, :T].tril().bool()
+
+    def reference(q, k, v):
+        return (q @ k.mT / 8).masked_fill(~dense, -math.inf).softmax(-1) @ v
+
+    check(
+        lambda q, k, v: flex.flex_attention(q, k, v, block_mask=mask),
+        operands(device, heads=4),
+        reference=reference,
+    )
+    assert_fused()
+
+
+@pytest.mark.parametrize("device", ["cpu"], indirect=True)
+def test_many_shared_keys_stay_with_the_vendor(device):
+    q, k = torch.randn(1, 8, 16, 32), torch.randn(1, 1, 500, 32)
+    kiln.torch.report(clear=True)
+    torch.compile(
+        lambda: F.scaled_dot_product_attention(q, k, k, enable_gqa=True) + 1, backend="kiln"
+    )()
+    assert any("flash" in str(graph.aten_ops) for graph in kiln.torch.report(clear=True))

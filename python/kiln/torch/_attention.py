@@ -17,7 +17,7 @@ from kiln.torch import _private
 from kiln.torch._decompositions import decompositions
 from kiln.torch._placement import fake
 from kiln.torch._products import FASTER_IN_KILN, TRANSIENT
-from kiln.torch._sizes import example, memory_order, same
+from kiln.torch._sizes import Size, example, memory_order, same
 
 aten = torch.ops.aten
 
@@ -26,6 +26,8 @@ type Results = Sequence[Tensor | None]
 
 # With fewer, as in decoding, the vendor's kernel is as fast.
 _FEWEST_QUERIES = 16
+# The side of the one block that `flex_attention` has without a mask.
+_WHOLE_BLOCK = 1 << 30
 
 
 def spell_attention(module: fx.GraphModule) -> None:
@@ -204,15 +206,40 @@ def _sdpa_backward(
 
 
 def _sdpa_obstacle(q: Tensor, k: Tensor, v: Tensor, dropout_p: float = 0, *_: Any) -> str | None:
-    is_faster = (q.device.type, q.dtype) in FASTER_IN_KILN and example(
-        q.shape[2]
-    ) >= _FEWEST_QUERIES
+    heads, queries, shared_heads, keys = map(example, (*q.shape[1:3], *k.shape[1:3]))
+    # Shared keys get a gradient for each head of queries.
+    is_lean = heads == shared_heads or keys <= 2 * queries
+    is_faster = (q.device.type, q.dtype) in FASTER_IN_KILN and queries >= _FEWEST_QUERIES
     is_empty = any(same(size, 0) for size in (*q.shape, *v.shape))
-    return None if is_faster and dropout_p == 0 and not is_empty else "the vendor's is faster"
+    suits = is_faster and is_lean and dropout_p == 0 and not is_empty
+    return None if suits else "the vendor's is faster"
 
 
 def _sdpa_backward_obstacle(_: Tensor, *operands: Any) -> str | None:
     return _sdpa_obstacle(*operands[:3], operands[5])
+
+
+def _is_listed(counts: Tensor, indices: Tensor, blocks: Size) -> Tensor:
+    """For each block of keys, whether it is among the first `counts` of `indices`."""
+    is_used = torch.arange(indices.shape[-1], device=indices.device) < counts.unsqueeze(-1)
+    listed = torch.where(is_used, indices, -1).unsqueeze(-2)
+    return (listed == torch.arange(blocks, device=indices.device).unsqueeze(-1)).any(-1)
+
+
+def _is_kept(scores: Tensor, block_mask: Sequence[Any], for_mask: Sequence[Any]) -> Tensor:
+    _, _, counts, indices, full_counts, full_indices, *_, height, width, mask_mod = block_mask
+    is_kept = _private.at_each_score(mask_mod, scores, (), (), for_mask)
+    if min(height, width) >= _WHOLE_BLOCK:
+        return is_kept
+    queries, keys = scores.shape[2:]
+    blocks = (keys + width - 1) // width
+    table = _is_listed(counts, indices, blocks)
+    if full_counts is not None:
+        table = table | _is_listed(full_counts, full_indices, blocks)
+    *heads, rows, _ = table.shape
+    spread = table[..., None, :, None].expand(*heads, rows, height, blocks, width)
+    flat = spread.reshape(*heads, rows * height, blocks * width)
+    return is_kept & flat.narrow(-2, 0, queries).narrow(-1, 0, keys)
 
 
 def _flex_scores(
@@ -223,8 +250,7 @@ def _flex_scores(
     for_mask: Sequence[Any],
 ) -> Tensor:
     changed = _private.at_each_score(score_mod, scores, (scores,), (), for_scores)
-    is_kept = _private.at_each_score(block_mask[-1], scores, (), (), for_mask)
-    return torch.where(is_kept, changed.to(scores.dtype), -math.inf)
+    return torch.where(_is_kept(scores, block_mask, for_mask), changed.to(scores.dtype), -math.inf)
 
 
 def _flex(
@@ -269,7 +295,7 @@ def _flex_backward(
 
     def through(of_changed: Tensor) -> Tensor:
         slope = functools.partial(_first_result, joint)
-        is_kept = _private.at_each_score(block_mask[-1], scores, (), (), for_mask)
+        is_kept = _is_kept(scores, block_mask, for_mask)
         return torch.where(
             is_kept, _private.at_each_score(slope, scores, (scores,), (of_changed,), for_scores), 0
         )

@@ -290,7 +290,7 @@ Value Dropout(Value x, const Operand& p, const RandomState& state) {
   const Value wide = Widen(x);
   const DType real = ComponentType(wide.dtype());
   const Value chance = p.value ? As(*p.value, real) : Constant(x.graph(), p.number, real);
-  return As(Where(Uniform(state, x.shape()) >= chance, wide * Recip(1 - chance), 0), x.dtype());
+  return As(wide * Where(Uniform(state, x.shape()) >= chance, Recip(1 - chance), 0), x.dtype());
 }
 
 ScanResult Scan(Value init, const std::vector<Value>& xs, const Extent& bound, const ScanBody& body,

@@ -235,7 +235,7 @@ struct RandomState {
 Value RandomBits(const RandomState& state, Shape shape);
 // f32 multiples of 2^-24 in [0, 1).
 Value Uniform(const RandomState& state, Shape shape);
-// Each element is 0 with probability p, and otherwise divided by 1 - p.
+// Multiplies each element by 0 with probability p, and otherwise by 1 / (1 - p).
 Value Dropout(Value x, const Operand& p, const RandomState& state);
 
 // What one step of a recurrence gives. A true `stop` makes that step the last.

@@ -69,6 +69,9 @@ class Matcher {
   };
 
   bool Varies(TermId term, int slot) const { return (terms_.AxesOf(term) & AxisBit(slot)) != 0; }
+  bool Uses(TermId term, TermId part) const {
+    return std::ranges::count(terms_.Find({&term, 1}, terms_[part].kind), part) > 0;
+  }
   bool Faults(TermId term) const { return !terms_.Find({&term, 1}, TermKind::kCheck).empty(); }
 
   // Undoes the storing of a value that is as large as the weights, or is made from positions.
@@ -93,7 +96,8 @@ class Matcher {
     });
   }
 
-  // Looks through what only scales or drops weights, as dropout does.
+  // Looks through what only scales weights, as dropout does. A select will not do, since it would
+  // hide the NaN of a row that sees nothing.
   std::optional<Weighting> FindSoftmax(TermId id, int depth) {
     if (const std::optional<Exponentials> found = MatchSoftmax(producers_, id, shape_)) {
       return Weighting{*found, id, id};
@@ -101,8 +105,6 @@ class Matcher {
     Term term = terms_[producers_.Open(id)];
     const auto is_linear_in = [&](size_t i) {
       if (term.kind == TermKind::kCast) return IsFloat(term.dtype) && SizeOf(term.dtype) > 1;
-      if (term.kind == TermKind::kSelect)
-        return i > 0 && producers_.IsConstant(term.operands[3 - i], 0);
       return term.kind == TermKind::kApply &&
              (term.op == Op::kMul || (term.op == Op::kDiv && i == 0));
     };
@@ -110,8 +112,9 @@ class Matcher {
       std::optional<Weighting> found =
           is_linear_in(i) ? FindSoftmax(term.operands[i], depth - 1) : std::nullopt;
       if (!found) continue;
-      for (TermId& operand : term.operands) {
-        operand = &operand == &term.operands[i] ? found->weight : inline_maps_(operand);
+      for (size_t j = 0; j < term.operands.size(); ++j) {
+        term.operands[j] = j == i ? found->weight : inline_maps_(term.operands[j]);
+        if (j != i && Uses(term.operands[j], found->softmax)) return std::nullopt;
       }
       found->weight = terms_.Make(std::move(term));
       return found;

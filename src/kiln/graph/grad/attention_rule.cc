@@ -6,14 +6,9 @@
 namespace kiln::grad {
 namespace {
 
-// The one active operand of a node that only scales, drops or rounds it.
-std::optional<size_t> ScaledOperand(const Node& node, const GraphAssembler& graph,
-                                    const std::vector<bool>& is_active) {
+// The one active operand of a node that only scales or rounds it.
+std::optional<size_t> ScaledOperand(const Node& node, const std::vector<bool>& is_active) {
   const auto& operands = node.operands;
-  const auto is_zero = [&](ValueId value) {
-    const Node& constant = graph.At(value);
-    return constant.op == Op::kConst && ToDouble(constant.attributes.value.value_or(1.0)) == 0;
-  };
   const auto only_one = [&](size_t i, size_t j) -> std::optional<size_t> {
     if (is_active[operands[i]] == is_active[operands[j]]) return std::nullopt;
     return is_active[operands[i]] ? i : j;
@@ -22,14 +17,10 @@ std::optional<size_t> ScaledOperand(const Node& node, const GraphAssembler& grap
     case Op::kCast:
     case Op::kMulScalar:
       return 0;
-    case Op::kMaskedFill:
-      return ToDouble(*node.attributes.value) == 0 ? std::optional<size_t>(0) : std::nullopt;
     case Op::kMul:
       return only_one(0, 1);
     case Op::kDiv:
       return only_one(0, 1) == 0 ? std::optional<size_t>(0) : std::nullopt;
-    case Op::kWhere:
-      return is_zero(operands[1]) || is_zero(operands[2]) ? only_one(1, 2) : std::nullopt;
     default:
       return std::nullopt;
   }
@@ -53,7 +44,7 @@ std::optional<std::pair<Value, Value>> AttentionAdjoint(const Site& product,
       return std::nullopt;
     }
     if (site.node().op == Op::kFused && site.node().operands.size() == 1) break;
-    const std::optional<size_t> next = ScaledOperand(site.node(), weights.graph(), is_active);
+    const std::optional<size_t> next = ScaledOperand(site.node(), is_active);
     if (!next) return std::nullopt;
     site.result = site.operand(path.emplace_back(*next));
   }
