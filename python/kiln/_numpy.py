@@ -49,6 +49,21 @@ def _logaddexp(a: Any, b: Any) -> Value:
     return g.where(x == y, (x + y) * 0.5 + math.log(2), x.maximum(y) + (-abs(x - y)).exp().log1p())
 
 
+def _log(base: float, x: Value) -> Value:
+    """The nearest power is divided out first, so that a power gives a whole number."""
+    if x.dtype in _dtypes.PARTS_OF:
+        return x.log() / math.log(base)
+    g, dtype = x.builder, _operators.inexact(x.dtype)
+    wide = x.cast(dtype)._widened()
+    most = int((1022 if dtype == "f64" else 126) / math.log2(base))
+    whole = (wide.stop_gradient().log() / math.log(base)).round().clamp(-most, most)
+    # Beside a larger whole number, a last digit that pow gets wrong is rounded away.
+    power = g.where(whole == 1, base, g.where(whole == -1, 1 / base, base**whole))
+    result = _operators.convert(g, whole + (wide / power).log() / math.log(base), dtype)
+    result.is_weak = x.is_weak
+    return result
+
+
 _SAME_NAME = (
     "sqrt exp expm1 log log1p sin cos tanh floor ceil trunc sign square isnan isinf isfinite"
 )
@@ -88,8 +103,8 @@ _UFUNCS: dict[str, Callable[..., Any]] = {
     "rint": Value.round,
     "tan": lambda x: x.sin() / x.cos(),
     "exp2": lambda x: 2.0**x,
-    "log2": lambda x: x.log() / math.log(2),
-    "log10": lambda x: x.log() / math.log(10),
+    "log2": functools.partial(_log, 2.0),
+    "log10": functools.partial(_log, 10.0),
     "logaddexp": _logaddexp,
 }
 

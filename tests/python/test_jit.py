@@ -397,3 +397,18 @@ def test_a_read_only_array_is_never_stale():
     table = np.broadcast_to(np.ones(1), 3)
     with pytest.raises(kiln.InvalidError, match="reads the array table"):
         f(np.ones(1))
+
+
+@pytest.mark.parametrize(
+    ("dtype", "twos", "tens"), [("f2", 14, 4), ("f4", 127, 37), ("f8", 1023, 307)]
+)
+def test_the_logarithm_of_a_power_is_whole(dtype, twos, tens):
+    for log, base, most in [(np.log2, 2.0, twos), (np.log10, 10.0, tens)]:
+        f, powers = (
+            kiln.jit(lambda x, log=log: log(x)),
+            np.arange(0 if dtype == "f2" else -most, most + 1),
+        )
+        np.testing.assert_array_equal(f((base**powers).astype(dtype)), powers)
+        x = np.array([0, -1, np.inf, np.nan, 0.999, 1.5, 3.2, np.finfo(dtype).max], dtype)
+        with np.errstate(all="ignore"):
+            np.testing.assert_allclose(f(x), log(x), rtol=4 * np.finfo(dtype).eps, strict=True)
