@@ -17,6 +17,8 @@ if TYPE_CHECKING:
     from kiln.builder import GraphBuilder
     from kiln.value import Value
 
+_HUGE = 2**40  # No extent is as large.
+
 
 def resolve_axis(axis: int, rank: int) -> int:
     if not -rank <= axis < rank:
@@ -108,6 +110,9 @@ def _position(item: Any, extent: Any) -> Any:
 
 
 def _from_front(position: Any, extent: Any) -> Any:
+    if isinstance(position, SymbolicExtent) and position._tends_negative():
+        # The quotient is 1 if it is negative at launch, and else 0: -0 is the front.
+        return position + extent * ((_HUGE - 1 - position) // _HUGE)
     return extent + position if isinstance(position, int) and position < 0 else position
 
 
@@ -134,6 +139,7 @@ def _slice(x: Value, axis: int, item: slice) -> Value:
         return x.slice(axis, 0, 0)
     if isinstance(start, int) and start < 0:
         raise InvalidError(f"the slice starts outside an axis of extent {extent}")
+    x.builder._margins += [start, stop - start, extent - stop]
     return x.slice(axis, start, length, abs(step))
 
 

@@ -12,7 +12,7 @@ from kiln import _dtypes, _frameworks, _indexing, _program, _source, functions
 from kiln._arguments import Kind, kind_of, map_leaves, type_of
 from kiln.builder import GraphBuilder
 from kiln.errors import InvalidError
-from kiln.extent import SymbolicExtent
+from kiln.extent import SymbolicExtent, evaluate, spelled
 from kiln.value import Value
 
 type _Shapes = dict[str, list[Any]]
@@ -55,7 +55,7 @@ class Call:
         # value, so they stay symbols unless the function needs two of them equal, or their values.
         for symbolic in (_as_symbols, _as_shared_symbols):
             with contextlib.suppress(Exception):
-                return self._trace(symbolic(shapes))
+                return self._trace(symbolic(shapes), must_fit=True)
         return self._trace(_map_sizes(int, shapes))
 
     def _map(self, function: Callable[[str, Any], Any]) -> tuple[list[Any], dict[str, Any]]:
@@ -78,7 +78,7 @@ class Call:
             raise InvalidError(f"argument {name!r}: {error}") from None
         return _frameworks.jax_dtype(dtype) if self._is_for_jax else dtype, shape
 
-    def _trace(self, shapes: _Shapes) -> Trace:
+    def _trace(self, shapes: _Shapes, must_fit: bool = False) -> Trace:
         g = GraphBuilder()
         values = dict(self._leaves)
         for name, array in self._arrays.items():
@@ -95,6 +95,15 @@ class Call:
         arguments, keywords = self._map(lambda _, __: next(replacements))
         with _tracing_with(g):
             result = self._function(*arguments, **keywords)
+        if must_fit:
+            sizes = {
+                symbol: size
+                for name, shape in shapes.items()
+                for symbol, size in zip(shape, self._type_of(name)[1], strict=True)
+            }
+            # PyTorch guards on each comparison.
+            if any(evaluate(spelled(margin), sizes, ()) < 0 for margin in g._margins):
+                raise InvalidError("a slice must be clipped, which takes fixed sizes")
         return self._finish(g, result)
 
     def _finish(self, g: GraphBuilder, result: Any) -> Trace:
@@ -141,9 +150,11 @@ def _pack(getters: Any, outputs: tuple[Any, ...]) -> Any:
 @contextlib.contextmanager
 def _tracing_with(g: GraphBuilder) -> Iterator[None]:
     earlier = functions.tracing.set(g)
+    g._is_tracing = True
     try:
         yield
     finally:
+        g._is_tracing = False
         functions.tracing.reset(earlier)
 
 

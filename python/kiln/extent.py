@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import collections
 import json
 import math
 import operator
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NoReturn
 
@@ -39,6 +41,16 @@ def evaluate(formula: Any, symbols: Mapping[str, Any], scalars: Sequence[Any]) -
     return (
         sizes[0] // sizes[1] if kind == "div" else sum(sizes) if kind == "add" else math.prod(sizes)
     )
+
+
+def is_asked_by_function(g: GraphBuilder) -> bool:
+    """Whether the caller's caller is the code of a `kiln.jit` function, rather than kiln's own."""
+    if not g._is_tracing:
+        return False
+    frame = sys._getframe(2)
+    if frame.f_globals.get("__name__") == "abc" and frame.f_back:
+        frame = frame.f_back
+    return str(frame.f_globals.get("__name__")).partition(".")[0] not in ("kiln", "numpy")
 
 
 type _Operator = Callable[[SymbolicExtent, Any], Any]
@@ -76,7 +88,17 @@ class SymbolicExtent:
         return self.formula if isinstance(self.formula, str) else json.dumps(self.formula)
 
     def __hash__(self) -> int:
-        return hash(repr(self))
+        # A dict or a set would miss the key that it equals at launch.
+        return self._refuse() if is_asked_by_function(self.builder) else hash(repr(self))
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        """To a traced function's isinstance(), it is the int that it stands for."""
+        return int if is_asked_by_function(self.builder) else SymbolicExtent
+
+    def _tends_negative(self) -> bool:
+        large: Any = collections.defaultdict(lambda: 2**20)
+        return bool(evaluate(self.formula, large, large) < 0)
 
     def __eq__(self, other: object) -> Any:
         if not isinstance(other, int | str | dict | SymbolicExtent):

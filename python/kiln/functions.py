@@ -36,6 +36,8 @@ def arange(start: Any, stop: Any = None, step: int = 1, dtype: Any = "i64") -> V
         raise InvalidError("arange takes integers and a step that is not 0: scale its result")
     length = ((stop - start if step > 0 else start - stop) + abs(step) - 1) // abs(step)
     g = _builder(start, stop)
+    if not isinstance(length, int):
+        g._margins.append(length)
     value = g.iota(max(length, 0) if isinstance(length, int) else length)
     if step != 1:
         value = value * step

@@ -412,3 +412,13 @@ def test_the_logarithm_of_a_power_is_whole(dtype, twos, tens):
         x = np.array([0, -1, np.inf, np.nan, 0.999, 1.5, 3.2, np.finfo(dtype).max], dtype)
         with np.errstate(all="ignore"):
             np.testing.assert_allclose(f(x), log(x), rtol=4 * np.finfo(dtype).eps, strict=True)
+
+
+def test_a_negative_extent_counts_from_the_end():
+    def f(x):
+        half = x.shape[0] // 2
+        return x[-half:], x[:-half], x[-half], x[-half::-1]
+
+    jitted = kiln.jit(f, dynamic_axes={"x": {0: "n"}})
+    for n in (5, 2, 1):
+        np.testing.assert_equal(jitted(W[:n]), f(W[:n]))

@@ -177,3 +177,21 @@ def test_an_exported_program_trains(device):
     x, w = leaves(device, [3, 8], [8])
     exported = torch.export.export(Model(), (x.detach(), w.detach())).module()
     close(with_gradients(exported, x, w), with_gradients(plain_norm, x, w))
+
+
+@pytest.mark.parametrize(
+    "f",
+    [
+        lambda x: x[:3] * 2 + x[-4:].sum(),
+        lambda x: x[-(x.shape[0] // 3) :] * 2,
+        lambda x: x * {2: 5}.get(x.shape[0], 1),
+        lambda x: x * (2 if isinstance(x.shape[0], int) else 3),
+    ],
+)
+def test_a_dynamic_size_acts_as_an_int(f):
+    torch.compiler.reset()
+    jitted = kiln.jit(f)
+    compiled = torch.compile(lambda x: jitted(x), backend="aot_eager", fullgraph=True)
+    for n in (8, 6, 2):
+        x = torch.randn(n)
+        close(compiled(x), f(x))
