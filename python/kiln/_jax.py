@@ -22,14 +22,26 @@ jax.ffi.register_ffi_target("kiln", _kiln.XLA_CUDA_HANDLER, platform="CUDA")
 def launch(program: Program, arrays: Sequence[Any], scalars: Sequence[Any] | None) -> _Arrays:
     """The scalars are constants of the executable."""
     numbers = () if scalars is None else tuple(map(_text_of, scalars))
-    results: _Arrays = _jitted(program, numbers, *arrays)
+    results: _Arrays = _jitted(program, numbers, *map(_checked, arrays))
     return results
 
 
 def launch_on_numbers(program: Program, arrays: _Arrays, numbers: Sequence[Any]) -> _Arrays:
     """The numbers are the program's last inputs."""
-    results: _Arrays = _jitted(program, (), *arrays, *map(float, numbers))
+    results: _Arrays = _jitted(program, (), *map(_checked, arrays), *map(float, numbers))
     return results
+
+
+def _checked(array: Any) -> Any:
+    """JAX would wrap the integers that it narrows."""
+    if isinstance(array, np.ndarray) and array.dtype.kind in "iu":
+        dtype = jax.dtypes.canonicalize_dtype(array.dtype)
+        if dtype != array.dtype and (array.astype(dtype) != array).any():
+            raise InvalidError(
+                f"an array of {array.dtype} has values that JAX would cut to {dtype}: "
+                "set jax_enable_x64"
+            )
+    return array
 
 
 def _text_of(scalar: Any) -> str:

@@ -155,3 +155,10 @@ def test_a_tracer_from_outside_is_refused():
             transform(lambda s: kiln.jit(lambda x: x * s)(x).sum())(s)
     with pytest.raises(kiln.InvalidError, match="JAX is tracing"):
         jax.grad(lambda s: kiln.GraphBuilder().const(s, "f32"))(2.0)
+
+
+def test_an_integer_that_jax_would_wrap_is_refused():
+    pick = kiln.jit(lambda x, i: x[i])
+    assert pick(jnp.arange(6.0), np.array([-1])) == 5
+    with pytest.raises(kiln.InvalidError, match="jax_enable_x64"):
+        pick(jnp.arange(6.0), np.array([2**32 + 1]))
