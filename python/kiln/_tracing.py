@@ -2,9 +2,11 @@
 
 import contextlib
 import functools
+import gc
 import inspect
 import operator
 import re
+import types
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -113,6 +115,11 @@ class Call:
             if kind_of(leaf) == Kind.ARRAY:
                 raise InvalidError("the function returns an array that is not of its graph")
             if not isinstance(leaf, Value | SymbolicExtent):
+                if _holds_value(leaf):
+                    raise InvalidError(
+                        f"the function returns a value inside a {type(leaf).__name__}: "
+                        "use a tuple, a named tuple, a list or a dict"
+                    )
                 return lambda _: leaf
             value = leaf if isinstance(leaf, Value) else leaf.as_value()
             outputs.append(self._narrowed(g, value) if self._is_for_jax else value)
@@ -141,6 +148,21 @@ class Call:
         ops = (op for node, op, _, _ in g._nodes if node is value)
         is_position = next(ops, None) in ("argmax", "argmin", "argsort", "arg_top_k")
         return value.cast(dtype) if dtype != value.dtype and is_position else value
+
+
+def _holds_value(root: object) -> bool:
+    pending, seen = [root], set()
+    while pending:
+        x = pending.pop()
+        if isinstance(x, Value | SymbolicExtent):
+            return True
+        if id(x) not in seen and not isinstance(x, type | types.ModuleType):
+            seen.add(id(x))
+            if isinstance(x, types.FunctionType):  # Its globals lead everywhere.
+                pending += [x.__closure__, x.__defaults__]
+            else:
+                pending += gc.get_referents(x)
+    return False
 
 
 def _pack(getters: Any, outputs: tuple[Any, ...]) -> Any:

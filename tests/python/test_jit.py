@@ -324,6 +324,8 @@ def test_a_mistake_is_raised_at_its_line(mistake, message):
     ("function", "argument", "message"),
     [
         (lambda x: x * W[0], X, "reads the array W from outside"),
+        (lambda x: (x, Settings(x * 2)), X, "inside a Settings"),
+        (lambda x: (x, lambda: x), X, "inside a function"),
         (lambda x: None, X, "must return a value"),
         (lambda x: x, np.array(["a"]), "argument 'x'"),
         (lambda x: x, np.ma.masked_array(W), "means more than its elements"),
