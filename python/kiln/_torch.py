@@ -99,7 +99,16 @@ def _gradients(
     gradients: list[Tensor | None] = [None] * count
     if backward := program.backward(wrt, tensors[:count], cotangents, saved):
         run = launch if is_differentiated or any(map(_is_wrapped, backward[1][count:])) else _run
-        for i, gradient in zip(wrt, run(*backward, ctx.scalars), strict=True):
+        try:
+            results = run(*backward, ctx.scalars)
+        except InvalidError as error:
+            if "not a plain dense tensor" not in str(error):
+                raise
+            raise InvalidError(
+                f"{error}; for vectorize=True or is_grads_batched=True, use torch.func.jacrev "
+                "or torch.func.vmap instead"
+            ) from None
+        for i, gradient in zip(wrt, results, strict=True):
             gradients[i] = gradient
     return gradients
 

@@ -88,6 +88,8 @@ def test_a_gradient_that_cannot_be_had_is_an_error(device):
         kiln.jit(lambda x: x * w[0])(x)
     with pytest.raises(kiln.InvalidError, match="needs a gradient"):
         compile_for(device, axpy())(x, x, scalars=[w[0]])
+    with pytest.raises(kiln.InvalidError, match="jacrev"):
+        torch.autograd.functional.jacobian(norm, (x, w), vectorize=True)
     copy = x.clone()
     result = norm(copy, w)
     copy += 1
