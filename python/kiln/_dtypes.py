@@ -1,7 +1,7 @@
 """The builder's dtypes, and how they promote. src/kiln/graph/operators.cc has the same rules."""
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from kiln.errors import InvalidError
 
@@ -42,6 +42,9 @@ LONG_NAMES = {"bool": "bool"} | {
 }
 """What NumPy, PyTorch and JAX call each."""
 _SHORT_NAMES = {long: short for short, long in LONG_NAMES.items()} | {"float": "f64", "int": "i64"}
+# NumPy's codes count bytes. Where one is also a name of kiln's, such as i8, it is kiln's.
+_CODES = {f"{x[0]}{BITS[x] // 8}": x for x in (*_INTEGERS, "f16", "f32", "f64", *PARTS_OF)}
+_SHORT_NAMES |= {code: name for code, name in _CODES.items() if code not in BITS}
 
 
 def named(dtype: object) -> str:
@@ -71,7 +74,35 @@ class Name(str):
         return not self == other
 
 
+class DType:
+    """A `Name` as a `kiln.jit` function sees it. It is no str, or NumPy would read i8 as int64."""
+
+    def __init__(self, name: str) -> None:
+        self.name = str(name)
+
+    @property
+    def dtype(self) -> Any:
+        """Where NumPy looks."""
+        import numpy
+
+        return numpy.dtype(LONG_NAMES[self.name])
+
+    def __repr__(self) -> str:
+        return self.name
+
+    def __hash__(self) -> int:
+        return hash(self.name)
+
+    def __eq__(self, other: object) -> bool:
+        return Name(self.name) == other
+
+    def startswith(self, prefix: str | tuple[str, ...]) -> bool:
+        return self.name.startswith(prefix)
+
+
 def checked(dtype: object) -> str:
+    if isinstance(dtype, DType):
+        return dtype.name
     if not isinstance(dtype, str) or dtype not in BITS:
         raise InvalidError(f"{dtype!r} is not a dtype: name one by a string, such as 'f32'")
     return dtype

@@ -10,6 +10,7 @@ import sys
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NoReturn
 
+from kiln._dtypes import DType
 from kiln.errors import InvalidError
 
 if TYPE_CHECKING:
@@ -23,6 +24,8 @@ def spelled(attribute: Any) -> Any:
     """An attribute as JSON has it, without objects for its extents."""
     if isinstance(attribute, SymbolicExtent):
         return attribute.formula
+    if isinstance(attribute, DType):
+        return attribute.name
     if isinstance(attribute, list | tuple):
         return [spelled(entry) for entry in attribute]
     if isinstance(attribute, dict):

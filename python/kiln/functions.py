@@ -66,14 +66,32 @@ def uniform(
 
 def scan(
     step: Callable[..., tuple[Any, Any]],
-    init: Value | Sequence[Value],
+    init: Operand | Sequence[Operand],
     *xs: Value,
     bound: Extent | None = None,
     axis: int = 0,
     reverse: bool = False,
 ) -> tuple[Any, Any]:
     """Runs `carry, y = step(carry, *rows)` along an axis. Returns the ys and the last carry."""
-    return _builder(init, *xs).scan(step, init, xs, bound=bound, axis=axis, reverse=reverse)
+    g = _builder(init, *xs)
+    if g._is_in_step:
+        raise InvalidError("scans cannot nest: write the inner one as a Python loop")
+    for x in xs:
+        g._check_own(x)
+
+    def start(first: Operand) -> Value:
+        (x,) = g._operands(first)
+        if isinstance(x, Value) and not x.is_weak:
+            return x
+        dtype = common_dtype([x])
+        return full([], x, dtype if _dtypes.is_integral(dtype) else common_dtype([x, *xs]))
+
+    starts = [start(x) for x in init] if isinstance(init, Sequence) else start(init)
+    g._is_in_step = True
+    try:
+        return g.scan(step, starts, xs, bound=bound, axis=axis, reverse=reverse)
+    finally:
+        g._is_in_step = False
 
 
 def _builder(*operands: object) -> GraphBuilder:

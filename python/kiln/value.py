@@ -12,7 +12,7 @@ from kiln import _dtypes, _frameworks, _indexing, _operators
 from kiln._dtypes import PARTS_OF, Number, is_integral, stored
 from kiln._operators import Operand, convert
 from kiln.errors import InvalidError
-from kiln.extent import Extent, SymbolicExtent
+from kiln.extent import Extent, SymbolicExtent, is_asked_by_function
 
 if TYPE_CHECKING:
     from kiln.builder import GraphBuilder
@@ -115,6 +115,8 @@ class Value:
 
     @property
     def dtype(self) -> str:
+        if is_asked_by_function(self.builder):
+            return cast(str, _dtypes.DType(self._dtype))
         return self._dtype
 
     @dtype.setter
@@ -241,7 +243,10 @@ class Value:
     hypot = _binary(_operators.real_function, "hypot")
     copysign = _binary(_operators.real_function, "copysign")
 
-    sqr, sign, relu = _unary("sqr"), _unary("sign"), _unary("relu")
+    def sqr(self) -> Value:
+        return self * self if self.dtype in PARTS_OF else self.op("sqr")
+
+    sign, relu = _unary("sign"), _unary("relu")
     sqrt, rsqrt, recip = _real("sqrt"), _real("rsqrt"), _real("recip")
     exp, expm1, log, log1p = _real("exp"), _real("expm1"), _real("log"), _real("log1p")
     sin, cos, atan, tanh = _real("sin"), _real("cos"), _real("atan"), _real("tanh")

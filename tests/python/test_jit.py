@@ -424,3 +424,29 @@ def test_a_negative_extent_counts_from_the_end():
     jitted = kiln.jit(f, dynamic_axes={"x": {0: "n"}})
     for n in (5, 2, 1):
         np.testing.assert_equal(jitted(W[:n]), f(W[:n]))
+
+
+def test_a_scan_starts_from_a_number_and_does_not_nest():
+    def total(x, start):
+        return kiln.scan(lambda c, row: (c + row, c), start, x)[1]
+
+    for x in (W, W.astype(np.float64)):
+        for result in kiln.jit(lambda x, zero: (total(x, 0.0), total(x, zero)))(x, 0.0):
+            np.testing.assert_allclose(result, x.sum(), rtol=1e-5, strict=True)
+    with pytest.raises(kiln.InvalidError, match="cannot nest"):
+        kiln.jit(lambda x: kiln.scan(lambda c, row: (total(row, c), c), 0.0, x))(X[0])
+
+
+def test_numpy_understands_dtypes():
+    assert_like_numpy(
+        [
+            lambda x, h, i: np.square(x * 1j + 1),
+            lambda x, h, i: h.astype("f4") + x.astype("f8"),
+            lambda x, h, i: x * float(np.finfo(x.dtype).nmant + np.finfo(h.dtype).nmant),
+            lambda x, h, i: np.full_like(i, np.iinfo(i.dtype).max, i.dtype),
+        ],
+        W,
+        W.astype(np.float16),
+        W.astype(np.int8),
+    )
+    assert kiln.jit(lambda x, h: x.op("cast", dtype=h.dtype).cast(x.dtype))(W, W).dtype == W.dtype
