@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from kiln import _dtypes, _frameworks, _indexing, _program, _source, functions
 from kiln._arguments import Kind, kind_of, map_leaves, type_of
-from kiln.builder import GraphBuilder
+from kiln.builder import _KEEP_BOOLS, GraphBuilder
 from kiln.errors import InvalidError
 from kiln.extent import SymbolicExtent, evaluate, spelled
 from kiln.value import Value
@@ -145,9 +145,14 @@ class Call:
     def _narrowed(g: GraphBuilder, value: Value) -> Value:
         """Without x64, JAX has its positions in i32. No other output is cut to fit."""
         dtype = _frameworks.jax_dtype(value.dtype)
-        ops = (op for node, op, _, _ in g._nodes if node is value)
-        is_position = next(ops, None) in ("argmax", "argmin", "argsort", "arg_top_k")
-        return value.cast(dtype) if dtype != value.dtype and is_position else value
+        positions: set[Value] = set()
+        for node, op, operands, _ in g._nodes:
+            data = operands[-2:] if op == "where" else operands
+            data = data[:1] if op in ("index_select", "gather") else data
+            is_moved = op in _KEEP_BOOLS and positions.issuperset(data)
+            if is_moved or op in ("argmax", "argmin", "argsort", "arg_top_k"):
+                positions.add(node)
+        return value.cast(dtype) if dtype != value.dtype and value in positions else value
 
 
 def _holds_value(root: object) -> bool:

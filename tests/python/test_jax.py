@@ -110,6 +110,8 @@ def test_outputs_that_are_not_floats():
     f = kiln.jit(lambda x: (2 * x, x.sqrt(), x == 0, x.argmax()))
     assert [y.dtype for y in f(x)] == [jnp.float32, jnp.float32, jnp.bool_, jnp.int32]
     assert jax.grad(lambda x: f(x)[0].sum())(x).tolist() == [2] * 3
+    places = kiln.jit(lambda x: (x.argmax(keepdims=True), x.argsort()[None, :2].T))(x)
+    assert [y.dtype for y in places] == [jnp.int32] * 2
     widen = kiln.jit(lambda x: x.astype("f64") + 1e-12)
     with pytest.raises(kiln.InvalidError, match="jax_enable_x64"):
         widen(x)
