@@ -87,6 +87,7 @@ Attention AsAttention(Terms& terms, const Stage& stage, const AttentionAlgorithm
   Rewriter to_slots = ToSlots(terms, stage, rows, m, std::array{kWidthSlot, kNSlot, kKSlot});
   const std::vector<TermId> values = ValuesOf(stage, to_slots);
   std::vector<Statistic> statistics;
+  statistics.reserve(stage.stores.size());
   for (const Store& store : stage.stores) {
     statistics.push_back(
         {{store.buffer, to_slots(store.offset)}, algorithm.maxima.contains(store.buffer)});

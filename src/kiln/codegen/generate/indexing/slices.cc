@@ -274,10 +274,13 @@ Tiling CudaTiling(const Scatter& scatter) {
   return tiling;
 }
 
-// For a slice too thin for that: the widest aligned vectors, one for each thread.
+// For a slice too thin or odd for that. A thread takes several vectors if they are narrow, since
+// each waits for a chain of three loads.
 Tiling FlatTiling(const Scatter& scatter) {
   const int widest = 16 / std::max(SizeOf(scatter.dtype), 4);
-  return {scatter, static_cast<int>(std::gcd<int64_t>(scatter.inner.KnownFactor(), widest)), 1};
+  const int lanes = static_cast<int>(std::gcd<int64_t>(scatter.inner.KnownFactor(), widest));
+  const int64_t chunks = scatter.plan.Usual(scatter.inner).value_or(INT32_MAX) / lanes;
+  return {scatter, lanes, static_cast<int>(std::clamp<int64_t>(chunks / 4, 1, widest / lanes))};
 }
 
 // The vectors that a thread has of one slice, or of one run of updates.
@@ -287,25 +290,34 @@ struct Share {
   std::vector<Scope> columns;
 };
 
-// Gives each vector of the result a thread, so that a warp runs on from one slice into the next.
-void LaunchThreads(const Scatter& scatter, const char* name, int lanes, const Extent& wanted,
+// Gives each slice just the threads that it needs, so that a warp runs on from one into the next.
+void LaunchThreads(const Scatter& scatter, const char* name, const Tiling& tiling,
+                   const Extent& wanted,
                    const std::function<void(KernelBuilder&, const Share&)>& body) {
   constexpr int kThreads = 256;
-  const Extent chunks = scatter.plan.FloorDiv(scatter.inner, lanes);
-  const Extent vectors = scatter.outer * scatter.extent * chunks;
+  const int step = tiling.lanes * tiling.vectors;
+  const Extent team = scatter.plan.CeilDiv(scatter.inner, step);
+  const Extent threads = scatter.outer * scatter.extent * team;
   const auto emit = [&](KernelBuilder& b) {
-    Scope column(b, scatter.terms, lanes);
-    const DType dtype = column.CounterType(vectors);
+    const Scope any(b, scatter.terms, tiling.lanes);
+    const DType dtype = any.CounterType(threads);
     const Value number = Convert(b.Block(), dtype) * kThreads + Convert(b.Thread(), dtype);
-    b.If(number < b.Int(vectors, dtype), [&] {
-      const Value row = b.Divide(number, chunks);
+    b.If(number < b.Int(threads, dtype), [&] {
+      const Value row = b.Divide(number, team);
       const Value outer = scatter.outer == 1 ? Zero(b, dtype) : b.Divide(row, scatter.extent);
-      column.Bind(kRowSlot, outer);
-      column.BindChunk(number - row * b.Int(chunks, dtype));
-      body(b, {outer, Convert(row - outer * b.Int(scatter.extent, dtype), kI32), {column}});
+      Share share{outer, Convert(row - outer * b.Int(scatter.extent, dtype), kI32)};
+      for (int i = 0; i < tiling.vectors; ++i) {
+        Scope& column = share.columns.emplace_back(any);
+        column.Bind(kRowSlot, outer);
+        const bool is_whole = (scatter.inner - team * (tiling.lanes * (i + 1))).IsNonNegative() ||
+                              scatter.inner.KnownFactor() % step == 0;
+        column.BindChunk(number + (i - row) * b.Int(team, dtype), 0,
+                         is_whole ? std::nullopt : std::optional(scatter.inner));
+      }
+      body(b, share);
     });
   };
-  scatter.LaunchBlocks(name, scatter.plan.CeilDiv(vectors, kThreads) * wanted, kThreads, emit);
+  scatter.LaunchBlocks(name, scatter.plan.CeilDiv(threads, kThreads) * wanted, kThreads, emit);
 }
 
 // The numbers [first, last), as whole aligned blocks of 2^bits and the loose ones around them.
@@ -357,7 +369,7 @@ class CudaSlices {
       return Launch("scatter of slices", scatter_.extent, is_long_, &CudaSlices::GatherTile);
     }
     const Tiling flat = FlatTiling(scatter_);
-    LaunchThreads(scatter_, "scatter of thin slices", flat.lanes, is_long_,
+    LaunchThreads(scatter_, "scatter of thin slices", flat, is_long_,
                   [&](KernelBuilder& b, const Share& share) { Gather(b, flat, share); });
   }
 
@@ -497,14 +509,13 @@ void ScatterLinesOnCuda(const Scatter& scatter) {
   const Inversion inverse =
       Invert(scatter, scatter.plan.LessEqual(1, scatter.lines() * scatter.extent));
   const Tiling tiling(scatter, 1, 1);
-  LaunchThreads(scatter, "scatter of lines", tiling.lanes, 1,
-                [&](KernelBuilder& b, const Share& share) {
-                  const Entries entries(b, scatter, inverse, share.outer, share.position);
-                  const SliceTile tile(scatter, tiling, share.columns, share.position);
-                  tile.Apply(entries.last - entries.first,
-                             [&](Value step) { return entries.UpdateAt(entries.first + step); });
-                  tile.Finish([](Scope& scope, auto stores) { scope.Write(stores); });
-                });
+  LaunchThreads(scatter, "scatter of lines", tiling, 1, [&](KernelBuilder& b, const Share& share) {
+    const Entries entries(b, scatter, inverse, share.outer, share.position);
+    const SliceTile tile(scatter, tiling, share.columns, share.position);
+    tile.Apply(entries.last - entries.first,
+               [&](Value step) { return entries.UpdateAt(entries.first + step); });
+    tile.Finish([](Scope& scope, auto stores) { scope.Write(stores); });
+  });
 }
 
 void ScatterSlices(const Scatter& scatter) {

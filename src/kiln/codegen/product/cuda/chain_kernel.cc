@@ -224,6 +224,7 @@ class ChainKernel {
 
   void AddTile(const Strip& strip, Value tile, Value stage) {
     std::vector<Sums> products;
+    products.reserve(tiling_.keys.size());
     for (size_t i = 0; i < tiling_.keys.size(); ++i) {
       products.emplace_back(b_.LaneOfWarp(), shape_.dtype, kStripRows, columns_);
     }

@@ -117,6 +117,7 @@ void ScheduleOnCuda(Launcher& launcher, const Chain& chain) {
   }
   cuda::ChainTiling factors = cuda::WithFactors(launcher.terms, plan.target(), chain);
   std::vector<cuda::Use> uses;
+  uses.reserve(factors.kept.size() + factors.streams.size());
   for (auto& kept : factors.kept)
     uses.push_back({&kept.factor, cuda::Typical(shape.n) >= cuda::kManyUses});
   for (auto& stream : factors.streams)
