@@ -108,6 +108,8 @@ bool IsTorch(const Library* library);
 // PyTorch's current stream on a GPU, and its memory for that stream.
 void* TorchStream(DLDevice gpu);
 Allocator TorchAllocator(DLDevice gpu, Loans& loans);
+// Returns a PyTorch tensor that was made with no check, or throws if it leaves its storage.
+nb::handle InBounds(nb::handle view);
 // Throws if PyTorch is tracing: it would take a kernel's outputs for constants.
 void CheckTorchIsNotTracing();
 // Gives this thread PyTorch's number of OpenMP threads, if PyTorch is in use. PyTorch itself does

@@ -199,6 +199,7 @@ NB_MODULE(_kiln, module) {  // NOLINT(performance-unnecessary-value-param)
     return nb::make_tuple(plan.inputs.size(), plan.outputs.size());
   });
   module.def("draw_bernoulli", DrawIntoArray);
+  module.def("in_bounds", InBounds);
   module.def("set_beside_slots", SetBesideSlots);
   module.def("resolve_target", [](const std::string& text, int gpu) {
     return kiln::ResolveTarget(text, gpu).ToString();

@@ -149,6 +149,10 @@ class TorchLibrary final : public Library {
 
   const DLPackExchangeAPI& api() const { return api_; }
 
+  void CheckBounds(nb::handle array) const {
+    CheckStorage(torch_abi::TensorOf(array), ViewOf(array));
+  }
+
   void RaiseOutOfMemory(const char* message) const override {
     PyErr_SetString(torch_.attr("OutOfMemoryError").ptr(), message);
     throw nb::python_error();
@@ -200,18 +204,27 @@ class TorchLibrary final : public Library {
 
   // A storage can shrink or be freed under its tensors, as FSDP's are between uses.
   void CheckStorage(const torch_abi::Tensor& tensor, const DLTensor& view) const {
-    int64_t span = 1;
-    for (int axis = 0; axis < view.ndim; ++axis) {
-      if (view.shape[axis] == 0) return;
-      span += (view.shape[axis] - 1) * view.strides[axis];
-    }
+    const std::span<const int64_t> shape(view.shape, view.ndim);
+    if (std::ranges::find(shape, 0) != shape.end()) return;
     int64_t bytes = 0;
     int64_t offset = 0;
     if (abi_.storage_bytes(tensor, &bytes) != 0 || abi_.storage_offset(tensor, &offset) != 0) {
       Invalid("has no storage");
     }
     const int64_t item = view.dtype.bits * view.dtype.lanes / 8;
-    if (const int64_t needed = (offset + span) * item; needed > bytes) {
+    int64_t needed = offset;
+    bool is_wild = offset < 0;
+    for (int axis = 0; axis < view.ndim; ++axis) {
+      int64_t reach = 0;
+      is_wild |= shape[axis] < 0 ||
+                 __builtin_mul_overflow(shape[axis] - 1, view.strides[axis], &reach) || reach < 0 ||
+                 __builtin_add_overflow(needed, reach, &needed);
+    }
+    if (is_wild || __builtin_mul_overflow(needed, item, &needed) ||
+        __builtin_add_overflow(needed, item, &needed)) {
+      Invalid("lies outside its storage");
+    }
+    if (needed > bytes) {
       Invalid("needs {} bytes, but its storage has been freed or cut to {}", needed, bytes);
     }
     const uint64_t address = reinterpret_cast<uint64_t>(view.data) + view.byte_offset;
@@ -264,6 +277,16 @@ void* TorchStream(DLDevice gpu) {
 Allocator TorchAllocator(DLDevice gpu, Loans& loans) {
   std::pmr::polymorphic_allocator memory(loans.memory());
   return {Scratch::Allocate, Scratch::Release, memory.new_object<Scratch>(library->api(), gpu)};
+}
+
+nb::handle InBounds(nb::handle view) {
+  try {
+    if (AsTorch(view) == nullptr) Invalid("is not a tensor");
+    library->CheckBounds(view);
+  } catch (const Error& error) {
+    Invalid("a view {}", error.what());
+  }
+  return view;
 }
 
 void CheckTorchIsNotTracing() {

@@ -366,19 +366,6 @@ def test_backward_can_run_twice(device):
     torch.testing.assert_close(torch.autograd.grad(loss, x), first, rtol=0, atol=0)
 
 
-def test_a_second_start_skips_tracing(device):
-    def function(x):
-        return (x @ x).softmax(0) * 1.5
-
-    counters = torch._dynamo.utils.counters["aot_autograd"]
-    for hits in (0, 1):
-        torch.compiler.reset()
-        counters.clear()
-        check(function, torch.randn(5, 5, device=device, requires_grad=True))
-        assert counters["autograd_cache_hit"] == hits
-    assert "compiled" not in kiln.torch.report()[-1].origins
-
-
 def test_layers_share_kernels(device):
     compiled(Perceptron(width=8, depth=6).to(device))(torch.randn(4, 8, device=device))
     forward, backward = kiln.torch.report()

@@ -40,3 +40,8 @@ def check(function, *inputs, aten=(), using=None, **tolerances):
 def traces():
     """How many graphs Dynamo has handed over."""
     return sum(not graph.name.endswith("backward") for graph in kiln.torch.report())
+
+
+def stories():
+    """Where each of their traces came from."""
+    return [graph.trace for graph in kiln.torch.report() if graph.trace]

@@ -123,4 +123,4 @@ if __name__ == "__main__":
     for seed in range(first, last):
         check(seed, int(sys.argv[2]), (*sys.argv, "cpu")[3])
     regions = sum(graph.regions for graph in kiln.torch.report())
-    print(regions, torch._dynamo.utils.counters["aot_autograd"]["autograd_cache_hit"])
+    print(regions, sum(graph.trace.startswith("from") for graph in kiln.torch.report()))

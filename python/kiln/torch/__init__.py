@@ -4,8 +4,22 @@ model = torch.compile(model, backend="kiln")
 print(kiln.torch.report())
 """
 
+import importlib
+from typing import TYPE_CHECKING, Any
+
 import kiln._torch  # noqa: F401 (it registers the op that an exported program may hold)
-from kiln.torch._backend import backend
 from kiln.torch._report import GraphReport, Report, report
 
+if TYPE_CHECKING:
+    from kiln.torch._backend import backend
+
 __all__ = ["GraphReport", "Report", "backend", "report"]
+
+_HOMES = {"backend": "_backend"}
+
+
+def __getattr__(name: str) -> Any:
+    """These need Dynamo, whose import takes seconds."""
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)

@@ -126,7 +126,7 @@ def _addcdiv(c: Call, x: Tensor, a: Tensor, b: Tensor, value: Operand = 1) -> Va
     return c.widen(x) + _scaled(c.widen(a), value, c.widen) / c.widen(b)
 
 
-@translates(_private.fma)
+@translates(_private.fma())
 def _fma(c: Call, a: Operand, b: Operand, addend: Operand) -> Value:
     return c.widen(a) * c.widen(b) + c.widen(addend)
 

@@ -12,17 +12,10 @@ from kiln import _source
 from kiln.builder import GraphBuilder, Value
 from kiln.torch._extents import Extents
 from kiln.torch._placement import Placement, fake
+from kiln.torch._plan import Request
 from kiln.torch._regions import Region
 from kiln.torch._sizes import example, expression, hint, memory_order, row_major_strides, symbols_of
 from kiln.torch._table import Tensor, post_order
-
-
-class Request(NamedTuple):
-    """What the compiler is asked for. It holds no FX names, so every layer of a model shares it."""
-
-    graph: bytes
-    examples: str  # As JSON, to be hashable.
-    gpu: int | None
 
 
 class Wrapped(NamedTuple):
@@ -63,7 +56,7 @@ class Export:
             order = memory_order(fake(node)) or list(range(fake(node).dim()))
             self._g.output(f"out{number}", copies[placement.values[node]].permute(order))
         graph = _source.read(self._g).data
-        self.request = Request(graph, json.dumps(self._examples), self.device.index)
+        self.request = Request(graph, json.dumps(self._examples), self.device)
 
     def _operands(self, value: Value) -> Sequence[Value]:
         """A tensor has its own translation as an operand, if the region works it out."""

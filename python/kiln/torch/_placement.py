@@ -82,8 +82,8 @@ class Placement:
         self.sizes = SizeNames(
             size for node in self.nodes for x in _tensors(node) for size in x.shape
         )
-        # Each with the node that shows it, and the Python code that follows that node's name.
-        self.symbols: dict[sympy.Symbol, tuple[fx.Node, str]] = {}
+        # Each with the node that shows it, and what to ask of that node, such as ("size", 1).
+        self.symbols: dict[sympy.Symbol, tuple[fx.Node, tuple[Any, ...]]] = {}
         self.floats: dict[sympy.Expr, fx.Node] = {}  # The first node of each float that varies.
         self.prologue: dict[fx.Node, None] = {}  # Arithmetic on floats, which runs before all else.
         self.values: dict[fx.Node, Value] = {}
@@ -148,18 +148,16 @@ class Placement:
         return [self.values[value.node]] if self.is_inlined(value.node) else []
 
     def _bind_symbols(self, node: fx.Node) -> None:
-        value, sources = fake(node), []
+        value = fake(node)
+        sources: list[tuple[Any, tuple[Any, ...]]] = []
         if isinstance(value, SYMBOLIC):
-            sources = [(value, "")]
+            sources = [(value, ())]
         elif isinstance(value, torch.Tensor) and value.layout == torch.strided:
-            calls = [
-                f"{name}({axis})" for name in ("size", "stride") for axis in range(value.dim())
-            ]
-            codes = [f".{call}" for call in (*calls, "storage_offset()")]
-            sources = list(zip(geometry(value), codes, strict=True))
-        for number, code in sources:
+            queries = [(name, axis) for name in ("size", "stride") for axis in range(value.dim())]
+            sources = list(zip(geometry(value), [*queries, ("storage_offset",)], strict=True))
+        for number, query in sources:
             if isinstance(number, SYMBOLIC) and expression(number).is_Symbol:
-                self.symbols.setdefault(expression(number), (node, code))
+                self.symbols.setdefault(expression(number), (node, query))
 
     def _is_float_of_inputs(self, node: fx.Node) -> bool:
         """Dynamo passes a float that varies as a tensor on the host, which the graph reads back."""

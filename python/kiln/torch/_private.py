@@ -1,9 +1,15 @@
-"""Every use of PyTorch's private APIs, so that a new release of it has one file to check."""
+"""Every use of PyTorch's private APIs, so that a new release of it has one file to check.
+
+What only tracing needs is imported where it is used. That takes a second, which a start from stored
+traces is spared.
+"""
 
 import contextlib
-import hashlib
+import copy
+import dataclasses
 import math
-import uuid
+import sys
+import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 from unittest import mock
@@ -14,12 +20,8 @@ from torch import fx
 from torch._decomp import get_decompositions, meta_table
 from torch._dispatch.python import enable_python_dispatcher
 from torch._dynamo import graph_bytecode_inputs
-from torch._dynamo.backends.common import aot_autograd
 from torch._dynamo.exc import SkipFrame
-from torch._functorch import compile_utils, partitioners
-from torch._functorch._aot_autograd import autograd_cache, descriptors, graph_compile
-from torch._functorch.aot_autograd import SerializableAOTDispatchCompiler
-from torch._inductor import codecache, inductor_prims
+from torch._functorch._aot_autograd import aot_autograd_result, descriptors
 from torch._inductor.output_code import OutputCode
 from torch._prims_common import (
     ELEMENTWISE_TYPE_PROMOTION_KIND,
@@ -27,19 +29,30 @@ from torch._prims_common import (
     suggest_memory_format,
 )
 from torch.fx.experimental.proxy_tensor import make_fx
+from torch.fx.experimental.symbolic_shapes import SYMPY_INTERP
 from torch.utils._sympy.functions import FloorDiv
 from torch.utils._sympy.printers import PythonPrinter
 
 __all__ = ["FloorDiv", "OutputCode", "SkipFrame", "get_decompositions", "suggest_memory_format"]
 
+type Entry = Any
+"""AOTAutograd's result, as its own cache would hold it."""
+
+GUARD_FUNCTIONS = SYMPY_INTERP
+
 assert_async = torch._assert_async
-fma = inductor_prims.fma
 is_autocast_enabled = torch._C._is_any_autocast_enabled
 profiled = torch._C._profiler._RecordFunctionFast
 real_tensors = torch._subclasses.fake_tensor.unset_fake_temporarily
 reinterpret = torch._C._dynamo.guards._reinterpret_tensor
 storage_id = torch._C._storage_id
 without_autocast = torch._C._DisableAutocast
+
+
+def fma() -> Any:
+    from torch._inductor import inductor_prims
+
+    return inductor_prims.fma
 
 
 def trace(
@@ -50,14 +63,12 @@ def trace(
     partition: Callable[..., Any],
     compile_pass: Callable[[str, fx.GraphModule], OutputCode],
     output_type: type[OutputCode],
-    key: str | None,
-    may_store: Callable[[], bool],
+    take_entry: Callable[[Entry], None],
 ) -> Callable[..., Any]:
-    """Runs AOTAutograd, or takes its result from PyTorch's cache.
-
-    `key` is added to PyTorch's own, and without one the cache is not used. `may_store` is asked
-    once the passes are compiled.
-    """
+    """Runs AOTAutograd. Its result goes to `take_entry`, and its own cache is never used."""
+    from torch._dynamo.backends.common import aot_autograd
+    from torch._functorch._aot_autograd import autograd_cache, graph_compile
+    from torch._functorch.aot_autograd import SerializableAOTDispatchCompiler
 
     def compiler(kind: str) -> Any:
         def compile_graph(graph: fx.GraphModule, _: Sequence[Any]) -> OutputCode:
@@ -68,17 +79,8 @@ def trace(
 
         return SerializableAOTDispatchCompiler(output_type, compile_graph)
 
-    their_key, their_save = autograd_cache.autograd_cache_key, autograd_cache.AOTAutogradCache.save
-
-    def cache_key(*args: Any, **kwargs: Any) -> tuple[str, list[str]]:
-        theirs, lines = their_key(*args, **kwargs)
-        # A key without the prefix is a "random" one, which repeats in a job that seeds Python.
-        ours = key if key and theirs.startswith("a") else uuid.uuid4().hex
-        return "a" + hashlib.sha256(f"{theirs} {ours}".encode()).hexdigest(), lines
-
-    def save(*args: Any, **kwargs: Any) -> None:
-        if key and may_store():
-            their_save(*args, **kwargs)
+    def save(_: str, entry: Entry, *args: Any, **kwargs: Any) -> None:
+        take_entry(entry)
 
     run = aot_autograd(
         fw_compiler=compiler("forward"),
@@ -90,15 +92,15 @@ def trace(
     )
     # Dynamo's compile lock keeps other backends from seeing these.
     with (
-        # The cache's key would import all of Inductor's code generators, which a hit never needs.
-        mock.patch.object(codecache, "init_backend_registration", create=True),
-        mock.patch.object(autograd_cache, "autograd_cache_key", cache_key),
+        mock.patch.object(autograd_cache, "autograd_cache_key", return_value=("kiln", [])),
+        mock.patch.object(autograd_cache.AOTAutogradCache, "_lookup", return_value=None),
         mock.patch.object(autograd_cache.AOTAutogradCache, "save", staticmethod(save)),
         # That pass bakes in most floats. Left alone, they reach kernels as launch scalars.
         mock.patch.object(graph_compile, "tensorify_python_scalars"),
         # A draw that nothing uses must still advance the generator.
         torch._inductor.config.patch(fallback_random=True),
         torch._functorch.config.patch(
+            enable_autograd_cache=True,
             bundled_autograd_cache=True,
             # Otherwise checkpointed dropout on a GPU draws from a generator of its own.
             graphsafe_rng_functionalization=False,
@@ -110,6 +112,206 @@ def trace(
     ):
         compiled: Callable[..., Any] = run(module, inputs)
     return compiled
+
+
+def without_text(entry: Entry) -> tuple[Entry, str | None]:
+    """A copy with no logs, source or pickles, and apart from it the source of its guards."""
+
+    def blanked(value: Any, *names: str, **others: Any) -> Any:
+        value = copy.copy(value)
+        logs = [x for x in vars(value) if x.endswith(("_str", "_stack_traces")) or x in names]
+        vars(value).update(dict.fromkeys(logs), **others)
+        return value
+
+    bare = blanked(entry, "guards_expr", "serialized_bw_module")
+    bare.sanitized_aot_config = blanked(
+        entry.sanitized_aot_config, "aot_autograd_arg_pos_to_source", "precompile_backend_id"
+    )
+    bare.runtime_metadata = blanked(entry.runtime_metadata)
+    if subclasses := entry.maybe_subclass_meta:
+        bare.maybe_subclass_meta = blanked(subclasses, fw_metadata=blanked(subclasses.fw_metadata))
+    return bare, entry.guards_expr
+
+
+def guard_symbols(inputs: Sequence[Any]) -> dict[str, torch.SymInt]:
+    """Under the names that an entry's guards have for them."""
+    sizes = (x for x in inputs if isinstance(x, torch.SymInt) and x.node.hint is not None)
+    return {f"t{number}": size for number, size in enumerate(sizes)}
+
+
+def restore(entry: Entry, state: Sequence[torch.Tensor]) -> Callable[..., Any]:
+    """The function that `trace` gave. `state` has the module's own tensors."""
+    if not isinstance(entry, aot_autograd_result.BundledAOTAutogradResult) or entry.guards_expr:
+        raise ValueError("it is not AOTAutograd's result")
+    run = entry.wrap_post_compile([], entry.sanitized_aot_config, {})
+    compiled: Callable[..., Any] = torch.compiler.disable(lambda *args: run([*state, *args]))
+    return compiled
+
+
+_AOT = "torch._functorch._aot_autograd."
+_ENTRY_CLASSES = {
+    _AOT + "aot_autograd_result": """BundledAOTAutogradResult BundledCompiledBackward
+        BundledCompiledForward""",
+    _AOT + "descriptors": " ".join(x for x in vars(descriptors) if x.endswith(("Input", "Output"))),
+    _AOT + "functional_utils": "ViewMetaSequence",
+    _AOT + "runtime_wrappers": "AOTDedupeWrapper AOTSyntheticBaseWrapper",
+    _AOT + "schemas": """AOTConfig CacheableAOTConfig InputAliasInfo MemoryFormatMeta MutationType
+        OpaqueMeta OutputAliasInfo OutputType PlainTensorMeta SubclassCreationMeta SubclassMeta
+        ViewAndMutationMeta""",
+    "torch.distributed.tensor._dtensor_spec": "DTensorSpec ShardOrderEntry TensorMeta",
+}
+_MENTIONED_CLASSES = {
+    "builtins": "bool float int",
+    "types": "NoneType",
+    "torch": "SymBool SymFloat SymInt Tensor",
+    "torch.nn": "Parameter",
+    "torch._subclasses.functional_tensor": "FunctionalTensor",
+    "torch.distributed.tensor": "DTensor",
+    "torch.distributed._functional_collectives": "AsyncCollectiveTensor",
+}
+# Each with its constructor's arguments.
+_PLACEMENTS = {
+    "Partial": ("reduce_op",),
+    "Replicate": (),
+    "Shard": ("dim",),
+    "_StridedShard": ("dim", "split_factor"),
+}
+# These views check their bounds.
+_VIEWS = """_unsafe_view alias as_strided detach diagonal expand permute select_int slice_Tensor
+    split_Tensor split_with_sizes squeeze squeeze_dim squeeze_dims t transpose_int unbind_int unfold
+    unsqueeze view view_as_complex view_as_real view_dtype"""
+# What two views are compared by, and a hash that differs between processes.
+DISPENSABLE_FIELDS = {("ViewMetaSequence", "metadata"), ("DTensorSpec", "_hash")}
+
+
+def entry_classes() -> list[type]:
+    """Those whose instances are nothing but their fields."""
+    return _loaded(_ENTRY_CLASSES)
+
+
+def mentioned_classes() -> list[type]:
+    """Those that an entry may name, as the type of an input or output."""
+    return _loaded(_MENTIONED_CLASSES)
+
+
+def entry_constructors() -> dict[type, tuple[Callable[[Any], Any], Callable[[Any], Any]]]:
+    """For each class that C++ defines, how to take an instance apart and how to make it again."""
+
+    def placement(kind: type) -> tuple[Any, Any]:
+        names = _PLACEMENTS[kind.__name__]
+        return lambda x: {name: getattr(x, name) for name in names}, lambda parts: kind(**parts)
+
+    views = torch._C._functionalization
+    constructors = {
+        kind: placement(kind)
+        for kind in _loaded({"torch.distributed.tensor.placement_types": " ".join(_PLACEMENTS)})
+    }
+    for kind in (getattr(views, f"{name}_ViewMeta", None) for name in _VIEWS.split()):
+        if kind is not None:
+            constructors[kind] = (kind.as_tuple, kind)
+    constructors[views.InverseReturnMode] = (int, views.InverseReturnMode)
+    return constructors
+
+
+def _loaded(names: Mapping[str, str]) -> list[type]:
+    """Leaves out what this release lacks, and imports nothing."""
+    found = (getattr(sys.modules.get(home), x, None) for home in names for x in names[home].split())
+    return [x for x in found if isinstance(x, type)]
+
+
+def why_traces_are_off() -> str | None:
+    ours, dynamo = torch._functorch.config, torch._dynamo.config
+    reasons = {
+        "PyTorch's caches are off": torch.compiler.config.force_disable_caches
+        or not ours.enable_autograd_cache,
+        "PyTorch stores it ahead of time": getattr(ours, "bypass_autograd_cache_key", False)
+        or dynamo.caching_precompile,
+        "compiled autograd needs the backward graph itself": dynamo.compiled_autograd
+        or torch._dynamo.compiled_autograd.compiled_autograd_enabled,
+        "the ranks partition it together": ours._sync_decision_cross_ranks,
+        "it runs under a function transform": torch._C._functorch.peek_interpreter_stack()
+        or torch.autograd.forward_ad._current_level >= 0,
+    }
+    return next((reason for reason, holds in reasons.items() if holds), None)
+
+
+def is_cacheable(node: fx.Node) -> bool:
+    """Whether PyTorch vouches that the trace of a call follows from its arguments alone."""
+    from torch._functorch._aot_autograd import autograd_cache
+
+    with mock.patch.object(
+        torch._functorch.config, "autograd_cache_allow_custom_autograd_functions", True
+    ):
+        try:
+            autograd_cache.check_node_safe(node)
+        except autograd_cache.BypassAOTAutogradCache:
+            return False
+    return True
+
+
+def notes_for_tracing(node: fx.Node) -> tuple[Any, ...]:
+    """What AOTAutograd reads of a node of Dynamo's, besides the call."""
+    is_static = node.meta.get("tensor_dict", {}).get("_dynamo_static_input_type")
+    return is_static, node.meta.get("custom")
+
+
+def checkpoint_policy(module: fx.GraphModule) -> Any:
+    """What picks the values that a selective checkpoint saves, or the hash that its author set."""
+    policy = module.meta.get("_checkpoint_context_fn")
+    return getattr(policy, "cache_hash", policy)
+
+
+def subclass_parts(tensor: torch.Tensor) -> tuple[list[Any], Any] | None:
+    """The tensors and other values that a wrapper such as DTensor holds."""
+    if not torch.utils._python_dispatch.is_traceable_wrapper_subclass(tensor):
+        return None
+    names, context = tensor.__tensor_flatten__()
+    return [getattr(tensor, name) for name in names], context
+
+
+def is_fake(tensor: torch.Tensor) -> bool:
+    return bool(torch._subclasses.fake_tensor.is_fake(tensor))
+
+
+def real_object(value: Any) -> Any:
+    """What a stand-in for a mesh or a process group stands for."""
+    is_fake_object = isinstance(value, torch._library.fake_class_registry.FakeScriptObject)
+    return value.real_obj if is_fake_object else value
+
+
+def describe_mesh(mesh: Any) -> tuple[Any, ...]:
+    with real_tensors():
+        ranks = mesh.mesh.tolist()
+    groups = getattr(mesh, "_dim_group_names", None)
+    return mesh.device_type, ranks, mesh.mesh_dim_names, groups, mesh.get_coordinate()
+
+
+def describe_op(op: Any) -> tuple[Any, ...]:
+    """How a custom op is declared."""
+    effect = torch._higher_order_ops.effects._get_effect(op)
+    return str(op._schema), sorted(map(str, op.tags)), str(effect)
+
+
+def entered_autocasts(graph: fx.Graph) -> list[tuple[Any, ...]]:
+    """The arguments of each."""
+    target = torch.amp.autocast_mode._enter_autocast
+    return [node.args for node in graph.find_nodes(op="call_function", target=target)]
+
+
+@contextlib.contextmanager
+def rehearsal() -> Iterator[None]:
+    """New tensors are fake, and the sizes that they make up are forgotten."""
+    with (
+        torch._guards.TracingContext.get().fake_mode,
+        enable_python_dispatcher(),
+        shape_env().ignore_fresh_unbacked_symbols(),
+        torch.autograd.set_multithreading_enabled(False),
+    ):
+        yield
+
+
+def record_ops(function: Callable[..., Any], fakes: Sequence[Any]) -> fx.GraphModule:
+    return make_fx(function)(*fakes)
 
 
 def trace_function(
@@ -178,6 +380,8 @@ def min_cut_partition(
     joint: fx.GraphModule, *args: Any, draws: Sequence[fx.Node], **kwargs: Any
 ) -> tuple[fx.GraphModule, fx.GraphModule]:
     """PyTorch's partitioner, kept from repeating the `draws` and from merging two of them."""
+    from torch._functorch import compile_utils, partitioners
+
     for node in draws:
         if not (is_backward(node) or is_checkpointed(node)):  # A checkpoint replays its draws.
             node.meta["recompute"] = torch.utils.checkpoint.CheckpointPolicy.MUST_SAVE
@@ -204,6 +408,8 @@ def is_backward(node: fx.Node) -> bool:
 
 
 def is_checkpointed(node: fx.Node) -> bool:
+    from torch._functorch import partitioners
+
     return bool(partitioners.must_recompute(node))
 
 
@@ -255,16 +461,24 @@ def overlapping(tensors: list[torch.Tensor]) -> set[int]:
     return set(torch._C._dynamo.guards.compute_overlapping_tensors(tensors, symbolic=False))
 
 
+def autocast_settings() -> list[Any]:
+    return [
+        (device, torch.is_autocast_enabled(device), torch.get_autocast_dtype(device))
+        for device in torch._C._autocast_supported_devices()
+    ]
+
+
 def tracing_settings() -> list[Any]:
     """The switches without a public getter that choose which ops a trace holds."""
+    inductor = torch._inductor.config
     return [
-        [
-            (device, torch.is_autocast_enabled(device), torch.get_autocast_dtype(device))
-            for device in torch._C._autocast_supported_devices()
-        ],
-        torch._C._get_sdp_priority_order(),
+        [int(backend) for backend in torch._C._get_sdp_priority_order()],
         torch._C._is_view_replay_enabled(),
         torch.fx.experimental._config.save_config_portable(),
+        {k: x for k, x in torch._functorch.config.get_config_copy().items() if "cache" not in k},
+        inductor.post_grad_fusion_options,
+        inductor.unbacked_symint_fallback,
+        dataclasses.astuple(shape_env().settings),
     ]
 
 
@@ -297,6 +511,27 @@ def compile_id() -> str:
     return str(torch._guards.CompileContext.current_compile_id() or "loaded")
 
 
+def frame_id() -> tuple[Any, ...]:
+    """Names the function that Dynamo is compiling, and which of its compiles this is."""
+    code = (torch._guards.TracingContext.get_traced_code() or [frame_id.__code__])[0]
+    number = torch._guards.CompileContext.current_compile_id()
+    return code.co_qualname, code.co_code, getattr(number, "frame_compile_id", None)
+
+
+def frame_seconds() -> float:
+    """How long Dynamo has been at its present function."""
+    context = torch._dynamo.utils.get_metrics_context()
+    return float(time.time_ns() - context._start_time_ns) / 1e9 if context.in_progress() else 0
+
+
+def around_compiles(start: Callable[[Any], None], end: Callable[[Any], None]) -> None:
+    """Has Dynamo call these, until `torch.compiler.reset()`."""
+    handler = torch._dynamo.callback.callback_handler
+    if start not in handler.start_callbacks:
+        handler.register_start_callback(start)
+        handler.register_end_callback(end)
+
+
 def is_profiling() -> bool:
     return bool(torch.autograd.profiler._is_profiler_enabled)
 
@@ -313,6 +548,27 @@ def common_dtype(*operands: Any) -> torch.dtype:
 def is_op(target: Any) -> bool:
     """Whether `torch.ops` has it under its own name."""
     return isinstance(target, torch._ops.OpOverload | torch._ops.OpOverloadPacket)
+
+
+def name_of(op: Any) -> str:
+    """Its path under `torch.ops`."""
+    return f"{op.namespace}.{op.name()}" if is_higher_order(op) else str(op)
+
+
+def op_named(name: str) -> Any:
+    if name.startswith("prims."):
+        fma()  # Its module defines some of them.
+    op = torch.ops
+    for part in name.split("."):
+        op = getattr(op, part)
+    if not (is_op(op) or is_higher_order(op)):
+        raise ValueError(f"{name!r} is not an op")
+    return op
+
+
+def is_dispatched(op: Any) -> bool:
+    """Whether it is one overload of a tensor op, and not a builtin of TorchScript's."""
+    return isinstance(op, torch._ops.OpOverload) and torch._C._dispatch_has_kernel(op.name())
 
 
 def namespace_of(op: Any) -> str:

@@ -1,16 +1,7 @@
-"""What went to kiln, what stayed in ATen, and why."""
+"""What went to kiln and what stayed in ATen, why, and where a start's time went."""
 
-import operator
 from collections import Counter
-from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any
-
-from torch import fx
-
-from kiln.torch import _private
-from kiln.torch._placement import Placement
-from kiln.torch._regions import Region
 
 
 @dataclass
@@ -33,6 +24,12 @@ class GraphReport:
     """Where the kernels came from. Regions that are alike share one."""
     seconds: float = 0
     """kiln's part of the compile: planning, and waiting for a batch if this graph led it."""
+    trace: str = ""
+    """Where the trace came from, or why this process made it. A backward pass has none."""
+    trace_key: str = ""
+    """The trace's key in the caches, if it has one."""
+    phases: dict[str, float] = field(default_factory=dict)
+    """Seconds in each phase of the compile, for both passes. A backward pass has none."""
 
     def __str__(self) -> str:
         origins = ", ".join(f"{count} {origin}" for origin, count in self.origins.most_common())
@@ -40,6 +37,8 @@ class GraphReport:
         lines = [
             f"{self.name}: {self.kiln_ops.total()} ops in {self.regions} regions "
             f"(kernels: {origins or 'none'}), {self.aten_ops.total()} in ATen",
+            *([f"  trace {self.trace}"] if self.trace else []),
+            *([f"  time  {_spell_times(self.phases)}"] if self.phases else []),
             *([f"  kiln  {ours}"] if ours else []),
             *(f"  ATen  {count} {op}: {why}" for (op, why), count in self.aten_ops.most_common()),
         ]
@@ -48,7 +47,21 @@ class GraphReport:
 
 class Report(list[GraphReport]):
     def __str__(self) -> str:
-        return "\n".join(map(str, self)) or "kiln has compiled no graph for PyTorch"
+        lines = list(map(str, self)) or ["kiln has compiled no graph for PyTorch"]
+        if sum(bool(graph.phases) for graph in self) > 1:
+            lines.append(f"in all: {_spell_times(self.phases)}")
+        return "\n".join(lines)
+
+    @property
+    def phases(self) -> dict[str, float]:
+        """Seconds in each phase, over all the graphs."""
+        names = dict.fromkeys(name for graph in self for name in graph.phases)
+        return {name: sum(graph.phases.get(name, 0) for graph in self) for name in names}
+
+
+def _spell_times(phases: dict[str, float]) -> str:
+    parts = ", ".join(f"{seconds:.2f} {name}" for name, seconds in phases.items())
+    return f"{sum(phases.values()):.2f} s ({parts})"
 
 
 history = Report()
@@ -60,32 +73,3 @@ def report(clear: bool = False) -> Report:
     if clear:
         history.clear()
     return graphs
-
-
-def count_ops(
-    placement: Placement, regions: Sequence[Region]
-) -> tuple[Counter[str], Counter[tuple[str, str]]]:
-    ours = dict.fromkeys(op_node(node) for region in regions for node in region.nodes)
-    inlined = [x for x in placement.values if x not in placement.views and placement.is_inlined(x)]
-    theirs = [
-        (_name(node.target), reason)
-        for node, reason in placement.reasons.items()
-        if node.op == "call_function" and node.target is not operator.getitem
-    ]
-    return Counter(_name(node.target) for node in ours | dict.fromkeys(inlined)), Counter(theirs)
-
-
-def indexing_ops(placement: Placement, regions: Sequence[Region]) -> str:
-    """The ops that check indices, under the names that they had before PyTorch decomposed them."""
-    nodes = (node for region in regions for node in region.nodes if placement.checks_indices(node))
-    return ", ".join(sorted({_name(_private.original_op(node)) for node in nodes}))
-
-
-def op_node(node: fx.Node) -> fx.Node:
-    """The call that gives the node, which may be one of several results."""
-    return node.all_input_nodes[0] if node.target is operator.getitem else node
-
-
-def _name(target: Any) -> str:
-    op = getattr(target, "overloadpacket", target)
-    return str(getattr(op, "__name__", op))

@@ -50,10 +50,12 @@ def draws_as_aten() -> bool:
 
 
 GLOBALS = {
+    **_private.GUARD_FUNCTIONS,
     "math": math,
     "operator": operator,
     "torch": torch,
     "_draw_mask": draw_mask,
+    "_in_bounds": _kiln.in_bounds,
     "_reinterpret": _private.reinterpret,
     "_restride": _restride,
     "_with_version": _with_version,

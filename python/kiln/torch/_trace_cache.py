@@ -1,113 +1,126 @@
-"""Decides when a stored trace may stand for a graph. PyTorch's own key misses much of this."""
+"""Takes a graph's trace from the server or the disk, or else makes it and leaves it there."""
 
-import functools
-import hashlib
-import operator
-import sys
-from collections.abc import Iterator, Sequence
-from pathlib import Path
-from typing import Any
+import contextlib
+import json
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
-import sympy
-import torch
 from torch import fx
 
-from kiln.torch import _private
-from kiln.torch._aliasing import place_in_storage, storage_groups
-from kiln.torch._sizes import expression, hint
+from kiln import _trace_store
+from kiln.torch import _private, _trace_format
+from kiln.torch._codegen import evaluate
+from kiln.torch._description import Unstorable, digest
+from kiln.torch._phases import phase
+from kiln.torch._program import Program, link
+from kiln.torch._trace_format import Refusal, Trace
+from kiln.torch._trace_key import Key, float_guards, key_of, state_of
 
-# A trace holds the effect of code that it ran, and only a library's version stands for that code.
-_LIBRARIES = ("torch", "einops", "builtins", "math", "_operator", "kiln")
-_NAMESPACES = ("aten", "prims", "_c10d_functional", "_c10d_functional_autograd", "c10d_functional")
+# A trace of dynamic sizes may hold for only some of them, so a key has several places.
+_PLACES = 8
+
+_ORIGINS = {"joined": "another process, which was making it", "memory": "the server"}
 
 
-def key_of(module: fx.GraphModule, inputs: Sequence[Any]) -> str | None:
-    """None if no key can cover the graph, as when it calls a custom op whose body may change."""
-    if not all(map(is_library_code, _code_used(module, inputs))):
+class Outcome(NamedTuple):
+    compiled: Callable[..., Any]
+    programs: list[Program]
+    story: str  # For the report.
+    key: str = ""
+
+
+def load_or_trace(module: fx.GraphModule, inputs: Sequence[Any]) -> Outcome:
+    try:
+        with phase("key"):
+            if not _trace_store.is_enabled():
+                raise Unstorable("stored traces are turned off")
+            key = key_of(module, inputs)
+    except Unstorable as reason:
+        return _trace_alone(module, inputs, str(reason))
+    for place in range(_PLACES):
+        name = digest([key.parts, place])
+        with phase("waiting"), _trace_store.claim(name) as claim:
+            if claim.trace is None:
+                why = "the stored ones assume other sizes" if place else _what_changed(key)
+                return _trace_and_store(module, inputs, key, name, claim, why)
+            try:
+                found = _load(_trace_format.read(claim.trace, name, key), module, inputs)
+            except Exception as error:  # Whatever is wrong with it, tracing again is right.
+                why = f"the stored one is of no use: {type(error).__name__}: {error}"
+                return _trace_and_store(module, inputs, key, name, claim, why)
+        if isinstance(found, Refusal):
+            return _trace_alone(module, inputs, found.reason)._replace(key=name)
+        if found is not None:
+            origin = _ORIGINS.get(claim.origin, f"the {claim.origin} cache")
+            return Outcome(*found, f"from {origin}", name)
+    return _trace_alone(module, inputs, f"{_PLACES} stored ones assume other sizes")
+
+
+@phase("loading")
+def _load(
+    trace: Trace | Refusal, module: fx.GraphModule, inputs: Sequence[Any]
+) -> tuple[Callable[..., Any], list[Program]] | Refusal | None:
+    """None if it does not hold for these sizes."""
+    if isinstance(trace, Refusal):
+        return trace
+    sizes = _private.guard_symbols(inputs)
+    if not evaluate(trace.guards, {name: int(x.node.hint) for name, x in sizes.items()}):
         return None
-    parts = [
-        source_digest(),
-        getattr(sys.modules.get("einops"), "__version__", None),
-        _settings(inputs),
-        [[(i, place_in_storage(inputs[i]), inputs[i] is inputs[group[0]]) for i in group]
-         for group in storage_groups(inputs)],
-        list(_float_symbols(module)),
-        float_guards(),
-        [hint(x) for x in inputs if isinstance(x, torch.SymInt)],  # Hints can change last bits.
-    ]  # fmt: skip
-    return hashlib.sha256(repr(parts).encode()).hexdigest()
+    link(dict.fromkeys(trace.programs))
+    compiled = _private.restore(trace.entry, state_of(module))
+    # Deciding them for the symbols makes Dynamo guard on them.
+    return (compiled, trace.programs) if evaluate(trace.guards, sizes) else None
 
 
-def float_guards() -> list[str]:
-    """What is assumed of the floats that vary. A hit restores only the guards on integers."""
-    shapes = _private.shape_env()
-    if shapes is None:
-        return []
-    facts = [guard.expr for guard in shapes.guards] + list(shapes.replacements)
-    about_floats = [x for x in facts if not all(symbol.is_integer for symbol in x.free_symbols)]
-    return [_exactly(x) + _exactly(shapes.replacements.get(x)) for x in about_floats]
+def _trace(
+    module: fx.GraphModule, inputs: Sequence[Any], take_entry: Callable[..., None]
+) -> tuple[Callable[..., Any], list[Program]]:
+    with phase("AOTAutograd"):
+        from kiln.torch._tracing import trace  # A start from stored traces never imports it.
+
+        return trace(module, inputs, take_entry)
 
 
-def is_library_code(code: Any) -> bool:
-    if _private.is_op(code):
-        return _private.namespace_of(code) in _NAMESPACES
-    home = getattr(getattr(code, "__objclass__", code), "__module__", None) or ""
-    return home.partition(".")[0] in _LIBRARIES
+def _trace_alone(module: fx.GraphModule, inputs: Sequence[Any], reason: str) -> Outcome:
+    return Outcome(*_trace(module, inputs, lambda *_: None), f"made here, not stored: {reason}")
 
 
-@functools.cache
-def source_digest() -> str:
-    """Keeps our entries in PyTorch's cache apart from Inductor's and from other versions'."""
-    folder = Path(__file__).parent
-    files = sorted([*folder.glob("*.py"), *folder.parent.glob("*.py")])
-    return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()
+def _trace_and_store(
+    module: fx.GraphModule,
+    inputs: Sequence[Any],
+    key: Key,
+    name: str,
+    claim: _trace_store.Claim,
+    why: str,
+) -> Outcome:
+    assumed, story = float_guards(), "made here, not stored: PyTorch gave no result to store"
+
+    @phase("storing")
+    def store(entry: _private.Entry, programs: list[Program]) -> None:
+        nonlocal story
+        if any(program.plan.is_degraded for program in programs):
+            story = "made here, not stored: the compiler refused a region, which may not last"
+            return
+        try:
+            if float_guards() != assumed:
+                raise Unstorable("it fixes a float that varies")
+            claim.put(_trace_format.write(entry, programs, name, key))
+            story = f"made here, since {why}"
+        except Unstorable as reason:
+            # This spares other ranks the wait for a trace that will not come.
+            claim.put(_trace_format.write_refusal(str(reason), name))
+            story = f"made here, not stored: {reason}"
+
+    compiled, programs = _trace(module, inputs, store)
+    return Outcome(compiled, programs, story + (f" ({claim.trouble})" * bool(claim.trouble)), name)
 
 
-def _code_used(module: fx.GraphModule, inputs: Sequence[Any]) -> Iterator[Any]:
-    """Functions, and the classes of tensors. A constant tensor, which no key holds, gives None."""
-    arguments = {id(x) for x in (*module.parameters(), *module.buffers())}
-    yield from map(type, (*inputs, *module.parameters(), *module.buffers()))
-    for part in module.modules():
-        yield type(part)
-        for node in part.graph.nodes if isinstance(part, fx.GraphModule) else ():
-            if node.op == "call_function":
-                yield node.target
-            elif node.op == "get_attr":
-                value = operator.attrgetter(node.target)(part)
-                is_constant = isinstance(value, torch.Tensor) and id(value) not in arguments
-                yield None if is_constant else type(value)
-
-
-def _settings(inputs: Sequence[Any]) -> list[Any]:
-    cuda = torch.backends.cuda
-    gpus = {x.device for x in inputs if isinstance(x, torch.Tensor) and x.is_cuda}
-    return [
-        *_private.tracing_settings(),
-        torch.get_default_dtype(),
-        torch.get_default_device(),
-        torch.is_inference_mode_enabled(),
-        torch.is_autocast_cache_enabled(),
-        torch.are_deterministic_algorithms_enabled(),
-        torch.is_deterministic_algorithms_warn_only_enabled(),
-        torch.backends.cudnn.enabled,
-        torch.backends.mkldnn.enabled,
-        torch.backends.opt_einsum.enabled,
-        torch.backends.opt_einsum.strategy,
-        cuda.flash_sdp_enabled(),
-        cuda.mem_efficient_sdp_enabled(),
-        cuda.math_sdp_enabled(),
-        cuda.cudnn_sdp_enabled(),
-        cuda.fp16_bf16_reduction_math_sdp_allowed(),
-        sorted(map(torch.cuda.get_device_capability, gpus)),
-    ]
-
-
-def _float_symbols(module: fx.GraphModule) -> Iterator[str]:
-    """Ties the symbols in the guards to the graph's nodes."""
-    values = map(_private.example_value, module.graph.nodes)
-    return (_exactly(expression(x)) for x in values if isinstance(x, torch.SymFloat))
-
-
-def _exactly(formula: Any) -> str:
-    """`str` would round its floats."""
-    return str(sympy.srepr(formula))
+def _what_changed(key: Key) -> str:
+    """Compares the key's parts with those that were last stored for the same function."""
+    with _trace_store.claim(key.lineage) as claim:
+        claim.put(json.dumps(key.parts).encode())
+    with contextlib.suppress(ValueError, TypeError, KeyError, RecursionError):
+        last = json.loads(claim.trace or b"")
+        if changed := [name for name, part in key.parts.items() if last[name] != part]:
+            return f"this function's last one differs in {', '.join(changed)}"
+    return "none was stored"

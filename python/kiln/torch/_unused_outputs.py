@@ -5,70 +5,19 @@ NaN, and an optimizer tells a gradient of zeros from none. So a term counts only
 that it comes from is used.
 """
 
-import functools
-import threading
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
-from typing import Any
-
 import torch
 from torch import fx
 
 from kiln.torch import _private
+from kiln.torch._gates import Gates, Outputs
 from kiln.torch._placement import fake, storage_of
 from kiln.torch._rewrites import add_node
 
 aten = torch.ops.aten
 
-type Outputs = frozenset[int]  # By their positions in Dynamo's graph.
-
 _OTHER = -1  # Any source of a tangent besides an output. It always counts as used.
 _SUMS = (aten.add.Tensor, aten.cat.default)  # How autograd joins the terms of a gradient.
 _ZEROS = (aten.zeros.default, aten.zeros_like.default, aten.new_zeros.default)
-
-_announced = threading.local()
-
-
-@dataclass(eq=False)
-class Gates:
-    """How a backward pass depends on which outputs are used."""
-
-    outputs: list[int] = field(default_factory=list)  # Those that have a tangent.
-    flags: list[Outputs] = field(default_factory=list)  # Each is a last input: whether any is used.
-    gradients: list[Outputs] = field(default_factory=list)  # Each is None unless any is used.
-
-    def run(self, backward: Callable[[list[Any]], Any], inputs: list[Any]) -> Any:
-        gates, unused = vars(_announced).pop("unused", (self, set()))
-        unused = unused if gates is self else set()
-        inputs += [_flag(not sources <= unused) for sources in self.flags]
-        gradients = backward(inputs)
-        if not unused:
-            return gradients
-        pairs = zip(gradients, self.gradients, strict=True)
-        return [None if sources <= unused else x for x, sources in pairs]
-
-    def watch(self, compiled: Callable[..., Any]) -> Callable[..., Any]:
-        """Only a hook on autograd's node sees that a tangent is missing."""
-
-        def run(*arguments: Any) -> Any:
-            results = compiled(*arguments)
-            node = results[self.outputs[0]].grad_fn
-            slots = {i: results[i].output_nr for i in self.outputs if results[i].grad_fn is node}
-
-            def announce(tangents: Sequence[torch.Tensor | None]) -> None:
-                _announced.unused = self, {i for i, at in slots.items() if tangents[at] is None}
-
-            if isinstance(node, torch.autograd.function.BackwardCFunction):
-                node.register_prehook(announce)
-            return results
-
-        return _private.standing_for(compiled, run)
-
-
-@functools.cache
-def _flag(value: bool) -> torch.Tensor:
-    """On the host, so that a GPU's kernel takes it as a launch scalar."""
-    return torch.tensor(value, device="cpu")
 
 
 def add_gates(graph: fx.Graph) -> Gates:

@@ -1,0 +1,30 @@
+"""All that is kept of a traced pass."""
+
+from collections import Counter
+from dataclasses import dataclass
+
+import torch
+
+from kiln.torch._gates import Gates
+from kiln.torch._steps import Pass
+
+
+@dataclass(frozen=True)
+class Request:
+    """What the compiler is asked for. It holds no FX names, so every layer of a model shares it."""
+
+    graph: bytes
+    examples: str  # As JSON, to be hashable.
+    device: torch.device
+
+
+@dataclass(frozen=True)
+class Plan:
+    kind: str  # "forward", "backward" or "inference"
+    body: Pass
+    requests: dict[Request, str]  # Each with the ops to blame for an index out of range.
+    written: set[int]  # The positions of the arguments that a call writes.
+    gates: Gates | None  # A backward pass has them.
+    is_degraded: bool  # Whether it leaves to ATen what a later compile may accept.
+    kiln_ops: Counter[str]
+    aten_ops: Counter[tuple[str, str]]  # By op and reason.

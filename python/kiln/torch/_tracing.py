@@ -1,0 +1,62 @@
+"""Has AOTAutograd trace a graph of Dynamo's, and plans its passes."""
+
+import functools
+import time
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from torch import fx
+
+from kiln.torch import _private
+from kiln.torch._attention import spell_attention
+from kiln.torch._decompositions import decompositions, resizing_kept_whole
+from kiln.torch._partition import partition
+from kiln.torch._phases import phase
+from kiln.torch._planner import Planner
+from kiln.torch._program import Program, Replan, link
+from kiln.torch._rewrites import (
+    align_products,
+    check_masked_fills,
+    check_one_hot_classes,
+    densify_attention_masks,
+    unroll_foreach,
+)
+
+
+def trace(
+    module: fx.GraphModule,
+    inputs: Sequence[Any],
+    take_entry: Callable[[_private.Entry, list[Program]], None],
+) -> tuple[Callable[..., Any], list[Program]]:
+    """`take_entry` is called once the plans are final."""
+    programs: dict[Program, Replan] = {}
+
+    @phase("planning")
+    def compile_pass(kind: str, graph: fx.GraphModule) -> Program:
+        if kind == "inference":
+            align_products(graph.graph)
+        unroll_foreach(graph.graph)
+        spell_attention(graph)
+        start, planner = time.perf_counter(), Planner(kind, graph)
+        program = Program(planner.plan(), time.perf_counter() - start)
+        programs[program] = planner.plan_without
+        if kind != "forward":  # That one waits, so that one batch has the kernels of both.
+            link(programs)
+        return program
+
+    densify_attention_masks(module)
+    check_masked_fills(module)
+    check_one_hot_classes(module)
+    arguments = dict([*enumerate(inputs), *module.named_parameters(), *module.named_buffers()])
+    with resizing_kept_whole():
+        compiled = _private.trace(
+            module,
+            inputs,
+            decompositions=decompositions(),
+            partition=functools.partial(partition, arguments),
+            compile_pass=compile_pass,
+            output_type=Program,
+            take_entry=lambda entry: take_entry(entry, list(programs)),
+        )
+    link(programs)
+    return compiled, list(programs)
