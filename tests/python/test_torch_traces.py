@@ -8,6 +8,7 @@ import random
 import sys
 import warnings
 import zlib
+from pathlib import Path
 
 import pytest
 
@@ -120,14 +121,15 @@ def test_what_has_no_form_as_data_is_traced_and_reported(device):
     def branch(x):
         return torch.cond(x.sum() > 0, torch.sin, torch.cos, [x])
 
-    def reshape(x):
-        return x.t_() + 1
+    def shout(x):
+        torch.ops.aten._print("done")
+        return x + 1
 
-    for function, reason in ((branch, "cond"), (reshape, "reshapes an argument")):
+    for function, reason in ((branch, "cond"), (shout, "may not call")):
         for _ in range(2):
             start_afresh()
             x = torch.randn(2, 3, device=device)
-            torch.testing.assert_close(compiled(function)(x.clone()), function(x.clone()))
+            torch.testing.assert_close(compiled(function)(x), function(x))
             assert "not stored" in stories()[0] and reason in stories()[0]
 
 
@@ -144,6 +146,26 @@ def test_pytorchs_switch_turns_traces_off(device):
     ):
         check(lambda x: x.cos() * 3.75, torch.randn(3, device=device))
     assert stories() == ["made here, not stored: PyTorch's caches are off"]
+
+
+def test_ranks_that_start_together_trace_each_graph_once(tmp_path):
+    jobs = ["alone:16", "data_parallel:2", "tensor_parallel:2", "tensor_parallel:2"]
+    address = f"unix:{tmp_path}/socket"
+    serve = [kiln.PROGRAM, "serve", f"--listen={address}", f"--cache-dir={tmp_path}/cache"]
+    script = [sys.executable, Path(__file__).with_name("torch_ranks.py"), tmp_path, *jobs]
+    environment = os.environ | {"KILN_SERVER": address, "KILN_DISK_CACHE": "0"}
+    with subprocess.Popen(serve, stderr=subprocess.DEVNULL) as server:
+        try:
+            lines = subprocess.check_output(script, env=environment, text=True).splitlines()
+        finally:
+            server.terminate()
+    alone, buckets, _, sharded = (json.loads(x) for x in lines if x.startswith("[["))
+    for ranks in (alone, buckets):
+        assert {len(graphs) for graphs in ranks} == {2}
+        for graph in zip(*ranks, strict=True):
+            assert sorted(story.split()[0] for story in graph) == ["from"] * (len(ranks) - 1) + ["made"]
+    if torch.__version__ >= "2.16":  # Before, Dynamo hides a DTensor's placements in a closure.
+        assert sharded == [["from the server"]] * 2
 
 
 def sample(x):

@@ -51,7 +51,7 @@ def _named(kind: type, name: str) -> Any:
 def _host_device(device: torch.device) -> str:
     if device.index is not None and device.type != "cpu":
         raise Unstorable(f"it uses {device}, which its arguments do not show")
-    return device.type
+    return str(device.type)
 
 
 _BUILT: dict[type, Parts] = {
@@ -192,7 +192,6 @@ def _check_of(annotation: Any) -> Callable[[Any], bool]:
     return lambda value: type(value) is kind and all(map(inner[0], value))
 
 
-@functools.lru_cache(4096)
 def _is_field(kind: type, name: str) -> bool:
     return name.isidentifier() and "__" not in name and not callable(getattr(kind, name, None))
 

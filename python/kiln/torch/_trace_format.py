@@ -1,4 +1,4 @@
-"""A trace as compressed JSON, which holds no source and no pickle. docs/starting.md says why."""
+"""A trace as compressed JSON, which holds no source and no pickle. docs/traces.md says why."""
 
 import functools
 import json
