@@ -4,12 +4,14 @@ What only tracing needs is imported where it is used. That takes a second, which
 traces is spared.
 """
 
+import builtins
 import contextlib
 import copy
 import dataclasses
 import math
 import sys
 import time
+import types
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 from unittest import mock
@@ -110,8 +112,26 @@ def trace(
             backward_pass_autocast="off",
         ),
     ):
-        compiled: Callable[..., Any] = run(module, inputs)
+        call = _without_importing(type(run).__call__, enable_aot_logging=contextlib.nullcontext)
+        compiled: Callable[..., Any] = call(run, module, inputs)
     return compiled
+
+
+def _without_importing(function: Any, **stand_ins: Any) -> Any:
+    """A copy of the function, whose own imports of these names get the stand-ins.
+
+    AOTAutograd imports all of Inductor for three small helpers, which takes two seconds.
+    """
+
+    def find(name: str, scope: Any, local: Any, wanted: Sequence[str] | None, level: int) -> Any:
+        if wanted and stand_ins.keys() >= set(wanted):
+            return types.SimpleNamespace(**stand_ins)
+        return __import__(name, scope, local, wanted or (), level)
+
+    scope = function.__globals__ | {"__builtins__": vars(builtins) | {"__import__": find}}
+    return types.FunctionType(
+        function.__code__, scope, None, function.__defaults__, function.__closure__
+    )
 
 
 def without_text(entry: Entry) -> tuple[Entry, str | None]:
@@ -395,12 +415,32 @@ def min_cut_partition(
     with (
         mock.patch.object(compile_utils, "rand_ops", ops),
         mock.patch.object(partitioners, "choose_saved_values_set", choose_with_draws),
+        mock.patch.object(partitioners, "fx_graph_cse", _merge_repeats),
     ):
         forward, backward = partitioners.min_cut_rematerialization_partition(joint, *args, **kwargs)
     # It leaves an unused copy of a draw in the backward pass, if the operands are there.
     backward.graph.eliminate_dead_code(lambda x: x.is_impure(impure_random=is_backward(x)))
     backward.recompile()
     return forward, backward
+
+
+def _merge_repeats(graph: fx.Graph, *args: Any, **kwargs: Any) -> fx.Graph:
+    """Eliminates common subexpressions, but never across a write."""
+    from torch._functorch import compile_utils
+
+    def count_writes(graph: fx.Graph) -> None:
+        count = 0
+        for node in graph.nodes:
+            # A few of Inductor's own ops say that they write only by their names.
+            count += mutates(node.target) or "_." in str(node.target)
+            node.meta["kiln_writes"] = count
+
+    merge = _without_importing(
+        compile_utils.fx_graph_cse,
+        compute_mutation_region_ids=count_writes,
+        same_mutation_regions=lambda a, b: a.meta["kiln_writes"] == b.meta["kiln_writes"],
+    )
+    return merge(graph, *args, **kwargs)
 
 
 def is_backward(node: fx.Node) -> bool:
