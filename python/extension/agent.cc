@@ -6,6 +6,7 @@
 #include <nanobind/stl/vector.h>
 
 #include "kiln/agent/connection.h"
+#include "kiln/cache/trace.h"
 #include "kiln/runtime/artifact.h"
 
 namespace kiln::python {
@@ -61,6 +62,12 @@ nb::tuple FromOutcome(const agent::Outcome& outcome) {
                         answer.fallbacks);
 }
 
+std::vector<agent::Outcome> Await(Connection& connection, agent::Request request) {
+  request.artifact_abi = kArtifactAbi;
+  return connection.Ask(std::move(request),
+                        {.around = WithoutTheGil, .on_wait = RunSignalHandlers});
+}
+
 nb::list Ask(Connection& connection, Verb verb, const nb::tuple& jobs, std::string target,
              std::optional<std::string> server, bool cache, std::vector<std::string> wrt,
              bool passes, bool ir, bool code, bool picture) {
@@ -72,16 +79,29 @@ nb::list Ask(Connection& connection, Verb verb, const nb::tuple& jobs, std::stri
                          .passes = passes,
                          .ir = ir,
                          .code = code,
-                         .picture = picture,
-                         .artifact_abi = kArtifactAbi};
+                         .picture = picture};
   for (const nb::handle job : jobs) request.jobs.push_back(ToJob(job));
-  const agent::Waiting waiting{.around = WithoutTheGil, .on_wait = RunSignalHandlers};
   nb::list outcomes;
-  for (const agent::Outcome& outcome : connection.Ask(std::move(request), waiting)) {
+  for (const agent::Outcome& outcome : Await(connection, std::move(request))) {
     outcomes.append(FromOutcome(outcome));
   }
   return outcomes;
 }
+
+// The trace, its origin, the trouble, and whether we hold the lease.
+nb::tuple AskAboutTrace(Connection& connection, Verb verb, std::string key, std::string claim,
+                        const nb::bytes& trace) {
+  const agent::Outcome outcome = Await(connection, {.verb = verb,
+                                                    .jobs = {{{trace.c_str(), trace.size()}}},
+                                                    .trace_key = std::move(key),
+                                                    .claim = std::move(claim)})[0];
+  if (const auto* error = std::get_if<Error>(&outcome)) throw *error;
+  const auto& answer = std::get<agent::Answer>(outcome);
+  return nb::make_tuple(nb::bytes(answer.payload.data(), answer.payload.size()), answer.origin,
+                        answer.trouble, answer.leased);
+}
+
+bool AreTracesEnabled() { return Setting("KILN_TRACES", true) && !Setting("KILN_NO_CACHE", false); }
 
 }  // namespace
 
@@ -91,12 +111,18 @@ void BindAgent(nb::module_& module) {
       .value("compile", Verb::kCompile)
       .value("explain", Verb::kExplain)
       .value("hash", Verb::kHash)
-      .value("grad", Verb::kGrad);
+      .value("grad", Verb::kGrad)
+      .value("claim_trace", Verb::kClaimTrace)
+      .value("put_trace", Verb::kPutTrace)
+      .value("end_claim", Verb::kEndClaim);
+  module.def("are_traces_enabled", AreTracesEnabled);
+  module.attr("MAX_TRACE_BYTES") = kMaxTraceBytes;
   nb::class_<Agent>(module, "Agent").def_prop_ro("pid", &Agent::pid);
   nb::class_<Connection>(module, "Connection")
       .def("ask", Ask, "verb"_a, "jobs"_a, "target"_a = "", "server"_a = nb::none(),
            "cache"_a = true, "wrt"_a = nb::tuple(), "passes"_a = false, "ir"_a = false,
            "code"_a = false, "picture"_a = false)
+      .def("ask_about_trace", AskAboutTrace)
       .def_prop_ro("_child", &Connection::agent);
   module.attr("connection") = nb::cast(&Connection::OfThisProcess(), nb::rv_policy::reference);
 }

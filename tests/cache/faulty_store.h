@@ -32,6 +32,11 @@ class FaultyStore : public ArtifactStore {
     const auto lock = Enter(/*writes=*/true);
     return values_.emplace(key, value).second ? std::nullopt : std::optional(values_[key]);
   }
+  bool Replace(const Key& key, const std::string& value) override {
+    const auto lock = Enter(/*writes=*/true);
+    values_[key] = value;
+    return true;
+  }
   bool Remove(const Key& key) override {
     const auto lock = Enter(/*writes=*/true);
     return values_.erase(key) > 0;

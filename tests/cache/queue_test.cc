@@ -92,7 +92,7 @@ TEST_CASE("callers who come and go never cost one who stays its artifact") {
       job.warm = random() % 4 == 0;
       const Key key = job.parts.ToKey();
       auto request = rig.Ask(std::move(job));
-      if (random() % 8 == 0) rig.cache.Purge(key, [](const Cache::Purged&) {});
+      if (random() % 8 == 0) rig.cache.Purge(key, [](const Purged&) {});
       rig.pool.DropAbandoned();
       const Outcome outcome = request.get();
       const Found* found = std::get_if<Found>(&outcome);

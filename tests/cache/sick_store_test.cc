@@ -155,8 +155,8 @@ TEST_CASE("warming fills a store that lost the key, and purging empties them all
   CHECK(std::get<Found>(rig.Ask(job).get()).origin == Origin::kMemory);
 
   const auto purge = [&] {
-    const auto promise = std::make_shared<std::promise<Cache::Purged>>();
-    rig.cache.Purge(key, [promise](const Cache::Purged& purged) { promise->set_value(purged); });
+    const auto promise = std::make_shared<std::promise<Purged>>();
+    rig.cache.Purge(key, [promise](const Purged& purged) { promise->set_value(purged); });
     return promise->get_future().get();
   };
   CHECK(std::get<0>(purge()) == std::vector{Origin::kShared, Origin::kDisk, Origin::kMemory});

@@ -15,16 +15,16 @@ namespace kiln::agent {
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Example, dtype, shape, strides, varying)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Job, format, examples, bind)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Request, verb, jobs, target, server, cache, wrt, passes, ir,
-                                   code, picture, artifact_abi, builds)
+                                   code, picture, trace_key, claim, artifact_abi, builds)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Answer, key, origin, fingerprint, fallbacks, inputs, outputs,
-                                   builds)
+                                   builds, trouble, leased)
 
 namespace {
 
 using nlohmann::json;
 
 // Changes with the fields above. A refusal keeps its form, so that any version can read one.
-constexpr int kVersion = 2;
+constexpr int kVersion = 3;
 
 std::string Dump(const json& header) {
   return header.dump(-1, ' ', false, json::error_handler_t::replace);

@@ -36,7 +36,9 @@ struct Job {
   bool bind = false;                             // Whether they also fix the symbols.
 };
 
-enum class Verb : uint8_t { kCompile, kExplain, kHash, kGrad };
+// The last three have one job, whose bytes are the trace that is put, or empty. A lease lasts until
+// a put, the end of its claim, or the end of the agent.
+enum class Verb : uint8_t { kCompile, kExplain, kHash, kGrad, kClaimTrace, kPutTrace, kEndClaim };
 
 // By server, the build of the compiler that a process uses.
 using Builds = std::map<std::string, std::string>;
@@ -52,11 +54,14 @@ struct Request {
   bool ir = false;
   bool code = false;
   bool picture = false;
+  std::string trace_key;
+  std::string claim;  // Random. It ties a put or an end to its claim.
   uint32_t artifact_abi = 0;
   Builds builds;
 };
 
-// Only kCompile gives more than a payload.
+// Only kCompile and the verbs of traces give more than a payload. A trace that missed has no
+// origin.
 struct Answer {
   std::string payload;
   std::string key;
@@ -66,6 +71,8 @@ struct Answer {
   std::vector<std::string> inputs;
   std::vector<std::string> outputs;
   Builds builds;
+  std::string trouble;  // With the storage of traces.
+  bool leased = false;
 };
 
 struct Reply {

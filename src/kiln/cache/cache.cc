@@ -248,18 +248,11 @@ void Cache::Close(const Flight& flight) {
 // From the furthest cache inwards, or a request could fill a near one again from a far one.
 void Cache::Purge(const Key& key, std::function<void(const Purged&)> done) {
   store_calls_.Post([this, key, done = std::move(done)] {
-    std::vector<Origin> held;
-    std::optional<Origin> unreached;
-    for (GuardedStore& store : std::views::reverse(stores_)) {
-      const std::optional<bool> removed = store.Remove(key, Manner::kInsist);
-      if (!removed) unreached = store.origin();
-      if (removed.value_or(false)) held.push_back(store.origin());
-    }
-    if (memory_.Remove(key)) held.push_back(Origin::kMemory);
+    PurgeTally tally;
+    for (GuardedStore& store : std::views::reverse(stores_)) tally.RemoveFrom(store, key);
+    if (memory_.Remove(key)) tally.Note(Origin::kMemory);
     quarantine_.Lift(key);
-    if (!unreached) return done(held);
-    done(Error(ErrorCode::kUnavailable,
-               Format("the {} store is failing, and may still hold the key", NameOf(*unreached))));
+    done(tally.result());
   });
 }
 

@@ -9,6 +9,7 @@
 
 #include "kiln/cache/guarded_store.h"
 #include "kiln/cache/lru.h"
+#include "kiln/cache/purge_tally.h"
 #include "kiln/cache/quarantine.h"
 #include "kiln/cache/task_runner.h"
 #include "kiln/cache/worker_pool.h"
@@ -61,7 +62,6 @@ class Cache {
 
   // Forgets a key's artifact or failure, and says which caches held it. It fails if a store cannot
   // be reached. Never blocks.
-  using Purged = std::variant<std::vector<Origin>, Error>;
   void Purge(const Key& key, std::function<void(const Purged&)> done);
 
   size_t memory_bytes() const { return memory_.bytes(); }

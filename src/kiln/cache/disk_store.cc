@@ -171,8 +171,14 @@ std::optional<std::string> DiskStore::Get(const Key& key) {
 
 std::optional<std::string> DiskStore::Add(const Key& key, const std::string& value) {
   if (auto earlier = Get(key)) return earlier;
+  Replace(key, value);
+  return std::nullopt;
+}
+
+// As after Remove, the ledger counts the old value until its shard is next listed.
+bool DiskStore::Replace(const Key& key, const std::string& value) {
   const uint64_t bytes = InBlocks(value.size());
-  if (bytes > max_bytes_) return std::nullopt;
+  if (bytes > max_bytes_) return false;
 
   // Locked to the end, so that a listing sees both the entry and its count, or neither.
   const fs::path ledger_path = folder_ / "artifacts/total";
@@ -194,7 +200,7 @@ std::optional<std::string> DiskStore::Add(const Key& key, const std::string& val
     std::ignore = ledger.Save();
     throw;
   }
-  return std::nullopt;
+  return true;
 }
 
 bool DiskStore::Remove(const Key& key) {

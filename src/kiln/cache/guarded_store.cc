@@ -145,6 +145,13 @@ EntryPtr GuardedStore::Publish(const EntryPtr& entry, Manner manner) {
   return entry;
 }
 
+bool GuardedStore::Replace(const EntryPtr& entry) {
+  const auto operation = [entry](ArtifactStore& store) {
+    return FlagOf(store.Replace(entry->key, Encode(*entry)));
+  };
+  return Call(kWrite, operation, Manner::kUsual, entry->artifact.size()).AsFlag().value_or(false);
+}
+
 std::optional<bool> GuardedStore::Remove(const Key& key, Manner manner) {
   return Call(
              kWrite, [key](ArtifactStore& store) { return FlagOf(store.Remove(key)); }, manner)

@@ -29,6 +29,8 @@ class GuardedStore {
   EntryPtr Find(const Key& key);
   // Returns the entry that won, so that all who share the store hand out the same bytes.
   EntryPtr Publish(const EntryPtr& entry, Manner manner = Manner::kUsual);
+  // Whether it was written.
+  bool Replace(const EntryPtr& entry);
 
   // Whether it held the key, and whether it granted the lease. Empty if the store cannot say.
   std::optional<bool> Remove(const Key& key, Manner manner = Manner::kUsual);

@@ -53,6 +53,17 @@ class Lru {
     return true;
   }
 
+  // Whether any was there.
+  template <typename Predicate>
+  bool RemoveIf(const Predicate& matches) {
+    const std::scoped_lock lock(mutex_);
+    const size_t before = items_.size();
+    for (auto item = items_.begin(); item != items_.end();) {
+      matches(item->value) ? Erase(item++) : void(++item);
+    }
+    return items_.size() < before;
+  }
+
   size_t bytes() const {
     const std::scoped_lock lock(mutex_);
     return bytes_;

@@ -32,6 +32,8 @@ class ArtifactStore {
   virtual std::optional<std::string> Get(const Key& key) = 0;
   // Keeps the value that is there already, if any, and returns it.
   virtual std::optional<std::string> Add(const Key& key, const std::string& value) = 0;
+  // A reader sees the old value or the new. False if it is too large to keep.
+  virtual bool Replace(const Key& key, const std::string& value) = 0;
   // Whether it was there.
   virtual bool Remove(const Key& key) = 0;
 

@@ -111,6 +111,10 @@ std::optional<std::string> ValkeyStore::Add(const Key& key, const std::string& v
   return Run({"SET", ArtifactName(key), value, "NX", "GET", "EX", kArtifactLifeSeconds});
 }
 
+bool ValkeyStore::Replace(const Key& key, const std::string& value) {
+  return Run({"SET", ArtifactName(key), value, "EX", kArtifactLifeSeconds}).has_value();
+}
+
 bool ValkeyStore::Remove(const Key& key) { return Run({"DEL", ArtifactName(key)}) == "1"; }
 
 bool ValkeyStore::Lease(const Key& key) {

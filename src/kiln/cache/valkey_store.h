@@ -28,6 +28,7 @@ class ValkeyStore : public ArtifactStore {
   uint64_t bytes_received() const override { return received_; }
   std::optional<std::string> Get(const Key& key) override;
   std::optional<std::string> Add(const Key& key, const std::string& value) override;
+  bool Replace(const Key& key, const std::string& value) override;
   bool Remove(const Key& key) override;
   bool Lease(const Key& key) override;
   void Release(const Key& key) override;

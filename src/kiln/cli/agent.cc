@@ -17,6 +17,7 @@
 #include "kiln/cli/shared_flags.h"
 #include "kiln/client/client.h"
 #include "kiln/client/recording.h"
+#include "kiln/client/traces.h"
 #include "kiln/graph/gradient.h"
 #include "kiln/runtime/artifact.h"
 
@@ -73,6 +74,14 @@ class Exchange {
 
   void Answer(size_t program, std::variant<agent::Answer, Error> outcome) {
     Send({jobs_[program], std::move(outcome)});
+  }
+
+  // For a request that has one job, and no program.
+  void Answer(agent::Answer answer) { Send({0, std::move(answer)}); }
+
+  // The parent sends nothing while it waits.
+  void CheckIsWanted() const {
+    if (pipe_.WaitReadable({})) throw Abandoned();
   }
 
   void RefuseTheRest(const Error& error) {
@@ -140,6 +149,10 @@ class AgentCommand : public Command {
            "the caller reads ABI {}, but the kiln program writes {}: check KILN_PROGRAM",
            request.artifact_abi, kArtifactAbi);
     }
+    if (request.verb == Verb::kClaimTrace) return ClaimTrace(request, exchange);
+    if (request.verb == Verb::kPutTrace || request.verb == Verb::kEndClaim) {
+      return EndClaim(request, exchange);
+    }
     exchange.Read(request.jobs);
     if (request.verb == Verb::kCompile) return Compile(request, exchange);
     for (size_t i = 0; i < exchange.programs().size(); ++i) {
@@ -179,6 +192,44 @@ class AgentCommand : public Command {
                         {.cache = request.cache});
   }
 
+  void ClaimTrace(const Request& request, Exchange& exchange) {
+    client::TraceClaim claim = ClientFor(request).traces().Claim(ParseKey(request.trace_key),
+                                                                 [&] { exchange.CheckIsWanted(); });
+    const agent::Answer answer{.payload = claim.trace ? claim.trace->artifact : "",
+                               .origin = std::string(claim.trace ? NameOf(claim.origin) : ""),
+                               .trouble = claim.trouble,
+                               .leased = claim.lease != nullptr};
+    if (claim.lease) {
+      const std::scoped_lock lock(mutex_);
+      leases_.emplace(request.claim, std::move(claim.lease));
+    }
+    try {
+      exchange.Answer(answer);
+    } catch (const Abandoned&) {
+      TakeLease(request);
+      throw;
+    }
+  }
+
+  void EndClaim(const Request& request, Exchange& exchange) {
+    agent::Answer answer;
+    {
+      const auto lease = TakeLease(request);
+      if (request.verb == Verb::kPutTrace) {
+        answer.trouble =
+            ClientFor(request).traces().Put(ParseKey(request.trace_key), request.jobs.at(0).bytes);
+      }
+    }
+    exchange.Answer(std::move(answer));
+  }
+
+  // Null if there is none, as when an earlier agent had it.
+  std::unique_ptr<client::TraceLease> TakeLease(const Request& request) {
+    const std::scoped_lock lock(mutex_);
+    auto found = leases_.extract(request.claim);
+    return found ? std::move(found.mapped()) : nullptr;
+  }
+
   std::string ServerOf(const Request& request) const {
     return request.server.value_or(default_server_);
   }
@@ -195,7 +246,8 @@ class AgentCommand : public Command {
 
   const std::string default_server_ = Setting("KILN_SERVER");
   std::mutex mutex_;
-  std::map<std::string, Client> clients_;  // By server.
+  std::map<std::string, Client> clients_;                              // By server.
+  std::map<std::string, std::unique_ptr<client::TraceLease>> leases_;  // By claim.
 };
 
 const Register<AgentCommand> kAgent("agent", "");

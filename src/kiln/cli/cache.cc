@@ -20,13 +20,15 @@ class CacheCommand : public Command {
     options_ = OwnClientOptions();
     DeclareStores(flags, options_.stores);
     flags.Option("--server", "ADDRESS", options_.server, "Commas separate replicas");
+    flags.Option("--trace-owner", "OWNER", trace_owner_,
+                 "Purge only this credential's traces from the server; with no KEY, all of them");
     DeclareSecurity(flags, options_.security);
   }
 
   void Run() override {
     DiskStore store(options_.stores);
-    if (action_ == "purge" && !keys_.empty()) {
-      PurgeKeys(store);
+    if (action_ == "purge" && !(keys_.empty() && trace_owner_.empty())) {
+      PurgeKeys();
     } else if (action_ == "usage" && keys_.empty()) {
       const DiskStore::Usage usage = store.Measure();
       std::cout << Format("folder   {}\nentries  {}\nsize     {} of {}\n", store.folder().string(),
@@ -42,25 +44,28 @@ class CacheCommand : public Command {
   }
 
  private:
-  void PurgeKeys(DiskStore& store) const {
-    std::vector<Key> keys(keys_.size());
+  void PurgeKeys() const {
+    std::optional<Digest> owner;
+    if (!trace_owner_.empty()) {
+      if (options_.server.empty()) Invalid("--trace-owner needs --server");
+      owner = ParseKey(trace_owner_);
+    }
+    std::vector<std::optional<Key>> keys(std::max<size_t>(keys_.size(), 1));
     std::ranges::transform(keys_, keys.begin(), ParseKey);
-    for (const Key& key : keys) {
+    for (const std::optional<Key>& key : keys) {
       const auto report = [&](const std::string& place, const std::vector<Origin>& held) {
         std::vector<std::string> names(held.size());
         std::ranges::transform(held, names.begin(), [](Origin cache) { return NameOf(cache); });
-        std::cout << Format("{} {}: {}\n", ToHex(key), place,
+        std::cout << Format("{} {}: {}\n", ToHex(key ? *key : *owner), place,
                             held.empty() ? "not there" : "removed from " + Join(names));
       };
-      const bool compiled_here = store.Remove(key);
-      const bool was_here = store.Remove(client::KeyOnNode(key, options_)) || compiled_here;
-      report(store.folder(), was_here ? std::vector{Origin::kDisk} : std::vector<Origin>());
-      if (!options_.server.empty()) client::PurgeOnService(key, options_, report);
+      client::Purge(key, owner, options_, report);
     }
   }
 
   std::string action_ = "usage";
   std::vector<std::string> keys_;
+  std::string trace_owner_;
   ClientOptions options_;
 };
 

@@ -54,6 +54,12 @@ class ServeCommand : public Command {
     flags.Option("--store-retry", "SECONDS", options_.stores.store_retry,
                  "How long a store that failed is bypassed (10)");
     DeclareValkey(flags, options_.valkey);
+
+    flags.Option("--traces", "on|off", options_.traces.enabled, "Keep the traces of models (on)");
+    flags.Option("--trace-quota", "SIZE", options_.traces.quota,
+                 "What one credential's traces may take of each store (128MiB)");
+    flags.Switch("--anonymous-traces", options_.traces.for_strangers,
+                 "Let TCP callers with no credential share traces");
     flags_ = flags;
   }
 

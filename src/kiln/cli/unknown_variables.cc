@@ -46,8 +46,8 @@ std::string Nearest(const std::string& name, const std::set<std::string>& known)
 std::vector<server::ServerOptions::UnknownVariable> FindUnknownVariables(const Flags& servers) {
   std::set<std::string> ours{"KILN_PROGRAM", "KILN_NVRTC"};
   for (const Flag& flag : servers.all()) ours.insert(flag.Variable());
-  std::set<std::string> clients{"KILN_TARGET", "KILN_NO_FALLBACK", "KILN_ALWAYS_ASK",
-                                "KILN_LIBRARY"};
+  std::set<std::string> clients{"KILN_TARGET",  "KILN_NO_FALLBACK", "KILN_ALWAYS_ASK",
+                                "KILN_LIBRARY", "KILN_TRACE_WAIT",  "KILN_NO_CACHE"};
   Flags client_flags;
   ClientOptions unused;
   DeclareClient(client_flags, unused);

@@ -10,6 +10,7 @@
 #include "kiln/client/bundle.h"
 #include "kiln/client/recording.h"
 #include "kiln/client/source.h"
+#include "kiln/client/traces.h"
 #include "kiln/proto/convert.h"
 #include "kiln/v1/compiler.pb.h"
 
@@ -45,6 +46,12 @@ class Client::Impl {
   }
 
   Source& source() { return *source_; }
+
+  client::Traces& traces() {
+    const std::scoped_lock lock(mutex_);
+    if (!traces_) traces_.emplace(options_, source_->replicas());
+    return *traces_;
+  }
 
   void CompileBatch(std::span<const Program> programs, const Target& target,
                     const OnResult& on_result, const CompileOptions& options) {
@@ -93,7 +100,8 @@ class Client::Impl {
   std::optional<Bundle> bundle_;
   std::mutex mutex_;
   std::set<std::string> warned_;
-  std::unique_ptr<Source> source_;  // Last, since its threads warn until it is destroyed.
+  std::unique_ptr<Source> source_;  // After those, since its threads warn until it is destroyed.
+  std::optional<client::Traces> traces_;
 };
 
 Client::Client(ClientOptions options) : impl_(std::make_unique<Impl>(std::move(options))) {}
@@ -140,5 +148,7 @@ void Client::CheckHealth() { impl_->source().CheckHealth(); }
 uint64_t Client::fallback_count() const { return impl_->source().fallback_count(); }
 
 std::string Client::build() const { return impl_->source().build(); }
+
+client::Traces& Client::traces() { return impl_->traces(); }
 
 }  // namespace kiln

@@ -17,6 +17,10 @@
 
 namespace kiln {
 
+namespace client {
+class Traces;
+}
+
 struct CompileOptions {
   bool cache = true;  // False reads and writes no cache, for timing compiles.
   bool warm = false;  // Has the service put a hit into each of its stores that lacks it.
@@ -76,6 +80,9 @@ class Client {
 
   // The fingerprint of the service's build that the job uses. Empty until it has one.
   std::string build() const;
+
+  // For kiln's own framework backends. Its header is not installed.
+  client::Traces& traces();
 
  private:
   class Impl;

@@ -160,7 +160,7 @@ class Driver {
     if (IsFinal()) return;
     ++failures_;
     replicas_.Demote(*attempt.link, error.code());
-    if (error.code() == ErrorCode::kBusy) {
+    if (error.code() == ErrorCode::kBusy && errand_.waits_for_room()) {
       busy_ = error;
       failing_since_.reset();
     } else if (&attempt == &attempts_.front() && !failing_since_) {

@@ -15,6 +15,8 @@ class Errand {
   virtual size_t left() const = 0;
   // If not, its caller may have none, and so cannot survey the replicas.
   virtual bool needs_credentials() const { return true; }
+  // If not, a replica that is busy counts as one that failed.
+  virtual bool waits_for_room() const { return true; }
 
   struct Request {
     const char* method = nullptr;

@@ -8,14 +8,6 @@
 namespace kiln::client {
 namespace {
 
-// The order of the addresses does not matter.
-std::string ScopeOf(const std::string& server) {
-  std::set<std::string> names;
-  std::istringstream list(server);
-  for (std::string name; std::getline(list, name, ',');) names.insert(name);
-  return Format("{}\n{}\n", kArtifactAbi, Join(std::vector(names.begin(), names.end())));
-}
-
 std::string_view TakeLine(std::string_view& text) {
   const std::string_view line = text.substr(0, text.find('\n'));
   text.remove_prefix(std::min(line.size() + 1, text.size()));
@@ -27,6 +19,13 @@ Duration UnixTime() {
 }
 
 }  // namespace
+
+std::string ScopeOf(const std::string& server) {
+  std::set<std::string> names;
+  std::istringstream list(server);
+  for (std::string name; std::getline(list, name, ',');) names.insert(name);
+  return Format("{}\n{}\n", kArtifactAbi, Join(std::vector(names.begin(), names.end())));
+}
 
 NodeCache::NodeCache(const ClientOptions& options, Warn warn)
     : scope_(ScopeOf(options.server)),

@@ -8,6 +8,9 @@
 
 namespace kiln::client {
 
+// Sets what a node keeps of one service apart from others'. The order of addresses does not matter.
+std::string ScopeOf(const std::string& server);
+
 // What the processes of a node keep of one service, in the disk cache: the kernels that they were
 // served, and notes to each other. These have keys of their own, so a service cannot plant a kernel
 // for a program that does not use it. Thread-safe, and nothing here throws or takes long.

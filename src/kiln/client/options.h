@@ -37,6 +37,8 @@ struct ClientOptions {
   std::string bundle = Setting("KILN_BUNDLE");
   // A folder that receives each distinct graph, for `kiln compile` to warm a cache with.
   std::string record = Setting("KILN_RECORD");
+  // How long to wait for another process's trace, and to make others wait for ours.
+  Duration trace_wait = Setting("KILN_TRACE_WAIT", Duration(120'000));
 
   StoreOptions stores;
   WorkerOptions workers;

@@ -1,5 +1,7 @@
 #include "kiln/client/purge.h"
 
+#include "kiln/cache/disk_store.h"
+#include "kiln/client/disk_traces.h"
 #include "kiln/client/node_cache.h"
 #include "kiln/client/replicas.h"
 #include "kiln/rpc/transport.h"
@@ -11,10 +13,8 @@ namespace {
 // A replica waits up to a second for each of its stores.
 constexpr Duration kLongestPurge = kLongestSilence + Duration(2'000);
 
-std::vector<Origin> PurgeOne(const Key& key, const std::shared_ptr<Link>& link,
+std::vector<Origin> PurgeOne(const v1::PurgeRequest& request, const std::shared_ptr<Link>& link,
                              Replicas& replicas) {
-  v1::PurgeRequest request;
-  request.set_key(ToHex(key));
   const auto bell = std::make_shared<Bell>();
   Call call(link, "/kiln.v1.Compiler/Purge", request.SerializeAsString(),
             replicas.HeadersFor(*link), bell);
@@ -35,10 +35,8 @@ std::vector<Origin> PurgeOne(const Key& key, const std::shared_ptr<Link>& link,
   return held;
 }
 
-}  // namespace
-
-void PurgeOnService(const Key& key, const ClientOptions& options, const OnPurged& on_purged) {
-  Replicas replicas(options);
+void PurgeOnService(const v1::PurgeRequest& request, Replicas& replicas,
+                    const OnPurged& on_purged) {
   // This also tells of a name that could not be resolved. Another artifact ABI is no obstacle.
   std::optional<Error> failure = replicas.Survey("", kLongestSilence, kLongestSilence).error;
   if (failure && failure->code() == ErrorCode::kIncompatible) failure.reset();
@@ -46,7 +44,7 @@ void PurgeOnService(const Key& key, const ClientOptions& options, const OnPurged
   while (const std::shared_ptr<Link> link = replicas.Pick("", tried, Replicas::Among::kAll)) {
     tried.insert(link->route().target);
     try {
-      on_purged(link->route().target, PurgeOne(key, link, replicas));
+      on_purged(link->route().target, PurgeOne(request, link, replicas));
     } catch (const Error& error) {
       failure = error;
     }
@@ -54,8 +52,31 @@ void PurgeOnService(const Key& key, const ClientOptions& options, const OnPurged
   if (failure) throw *failure;
 }
 
-Key KeyOnNode(const Key& key, const ClientOptions& options) {
-  return NodeCache(options, {}).KeyOf(BytesOf(key));
+void PurgeOnNode(const Key& key, const ClientOptions& options, Replicas* replicas,
+                 const OnPurged& on_purged) {
+  const NodeOwners owners(options, replicas);
+  DiskStore store(options.stores);
+  bool held = false;
+  for (const Key& stored :
+       {key, NodeCache(options, {}).KeyOf(BytesOf(key)), TraceName{NodeOwners::kLocal, key}.ToKey(),
+        TraceName{owners.served, key}.ToKey(), TraceName{owners.refused, key}.ToKey()}) {
+    held |= store.Remove(stored);
+  }
+  on_purged(store.folder(), held ? std::vector{Origin::kDisk} : std::vector<Origin>());
+}
+
+}  // namespace
+
+void Purge(const std::optional<Key>& key, const std::optional<Digest>& trace_owner,
+           const ClientOptions& options, const OnPurged& on_purged) {
+  std::optional<Replicas> replicas;
+  if (!options.server.empty()) replicas.emplace(options);
+  if (!trace_owner) PurgeOnNode(*key, options, replicas ? &*replicas : nullptr, on_purged);
+  if (!replicas) return;
+  v1::PurgeRequest request;
+  if (key) request.set_key(ToHex(*key));
+  if (trace_owner) request.set_trace_owner(ToHex(*trace_owner));
+  PurgeOnService(request, *replicas, on_purged);
 }
 
 }  // namespace kiln::client

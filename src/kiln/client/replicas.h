@@ -61,6 +61,8 @@ class Replicas {
 
   // Throws kDenied if the link leads to another user's socket.
   Headers HeadersFor(const Link& link);
+  // The one that we present now, if any.
+  std::string token() { return token_ ? token_->Secret() : ""; }
 
  private:
   struct Name {

@@ -14,6 +14,9 @@ namespace {
 
 constexpr size_t kMaxBatchGraphs = 4096;
 constexpr size_t kFramingBytes = 8;  // Around each request of a batch.
+// Time for a silent replica, and then another's answer.
+constexpr Duration kLongestHaste = 2 * kLongestSilence;
+constexpr size_t kHastyBytesPerMs = 256;
 
 void CheckSize(size_t bytes) {
   if (bytes + kFramingBytes > kMaxProgramBytes) {
@@ -131,8 +134,8 @@ class SimpleErrand : public Errand {
   SimpleErrand(const char* method, std::string request, Check check)
       : method_(method), request_(std::move(request)), check_(std::move(check)) {}
 
-  void Run(Replicas& replicas, const ClientOptions& options) {
-    if (const auto failure = Exchange(*this, replicas, options.fingerprint, options)) {
+  void Run(Replicas& replicas, const ClientOptions& options, const OnWait& on_wait = {}) {
+    if (const auto failure = Exchange(*this, replicas, options.fingerprint, options, on_wait)) {
       throw failure->error;
     }
   }
@@ -153,6 +156,11 @@ class SimpleErrand : public Errand {
   const std::string request_;
   const Check check_;
   bool done_ = false;
+};
+
+class HastyErrand : public SimpleErrand {
+  using SimpleErrand::SimpleErrand;
+  bool waits_for_room() const override { return false; }
 };
 
 }  // namespace
@@ -189,6 +197,19 @@ std::string ExplainOnService(const std::string& request, Replicas& replicas,
   };
   SimpleErrand("/kiln.v1.Compiler/Explain", request, check).Run(replicas, options);
   return response.text();
+}
+
+void AskInHaste(const char* method, std::string request,
+                const std::function<bool(const std::string& reply)>& take, Replicas& replicas,
+                const ClientOptions& options, const OnWait& on_wait) {
+  ClientOptions hasty = options;
+  hasty.fingerprint.clear();
+  hasty.connect_timeout = {};
+  hasty.timeout = kLongestHaste + Duration(request.size() / kHastyBytesPerMs);
+  const auto check = [&](const Link& link, const std::string& reply) {
+    return take(reply) ? std::nullopt : std::optional(Damaged(link));
+  };
+  HastyErrand(method, std::move(request), check).Run(replicas, hasty, on_wait);
 }
 
 void CheckHealthOfService(Replicas& replicas, const ClientOptions& options) {

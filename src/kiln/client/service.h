@@ -23,6 +23,12 @@ std::optional<Failure> CompileOnService(Order& order, const Client::OnResult& on
 std::string ExplainOnService(const std::string& request, Replicas& replicas,
                              const ClientOptions& options);
 
+// For what the caller can do without: it tries each replica of any build once, and throws rather
+// than wait out an outage or a full queue. `take` says whether a reply is sound.
+void AskInHaste(const char* method, std::string request,
+                const std::function<bool(const std::string& reply)>& take, Replicas& replicas,
+                const ClientOptions& options, const OnWait& on_wait = {});
+
 void CheckHealthOfService(Replicas& replicas, const ClientOptions& options);
 
 }  // namespace kiln::client

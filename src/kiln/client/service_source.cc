@@ -60,6 +60,7 @@ class ServiceSource : public Source {
   void CheckHealth() override { CheckHealthOfService(replicas_, options_); }
   uint64_t fallback_count() const override { return fallback_.count(); }
   std::string build() const override { return job_.build(); }
+  Replicas* replicas() override { return &replicas_; }
 
  private:
   struct Request {

@@ -6,6 +6,10 @@
 
 namespace kiln {
 
+namespace client {
+class Replicas;
+}
+
 // Where a client gets artifacts. Thread-safe.
 class Source {
  public:
@@ -21,6 +25,8 @@ class Source {
   virtual void CheckHealth() = 0;
   virtual uint64_t fallback_count() const { return 0; }
   virtual std::string build() const { return {}; }
+  // Null with no server.
+  virtual client::Replicas* replicas() { return nullptr; }
 };
 
 // Worker processes and caches on this machine.

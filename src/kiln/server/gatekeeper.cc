@@ -5,6 +5,7 @@
 
 #include <algorithm>
 
+#include "kiln/cache/entry.h"
 #include "kiln/rpc/transport.h"
 
 namespace kiln::server {
@@ -56,6 +57,14 @@ std::optional<std::string> CertificateName(const grpc::AuthContext* connection) 
   std::ranges::replace_if(name, [](char c) { return c < ' ' || c > '~'; }, '?');
   return name;
 }
+
+bool IsOnSocket(const std::string& peer) { return peer.starts_with("unix:"); }
+
+Digest Owner(std::string kind, std::string_view credential = {}) {
+  return Sha256(kind.append("\n").append(credential));
+}
+Digest OwnerOfToken(const Digest& token) { return Owner("token", BytesOf(token)); }
+Digest OwnerOfSocket() { return Owner("socket"); }
 
 }  // namespace
 
@@ -112,11 +121,31 @@ std::string Gatekeeper::TeamOf(std::optional<std::string_view> authorization,
 
 // Whoever can reach the Unix socket could as well stop the server.
 void Gatekeeper::CheckOperator(const std::string& team, const std::string& peer) const {
-  if (!checks_callers() || peer.starts_with("unix:") || std::ranges::count(operators_, team) > 0) {
+  if (!checks_callers() || IsOnSocket(peer) || std::ranges::count(operators_, team) > 0) {
     return;
   }
   Fail(ErrorCode::kDenied,
        "the team {} may not purge; the server names those who may in --operator", Quote(team));
+}
+
+Digest Gatekeeper::OwnerOf(std::optional<std::string_view> authorization,
+                           const grpc::AuthContext* connection, const std::string& peer) const {
+  if (tokens_ && authorization) {
+    return OwnerOfToken(Sha256(authorization->substr(rpc::kBearer.size())));
+  }
+  if (checks_certificates_ && connection != nullptr) {
+    const auto shown = connection->FindPropertyValues(GRPC_X509_PEM_CERT_PROPERTY_NAME);
+    if (!shown.empty()) return Owner("certificate", ViewOf(shown[0]));
+  }
+  return IsOnSocket(peer) ? OwnerOfSocket() : Strangers();
+}
+
+Digest Gatekeeper::Strangers() { return Owner("strangers"); }
+
+std::vector<Digest> Gatekeeper::KnownOwners() const {
+  std::vector<Digest> owners{OwnerOfSocket(), Strangers()};
+  if (tokens_) std::ranges::transform(tokens_->digests(), std::back_inserter(owners), OwnerOfToken);
+  return owners;
 }
 
 Gatekeeper::Flaws Gatekeeper::Reload() {

@@ -42,6 +42,16 @@ class Gatekeeper {
   // Throws kDenied unless the caller may purge. `peer` is its address.
   void CheckOperator(const std::string& team, const std::string& peer) const;
 
+  // Whose traces a caller sees, once TeamOf has let it in: its token's, else its certificate's,
+  // else those of the Unix socket. It is never the team, so that what a leaked credential wrote
+  // goes out of use with it.
+  Digest OwnerOf(std::optional<std::string_view> authorization, const grpc::AuthContext* connection,
+                 const std::string& peer) const;
+  // The owner of every caller over TCP that has no credential.
+  static Digest Strangers();
+  // All but those of certificates, of which there is no list.
+  std::vector<Digest> KnownOwners() const;
+
   // Reads every file again, and may hang as they do. Returns what is wrong, by option.
   using Flaws = std::map<std::string_view, std::string>;
   Flaws Reload();

@@ -219,7 +219,8 @@ void Serve(const ServerOptions& options) {
   FrontDesk desk(pipeline, telemetry, options.stores.memory_cache.bytes / kMemoShareOfMemory);
   Readiness readiness(pipeline, gatekeeper, telemetry);
   JobBuilds jobs(pipeline, pipeline_options.shared_store, options.stores.store_retry);
-  const auto service = MakeService(*gatekeeper, desk, pipeline.cache(), jobs, telemetry);
+  TraceDesk traces(options, pipeline_options.shared_store, telemetry);
+  const auto service = MakeService(*gatekeeper, desk, pipeline.cache(), jobs, traces, telemetry);
   const std::string fingerprint = StartWorkers(pipeline);
 
   std::vector<Listener> listeners;
@@ -244,10 +245,12 @@ void Serve(const ServerOptions& options) {
   Telemetry::Endpoint metrics;
   if (!options.metrics.empty()) {
     metrics = telemetry.Expose(options.metrics, fingerprint, [&] {
-      return Telemetry::Levels{
-          pipeline.pool().options().workers, pipeline.cache().compiles_in_flight(),
-          pipeline.pool().queue_depth(),     pipeline.cache().memory_bytes(),
-          CountClients(listeners),           max_connections};
+      return Telemetry::Levels{pipeline.pool().options().workers,
+                               pipeline.cache().compiles_in_flight(),
+                               pipeline.pool().queue_depth(),
+                               pipeline.cache().memory_bytes() + traces.cache().memory_bytes(),
+                               CountClients(listeners),
+                               max_connections};
     });
     banner = Format("metrics at http://{}:{}/metrics\n",
                     options.metrics.substr(0, options.metrics.rfind(':')), metrics.port);

@@ -11,6 +11,12 @@
 
 namespace kiln::server {
 
+struct TraceOptions {
+  bool enabled = true;
+  bool for_strangers = false;  // Callers over TCP that have no credential.
+  ByteSize quota{128 << 20};   // For each credential, in each store.
+};
+
 struct ServerOptions {
   std::vector<std::string> listen;  // Empty means a Unix socket that is private to the user.
   std::string metrics;              // HOST:PORT, or empty.
@@ -23,6 +29,7 @@ struct ServerOptions {
   StoreOptions stores;
   WorkerOptions workers;
   ValkeyOptions valkey;
+  TraceOptions traces;
   // After SIGTERM: how long to go on accepting calls while balancers learn that we are leaving,
   // and then how long calls may take to finish.
   Duration drain_delay{0};

@@ -43,18 +43,27 @@ ByteBuffer ToBuffer(std::string bytes) {
   return {&slice, 1};
 }
 
-// The artifact goes last, and is not copied, so a thousand slow readers hold it once.
-ByteBuffer ToBuffer(const FrontDesk::Served& served) {
-  constexpr uint8_t kArtifactTag = v1::CompileResponse::kArtifactFieldNumber << 3 | 2;
-  const EntryPtr& entry = served.found.entry;
-  v1::CompileResponse message;
-  served.Describe(message);
-  std::array<uint8_t, 11> prefix{kArtifactTag};
+// The entry goes last, and is not copied, so a thousand slow readers hold it once.
+ByteBuffer ToBuffer(const google::protobuf::Message& message, int field, const EntryPtr& entry) {
+  std::array<uint8_t, 11> prefix{static_cast<uint8_t>(field << 3 | 2)};
   uint8_t* end = google::protobuf::io::CodedOutputStream::WriteVarint64ToArray(
       entry->artifact.size(), &prefix[1]);
   const std::array slices{grpc::Slice(message.SerializeAsString().append(prefix.data(), end)),
                           SliceOf({entry, &entry->artifact})};
   return {slices.data(), slices.size()};
+}
+
+ByteBuffer ToBuffer(const FrontDesk::Served& served) {
+  v1::CompileResponse message;
+  served.Describe(message);
+  return ToBuffer(message, v1::CompileResponse::kArtifactFieldNumber, served.found.entry);
+}
+
+template <typename Message>
+Message Parse(const ByteBuffer& request) {
+  Message message;
+  rpc::ParseWithinLimits(ViewOf(Flatten(request)), message);
+  return message;
 }
 
 std::optional<std::string_view> HeaderOf(const CallbackServerContext& context, const char* name) {
@@ -114,16 +123,24 @@ class BatchReactor : public grpc::ServerWriteReactor<ByteBuffer>, private Batch 
 };
 
 using Generated = v1::Compiler;
+using RawTraceService =
+    Generated::WithRawCallbackMethod_ClaimTrace<Generated::WithRawCallbackMethod_PutTrace<
+        Generated::WithRawCallbackMethod_GiveUpTrace<Generated::Service>>>;
 using RawService = Generated::WithRawCallbackMethod_Compile<
     Generated::WithRawCallbackMethod_CompileBatch<Generated::WithRawCallbackMethod_Explain<
         Generated::WithRawCallbackMethod_ListOps<Generated::WithRawCallbackMethod_Purge<
-            Generated::WithRawCallbackMethod_Join<Generated::Service>>>>>>;
+            Generated::WithRawCallbackMethod_Join<RawTraceService>>>>>>;
 
 class Service : public RawService {
  public:
   Service(const Gatekeeper& gatekeeper, FrontDesk& desk, Cache& cache, JobBuilds& jobs,
-          Telemetry& telemetry)
-      : gatekeeper_(gatekeeper), desk_(desk), cache_(cache), jobs_(jobs), telemetry_(telemetry) {}
+          TraceDesk& traces, Telemetry& telemetry)
+      : gatekeeper_(gatekeeper),
+        desk_(desk),
+        cache_(cache),
+        jobs_(jobs),
+        traces_(traces),
+        telemetry_(telemetry) {}
 
   ServerUnaryReactor* Compile(CallbackServerContext* context, const ByteBuffer* request,
                               ByteBuffer* response) override {
@@ -172,18 +189,16 @@ class Service : public RawService {
     ServerUnaryReactor* reactor = context->DefaultReactor();
     return Admit(*context, reactor, [&](const Caller& caller) {
       gatekeeper_.CheckOperator(caller.team, context->peer());
-      v1::PurgeRequest asked;
-      rpc::ParseWithinLimits(ViewOf(Flatten(*request)), asked);
-      const Key key = ParseKey(asked.key());
-      Log(Level::kInfo, "purge", {{"key", ToHex(key)}, {"team", caller.team}});
-      cache_.Purge(key, [reactor, response](const Cache::Purged& purged) {
-        if (const Error* error = std::get_if<Error>(&purged)) return Refuse(reactor, *error);
-        v1::PurgeResponse message;
-        for (const Origin origin : std::get<std::vector<Origin>>(purged)) {
-          message.add_removed_from(static_cast<v1::Origin>(origin));
-        }
-        Reply(reactor, response, message);
-      });
+      PurgeAsAsked(Parse<v1::PurgeRequest>(*request), *context, caller,
+                   [reactor, response](const Purged& purged) {
+                     if (const Error* error = std::get_if<Error>(&purged))
+                       return Refuse(reactor, *error);
+                     v1::PurgeResponse message;
+                     for (const Origin origin : std::get<std::vector<Origin>>(purged)) {
+                       message.add_removed_from(static_cast<v1::Origin>(origin));
+                     }
+                     Reply(reactor, response, message);
+                   });
     });
   }
 
@@ -191,13 +206,73 @@ class Service : public RawService {
                            ByteBuffer* response) override {
     ServerUnaryReactor* reactor = context->DefaultReactor();
     return Admit(*context, reactor, [&](const Caller& caller) {
-      v1::JoinRequest asked;
-      rpc::ParseWithinLimits(ViewOf(Flatten(*request)), asked);
-      jobs_.Join(caller.team, asked, std::bind_front(Reply, reactor, response));
+      jobs_.Join(caller.team, Parse<v1::JoinRequest>(*request),
+                 std::bind_front(Reply, reactor, response));
+    });
+  }
+
+  ServerUnaryReactor* ClaimTrace(CallbackServerContext* context, const ByteBuffer* request,
+                                 ByteBuffer* response) override {
+    ServerUnaryReactor* reactor = context->DefaultReactor();
+    return Admit(*context, reactor, [&](const Caller& caller) {
+      const auto done = [reactor, response](const TraceDesk::Claimed& claimed) {
+        if (const Error* error = std::get_if<Error>(&claimed)) return Refuse(reactor, *error);
+        const auto& [message, trace] = std::get<TraceDesk::Answer>(claimed);
+        if (!trace) return Reply(reactor, response, message);
+        *response = ToBuffer(message, v1::ClaimTraceResponse::kTraceFieldNumber, trace);
+        reactor->Finish(grpc::Status::OK);
+      };
+      traces_.Claim(OwnerOf(*context), caller, Parse<v1::ClaimTraceRequest>(*request), done);
+    });
+  }
+
+  ServerUnaryReactor* PutTrace(CallbackServerContext* context, const ByteBuffer* request,
+                               ByteBuffer* response) override {
+    ServerUnaryReactor* reactor = context->DefaultReactor();
+    return Admit(*context, reactor, [&](const Caller& caller) {
+      traces_.Put(OwnerOf(*context), caller, Parse<v1::PutTraceRequest>(*request),
+                  std::bind_front(Reply, reactor, response));
+    });
+  }
+
+  ServerUnaryReactor* GiveUpTrace(CallbackServerContext* context, const ByteBuffer* request,
+                                  ByteBuffer* response) override {
+    ServerUnaryReactor* reactor = context->DefaultReactor();
+    return Admit(*context, reactor, [&](const Caller& caller) {
+      traces_.GiveUp(OwnerOf(*context), caller, Parse<v1::GiveUpTraceRequest>(*request),
+                     std::bind_front(Reply, reactor, response));
     });
   }
 
  private:
+  Digest OwnerOf(const CallbackServerContext& context) const {
+    return gatekeeper_.OwnerOf(HeaderOf(context, rpc::kAuthorizationHeader),
+                               context.auth_context().get(), context.peer());
+  }
+
+  void PurgeAsAsked(const v1::PurgeRequest& asked, const CallbackServerContext& context,
+                    const Caller& caller, const std::function<void(const Purged&)>& done) {
+    if (!asked.trace_owner().empty()) {
+      const Digest owner = ParseKey(asked.trace_owner());
+      const auto key = asked.key().empty() ? std::nullopt : std::optional(ParseKey(asked.key()));
+      Log(Level::kInfo, "purge",
+          {{"key", asked.key()}, {"owner", asked.trace_owner()}, {"team", caller.team}});
+      return traces_.cache().Purge({owner}, key, done);
+    }
+    const Key key = ParseKey(asked.key());
+    Log(Level::kInfo, "purge", {{"key", ToHex(key)}, {"team", caller.team}});
+    std::vector<Digest> owners = gatekeeper_.KnownOwners();
+    owners.push_back(OwnerOf(context));
+    traces_.cache().Purge(std::move(owners), key, [this, key, done](const Purged& traces) {
+      cache_.Purge(key, [traces, done](const Purged& kernels) {
+        PurgeTally tally;
+        tally.Add(kernels);
+        tally.Add(traces);
+        done(tally.result());
+      });
+    });
+  }
+
   template <typename Reactor>
   static void Refuse(Reactor* reactor, const Error& error) {
     reactor->Finish(rpc::ToStatus(error));
@@ -231,6 +306,7 @@ class Service : public RawService {
   FrontDesk& desk_;
   Cache& cache_;
   JobBuilds& jobs_;
+  TraceDesk& traces_;
   Telemetry& telemetry_;
   Pacer pacer_{Batch::kTurn};
 };
@@ -238,8 +314,9 @@ class Service : public RawService {
 }  // namespace
 
 std::shared_ptr<grpc::Service> MakeService(const Gatekeeper& gatekeeper, FrontDesk& desk,
-                                           Cache& cache, JobBuilds& jobs, Telemetry& telemetry) {
-  return std::make_shared<Service>(gatekeeper, desk, cache, jobs, telemetry);
+                                           Cache& cache, JobBuilds& jobs, TraceDesk& traces,
+                                           Telemetry& telemetry) {
+  return std::make_shared<Service>(gatekeeper, desk, cache, jobs, traces, telemetry);
 }
 
 }  // namespace kiln::server

@@ -24,6 +24,9 @@ constexpr auto kFailureNames = std::to_array<std::string_view>(
 constexpr auto kStoreNames = std::to_array({NameOf(Origin::kDisk), NameOf(Origin::kShared)});
 constexpr auto kRestartReasons =
     std::to_array<std::string_view>({"died", "stalled", "timeout", "memory", "recycled"});
+constexpr auto kClaimOutcomes = std::to_array<std::string_view>(
+    {"memory", "disk", "shared", "joined", "leased", "unleased", "refused"});
+constexpr auto kTraceOutcomes = std::to_array<std::string_view>({"stored", "unstored", "given_up"});
 constexpr auto kFileNames = std::to_array<std::string_view>({"token-file", "tls-cert", "tls-ca"});
 // An authority may give each pod a name of its own. Teams past this many share the label "other".
 constexpr size_t kMaxTeams = 1000;
@@ -100,6 +103,10 @@ struct Telemetry::Metrics : prometheus::Collectable {
   Counters reload_failures =
       Labelled("kiln_reload_failures_total", "Times that a file of credentials went bad.", "file",
                kFileNames);
+  Counters trace_claims = Labelled("kiln_trace_claims_total", "Claims of a trace that ended.",
+                                   "outcome", kClaimOutcomes);
+  Counters traces = Labelled("kiln_traces_total", "Traces that clients put or gave up.", "outcome",
+                             kTraceOutcomes);
   Histograms request_seconds = Waits(
       "kiln_request_seconds", "From a graph's arrival to its artifact.", "origin", kOriginNames);
   Histograms store_seconds =
@@ -107,6 +114,8 @@ struct Telemetry::Metrics : prometheus::Collectable {
   prometheus::Counter& compiles = CounterFamily("kiln_compiles_total", "Graphs compiled.").Add({});
   prometheus::Counter& abandoned =
       CounterFamily("kiln_abandoned_total", "Graphs dropped because their caller left.").Add({});
+  prometheus::Counter& trace_bytes =
+      CounterFamily("kiln_trace_bytes_total", "Bytes of the traces that clients put.").Add({});
   prometheus::Counter& dropped_lines =
       CounterFamily("kiln_log_lines_dropped_total", "Lines that stderr did not take.").Add({});
   prometheus::Histogram& compile_seconds =
@@ -218,6 +227,27 @@ void Telemetry::OnWorkerRestart(std::string_view reason) {
   metrics_->restarts.at(reason)->Increment();
   Log(reason == "recycled" ? Level::kInfo : Level::kWarning, "worker_restart",
       {{"reason", reason}});
+}
+
+void Telemetry::OnTraceClaim(std::string_view outcome) {
+  metrics_->trace_claims.at(outcome)->Increment();
+}
+
+void Telemetry::OnTracePut(const TraceName& name, const std::string& team, size_t bytes,
+                           bool stored) {
+  metrics_->traces.at(stored ? "stored" : "unstored")->Increment();
+  metrics_->trace_bytes.Increment(static_cast<double>(bytes));
+  Log(stored ? Level::kInfo : Level::kWarning, stored ? "trace_stored" : "trace_unstored",
+      {{"key", ToHex(name.key)},
+       {"owner", ToHex(name.owner)},
+       {"team", team},
+       {"bytes", static_cast<double>(bytes)}});
+}
+
+void Telemetry::OnTraceGivenUp(const TraceName& name, const std::string& team) {
+  metrics_->traces.at("given_up")->Increment();
+  Log(Level::kInfo, "trace_given_up",
+      {{"key", ToHex(name.key)}, {"owner", ToHex(name.owner)}, {"team", team}});
 }
 
 void Telemetry::OnReload(std::string_view file, const std::string& flaw) {

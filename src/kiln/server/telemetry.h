@@ -7,6 +7,7 @@
 #include <string>
 
 #include "kiln/cache/observer.h"
+#include "kiln/cache/trace.h"
 
 namespace kiln::server {
 
@@ -25,6 +26,10 @@ class Telemetry : public CacheObserver {
   void OnStoreCall(Origin store, double seconds) override;
   void OnStoreError(Origin store, const std::string& message) override;
   void OnWorkerRestart(std::string_view reason) override;
+  // `outcome` is a hit's origin, or "leased", "unleased" or "refused".
+  void OnTraceClaim(std::string_view outcome);
+  void OnTracePut(const TraceName& name, const std::string& team, size_t bytes, bool stored);
+  void OnTraceGivenUp(const TraceName& name, const std::string& team);
   // When what is wrong with a file of credentials changes. `flaw` is empty once nothing is.
   void OnReload(std::string_view file, const std::string& flaw);
 

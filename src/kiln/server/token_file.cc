@@ -1,5 +1,6 @@
 #include "kiln/server/token_file.h"
 
+#include <ranges>
 #include <thread>
 
 #include "kiln/base/error.h"
@@ -69,6 +70,12 @@ std::string TokenFile::NameOf(std::string_view token) const {
 bool TokenFile::readable() const {
   const std::scoped_lock lock(mutex_);
   return IsFresh();
+}
+
+std::vector<Digest> TokenFile::digests() const {
+  const std::scoped_lock lock(mutex_);
+  const auto digests = std::views::keys(names_);
+  return {digests.begin(), digests.end()};
 }
 
 bool TokenFile::IsFresh() const {

@@ -4,6 +4,7 @@
 #include <optional>
 #include <string>
 #include <unordered_map>
+#include <vector>
 
 #include "kiln/cache/lru.h"
 #include "kiln/cache/task_runner.h"
@@ -25,6 +26,8 @@ class TokenFile {
   // does not hold, and kUnavailable while it cannot be read.
   std::string NameOf(std::string_view token) const;
   bool readable() const;
+  // Of the tokens that it held when it was last read.
+  std::vector<Digest> digests() const;
 
  private:
   std::string Load(const std::string& text);
