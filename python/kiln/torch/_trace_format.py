@@ -8,7 +8,7 @@ import zlib
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from kiln import _trace_store
+from kiln import _kiln
 from kiln.torch import _private
 from kiln.torch._codec import Codec, check_annotations
 from kiln.torch._description import NAMESPACES, Unstorable
@@ -102,7 +102,7 @@ def read(data: bytes, name: str, key: Key) -> Trace | Refusal:
 def _pack(**fields: Any) -> bytes:
     text = json.dumps(fields, separators=(",", ":")).encode()
     data = zlib.compress(text)
-    if len(text) >= _MAX_JSON_BYTES or len(data) > _trace_store.MAX_BYTES:
+    if len(text) >= _MAX_JSON_BYTES or len(data) > _kiln.MAX_TRACE_BYTES:
         raise Unstorable("it is too large")
     return data
 
