@@ -358,3 +358,45 @@ def call_nested(compiled: Callable[..., Any], *arguments: Any) -> Any:
         return compiled(*arguments)
     finally:
         home.index_to_external_object_weakref, home.keep_alive = table, alive
+
+
+def settings_for_pieces(blocks: int, symbols: Sequence[str]) -> Callable[[], Callable[[], None]]:
+    """A function that sets Dynamo up for a model's pieces, and returns one that undoes that."""
+    config, sources = torch._dynamo.config, torch.compiler.config.dynamic_sources
+    if not blocks:
+        return lambda: lambda: None
+    patches = [
+        config._make_closure_patcher(
+            # Blocks that share code, but cannot share a trace, each get the usual number of them.
+            recompile_limit=config.recompile_limit * blocks,
+            accumulated_recompile_limit=config.accumulated_recompile_limit * blocks,
+            # Without these guards, a block would take the trace of one that differs from it.
+            skip_nnmodule_hook_guards=False,
+            skip_fsdp_guards=False,
+            # DDP's reductions already overlap with the backward pass, between blocks.
+            optimize_ddp=False,
+        ),
+        torch.compiler.config._make_closure_patcher(
+            dynamic_sources=",".join(filter(None, [sources, *symbols]))
+        ),
+    ]
+
+    def apply() -> Callable[[], None]:
+        first, second = (patch() for patch in patches)
+        return lambda: first() or second()
+
+    return apply
+
+
+def is_skipped(function: Callable[..., Any]) -> bool:
+    """Whether Dynamo would skip the function's frame, because of the file that it is in."""
+    return bool(torch._dynamo.trace_rules.check(function))
+
+
+def is_compiled_by_torch(module: torch.nn.Module) -> bool:
+    return isinstance(module, torch._dynamo.OptimizedModule) or bool(module._compiled_call_impl)
+
+
+def version(tensor: torch.Tensor) -> int:
+    """Counts the writes to it."""
+    return int(tensor._version)

@@ -1,0 +1,184 @@
+"""`kiln.torch.compile`, which gives a model's modules compiled methods."""
+
+import functools
+import itertools
+import operator
+from collections.abc import Callable
+from types import FunctionType, MethodType
+from typing import Any
+
+import torch
+from torch import nn
+
+from kiln.torch import _private
+from kiln.torch._blocks import Stack, callees, find_stacks
+from kiln.torch._functions import under_decorators
+from kiln.torch._pieces import Compiler, Method
+from kiln.torch._positions import position_attributes
+from kiln.torch._reach import methods_of
+from kiln.torch._splitting import split
+
+
+def compile[M: nn.Module](model: M, *, dynamic: bool | None = None, fullgraph: bool = False) -> M:
+    """Compiles a model in place and returns it. Each kind of repeated block is traced once.
+
+    `dynamic` is that of `torch.compile`. `fullgraph` makes a graph break an error within a block,
+    or anywhere in a model that has no blocks.
+    """
+    _check(model, dynamic, fullgraph)
+    _Installer(model, dynamic, fullgraph).visit(model)
+    return model
+
+
+def _check(model: Any, dynamic: Any, fullgraph: Any) -> None:
+    if not isinstance(model, nn.Module):
+        raise TypeError(
+            f"kiln.torch.compile takes a torch.nn.Module, not {type(model).__name__}. "
+            'For a function, use torch.compile(function, backend="kiln").'
+        )
+    if not isinstance(dynamic, bool | None):
+        raise TypeError(f"dynamic must be True, False or None, not {dynamic!r}")
+    if not isinstance(fullgraph, bool):
+        raise TypeError(f"fullgraph must be True or False, not {fullgraph!r}")
+    if _is_foreign(model):
+        raise ValueError(
+            "kiln.torch.compile takes the original model, not one that torch.compile or "
+            "TorchScript has compiled"
+        )
+    for module in model.modules():
+        if _options_of(module) not in (None, (dynamic, fullgraph)):
+            raise ValueError(
+                "the model is already compiled, with dynamic={} and fullgraph={}".format(
+                    *_options_of(module)
+                )
+            )
+
+
+class _Installer:
+    def __init__(self, model: nn.Module, dynamic: bool | None, fullgraph: bool) -> None:
+        self._options, self._fullgraph = (dynamic, fullgraph), fullgraph
+        stacks = find_stacks(model)
+        self._positions: dict[int, int | None] = {}
+        names = {name for stack in stacks for name in self._number(stack)}
+        self._holders: set[int] = set()
+        self._find_holders(model)
+        self._compiler = Compiler(dynamic, len(self._positions), names)
+
+    def visit(self, root: nn.Module) -> None:
+        for module in callees(root):
+            if _is_foreign(module):
+                continue
+            is_block = id(module) in self._positions
+            if id(module) in self._holders and not is_block:
+                self._holder(module)
+            elif is_block:
+                position = self._positions[id(module)]
+                block = functools.partial(
+                    self._compiler.block, fullgraph=self._fullgraph, position=position
+                )
+                self._install(module, "forward", block)
+            else:
+                # Most are traced within a part of their holder's method, and never on their own.
+                fullgraph = self._fullgraph and not self._positions
+                piece = functools.partial(self._compiler.piece, fullgraph=fullgraph)
+                self._install(module, "forward", piece, is_inlined=True)
+
+    def _number(self, stack: Stack) -> set[str]:
+        """Notes each block's position as it knows it, and gives the names of those attributes."""
+        attributes = position_attributes(stack)
+        first = min(attributes.values(), key=abs, default=None)
+        for index, block in enumerate(stack):
+            self._positions[id(block)] = None if first is None else first + index
+        return {name for _, name in attributes}
+
+    def _find_holders(self, module: nn.Module) -> bool:
+        if id(module) in self._positions or sum(map(self._find_holders, module.children())):
+            self._holders.add(id(module))
+        return id(module) in self._holders
+
+    def _holder(self, module: nn.Module) -> None:
+        def split_method(method: FunctionType) -> FunctionType | None:
+            return split(method, module, self._holders, self._compiler.piece)
+
+        def rewrite(method: Method) -> Method:
+            if method is nn.Sequential.forward:
+                return self._sequence(module)
+            return under_decorators(method, split_method) or method
+
+        for name in methods_of(module, self._holders):
+            self._install(module, name, rewrite)
+        for child in module.children():
+            self.visit(child)
+
+    def _sequence(self, sequence: Any) -> Method:
+        """A `Sequential`'s loop, in which the modules between two blocks are one piece."""
+        apart = {i for i, x in enumerate(sequence) if id(x) in self._holders}
+        piece = functools.cache(lambda start: self._compiler.piece(_run_in_turn))
+
+        def forward(self: nn.Sequential, input: Any) -> Any:
+            for is_apart, run in itertools.groupby(enumerate(self), lambda x: x[0] in apart):
+                positions, modules = zip(*run, strict=True)
+                if is_apart:
+                    input = _run_in_turn(self, modules, input)
+                else:
+                    input = piece(positions[0])(self, modules, input)
+            return input
+
+        return forward
+
+    def _install(
+        self,
+        module: nn.Module,
+        name: str,
+        make: Callable[[Method], Method],
+        is_inlined: bool = False,
+    ) -> None:
+        """Sets a bound method, which a copy binds to itself, and a pickle looks up by name."""
+        old = getattr(module, name)
+        if hasattr(old, "kiln_options"):
+            return
+        is_method = isinstance(old, MethodType) and old.__self__ is module
+        plain = old.__func__ if is_method else lambda _, /, *args, **kwargs: old(*args, **kwargs)
+        compiled = make(plain)
+
+        def method(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+            is_traced = torch.compiler.is_dynamo_compiling() or _is_exporting()
+            return (plain if is_traced else compiled)(self, *args, **kwargs)
+
+        new: Any = method if is_inlined else torch.compiler.disable(method)
+        new.kiln_options, new.__name__ = self._options, name
+        if is_method:
+            new.__wrapped__, new.__doc__ = plain, plain.__doc__
+        setattr(module, name, MethodType(new, module) if is_method else _Override(new, module, old))
+
+
+class _Override:
+    """Stands for a `forward` that was set on the module and is not a method. Copies get that one."""
+
+    def __init__(self, method: Any, module: nn.Module, old: Method) -> None:
+        self._method, self._module, self.__wrapped__ = method, module, old
+        self.kiln_options = method.kiln_options
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self._method(self._module, *args, **kwargs)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return operator.getitem, ([self.__wrapped__], 0)
+
+
+def _run_in_turn(_: nn.Module, modules: tuple[nn.Module, ...], value: Any) -> Any:
+    for module in modules:
+        value = module(value)
+    return value
+
+
+def _is_exporting() -> bool:
+    return bool(torch.compiler.is_exporting() or torch.jit.is_tracing())
+
+
+def _is_foreign(module: nn.Module) -> bool:
+    return isinstance(module, torch.jit.ScriptModule) or _private.is_compiled_by_torch(module)
+
+
+def _options_of(module: nn.Module) -> Any:
+    return getattr(vars(module).get("forward"), "kiln_options", None)

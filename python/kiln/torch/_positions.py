@@ -1,0 +1,114 @@
+"""Lets blocks that know their position, as by a `layer_idx`, share a trace.
+
+The position is traced as a symbol. That is enough for arithmetic, but Dynamo fixes the index of a
+list, such as a key-value cache's list of layers. So during a block's call, such a list is replaced
+by an object that compares the index with another symbol, which gives one guard for every block.
+"""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from torch import Tensor, nn
+
+from kiln.torch._blocks import Stack
+
+# A cache may be a pair of caches.
+_NESTING = 2
+
+
+def position_attributes(stack: Stack) -> dict[tuple[str, str], int]:
+    """The integers that count the blocks, by submodule and name, with the value for the first."""
+    offsets = defaultdict(list)
+    for position, block in enumerate(stack):
+        for path, module in block.named_modules():
+            for name, value in vars(module).items():
+                if type(value) is int:
+                    offsets[path, name].append(value - position)
+    return {key: x[0] for key, x in offsets.items() if len(x) > 1 and len(set(x)) == 1}
+
+
+def source_patterns(names: Iterable[str]) -> list[str]:
+    """For `torch.compiler.config.dynamic_sources`."""
+    return [rf".*\.{re.escape(name)}$" for name in sorted({*names, "kiln_position"})]
+
+
+class Focus:
+    """Stands for a list or a dict that has an entry for each block."""
+
+    def __init__(self, entries: Any, position: int) -> None:
+        self.kiln_entries, self.kiln_position = entries, position
+        self.kiln_entry, self.kiln_is_apart = entries[position], True
+
+    def __getitem__(self, key: Any) -> Any:
+        return self.kiln_entry if self._is_ours(key) else self.whole()[key]
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        if self._is_ours(key):
+            self.kiln_entry = value
+        else:
+            self.whole()[key] = value
+
+    def __delitem__(self, key: Any) -> None:
+        del self.whole()[key]
+
+    def __len__(self) -> int:
+        return len(self.kiln_entries)
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self.whole())
+
+    def __contains__(self, key: Any) -> bool:
+        return (isinstance(self.kiln_entries, dict) and self._is_ours(key)) or key in self.whole()
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith(("_", "kiln_")):
+            raise AttributeError(name)
+        return getattr(self.whole(), name)
+
+    def get(self, key: Any, default: Any = None) -> Any:
+        return self.kiln_entry if self._is_ours(key) else self.whole().get(key, default)
+
+    def whole(self) -> Any:
+        """Any other use works on the real entries, at the cost of a trace for each block."""
+        if self.kiln_is_apart:
+            self.kiln_entries[self.kiln_position] = self.kiln_entry
+            self.kiln_is_apart = False
+        return self.kiln_entries
+
+    def _is_ours(self, key: Any) -> bool:
+        return self.kiln_is_apart and isinstance(key, int) and key == self.kiln_position
+
+
+def focus(arguments: Iterable[Any], position: int) -> list[tuple[dict[str, Any], str]]:
+    """Replaces the lists that a block's arguments hold, and says where, for `restore`."""
+    places = []
+    for _ in range(_NESTING):
+        owners = [vars(x) for x in arguments if _has_state(x)]
+        for owner in owners:
+            for name, value in owner.items():
+                if _is_by_block(value, position):
+                    owner[name] = Focus(value, position)
+                    places.append((owner, name))
+        arguments = [x for owner in owners for x in owner.values()]
+    return places
+
+
+def restore(places: list[tuple[dict[str, Any], str]]) -> None:
+    for owner, name in places:
+        if isinstance(owner.get(name), Focus):
+            owner[name] = owner[name].whole()
+
+
+def _is_by_block(value: Any, position: int) -> bool:
+    """A list of tensors is left alone, as it may be passed to an op."""
+    if type(value) is list:
+        return 0 <= position < len(value) and _has_state(value[position])
+    return type(value) is dict and position in value
+
+
+def _has_state(value: Any) -> bool:
+    if isinstance(value, Tensor | nn.Module | Focus) or callable(value):
+        return False
+    return type(getattr(value, "__dict__", None)) is dict
