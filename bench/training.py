@@ -8,26 +8,19 @@ Each trainer is a process of its own, which starts in one of these ways:
   warm     the same machine again
 The trainers of the first start also take turns at timed steps. Besides inductor and eager:
   kiln            as it comes
-  kiln-redis      it also finds PyTorch's traces in Redis, as Inductor does (shared start only)
   kiln-vendor     every product runs in ATen, which shows the share of the rest (first start only)
   kiln-products   every product runs in kiln (first start only)
 """
 
 import argparse
-import contextlib
 import copy
 import json
-import multiprocessing
 import os
 import re
 import shutil
 import statistics
-import subprocess
-import sys
 import tempfile
 import time
-from collections.abc import Iterator
-from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
@@ -36,6 +29,7 @@ os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
 
 import torch
 import training_models as models
+from training_processes import Remote, shared_caches, use_local_caches, use_shared_cache
 
 type Figures = dict[str, Any]
 type Gradients = list[torch.Tensor]
@@ -47,7 +41,6 @@ CHECKED_SIZES = {"cpu": (32, 32), "cuda": (1024, 256)}
 PRODUCT_VARIANTS = ("kiln-vendor", "kiln-products")
 # The backend whose products run in ATen, and so can be told from the rest.
 PROFILED = {"cpu": "kiln-vendor", "cuda": "kiln"}
-STEPS_IN_A_TURN = {"cpu": 1, "cuda": 10}
 
 
 def error(ours: torch.Tensor, theirs: torch.Tensor, floor: float = 0) -> float:
@@ -109,7 +102,7 @@ class Worker:
         """From the call of torch.compile, in which a backend does some of its imports."""
         start = time.perf_counter()
         self._trainer = models.Trainer(self._model, self._backend)
-        seconds = time.perf_counter() - start + self._time(1)
+        seconds = time.perf_counter() - start + self._trainer.time(self._batch)
         import kiln.torch
 
         graphs = kiln.torch.report()
@@ -122,28 +115,26 @@ class Worker:
         }
 
     def turn(self) -> float:
-        if self._device == "cpu":
-            time.sleep(0.3)  # The last trainer's OpenMP threads spin for 0.2 s.
-        return self._time(STEPS_IN_A_TURN[self._device])
+        return self._trainer.turn(self._batch)
 
     def loss(self) -> float:
-        return float(self._loss)
+        return float(self._trainer.loss)
 
     def peak(self) -> Figures:
         """On the host, the process's resident memory."""
         if self._device == "cuda":
             torch.cuda.reset_peak_memory_stats()
-            self._time(1)
+            self._trainer.time(self._batch)
             return {"peak_mib": torch.cuda.max_memory_allocated() / 2**20}
         Path("/proc/self/clear_refs").write_text("5")
-        self._time(1)
+        self._trainer.time(self._batch)
         status = Path("/proc/self/status").read_text()
         return {"peak_mib": int(re.findall(r"VmHWM:\s*(\d+)", status)[0]) / 1024}
 
     def profile(self) -> Figures:
         """Milliseconds of a step in each outermost op, on the device."""
         with torch.profiler.profile() as profile:
-            self._time(1)
+            self._trainer.time(self._batch)
         ops: dict[str, float] = {}
         pending = [event for event in profile.events() if event.cpu_parent is None]
         while pending:
@@ -156,15 +147,6 @@ class Worker:
                 pending += event.cpu_children
         return {"ops_ms": dict(sorted(ops.items(), key=lambda op: -op[1]))}
 
-    def _time(self, steps: int) -> float:
-        module = torch.get_device_module(self._device)
-        module.synchronize()
-        start = time.perf_counter()
-        for _ in range(steps):
-            self._loss = self._trainer.step(self._batch)
-        module.synchronize()
-        return (time.perf_counter() - start) / steps
-
 
 def choose_products(backend: str) -> None:
     from kiln.torch._products import FASTER_IN_KILN
@@ -175,102 +157,52 @@ def choose_products(backend: str) -> None:
         FASTER_IN_KILN.update({("cpu", torch.float32), ("cuda", torch.bfloat16)})
 
 
-def serve(pipe: Connection, name: str, backend: str, device: str, start: str, work: Path) -> None:
-    """Answers each name of a Worker's method with its result."""
+def make_worker(name: str, backend: str, device: str, start: str, work: Path) -> Worker:
     local = work / f"{name}-{backend}"
     if start != "warm":
         shutil.rmtree(local, ignore_errors=True)
-    local.mkdir(exist_ok=True)
-    for variable in ("TORCHINDUCTOR_CACHE_DIR", "XDG_CACHE_HOME", "TMPDIR", "CUDA_CACHE_PATH"):
-        os.environ[variable] = str(local)
-    tempfile.tempdir = None
+    use_local_caches(local)
     if backend in PRODUCT_VARIANTS:
         choose_products(backend)
     else:
-        os.environ["KILN_SERVER"] = f"unix:{work}/kiln.socket"
-        os.environ["TORCHINDUCTOR_REDIS_URL"] = f"unix://{work}/redis.socket"
-        from torch._inductor import config
-
-        uses_redis = (backend, start) != ("kiln", "shared")
-        config.fx_graph_remote_cache = config.autotune_remote_cache = uses_redis
-        torch._functorch.config.enable_remote_autograd_cache = uses_redis
-    worker = Worker(name, backend.partition("-")[0], device)
-    while method := pipe.recv():
-        pipe.send(getattr(worker, method)())
-
-
-@contextlib.contextmanager
-def shared_caches(work: Path) -> Iterator[None]:
-    commands = [
-        [
-            sys.executable,
-            "-m",
-            "kiln",
-            "serve",
-            f"--listen=unix:{work}/kiln.socket",
-            "--cache-dir=server",
-        ],
-        ["valkey-server", "--port", "0", "--unixsocket", f"{work}/redis.socket", "--save", "900 1"],
-    ]
-    with contextlib.ExitStack() as stack:
-        log = stack.enter_context((work / "servers.log").open("w"))
-        for command in commands:
-            server = stack.enter_context(
-                subprocess.Popen(command, cwd=work, stdout=log, stderr=log)
-            )
-            stack.callback(server.terminate)
-        yield
-
-
-def takes_part(backend: str, start: str, is_first: bool) -> bool:
-    if backend == "kiln-redis":
-        return start == "shared"
-    return is_first or backend in ("kiln", "inductor")
+        use_shared_cache(backend, work)
+    return Worker(name, backend.partition("-")[0], device)
 
 
 def measure(names: list[str], options: argparse.Namespace, work: Path) -> Figures:
     """Figures by trainer. One backend's trainers start side by side, with the others idle."""
     figures: Figures = {f"{x} {backend}": {} for x in names for backend in options.backends}
     for start in options.starts:
-        pipes, processes = {}, []
+        workers = {}
         for trainer in figures:
             name, backend = trainer.split()
-            if takes_part(backend, start, is_first=start == options.starts[0]):
-                pipes[trainer], theirs = multiprocessing.Pipe()
-                arguments = (theirs, name, backend, options.device, start, work)
-                processes.append(multiprocessing.Process(target=serve, args=arguments))
-                processes[-1].start()
-                theirs.close()
+            if start == options.starts[0] or backend in ("kiln", "inductor"):
+                workers[trainer] = Remote(make_worker, name, backend, options.device, start, work)
         for backend in options.backends:
-            group = [trainer for trainer in pipes if trainer.split()[1] == backend]
+            group = [trainer for trainer in workers if trainer.split()[1] == backend]
             for trainer in group:
-                pipes[trainer].send("first_step")
+                workers[trainer].begin("first_step")
             for trainer in group:
-                figures[trainer][start] = pipes[trainer].recv()
+                figures[trainer][start] = workers[trainer].result()
                 print(trainer, start, figures[trainer][start], flush=True)
         if start == options.starts[0] and options.turns:
-            time_steps(pipes, figures, options.turns, PROFILED[options.device])
-        for pipe, process in zip(pipes.values(), processes, strict=True):
-            pipe.send(None)
-            process.join()
+            time_steps(workers, figures, options.turns, PROFILED[options.device])
+        for worker in workers.values():
+            worker.close()
     return figures
 
 
-def time_steps(pipes: dict[str, Connection], figures: Figures, turns: int, profiled: str) -> None:
-    def ask(trainer: str, method: str) -> Any:
-        pipes[trainer].send(method)
-        return pipes[trainer].recv()
-
-    for trainer in pipes:
-        figures[trainer] |= ask(trainer, "peak")
-    rounds = [[ask(trainer, "turn") for trainer in pipes] for _ in range(turns)]
-    for trainer, seconds in zip(pipes, zip(*rounds, strict=True), strict=True):
+def time_steps(workers: dict[str, Remote], figures: Figures, turns: int, profiled: str) -> None:
+    for trainer, worker in workers.items():
+        figures[trainer] |= worker.ask("peak")
+    rounds = [[worker.ask("turn") for worker in workers.values()] for _ in range(turns)]
+    for (trainer, worker), seconds in zip(workers.items(), zip(*rounds, strict=True), strict=True):
         figures[trainer]["step_ms"] = 1000 * statistics.median(seconds)
-        figures[trainer]["loss"] = ask(trainer, "loss")
+        figures[trainer]["loss"] = worker.ask("loss")
         print(trainer, figures[trainer], flush=True)
-    for trainer in pipes:
+    for trainer, worker in workers.items():
         if trainer.split()[1] == profiled:
-            figures[trainer] |= ask(trainer, "profile")
+            figures[trainer] |= worker.ask("profile")
 
 
 def summarize(figures: Figures, starts: list[str]) -> None:
@@ -314,11 +246,8 @@ def main() -> None:
     add("--json", type=Path, help="receives every figure, with the time in each op")
     add("--check", action="store_true", help="compare twenty steps with eager instead")
     options = parser.parse_args()
-    usual = dict.fromkeys(["kiln", "kiln-redis", PROFILED[options.device], "inductor"])
+    usual = dict.fromkeys(["kiln", PROFILED[options.device], "inductor"])
     options.backends = options.backends or list(usual)
-    # Forking spares each trainer the import of PyTorch and the models. kiln is imported only
-    # afterwards, since its kernels keep to one thread in the child of a process that had loaded it.
-    multiprocessing.set_start_method("fork")
 
     if options.check:
         for name in options.models:

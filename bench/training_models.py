@@ -1,5 +1,6 @@
-"""The models that bench/training.py trains, each with a batch."""
+"""The models that bench/training.py trains, each with a batch, and a trainer."""
 
+import time
 from collections.abc import Callable
 from typing import Any
 
@@ -16,6 +17,8 @@ from transformers import (
 )
 
 type Batch = dict[str, torch.Tensor]
+
+STEPS_IN_A_TURN = {"cpu": 1, "cuda": 10}
 
 # The class, its config, and the name of any trained weights.
 MODELS: dict[str, tuple[Any, Any, str | None]] = {
@@ -50,9 +53,13 @@ MODELS: dict[str, tuple[Any, Any, str | None]] = {
 
 def build(name: str, device: str, trained: bool) -> Any:
     kind, config, weights = MODELS[name]
+    return build_from(kind, config, device, weights if trained else None)
+
+
+def build_from(kind: Any, config: Any, device: str, weights: str | None = None) -> Any:
     torch.manual_seed(0)
     with torch.device(device):
-        model = kind.from_pretrained(weights) if trained and weights else kind(config)
+        model = kind.from_pretrained(weights) if weights else kind(config)
     model.config.use_cache = False
     return model.train()
 
@@ -61,7 +68,8 @@ def batch_for(model: Any, device: str, tokens: int, length: int) -> Batch:
     """An image counts as `length` tokens."""
     rows = tokens // length
     if isinstance(model, ViTForImageClassification):
-        images = torch.randn(rows, 3, 224, 224, device=device)
+        side = model.config.image_size
+        images = torch.randn(rows, 3, side, side, device=device)
         return {"pixel_values": images, "labels": torch.randint(1000, [rows], device=device)}
     ids = torch.randint(model.config.vocab_size, [rows, length], device=device)
     batch = {"input_ids": ids, "labels": ids.clone()}
@@ -72,15 +80,19 @@ def batch_for(model: Any, device: str, tokens: int, length: int) -> Batch:
 
 
 class Trainer:
-    """AdamW, under bf16 autocast on a GPU. The model and the optimizer's step are compiled."""
+    """AdamW, under bf16 autocast on a GPU. The model and the optimizer's step are compiled.
 
-    def __init__(self, model: Any, backend: str) -> None:
+    With `fused`, that step is eager mode's fused one.
+    """
+
+    def __init__(self, model: Any, backend: str, fused: bool = False) -> None:
         self.model = model
-        self._optimizer = torch.optim.AdamW(model.parameters(), lr=5e-5)
+        self._optimizer = torch.optim.AdamW(model.parameters(), lr=5e-5, fused=fused or None)
         self._forward: Callable[..., Any] = model
         self._update: Callable[[], Any] = self._optimizer.step
         if backend != "eager":
             self._forward = torch.compile(model, backend=backend)
+        if backend != "eager" and not fused:
             self._update = torch.compile(self._optimizer.step, backend=backend)
 
     def differentiate(self, batch: Batch) -> Any:
@@ -97,3 +109,19 @@ class Trainer:
         loss: torch.Tensor = self.differentiate(batch).loss.detach()
         self.update()
         return loss
+
+    def time(self, batch: Batch, steps: int = 1) -> float:
+        """Seconds for each step. The last one's loss is left in `loss`."""
+        device = torch.get_device_module(self.model.device)
+        device.synchronize()
+        start = time.perf_counter()
+        for _ in range(steps):
+            self.loss = self.step(batch)
+        device.synchronize()
+        return (time.perf_counter() - start) / steps
+
+    def turn(self, batch: Batch) -> float:
+        """The same, for trainers in several processes that take turns."""
+        if self.model.device.type == "cpu":
+            time.sleep(0.3)  # The last trainer's OpenMP threads spin for 0.2 s.
+        return self.time(batch, STEPS_IN_A_TURN[self.model.device.type])

@@ -8,10 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from kiln.torch import _positions, _private
+from kiln.torch import _private
 from kiln.torch._backend import backend
 from kiln.torch._blocks import structure
 from kiln.torch._functions import copy_of
+from kiln.torch._positions import at_position, source_patterns
 
 type Method = Callable[..., Any]
 
@@ -30,7 +31,7 @@ class Compiler:
 
     def __init__(self, dynamic: bool | None, blocks: int, positions: Iterable[str]) -> None:
         self._dynamic, self._blocks = dynamic, blocks
-        self._symbols = _positions.source_patterns(positions)
+        self._symbols = source_patterns(positions)
         self._kinds: dict[Hashable, dict[Hashable, Method]] = {}
 
     def piece(self, function: Method, fullgraph: bool = False) -> Method:
@@ -54,25 +55,7 @@ class Compiler:
     def block(self, function: Method, fullgraph: bool, position: int | None) -> Method:
         """A piece that is called in the same way wherever it lies in its stack."""
         piece = self.piece(function, fullgraph)
-
-        def run(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-            given = args[0] if args and _lacks_gradient(args[0], module) else None
-            if given is not None:
-                # Later blocks' inputs need a gradient. One more costs less than a second trace.
-                copy = given.detach().requires_grad_().clone()
-                args = tuple(copy if x is given else x for x in args)
-                kwargs = {name: copy if x is given else x for name, x in kwargs.items()}
-                version = _private.version(copy)
-            places = [] if position is None else _positions.focus([*args, *kwargs.values()], position)
-            try:
-                result = piece(module, *args, **kwargs)
-            finally:
-                _positions.restore(places)
-            if given is not None and _private.version(copy) != version:
-                given.copy_(copy)
-            return result
-
-        return run
+        return _with_input_gradient(piece if position is None else at_position(piece, position))
 
     def _find(
         self, function: Method, fullgraph: bool, module: nn.Module, arguments: list[Any]
@@ -102,7 +85,31 @@ def _identity(function: Any) -> Hashable:
 
 def _layout(tensor: Tensor) -> Hashable:
     is_dense = tensor.layout == torch.strided and not tensor.is_nested
-    return (tensor.shape, tensor.stride()) if is_dense else None
+    return (tensor.dtype, tensor.shape, tensor.stride()) if is_dense else None
+
+
+def _with_input_gradient(block: Method) -> Method:
+    """Later blocks' inputs need a gradient, and one more costs less than a second trace."""
+
+    def run(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        if not (args and _lacks_gradient(args[0], module)):
+            return block(module, *args, **kwargs)
+        given, copy = args[0], args[0].detach().requires_grad_().clone()
+        version = _private.version(copy)
+        result = block(module, *_swap(args, given, copy), **_swap(kwargs, given, copy))
+        if _private.version(copy) != version:
+            given.copy_(copy)
+        return _swap(result, copy, given)
+
+    return run
+
+
+def _swap(value: Any, old: Tensor, new: Tensor) -> Any:
+    if type(value) is tuple:
+        return tuple(new if x is old else x for x in value)
+    if type(value) is dict:
+        return {key: new if x is old else x for key, x in value.items()}
+    return new if value is old else value
 
 
 def _lacks_gradient(x: Any, block: nn.Module) -> bool:

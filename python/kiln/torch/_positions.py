@@ -7,7 +7,7 @@ by an object that compares the index with another symbol, which gives one guard 
 
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from torch import Tensor, nn
@@ -81,24 +81,33 @@ class Focus:
         return self.kiln_is_apart and isinstance(key, int) and key == self.kiln_position
 
 
-def focus(arguments: Iterable[Any], position: int) -> list[tuple[dict[str, Any], str]]:
-    """Replaces the lists that a block's arguments hold, and says where, for `restore`."""
+def at_position(block: Callable[..., Any], position: int) -> Callable[..., Any]:
+    """Replaces the lists that a block's arguments hold, for the length of each call."""
+
+    def run(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        places = _focus([*args, *kwargs.values()], position)
+        try:
+            return block(module, *args, **kwargs)
+        finally:
+            for owner, name, focus in places:
+                entries = focus.whole()
+                if owner.get(name) is focus:
+                    owner[name] = entries
+
+    return run
+
+
+def _focus(values: list[Any], position: int) -> list[tuple[dict[str, Any], str, Focus]]:
     places = []
     for _ in range(_NESTING):
-        owners = [vars(x) for x in arguments if _has_state(x)]
+        owners = [vars(x) for x in values if _has_state(x)]
         for owner in owners:
             for name, value in owner.items():
                 if _is_by_block(value, position):
                     owner[name] = Focus(value, position)
-                    places.append((owner, name))
-        arguments = [x for owner in owners for x in owner.values()]
+                    places.append((owner, name, owner[name]))
+        values = [x for owner in owners for x in owner.values()]
     return places
-
-
-def restore(places: list[tuple[dict[str, Any], str]]) -> None:
-    for owner, name in places:
-        if isinstance(owner.get(name), Focus):
-            owner[name] = owner[name].whole()
 
 
 def _is_by_block(value: Any, position: int) -> bool:

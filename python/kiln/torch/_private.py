@@ -380,10 +380,20 @@ def settings_for_pieces(blocks: int, symbols: Sequence[str]) -> Callable[[], Cal
             dynamic_sources=",".join(filter(None, [sources, *symbols]))
         ),
     ]
+    set_newest_first = torch._C._dynamo.eval_frame._set_lru_cache
 
     def apply() -> Callable[[], None]:
-        first, second = (patch() for patch in patches)
-        return lambda: first() or second()
+        reverts = [patch() for patch in patches]
+        # A checkpoint must run the same trace twice, though a later block may add a more general one.
+        was_newest_first = set_newest_first(False)
+
+        def undo() -> None:
+            for revert in reverts:
+                revert()
+            if was_newest_first:  # PyTorch 2.10 does not say.
+                set_newest_first(True)
+
+        return undo
 
     return apply
 

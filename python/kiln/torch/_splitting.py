@@ -177,7 +177,9 @@ def _computes(node: ast.AST) -> bool:
             return any(map(_computes, [*args, *keywords]))  # It makes a record of the results.
         case ast.Call(ast.Name(name) | ast.Attribute(attr=name)) if name in _BOOKKEEPING:
             pass
-        case ast.BinOp(ast.Tuple()) | ast.BinOp(right=ast.Tuple()) | ast.AugAssign(value=ast.Tuple()):
+        case (
+            ast.BinOp(ast.Tuple()) | ast.BinOp(right=ast.Tuple()) | ast.AugAssign(value=ast.Tuple())
+        ):
             pass
         case ast.Call() | ast.BinOp() | ast.AugAssign():
             return True

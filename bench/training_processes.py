@@ -1,0 +1,105 @@
+"""Starts trainers as a job does: each in a new process, with its own caches and shared servers."""
+
+import contextlib
+import multiprocessing
+import os
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import Any
+
+
+class Remote:
+    """An object in a process of its own.
+
+    Forking spares it the import of PyTorch and the models. kiln must be imported only afterwards,
+    since its kernels keep to one thread in the child of a process that had loaded it.
+    """
+
+    def __init__(self, make: Callable[..., Any], *arguments: Any) -> None:
+        self._pipe, theirs = multiprocessing.Pipe()
+        fork = multiprocessing.get_context("fork")
+        self._process = fork.Process(target=self._serve, args=(theirs, make, arguments))
+        self._process.start()
+        theirs.close()
+
+    def _serve(self, pipe: Connection, make: Callable[..., Any], arguments: Any) -> None:
+        self._pipe.close()
+        worker = make(*arguments)
+        while method := pipe.recv():
+            pipe.send(getattr(worker, method)())
+
+    def begin(self, method: str) -> None:
+        self._pipe.send(method)
+
+    def result(self) -> Any:
+        return self._pipe.recv()
+
+    def ask(self, method: str) -> Any:
+        self.begin(method)
+        return self.result()
+
+    def close(self) -> None:
+        with contextlib.suppress(BrokenPipeError):
+            self._pipe.send(None)
+        self._process.join()
+
+
+def use_local_caches(folder: Path) -> None:
+    folder.mkdir(exist_ok=True)
+    for variable in ("TORCHINDUCTOR_CACHE_DIR", "XDG_CACHE_HOME", "TMPDIR", "CUDA_CACHE_PATH"):
+        os.environ[variable] = str(folder)
+    for variable in ("KILN_CACHE_DIR", "KILN_SERVER", "TRITON_CACHE_DIR"):
+        os.environ.pop(variable, None)
+    tempfile.tempdir = None
+
+
+def use_shared_cache(backend: str, work: Path) -> None:
+    """kiln's server, or Inductor's Redis."""
+    if backend != "inductor":
+        os.environ["KILN_SERVER"] = f"unix:{work}/kiln.socket"
+        return
+    os.environ["TORCHINDUCTOR_REDIS_URL"] = f"unix://{work}/redis.socket"
+    from torch._functorch import config as functorch
+    from torch._inductor import config
+
+    config.fx_graph_remote_cache = config.autotune_remote_cache = True
+    functorch.enable_remote_autograd_cache = True
+
+
+@contextlib.contextmanager
+def shared_caches(work: Path) -> Iterator[None]:
+    kiln, redis = work / "kiln.socket", work / "redis.socket"
+    commands = {
+        kiln: [
+            sys.executable,
+            "-m",
+            "kiln",
+            "serve",
+            f"--listen=unix:{kiln}",
+            "--cache-dir=server",
+        ],
+        redis: ["valkey-server", "--port", "0", "--unixsocket", str(redis), "--save", "900 1"],
+    }
+    with contextlib.ExitStack() as stack:
+        log = stack.enter_context((work / "servers.log").open("w"))
+        for address, command in commands.items():
+            server = stack.enter_context(
+                subprocess.Popen(command, cwd=work, stdout=log, stderr=log)
+            )
+            stack.callback(server.terminate)
+            while not _listens(address):
+                if server.poll() is not None:
+                    raise RuntimeError((work / "servers.log").read_text())
+                time.sleep(0.05)
+        yield
+
+
+def _listens(address: Path) -> bool:
+    with socket.socket(socket.AF_UNIX) as client:
+        return client.connect_ex(str(address)) == 0

@@ -1,0 +1,362 @@
+"""`kiln.torch.compile` traces each kind of block once, and changes nothing else about a model."""
+
+import copy
+import functools
+import inspect
+import io
+import linecache
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+torch = pytest.importorskip("torch")
+
+import kiln.torch  # noqa: E402
+from block_models import Block, Light, Model, Stack, check_pair, outcome  # noqa: E402
+from kiln.torch._blocks import find_stacks  # noqa: E402
+from kiln.torch._functions import under_decorators  # noqa: E402
+from kiln.torch._splitting import split  # noqa: E402
+from torch import nn  # noqa: E402
+from torch.distributed.algorithms._checkpoint import checkpoint_wrapper as wrappers  # noqa: E402
+from torch_checks import traces  # noqa: E402
+
+
+def pair(model, device, **options):
+    """A compiled model and an eager one."""
+    return kiln.torch.compile(copy.deepcopy(model.to(device)), **options), model
+
+
+def check(model, device, *more):
+    """Gives the number of traces."""
+    check_pair(*pair(model, device), torch.randn(4, 8, device=device), *more)
+    return traces()
+
+
+def is_static():
+    """Only a frame's second trace can have dynamic sizes."""
+    return all("/0 " in graph.name for graph in kiln.torch.report())
+
+
+def test_a_model_is_three_traces_for_each_mode(device):
+    model = Model(depth=12).to(device)
+    theirs, ids = copy.deepcopy(model), torch.arange(4, device=device)
+    assert kiln.torch.compile(model) is model and type(model) is Model
+    assert list(model.state_dict()) == list(theirs.state_dict())
+    assert inspect.signature(model.forward) == inspect.signature(theirs.forward)
+    check_pair(model, theirs, ids)
+    assert traces() == 3
+    assert {"embedding", "mul", "tanh"} <= {op for x in kiln.torch.report() for op in x.kiln_ops}
+
+    kiln.torch.compile(model)
+    for _ in range(2):
+        with torch.no_grad():
+            check_pair(model.eval(), theirs.eval(), ids)
+        check_pair(model.train(), theirs.train(), ids)
+    assert traces() == 6
+
+
+def test_a_model_without_repeats_is_compiled_whole(device):
+    assert check(nn.Sequential(nn.Linear(8, 8), nn.ReLU(), nn.Linear(8, 8)), device) == 1
+
+
+class Counted(Light):
+    def forward(self, x, cache):
+        state = cache.states[self.index]
+        state.total, cache.seen[self.index] = state.total + x, True
+        return state.total * self.weight / (self.index + 1)
+
+
+class State:
+    def __init__(self, **fields):
+        vars(self).update(fields)
+
+
+def test_blocks_that_use_their_position_share_a_trace(device):
+    x, results = torch.randn(4, 8, device=device), []
+    for model in pair(Stack(map(Counted, range(10))), device):
+        states, seen = [State(total=x + i) for i in range(10)], dict.fromkeys(range(10), False)
+        cache = State(states=states, seen=seen)
+        with torch.no_grad():
+            results.append((model(x, cache), [state.total for state in states], seen))
+        assert cache.states is states and cache.seen is seen
+    torch.testing.assert_close(*results)
+    assert traces() == 1
+
+
+class Neighbourly(Light):
+    def forward(self, x, cache):
+        cache.states[self.index] = State(total=cache.states[self.index - 1].total + x)
+        return x + [state.total for state in cache.states][self.index]
+
+
+def test_blocks_that_cannot_share_are_right_and_have_no_limit(device):
+    cache = State(states=[State(total=torch.randn(8, device=device)) for _ in range(3)])
+    with torch.no_grad(), torch._dynamo.config.patch(recompile_limit=2):
+        assert check(Stack(map(Neighbourly, range(3))), device, cache) == 3
+        assert torch._dynamo.config.recompile_limit == 2
+
+
+class Writing(Light):
+    def forward(self, x):
+        return x.add_(self.weight)
+
+
+def test_a_first_input_without_a_gradient_is_still_written(device):
+    results = []
+    for model in pair(Stack(map(Writing, range(3))), device):
+        x = torch.ones(4, 8, device=device)
+        model(x).sum().backward()
+        results.append((x, [weight.grad for weight in model.parameters()]))
+        assert x.requires_grad
+    torch.testing.assert_close(*results)
+    assert traces() == 1
+
+
+def test_frozen_blocks_need_no_backward_pass(device):
+    model = Stack(map(Light, range(4)))
+    model.blocks[:2].requires_grad_(False)
+    assert check(model, device) == 2
+    assert kiln.torch.report()[0].name.endswith("inference")
+
+
+@pytest.mark.parametrize("change", [lambda x: x[:, ::2], lambda x: x[:, :8].half()])
+def test_a_first_input_of_another_layout_or_dtype_costs_one_trace(device, change):
+    x = change(torch.randn(4, 16, device=device))
+    with torch.no_grad():
+        check_pair(*pair(Stack(map(Light, range(5))), device), x)
+    assert traces() == 2 and is_static()
+
+
+def test_hooks_run_on_their_own_modules(device):
+    models, x = pair(Stack(map(Block, range(4))), device), torch.randn(4, 8, device=device)
+    with torch.no_grad():
+        check_pair(*models, x)
+        for model in models:
+            model.blocks[0].register_forward_hook(lambda module, inputs, y: y + 1)
+            for block in model.blocks[2:]:
+                block.linear.register_forward_hook(lambda module, inputs, y: -y)
+        check_pair(*models, x)
+    assert traces() == 2
+
+
+class Alternating(Light):
+    def forward(self, x):
+        return x * self.weight if self.index % 2 else x + self.weight
+
+
+class Mixture(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.experts = nn.ModuleList(map(Light, range(3)))
+
+    def forward(self, x):
+        return sum(expert(x) for expert in self.experts)
+
+
+def test_blocks_may_alternate_and_hold_experts(device):
+    with torch.no_grad():
+        assert check(Stack(Mixture() if i % 3 else Alternating(i) for i in range(12)), device) == 3
+
+
+def test_stages_have_static_sizes_of_their_own(device):
+    def stage(width):
+        return nn.Sequential(*(Light(width=width) for _ in range(3)))
+
+    halve = nn.Unflatten(0, (2, -1)), nn.Flatten(1), nn.Unflatten(1, (-1, 8)), nn.Flatten(0, 1)
+    model = nn.Sequential(stage(8), nn.ZeroPad2d((0, 0, 1, 1)), *halve, stage(8), nn.Linear(8, 4))
+    with torch.no_grad():
+        assert check(model.append(stage(4)), device) == 5
+    assert is_static()
+
+
+def test_a_new_size_makes_one_dynamic_trace(device):
+    models = pair(Stack(map(Light, range(4))), device)
+    for rows in (2, 3, 5):
+        check_pair(*models, torch.randn(rows, 8, device=device))
+    assert traces() == 2 and not is_static()
+
+
+def test_blocks_are_found_by_structure():
+    def sizes(model):
+        return [len(stack) for stack in find_stacks(model)]
+
+    def layers(count, width=8):
+        return Stack(Block(width=width) for _ in range(count))
+
+    assert sizes(Stack([layers(3), layers(3), layers(2, width=4)])) == [3, 3, 2]
+    assert sizes(Stack(Mixture() for _ in range(5))) == [5]
+    assert sizes(Stack([Block(width=4), Block(), nn.ReLU(), Block()])) == [3]
+    assert sizes(Stack(nn.ModuleList([Block(), Light()]) for _ in range(2))) == [4]
+    assert sizes(Stack([Block()] * 4)) == [4]
+    assert sizes(nn.Transformer(8, 2, 3, 2, 8, batch_first=True)) == [3, 2]
+    assert sizes(Stack(nn.LazyLinear(8) for _ in range(4))) == []
+
+
+@pytest.mark.parametrize("kind", wrappers.CheckpointImpl, ids=lambda kind: kind.name)
+def test_checkpointing_before_or_after(device, kind):
+    def checkpoint(model):
+        wrap = functools.partial(wrappers.checkpoint_wrapper, checkpoint_impl=kind)
+        wrappers.apply_activation_checkpointing(model, wrap, lambda x: isinstance(x, Block))
+        return model
+
+    model = Stack(map(Block, range(3))).to(device)
+    x = torch.randn(4, 8, device=device, requires_grad=True)
+    for first, second in ((checkpoint, kiln.torch.compile), (kiln.torch.compile, checkpoint)):
+        kiln.torch.report(clear=True)
+        check_pair(second(first(copy.deepcopy(model))), model, x)
+        assert traces() == 1 + (kind == wrappers.CheckpointImpl.REENTRANT)
+
+
+class Scaled(Light):
+    def forward(self, x):
+        return (x * self.weight).sin() * self.index
+
+
+def test_a_checkpoint_replays_the_trace_that_it_ran(device):
+    model = Stack(Scaled(0.5 + i) for i in range(3)).to(device)
+    ours = Stack(map(wrappers.checkpoint_wrapper, copy.deepcopy(model).blocks))
+    check_pair(kiln.torch.compile(ours), model, torch.randn(4, 8, device=device))
+    assert traces() == 2
+
+
+def test_two_ranks_with_ddp_and_fsdp2(tmp_path):
+    script, place = Path(__file__).with_name("block_models.py"), f"file://{tmp_path}/ranks"
+    ranks = [subprocess.Popen([sys.executable, script, rank, place]) for rank in "01"]
+    assert [rank.wait() for rank in ranks] == [0, 0]
+
+
+def saved(model):
+    torch.save(model, file := io.BytesIO())
+    assert b"kiln" not in file.getvalue()
+    return torch.load(io.BytesIO(file.getvalue()), weights_only=False)
+
+
+def negated(block, x):
+    return -x * block.weight
+
+
+@pytest.mark.parametrize("make_copy", [copy.deepcopy, saved])
+def test_a_copy_runs_its_own_weights(device, make_copy):
+    model = Stack(map(Light, range(3)))
+    model.blocks[1].forward = functools.partial(negated, model.blocks[1])
+    ours, theirs = pair(model, device)
+    x = torch.randn(4, 8, device=device)
+    with torch.no_grad():
+        before = outcome(ours, x)
+        copies = make_copy(ours), copy.deepcopy(theirs)
+        for weight in (*copies[0].parameters(), *copies[1].parameters()):
+            weight += 1
+        check_pair(*copies, x)
+        torch.testing.assert_close(outcome(ours, x), before)
+        assert traces() == 2
+        check_pair(kiln.torch.compile(copies[0]), copies[1], x)
+
+
+def test_a_compiled_model_can_be_exported():
+    ours, theirs = pair(Model().eval(), "cpu")
+    ids = torch.arange(4)
+    torch.testing.assert_close(torch.export.export(ours, (ids,)).module()(ids), theirs(ids))
+
+
+class Breaking(Light):
+    def forward(self, x):
+        x = x * self.weight
+        torch._dynamo.graph_break()
+        return x + 1
+
+
+def test_a_graph_break_in_a_block(device):
+    model = Stack(map(Breaking, range(4)))
+    with torch.no_grad():
+        assert check(model, device) == 2
+        with pytest.raises(Exception, match="graph_break"):
+            kiln.torch.compile(model, fullgraph=True)(torch.randn(4, 8, device=device))
+
+
+def test_bad_arguments():
+    with pytest.raises(TypeError, match=r"takes a torch\.nn\.Module, not function"):
+        kiln.torch.compile(negated)
+    with pytest.raises(TypeError, match="dynamic must be"):
+        kiln.torch.compile(Model(), dynamic="yes")
+    with pytest.raises(TypeError, match="fullgraph must be"):
+        kiln.torch.compile(Model(), fullgraph=None)
+    with pytest.raises(ValueError, match="the original model"):
+        kiln.torch.compile(torch.compile(Model(), backend="kiln"))
+    with pytest.raises(ValueError, match="already compiled, with dynamic=None"):
+        kiln.torch.compile(kiln.torch.compile(Model()), dynamic=True)
+
+
+class Featured(Stack):
+    def features(self, x):
+        return super().forward(x)
+
+    def forward(self, x):
+        return self.features(x.sin()).cos()
+
+
+def test_blocks_behind_a_method_and_within_an_expression(device):
+    with torch.no_grad():
+        assert check(Featured(map(Light, range(3))), device) == 3
+
+
+# The bodies of methods, and how many parts each has. `self.body` holds the blocks.
+BODIES = {
+    "y = x.sin()\nfor b in self.body.blocks: x = b(x)\nreturn x + y": 2,
+    "if flag: return x.sin()\ny = x * 2\nreturn self.body(x) + y": 2,
+    "if flag: y = x.sin()\nx = self.body(x)\nreturn x + y if flag else x": 2,
+    "if flag:\n y = x + 1\n x = self.body(y)\n x += y\nelse:\n y = x * 2\nreturn x - y": 4,
+    "with torch.no_grad():\n y = x.cos()\n x = self.body(x)\nreturn x, y": 1,
+    "f = lambda: x * 2\nx = x + 1\ny = f()\nx = self.body(x)\nreturn y + f()": 2,
+    "y = x + 1\nx = self.body(y)\ndel y\nreturn x * 2": 1,
+    "blocks = self.body.blocks[:2]\nfor b in blocks: x = b(x)\nreturn x * len(self.body.blocks)": 1,
+    "try:\n x = self.body(x) / 0 + 1 // 0\nexcept ZeroDivisionError:\n x = -x\nreturn x + 1": 1,
+    "return x.add_(1) * 1 + self.body(x)": 0,
+    "return self.body(x + 1).sum() if flag else x": 0,
+    "ys = [x + i for i in range(2)]\nx = self.body(x)\nreturn sum(y * x for y in ys)": 2,
+    "(y := x + 1).sin()\nx = self.body(x)\nreturn y, x": 1,
+    "import math\nx = self.body(x * math.pi)\nreturn x * math.e": 2,
+    "x = self.body(x + 1)\nreturn sorted(locals())": None,
+}
+
+
+def method_with(body, monkeypatch):
+    lines = ["@torch.enable_grad()", "def forward(self, x, flag=False):"]
+    lines = [f"{x}\n" for x in (*lines, *(f"    {x}" for x in body.splitlines()))]
+    monkeypatch.setitem(linecache.cache, "<body>", (0, None, lines, "<body>"))
+    exec(compile("".join(lines), "<body>", "exec"), scope := {"torch": torch})
+    return scope["forward"], lines
+
+
+def split_parts(method, model):
+    parts, holders = [], {id(x) for x in model.modules()}
+    change = functools.partial(
+        split, module=model, holders=holders, compile_part=lambda x: parts.append(x) or x
+    )
+    return under_decorators(method, change), parts
+
+
+@pytest.mark.parametrize("body", BODIES, ids=range(len(BODIES)))
+def test_a_split_method_does_the_same(body, monkeypatch):
+    model = nn.ModuleDict({"body": Stack(map(Light, range(3)))})
+    method, _ = method_with(body, monkeypatch)
+    ours, parts = split_parts(method, model)
+    assert (ours and len(parts)) == BODIES[body]
+    for flag in ((), (True,)) if ours else ():
+        torch.testing.assert_close(*(f(model, torch.ones(8), *flag) for f in (ours, method)))
+
+
+def test_a_method_whose_source_has_changed_is_not_split(monkeypatch):
+    model = nn.ModuleDict({"body": Stack(map(Light, range(3)))})
+    method, lines = method_with("return self.body(x) + 1", monkeypatch)
+    assert split_parts(method, model)[0]
+    lines[-1] = lines[-1].replace("1", "2")
+    assert not split_parts(method, model)[0]
+
+
+def test_without_source_the_modules_are_still_compiled(device):
+    exec(inspect.getsource(Model), scope := {"nn": nn, "Block": Light})
+    with torch.no_grad():
+        check_pair(*pair(scope["Model"](), device), torch.arange(4, device=device))
+    assert traces() == 3
