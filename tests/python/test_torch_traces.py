@@ -133,6 +133,13 @@ def test_what_has_no_form_as_data_is_traced_and_reported(device):
             assert "not stored" in stories()[0] and reason in stories()[0]
 
 
+def test_a_trace_does_not_outlive_a_method_that_was_added_to_tensors(device, monkeypatch):
+    for factor in (2, 3):
+        start_afresh()
+        monkeypatch.setattr(torch.Tensor, "scaled", lambda x, k=factor: x * k, raising=False)
+        check(lambda x: x.scaled() + 1, torch.ones(3, device=device))
+
+
 def test_pytorchs_own_cache_stays_empty(device, tmp_path, monkeypatch):
     monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path))
     check(lambda x: x.cos() * 2.75, torch.randn(3, device=device, requires_grad=True))

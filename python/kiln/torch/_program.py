@@ -26,6 +26,8 @@ type Replan = Callable[[Mapping[Request, errors.Error]], Plan]
 class Program(_private.OutputCode):  # type: ignore[misc]
     """What AOTAutograd calls. It runs once `link` has given it its kernels."""
 
+    __eq__, __hash__ = object.__eq__, object.__hash__  # The base class compares a few fields.
+
     def __init__(self, plan: Plan, seconds: float = 0) -> None:
         self._boxed_call = True
         self.plan = plan
@@ -76,8 +78,6 @@ class Program(_private.OutputCode):  # type: ignore[misc]
         if self.report is None:
             link({self: None})
             history.extend(filter(None, [self.report]))
-
-    __hash__ = object.__hash__
 
 
 def link(programs: Mapping[Program, Replan | None]) -> None:

@@ -109,14 +109,20 @@ def _graph(
     vouched = set()
 
     def target(node: fx.Node) -> Any:
-        if node.op in ("get_attr", "call_module"):
+        call: Any
+        if node.op == "placeholder":
+            call = None
+        elif node.op in ("get_attr", "call_module"):
             value = operator.attrgetter(node.target)(module)
-            call = places.get(id(value)) or describer.value(value), describer.value(node.args)
+            place = places.get(id(value)) or describer.value(value)
+            call = place, describer.value((node.args, node.kwargs))
         elif is_custom(node.target):
             call = custom_ops.number(node), describer.value(node.all_input_nodes)
         else:
-            call = node.op == "placeholder" or describer.call(node)
-            if node.op == "call_function" and node.target not in vouched:
+            call = describer.call(node)
+            if node.op == "call_method":
+                describer.value(_method(node))  # This refuses one that a user has added.
+            elif node.op == "call_function" and node.target not in vouched:
                 if not _private.is_cacheable(node):
                     raise Unstorable(f"no key can cover {name_of_code(node.target)}")
                 vouched.add(node.target)
@@ -124,6 +130,13 @@ def _graph(
 
     policy = describer.value(_private.checkpoint_policy(module))
     return describer.graph(module.graph, target), policy
+
+
+def _method(node: fx.Node) -> Any:
+    owner = _private.real_object(_private.example_value(node.all_input_nodes[0]))
+    if not hasattr(type(owner), node.target):
+        raise Unstorable(f"no key can cover {node.target}")
+    return getattr(type(owner), node.target)
 
 
 def _summary(describer: Describer, node: fx.Node) -> Any:

@@ -1,0 +1,134 @@
+"""Compiles the pieces of a model, so that those of a kind share their traces and no others do."""
+
+import itertools
+from collections.abc import Callable, Hashable, Iterable
+from types import FunctionType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from kiln.torch import _private
+from kiln.torch._backend import backend
+from kiln.torch._blocks import structure
+from kiln.torch._functions import copy_of
+from kiln.torch._positions import at_position, source_patterns
+
+type Method = Callable[..., Any]
+
+# Modules that are alike may get inputs of several sizes: stages of a few, experts of any number.
+# Past this many, they share a trace, whose sizes become dynamic.
+_MOST_SIZES = 6
+_numbers = itertools.count()
+
+
+class Compiler:
+    """Holds one model's traces.
+
+    Dynamo keeps traces by code object, and its record of which sizes vary by the code's name. So
+    each kind of piece gets a copy of the code, under a name of its own.
+    """
+
+    def __init__(self, dynamic: bool | None, blocks: int, positions: Iterable[str]) -> None:
+        self._dynamic, self._blocks = dynamic, blocks
+        self._symbols = source_patterns(positions)
+        self._kinds: dict[Hashable, dict[Hashable, Method]] = {}
+
+    def piece(self, function: Method, fullgraph: bool = False) -> Method:
+        """Compiles a method for one module. Its kind is settled at its first call."""
+        compiled: Method | None = None
+        settings: Any = None
+
+        def run(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+            nonlocal compiled, settings
+            if compiled is None:
+                settings = _private.settings_for_pieces(self._blocks, self._symbols)
+                compiled = self._find(function, fullgraph, module, [*args, *kwargs.values()])
+            undo = settings()
+            try:
+                return compiled(module, *args, **kwargs)
+            finally:
+                undo()
+
+        return run
+
+    def block(self, function: Method, fullgraph: bool, position: int | None) -> Method:
+        """A piece that is called in the same way wherever it lies in its stack."""
+        piece = self.piece(function, fullgraph)
+        return _with_input_gradient(piece if position is None else at_position(piece, position))
+
+    def _find(
+        self, function: Method, fullgraph: bool, module: nn.Module, arguments: list[Any]
+    ) -> Method:
+        by_inputs = self._kinds.setdefault((_identity(function), structure(module)), {})
+        tensors = (x for x in arguments if isinstance(x, Tensor))
+        inputs: Hashable = tuple(map(_layout, tensors))
+        if inputs not in by_inputs and len(by_inputs) >= _MOST_SIZES:
+            inputs = None
+        if inputs not in by_inputs:
+            by_inputs[inputs] = torch.compile(
+                _renamed(function, f"{type(module).__name__}_{next(_numbers)}"),
+                backend=backend,
+                dynamic=self._dynamic,
+                fullgraph=fullgraph,
+            )
+        return by_inputs[inputs]
+
+
+def _identity(function: Any) -> Hashable:
+    """Equal for the parts that two modules' splits made of one method."""
+    is_bare = isinstance(function, FunctionType) and not function.__closure__
+    if is_bare and not (function.__defaults__ or function.__kwdefaults__):
+        return function.__code__, id(function.__globals__)
+    return function  # type: ignore[no-any-return]
+
+
+def _layout(tensor: Tensor) -> Hashable:
+    is_dense = tensor.layout == torch.strided and not tensor.is_nested
+    return (tensor.dtype, tensor.shape, tensor.stride()) if is_dense else None
+
+
+def _with_input_gradient(block: Method) -> Method:
+    """Later blocks' inputs need a gradient, and one more costs less than a second trace."""
+
+    def run(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        if not (args and _lacks_gradient(args[0], module)):
+            return block(module, *args, **kwargs)
+        given, copy = args[0], args[0].detach().requires_grad_().clone()
+        version = _private.version(copy)
+        result = block(module, *_swap(args, given, copy), **_swap(kwargs, given, copy))
+        if _private.version(copy) != version:
+            given.copy_(copy)
+        return _swap(result, copy, given)
+
+    return run
+
+
+def _swap(value: Any, old: Tensor, new: Tensor) -> Any:
+    if type(value) is tuple:
+        return tuple(new if x is old else x for x in value)
+    if type(value) is dict:
+        return {key: new if x is old else x for key, x in value.items()}
+    return new if value is old else value
+
+
+def _lacks_gradient(x: Any, block: nn.Module) -> bool:
+    return (
+        type(x) is Tensor
+        and not x.requires_grad
+        and torch.is_grad_enabled()
+        and x.is_floating_point()
+        and _layout(x) is not None
+        and not x.is_inference()
+        and any(parameter.requires_grad for parameter in block.parameters())
+    )
+
+
+def _renamed(function: Any, name: str) -> FunctionType:
+    def call(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        return function(self, *args, **kwargs)
+
+    # Dynamo starts no trace in PyTorch's own code.
+    is_traced = isinstance(function, FunctionType) and not _private.is_skipped(function)
+    entry: Any = function if is_traced else call
+    return copy_of(entry, entry.__code__.replace(co_name=name))
