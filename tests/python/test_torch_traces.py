@@ -5,6 +5,7 @@ import json
 import os
 import pty
 import random
+import subprocess
 import sys
 import warnings
 import zlib
@@ -24,7 +25,6 @@ from torch_checks import check, compiled, stories  # noqa: E402
 from kiln import _trace_store  # noqa: E402
 
 F = torch.nn.functional
-CHANGES = 200
 
 
 def start_afresh():
@@ -34,9 +34,10 @@ def start_afresh():
 
 @pytest.mark.parametrize("program", torch_changes.PROGRAMS, ids=lambda x: x.__name__)
 def test_a_changed_program_never_gets_a_wrong_hit(program):
-    choices, rng = torch_changes.PROGRAMS[program], random.Random(os.getenv("CHANGE_SEED", "0"))
+    changes, choices = torch_changes.PROGRAMS[program]
+    rng = random.Random(os.getenv("CHANGE_SEED", "0"))
     positions, seen = dict.fromkeys(choices, 0), {}
-    for _ in range(1 + -(-CHANGES // len(torch_changes.PROGRAMS))):
+    for _ in range(1 + changes):
         settings = {name: choices[name][i] for name, i in positions.items()}
         start_afresh()
         with warnings.catch_warnings(action="ignore"):
@@ -45,6 +46,7 @@ def test_a_changed_program_never_gets_a_wrong_hit(program):
         torch.testing.assert_close(actual, expected, equal_nan=True, msg=f"{settings}: {{}}".format)
         state, story = tuple(positions.values()), stories()[-1]
         assert state not in seen or story.startswith("from") or "not stored" in seen[state], story
+        assert settings.get("saved") is None or "not stored" in story
         seen[state] = story
         name = rng.choice(list(choices))
         positions[name] = (positions[name] + rng.randrange(1, len(choices[name]))) % len(
@@ -170,7 +172,9 @@ def test_ranks_that_start_together_trace_each_graph_once(tmp_path):
     for ranks in (alone, buckets):
         assert {len(graphs) for graphs in ranks} == {2}
         for graph in zip(*ranks, strict=True):
-            assert sorted(story.split()[0] for story in graph) == ["from"] * (len(ranks) - 1) + ["made"]
+            assert sorted(story.split()[0] for story in graph) == ["from"] * (len(ranks) - 1) + [
+                "made"
+            ]
     if torch.__version__ >= "2.16":  # Before, Dynamo hides a DTensor's placements in a closure.
         assert sharded == [["from the server"]] * 2
 

@@ -16,9 +16,11 @@ from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_conte
 PROGRAMS = {}
 
 
-def program(**settings):
+def program(changes, /, **settings):
+    """The changes add up to 200."""
+
     def register(function):
-        PROGRAMS[function] = settings
+        PROGRAMS[function] = changes, settings
         return function
 
     return register
@@ -36,6 +38,7 @@ def with_gradients(results, *inputs):
 
 
 @program(
+    40,
     factor=[2, 2.0, True, 1, 0.0, -0.0, 0.1, math.nextafter(0.1, 1), 2**40, math.inf, -math.inf],
     table=[[1, 2, 3], [1, 2, 4], [1.0, 2.0, 3.0], [True, False, True]],
     dtype=[torch.float64, torch.int64],
@@ -56,6 +59,7 @@ def default_dtype(dtype):
 
 
 @program(
+    35,
     autocast=[None, torch.bfloat16, torch.float16],
     default=[torch.float32, torch.float64],
     mode=[torch.enable_grad, torch.no_grad, torch.inference_mode],
@@ -72,6 +76,7 @@ def flags(wrap, autocast, default, mode, dtype, trains, rounding):
 
 
 @program(
+    30,
     tie=["apart", "same", "view", "shifted", "transposed"],
     writes=[False, True],
     kind=[torch.Tensor.requires_grad_, torch.nn.Parameter, torch.Tensor.detach],
@@ -94,6 +99,7 @@ SLOPE = 1.0
 
 
 @program(
+    30,
     body=[torch.sin, torch.cos, lambda x: x * 2, lambda x: x * 3, lambda x: x.double()],
     slope=[1.0, 2.0, 0.5],
     if_strided=[lambda g: g, lambda g: g * 2, lambda g: -g],
@@ -121,7 +127,7 @@ def custom_ops(wrap, body, slope, if_strided, width):
         return with_gradients(function(x), x)
 
 
-@program(rank=[0, 1, 2, 3], start=[0, 1, 2], step=[1, 2], length=[2, 3])
+@program(35, rank=[0, 1, 2, 3], start=[0, 1, 2], step=[1, 2], length=[2, 3])
 def ranks(wrap, rank, start, step, length):
     def function(x):
         return x[rank * length : (rank + 1) * length] * 2, x.as_strided([2], [1], 4) + 1
@@ -129,7 +135,7 @@ def ranks(wrap, rank, start, step, length):
     return wrap(function)(numbers(40)[start::step][:12])
 
 
-@program(rows=[4, 5, 6, 1], columns=[6, 7, 8, 9, 4], scale=[0.5, 1.5], dynamic=[True, None])
+@program(16, rows=[4, 5, 6, 1], columns=[6, 7, 8, 9, 4], scale=[0.5, 1.5], dynamic=[True, None])
 def sizes(wrap, rows, columns, scale, dynamic):
     def function(x, scale):
         return x.chunk(4, 1)[-1] * scale, F.layer_norm(x, x.shape[1:], eps=scale), x.squeeze(0)
@@ -139,6 +145,7 @@ def sizes(wrap, rows, columns, scale, dynamic):
 
 
 @program(
+    14,
     slope=[1.0, 2.0],
     p=[0.5, 0.25, 0.0],
     saved=[None, [], [torch.ops.aten.sin.default]],

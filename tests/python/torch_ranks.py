@@ -39,7 +39,9 @@ def compare(ours, theirs, x):
         y.square().mean().backward()
         return y, [getattr(w.grad, "to_local", w.grad.detach)() for w in model.parameters()]
 
-    torch.testing.assert_close(step(ours, torch.compile(ours, backend="kiln")), step(theirs, theirs))
+    torch.testing.assert_close(
+        step(ours, torch.compile(ours, backend="kiln")), step(theirs, theirs)
+    )
 
 
 def alone(rank):
@@ -74,6 +76,8 @@ if __name__ == "__main__":
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     for number, job in enumerate(sys.argv[2:]):
         scenario, count = job.split(":")
-        ranks = [(scenario, rank, int(count), f"{sys.argv[1]}/{number}") for rank in range(int(count))]
+        ranks = [
+            (scenario, rank, int(count), f"{sys.argv[1]}/{number}") for rank in range(int(count))
+        ]
         with multiprocessing.get_context("fork").Pool(len(ranks), maxtasksperchild=1) as pool:
             print(json.dumps(pool.starmap(run_rank, ranks, chunksize=1)), flush=True)

@@ -112,11 +112,14 @@ def _blank(values: list[Any]) -> Any:
 def _users_code() -> Iterator[set[str]]:
     """Digests of the functions that run, which cover the branches that this call does not take."""
     found: set[str] = set()
+    imports = 0
 
     def note(frame: types.FrameType, event: str, _: Any) -> None:
-        home = frame.f_globals.get("__name__") if event == "call" else None
-        if home and home.partition(".")[0] not in _KNOWN_CODE:
-            code = frame.f_code
+        nonlocal imports
+        code, home = frame.f_code, frame.f_globals.get("__name__") or "builtins"
+        if code.co_name == "_find_and_load":  # What an import runs, it runs only the first time.
+            imports += (event == "call") - (event == "return")
+        elif event == "call" and not imports and home.partition(".")[0] not in _KNOWN_CODE:
             literals = [x for x in code.co_consts if not isinstance(x, types.CodeType | frozenset)]
             found.add(digest([code.co_code, code.co_names, literals]))
 

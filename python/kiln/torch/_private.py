@@ -259,6 +259,8 @@ def is_cacheable(node: fx.Node) -> bool:
     """Whether PyTorch vouches that the trace of a call follows from its arguments alone."""
     from torch._functorch._aot_autograd import autograd_cache
 
+    if node.target is torch.ops.higher_order.tag_activation_checkpoint:
+        return True  # Older releases refuse it for its policy, which `checkpoint_policy` gives.
     with mock.patch.object(
         torch._functorch.config, "autograd_cache_allow_custom_autograd_functions", True
     ):
