@@ -62,7 +62,6 @@ def tensor_parallel(rank):
 
 
 def run_rank(scenario, rank, count, meeting):
-    torch.set_num_threads(1)
     if scenario != "alone":
         options = {"rank": rank, "world_size": count, "timeout": timedelta(minutes=2)}
         dist.init_process_group("gloo", init_method=f"file://{meeting}", **options)
@@ -74,6 +73,8 @@ def run_rank(scenario, rank, count, meeting):
 
 if __name__ == "__main__":
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    torch.set_num_threads(1)
+    torch.compile(lambda x: x.sin(), backend="eager")(torch.ones(1))  # For its imports.
     for number, job in enumerate(sys.argv[2:]):
         scenario, count = job.split(":")
         ranks = [

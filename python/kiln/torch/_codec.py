@@ -161,7 +161,7 @@ class Codec:
 
 def check_annotations(value: Any) -> None:
     """Raises unless a dataclass has just its fields, each of its declared type."""
-    checks, fields = _field_checks(type(value)), vars(value)
+    checks, fields = _field_checks(value.__class__), vars(value)
     if fields.keys() != checks.keys() or not all(checks[name](x) for name, x in fields.items()):
         _refuse(f"a {type(value).__name__} has the wrong fields")
 

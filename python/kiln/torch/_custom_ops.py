@@ -17,7 +17,9 @@ from torch import fx
 from kiln.torch import _private
 from kiln.torch._description import LIBRARIES, Describer, Unstorable, digest, is_library_code
 
-_KNOWN_CODE = {*LIBRARIES, "kiln", "sympy", "mpmath", "numpy", *sys.stdlib_module_names}
+# Which of their functions run depends on what their caches hold.
+_TRACERS_OWN = "kiln functorch torchgen sympy mpmath numpy typing_extensions namedtuple"
+_KNOWN_CODE = {*LIBRARIES, *_TRACERS_OWN.split(), *sys.stdlib_module_names}
 
 
 def is_custom(target: Any) -> bool:
@@ -117,9 +119,10 @@ def _users_code() -> Iterator[set[str]]:
     def note(frame: types.FrameType, event: str, _: Any) -> None:
         nonlocal imports
         code, home = frame.f_code, frame.f_globals.get("__name__") or "builtins"
+        package = "namedtuple" if home.startswith("namedtuple_") else home.partition(".")[0]
         if code.co_name == "_find_and_load":  # What an import runs, it runs only the first time.
             imports += (event == "call") - (event == "return")
-        elif event == "call" and not imports and home.partition(".")[0] not in _KNOWN_CODE:
+        elif event == "call" and not imports and package not in _KNOWN_CODE:
             literals = [x for x in code.co_consts if not isinstance(x, types.CodeType | frozenset)]
             found.add(digest([code.co_code, code.co_names, literals]))
 
