@@ -75,7 +75,9 @@ class Placement:
     computed by a region. An op with several results is translated at its getitem nodes.
     """
 
-    def __init__(self, graph: fx.Graph, refusals: Mapping[fx.Node, str]) -> None:
+    def __init__(
+        self, graph: fx.Graph, refusals: Mapping[fx.Node, str], writes: set[fx.Node]
+    ) -> None:
         self.nodes: list[fx.Node] = list(graph.nodes)
         self.position = {node: position for position, node in enumerate(self.nodes)}
         self.sketch = Sketch()
@@ -100,12 +102,14 @@ class Placement:
             elif node.op != "placeholder" and not self.is_number(node):
                 try:
                     require(node not in refusals, refusals.get(node, ""))
+                    require(node not in writes, "it writes in place")
                     self._translate(node)
                 except Unsupported as reason:
                     self.reasons[node] = str(reason)
         self._keep_sparse_layouts()
-        self.barriers = {node for node in self.reasons if _private.mutates(node.target)}
+        self.barriers = {node for node in self.reasons if _private.mutates(node.target)} | writes
         self._repeated = {node for node in self.values if self._is_cheaper_to_repeat(node)}
+        self._repeated -= {self.base(x) for node in writes for x in node.all_input_nodes}
 
     def is_number(self, node: fx.Node) -> bool:
         """Whether the node is a number that is known as soon as a run starts."""

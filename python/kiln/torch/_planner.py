@@ -16,6 +16,7 @@ from kiln.torch._placement import Placement
 from kiln.torch._plan import Plan, Request
 from kiln.torch._regions import Region, schedule
 from kiln.torch._unused_outputs import add_gates
+from kiln.torch._writes import write_in_place
 
 _warned: set[Request] = set()
 
@@ -27,11 +28,13 @@ class Planner:
         self._kind = kind
         self._module = module
         self._gates = add_gates(module.graph) if kind == "backward" else None
+        self._written = {x for x in written_arguments(module.graph) if isinstance(x, int)}
+        self._writes = write_in_place(module.graph, kind)
         self._refusals: dict[fx.Node, str] = {}
         self._regions: dict[Request, list[Region]] = {}
 
     def plan(self) -> Plan:
-        placement = Placement(self._module.graph, self._refusals)
+        placement = Placement(self._module.graph, self._refusals, self._writes)
         items = schedule(placement)
         lowering = Lowering(self._module, placement, items)
         self._regions = lowering.requests
@@ -39,7 +42,7 @@ class Planner:
             self._kind,
             lowering.body,
             {request: _indexing_ops(placement, x) for request, x in self._regions.items()},
-            {x for x in written_arguments(self._module.graph) if isinstance(x, int)},
+            self._written,
             self._gates,
             bool(self._refusals),
             *_count_ops(placement, [item for item in items if isinstance(item, Region)]),

@@ -9,6 +9,7 @@ import contextlib
 import copy
 import dataclasses
 import math
+import operator
 import sys
 import time
 import types
@@ -492,6 +493,34 @@ def _whole(descriptor: Any) -> Any:
     while outer := getattr(descriptor, "base", None) or getattr(descriptor, "base_of", None):
         descriptor = outer
     return descriptor
+
+
+def custom_op_base(node: fx.Node) -> fx.Node | None:
+    """If the node is an argument as a custom op leaves it, that argument as it was before."""
+    call: Any = node.args[0] if node.target is operator.getitem else None
+    if getattr(call, "target", None) is not torch.ops.higher_order.auto_functionalized_v2:
+        return None
+    place = _base_number(call, node)
+    return call.kwargs["_all_bases"][place] if place >= 0 else None
+
+
+def operands_besides(call: fx.Node, written: fx.Node) -> Any:
+    """Those of a custom op's call, apart from the one that `written` is the new value of."""
+    bases = list(call.kwargs["_all_bases"])
+    del bases[_base_number(call, written)]
+    return {**call.kwargs, "_all_bases": bases}
+
+
+def spare_clone(call: fx.Node, written: fx.Node) -> None:
+    """Lets the custom op write that argument itself."""
+    cloned = call.kwargs.get("_only_clone_these_bases", range(len(call.kwargs["_all_bases"])))
+    place = _base_number(call, written)
+    call.update_kwarg("_only_clone_these_bases", tuple(x for x in cloned if x != place))
+
+
+def _base_number(call: fx.Node, result: fx.Node) -> int:
+    """The op's own results come first, so theirs is negative."""
+    return int(result.args[1] - len(call.meta["val"]) + len(call.kwargs["_all_bases"]))
 
 
 def base_of(tensor: torch.Tensor) -> torch.Tensor | None:

@@ -17,7 +17,7 @@ from kiln.torch._products import is_product
 from kiln.torch._sizes import byte_count
 
 # A value this small is computed at the first chance, to spare it a launch of its own.
-_SMALL_BYTES = 64 * 1024
+SMALL_BYTES = 64 * 1024
 
 
 @dataclass(eq=False)
@@ -95,7 +95,7 @@ class _Scheduler:
                 continue
             self._ready.add(node)
             readers = self._readers[node]
-            is_small = self._bytes[node] <= _SMALL_BYTES and any(map(self._is_boundary, readers))
+            is_small = self._bytes[node] <= SMALL_BYTES and any(map(self._is_boundary, readers))
             is_result = any(reader.op == "output" for reader in readers)
             if is_small or is_result or is_product(node):
                 self._loose_ends.append(node)
