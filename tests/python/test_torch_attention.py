@@ -165,3 +165,19 @@ def test_many_shared_keys_stay_with_the_vendor(device):
         lambda: F.scaled_dot_product_attention(q, k, k, enable_gqa=True) + 1, backend="kiln"
     )()
     assert any("flash" in str(graph.aten_ops) for graph in kiln.torch.report(clear=True))
+
+
+@pytest.mark.parametrize("repeats", [(3, 3), (2, 3)])
+def test_decoding_copies_no_repeated_head(repeats):
+    def repeated(x):
+        return x[:, :, None].expand(-1, -1, 6 // x.shape[1], -1, -1).flatten(1, 2)
+
+    def function(q, k, v, mask):
+        return F.scaled_dot_product_attention(q, repeated(k), repeated(v), mask)
+
+    torch.compiler.reset()
+    k, v = (torch.randn(2, 40, 6 // count, 8).transpose(1, 2) for count in repeats)
+    arguments = torch.randn(2, 6, 1, 8), k, v, torch.randn(2, 6, 1, 40)
+    ours = torch.compile(function, backend="kiln")
+    torch.testing.assert_close(ours(*arguments), function(*arguments))
+    assert kiln.torch.report()[-1].kiln_ops["clone"] == (0 if repeats == (3, 3) else 2)

@@ -102,6 +102,32 @@ def unroll_foreach(graph: fx.Graph) -> None:
         graph.erase_node(node)
 
 
+def share_repeated_heads(graph: fx.Graph) -> None:
+    """Spares ATen's attention on the host the copy that repeats each head of keys and values.
+
+    It takes grouped heads as they are. When decoding, the copy is of the whole cache.
+    """
+    attention = aten._scaled_dot_product_flash_attention_for_cpu.default
+    for node in graph.find_nodes(op="call_function", target=attention):
+        key, value = map(_repeated_heads, node.args[1:3])
+        if key and value and same(fake(key).shape[1], fake(value).shape[1]):
+            with graph.inserting_before(node):
+                for place, repeated in ((1, key), (2, value)):
+                    node.update_arg(place, add_node(repeated, aten.select.int, repeated, 2, 0))
+
+
+def _repeated_heads(heads: fx.Node) -> fx.Node | None:
+    """The broadcast [batch, head, repeat, position, feature] that the node is a copy of."""
+    if heads.target is not aten.view.default or heads.args[0].target is not aten.clone.default:
+        return None
+    source: fx.Node = heads.args[0].args[0]
+    tensor, (batch, _, length, width) = fake(source), fake(heads).shape
+    if tensor.dim() != 5 or not (same(tensor.stride(2), 0) and same(tensor.stride(4), 1)):
+        return None
+    outer = (tensor.shape[axis] for axis in (0, 3, 4))
+    return source if all(map(same, outer, (batch, length, width))) else None
+
+
 def align_products(graph: fx.Graph) -> None:
     """Pads large products on a GPU, such as one by a vocabulary of 50,257, to aligned sizes.
 

@@ -19,6 +19,7 @@ from kiln.torch._rewrites import (
     check_masked_fills,
     check_one_hot_classes,
     densify_attention_masks,
+    share_repeated_heads,
     unroll_foreach,
 )
 
@@ -37,6 +38,7 @@ def trace(
             align_products(graph.graph)
         unroll_foreach(graph.graph)
         spell_attention(graph)
+        share_repeated_heads(graph.graph)
         start, planner = time.perf_counter(), Planner(kind, graph)
         program = Program(planner.plan(), time.perf_counter() - start)
         programs[program] = planner.plan_without
