@@ -14,6 +14,7 @@ The first start warms the shared cache for the second. A backend's first has not
 
 import argparse
 import contextlib
+import importlib.util
 import json
 import os
 import random
@@ -206,6 +207,8 @@ def main() -> None:
     # A backend's first start must be the one that is reported with nothing cached.
     options.ways = [way for way in WAYS if way in options.ways]
 
+    if not Path(importlib.util.cache_from_source(torch.__file__)).exists():
+        print("PyTorch has no bytecode here, so every start's imports are slower than usual.")
     figures = {}
     for name in options.models:
         print(name, draw_sizes(name, options), flush=True)

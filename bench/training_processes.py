@@ -30,6 +30,8 @@ class Remote:
 
     def _serve(self, pipe: Connection, make: Callable[..., Any], arguments: Any) -> None:
         self._pipe.close()
+        # Tracing asks for a GPU at every op, and this way of asking is slow.
+        os.environ.pop("PYTORCH_NVML_BASED_CUDA_CHECK", None)
         worker = make(*arguments)
         while method := pipe.recv():
             pipe.send(getattr(worker, method)())

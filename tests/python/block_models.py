@@ -1,8 +1,7 @@
-"""Small models with repeated blocks. Run as a script, it is one of two ranks that train them."""
+"""Small models with repeated blocks, and ways to train them."""
 
 import copy
 import os
-import sys
 from datetime import timedelta
 
 import kiln.torch
@@ -100,7 +99,8 @@ def train(model, ids):
     return losses, weights
 
 
-def main(rank, meeting_place):
+def be_a_rank(rank, meeting_place):
+    torch.set_num_threads(1)
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     torch.distributed.init_process_group("gloo", meeting_place, timedelta(seconds=120), 2, rank)
     torch.manual_seed(0)
@@ -118,7 +118,3 @@ def main(rank, meeting_place):
     torch.testing.assert_close(train(ours, ids), train(shard(model), ids))
     torch.distributed.barrier()
     torch.distributed.destroy_process_group()
-
-
-if __name__ == "__main__":
-    main(int(sys.argv[1]), sys.argv[2])

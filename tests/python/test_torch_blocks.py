@@ -5,16 +5,13 @@ import functools
 import inspect
 import io
 import linecache
-import subprocess
-import sys
-from pathlib import Path
 
 import pytest
 
 torch = pytest.importorskip("torch")
 
 import kiln.torch  # noqa: E402
-from block_models import Block, Light, Model, Stack, check_pair, outcome  # noqa: E402
+from block_models import Block, Light, Model, Stack, be_a_rank, check_pair, outcome  # noqa: E402
 from kiln.torch._blocks import find_stacks  # noqa: E402
 from kiln.torch._functions import under_decorators  # noqa: E402
 from kiln.torch._splitting import split  # noqa: E402
@@ -58,7 +55,12 @@ def test_a_model_is_three_traces_for_each_mode(device):
 
 
 def test_a_model_without_repeats_is_compiled_whole(device):
-    assert check(nn.Sequential(nn.Linear(8, 8), nn.ReLU(), nn.Linear(8, 8)), device) == 1
+    models = pair(nn.Sequential(nn.Linear(8, 8), nn.ReLU(), nn.Linear(8, 8)), device)
+    with torch.no_grad():
+        check_pair(*models, x := torch.randn(4, 8, device=device))
+        assert traces() == 1
+        check_pair(*(model[0] for model in models), x)
+        assert traces() == 2
 
 
 class Counted(Light):
@@ -194,6 +196,7 @@ def test_blocks_are_found_by_structure():
     assert sizes(Stack(nn.LazyLinear(8) for _ in range(4))) == []
 
 
+@pytest.mark.filterwarnings("ignore:Please specify CheckpointImpl")
 @pytest.mark.parametrize("kind", wrappers.CheckpointImpl, ids=lambda kind: kind.name)
 def test_checkpointing_before_or_after(device, kind):
     def checkpoint(model):
@@ -221,10 +224,13 @@ def test_a_checkpoint_replays_the_trace_that_it_ran(device):
     assert traces() == 2
 
 
+@pytest.mark.filterwarnings("ignore:.*use of fork")
 def test_two_ranks_with_ddp_and_fsdp2(tmp_path):
-    script, place = Path(__file__).with_name("block_models.py"), f"file://{tmp_path}/ranks"
-    ranks = [subprocess.Popen([sys.executable, script, rank, place]) for rank in "01"]
-    assert [rank.wait() for rank in ranks] == [0, 0]
+    # Forking saves most of the time, but autograd forbids it once it has used a GPU.
+    method = "spawn" if torch.cuda.is_available() else "fork"
+    torch.multiprocessing.start_processes(
+        be_a_rank, (f"file://{tmp_path}/ranks",), nprocs=2, start_method=method
+    )
 
 
 def saved(model):
@@ -317,6 +323,8 @@ BODIES = {
     "ys = [x + i for i in range(2)]\nx = self.body(x)\nreturn sum(y * x for y in ys)": 2,
     "(y := x + 1).sin()\nx = self.body(x)\nreturn y, x": 1,
     "import math\nx = self.body(x * math.pi)\nreturn x * math.e": 2,
+    "try: 1 // 0\nexcept Exception as y: pass\ny = x + 1\nreturn self.body(y) * 2": 1,
+    "ys = [torch for torch in (x, x)]\nreturn torch.sin(self.body(ys[0]))": None,
     "x = self.body(x + 1)\nreturn sorted(locals())": None,
 }
 

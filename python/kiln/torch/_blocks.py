@@ -63,7 +63,7 @@ def _is_stage(module: nn.Module) -> bool:
 def _members(module: nn.Module) -> list[nn.Module]:
     """Its children. Those of a list of lists, or of wrappers, are the ones within."""
     if not isinstance(module, nn.ModuleList | nn.Sequential | nn.ModuleDict):
-        return list(module.children())
+        return [x for y in module.children() for x in (callees(y) if is_wrapper(y) else [y])]
     # Unlike `children`, these name a module as often as it is listed.
     listed = module.values() if isinstance(module, nn.ModuleDict) else module
     return [x for child in listed if child is not None for x in callees(child)]

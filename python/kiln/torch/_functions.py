@@ -70,6 +70,14 @@ def code_of(tree: ast.FunctionDef, home: FunctionType, free: Sequence[str] = ())
     return next(codes, outer)
 
 
+def global_names(code: CodeType) -> Iterator[str]:
+    for step in dis.get_instructions(code):
+        if isinstance(step.argval, CodeType):
+            yield from global_names(step.argval)
+        elif step.opname == "LOAD_GLOBAL":
+            yield step.argval
+
+
 def _steps(code: CodeType) -> Iterator[Any]:
     """What the code does, less what depends on the rest of its file."""
     for step in dis.get_instructions(code):

@@ -11,10 +11,10 @@ import torch
 from torch import nn
 
 from kiln.torch import _private
-from kiln.torch._blocks import Stack, callees, find_stacks
+from kiln.torch._blocks import callees, find_stacks
 from kiln.torch._functions import under_decorators
 from kiln.torch._pieces import Compiler, Method
-from kiln.torch._positions import position_attributes
+from kiln.torch._positions import positions_in
 from kiln.torch._reach import methods_of
 from kiln.torch._splitting import split
 
@@ -26,7 +26,7 @@ def compile[M: nn.Module](model: M, *, dynamic: bool | None = None, fullgraph: b
     or anywhere in a model that has no blocks.
     """
     _check(model, dynamic, fullgraph)
-    _Installer(model, dynamic, fullgraph).visit(model)
+    _Installer(model, dynamic, fullgraph).visit(model, is_model=True)
     return model
 
 
@@ -57,42 +57,40 @@ def _check(model: Any, dynamic: Any, fullgraph: Any) -> None:
 class _Installer:
     def __init__(self, model: nn.Module, dynamic: bool | None, fullgraph: bool) -> None:
         self._options, self._fullgraph = (dynamic, fullgraph), fullgraph
-        stacks = find_stacks(model)
-        self._positions: dict[int, int | None] = {}
-        names = {name for stack in stacks for name in self._number(stack)}
+        self._blocks = {
+            block: positions
+            for stack in find_stacks(model)
+            for block, positions in positions_in(stack).items()
+        }
         self._holders: set[int] = set()
         self._find_holders(model)
-        self._compiler = Compiler(dynamic, len(self._positions), names)
+        names = {name for positions in self._blocks.values() for name in positions}
+        self._compiler = Compiler(dynamic, len(self._blocks), names)
 
-    def visit(self, root: nn.Module) -> None:
+    def visit(self, root: nn.Module, is_model: bool = False) -> None:
         for module in callees(root):
             if _is_foreign(module):
                 continue
-            is_block = id(module) in self._positions
-            if id(module) in self._holders and not is_block:
-                self._holder(module)
-            elif is_block:
-                position = self._positions[id(module)]
+            if id(module) in self._blocks:
+                position = min(self._blocks[id(module)].values(), default=None)
                 block = functools.partial(
                     self._compiler.block, fullgraph=self._fullgraph, position=position
                 )
                 self._install(module, "forward", block)
-            else:
-                # Most are traced within a part of their holder's method, and never on their own.
-                fullgraph = self._fullgraph and not self._positions
+                continue
+            if id(module) in self._holders:
+                self._holder(module)
+            elif is_model or any(True for _ in (*module.parameters(), *module.buffers())):
+                # Most are traced within their caller, and never on their own.
+                fullgraph = self._fullgraph and not self._blocks
                 piece = functools.partial(self._compiler.piece, fullgraph=fullgraph)
                 self._install(module, "forward", piece, is_inlined=True)
-
-    def _number(self, stack: Stack) -> set[str]:
-        """Notes each block's position as it knows it, and gives the names of those attributes."""
-        attributes = position_attributes(stack)
-        first = min(attributes.values(), key=abs, default=None)
-        for index, block in enumerate(stack):
-            self._positions[id(block)] = None if first is None else first + index
-        return {name for _, name in attributes}
+            # Other code than the model's `forward` may call its children, as a training step does.
+            for child in module.children() if is_model or id(module) in self._holders else ():
+                self.visit(child)
 
     def _find_holders(self, module: nn.Module) -> bool:
-        if id(module) in self._positions or sum(map(self._find_holders, module.children())):
+        if id(module) in self._blocks or sum(map(self._find_holders, module.children())):
             self._holders.add(id(module))
         return id(module) in self._holders
 
@@ -107,8 +105,6 @@ class _Installer:
 
         for name in methods_of(module, self._holders):
             self._install(module, name, rewrite)
-        for child in module.children():
-            self.visit(child)
 
     def _sequence(self, sequence: Any) -> Method:
         """A `Sequential`'s loop, in which the modules between two blocks are one piece."""
@@ -153,7 +149,7 @@ class _Installer:
 
 
 class _Override:
-    """Stands for a `forward` that was set on the module and is not a method. Copies get that one."""
+    """Stands for a module's own `forward` that is not a method. Copies get the plain one."""
 
     def __init__(self, method: Any, module: nn.Module, old: Method) -> None:
         self._method, self._module, self.__wrapped__ = method, module, old

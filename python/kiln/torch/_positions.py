@@ -18,15 +18,22 @@ from kiln.torch._blocks import Stack
 _NESTING = 2
 
 
-def position_attributes(stack: Stack) -> dict[tuple[str, str], int]:
-    """The integers that count the blocks, by submodule and name, with the value for the first."""
-    offsets = defaultdict(list)
-    for position, block in enumerate(stack):
+def positions_in(stack: Stack) -> dict[int, dict[str, int]]:
+    """For the id of each block, its integer attributes that count the blocks."""
+    found = defaultdict(list)
+    for place, block in enumerate(stack):
         for path, module in block.named_modules():
             for name, value in vars(module).items():
                 if type(value) is int:
-                    offsets[path, name].append(value - position)
-    return {key: x[0] for key, x in offsets.items() if len(x) > 1 and len(set(x)) == 1}
+                    found[type(block).forward, path, name].append((place, value))
+    positions: dict[int, dict[str, int]] = {id(block): {} for block in stack}
+    for (_, _, name), values in found.items():
+        # They count all of the stack's blocks, or those of their own kind.
+        offsets = {x - place for place, x in values}, {x - i for i, (_, x) in enumerate(values)}
+        if len(values) > 1 and 1 in map(len, offsets):
+            for place, value in values:
+                positions[id(stack[place])][name] = value
+    return positions
 
 
 def source_patterns(names: Iterable[str]) -> list[str]:
@@ -57,7 +64,7 @@ class Focus:
         return len(self.kiln_entries)
 
     def __iter__(self) -> Iterator[Any]:
-        return iter(self.whole())
+        yield from self.whole()
 
     def __contains__(self, key: Any) -> bool:
         return (isinstance(self.kiln_entries, dict) and self._is_ours(key)) or key in self.whole()

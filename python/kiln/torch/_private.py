@@ -384,7 +384,7 @@ def settings_for_pieces(blocks: int, symbols: Sequence[str]) -> Callable[[], Cal
 
     def apply() -> Callable[[], None]:
         reverts = [patch() for patch in patches]
-        # A checkpoint must run the same trace twice, though a later block may add a more general one.
+        # A checkpoint must replay its trace, though a later block may add a more general one.
         was_newest_first = set_newest_first(False)
 
         def undo() -> None:

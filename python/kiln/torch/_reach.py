@@ -64,7 +64,7 @@ def runs_blocks(module: nn.Module, attribute: str | None, holders: set[int]) -> 
     """Whether a use of the module, or of an attribute that is not a module, may."""
     if id(module) not in holders:
         return False
-    if attribute in (None, "forward", "__call__", "children", "values", "items"):
+    if attribute is None or attribute in ("forward", "__call__", "children", "values", "items"):
         return True
     names = _names_used(module, attribute)
     return any(name in names and id(x) in holders for name, x in module.named_children())

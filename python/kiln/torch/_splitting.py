@@ -19,7 +19,7 @@ from typing import Any
 
 from torch import nn
 
-from kiln.torch._functions import code_of, copy_of, syntax_of
+from kiln.torch._functions import code_of, copy_of, global_names, syntax_of
 from kiln.torch._reach import Reach
 
 # These tie a method to its own frame.
@@ -48,6 +48,9 @@ def split(
     code = method.__code__
     if not code.co_argcount or _FRAME_NAMES & set(code.co_names):
         return None
+    # A comprehension's variable counts as a local, and would hide the outer one of its name.
+    if {*code.co_varnames, *code.co_cellvars} & {*global_names(code), *code.co_freevars}:
+        return None
     tree = syntax_of(method)
     if tree is None or _has(tree.body, _FRAME_NODES) or code.co_varnames[0] in _stored(tree.body):
         return None
@@ -69,7 +72,8 @@ class _Splitter:
         self._parameters = {x.arg for x in ast.walk(tree.args) if isinstance(x, ast.arg)}
         self._variables = {*code.co_varnames, *code.co_cellvars}
         self._captured = _loaded(_closures(tree.body)) & set(code.co_cellvars)
-        self._deleted = _names(tree.body, ast.Del)
+        handlers = (x for x in _walk(tree.body) if isinstance(x, ast.ExceptHandler))
+        self._deleted = _names(tree.body, ast.Del) | {x.name for x in handlers if x.name}
         self._numbers = itertools.count()
 
     def body(self) -> list[ast.stmt]:
@@ -116,7 +120,7 @@ class _Splitter:
             return [statement]
         before = []
         for position, argument in enumerate(call.args):
-            if _is_plain(argument):
+            if isinstance(argument, ast.Name | ast.Constant):
                 continue
             if isinstance(argument, ast.Starred) or not _computes(argument):
                 break
@@ -187,14 +191,16 @@ def _computes(node: ast.AST) -> bool:
 
 
 def _is_first(call: ast.Call, node: ast.AST) -> bool:
-    """Whether evaluating the node always makes the call, and does nothing but look-ups before."""
+    """Whether evaluating the node always makes the call, before all that the call could affect."""
     if node is call:
         return True
     if not isinstance(node, ast.Call | ast.BinOp | ast.Attribute | ast.Subscript | ast.Tuple):
         return False
-    operands = (x for x in ast.iter_child_nodes(node) if isinstance(x, ast.expr | ast.keyword))
-    first = next((x for x in operands if not _is_plain(x)), None)
-    return first is not None and _is_first(call, first)
+    for operand in ast.iter_child_nodes(node):
+        is_callee = operand is getattr(node, "func", None) and _is_plain(operand)
+        if not (is_callee or isinstance(operand, ast.Name | ast.Constant | ast.operator)):
+            return _is_first(call, operand)
+    return False
 
 
 def _is_plain(node: ast.AST) -> bool:
