@@ -37,7 +37,7 @@ type Figures = dict[str, float]
 
 DEPTHS = {"llama": 32, "moe": 12, "vit": 12}
 # Tokens in a batch, and in one sequence.
-SIZES = {"cpu": (256, 128), "cuda": (8192, 512)}
+SIZES = {"cpu": (512, 128), "cuda": (8192, 512)}
 # The numbers of heads to draw from, and their width.
 HEADS = {"cpu": ((4, 6, 8), 32), "cuda": ((12, 16, 20), 64)}
 WAYS = ("kiln blocks", "kiln whole", "inductor whole", "inductor blocks")
@@ -109,7 +109,10 @@ class Worker:
         use_local_caches(Path(tempfile.mkdtemp(dir=work)))
         use_shared_cache(self._backend, work)
         self._model = build(name, draw_sizes(name, options), options.device)
-        self._batch = models.batch_for(self._model, options.device, *SIZES[options.device])
+        tokens, length = SIZES[options.device]
+        self._batch = models.batch_for(
+            self._model, options.device, options.tokens or tokens, length
+        )
         torch.get_device_module(options.device).synchronize()
 
     def start(self) -> Figures:
@@ -201,6 +204,9 @@ def main() -> None:
     add("--ways", nargs="+", choices=WAYS, default=WAYS)
     add("--seed", type=int, default=0, help="draws the widths")
     add("--depth", type=int, help=f"in place of {DEPTHS}")
+    add(
+        "--tokens", type=int, help="in a batch; the more there are, the less a block's call matters"
+    )
     add("--turns", type=int, default=10, help="at timed steps")
     add("--json", type=Path, help="receives the figures after each model")
     options = parser.parse_args()

@@ -71,8 +71,8 @@ class Counted(Light):
 
 
 class State:
-    def __init__(self, **fields):
-        vars(self).update(fields)
+    def __init__(self, total=None, states=None, seen=None):
+        self.total, self.states, self.seen = total, states, seen
 
 
 def test_blocks_that_use_their_position_share_a_trace(device):
@@ -226,8 +226,8 @@ def test_a_checkpoint_replays_the_trace_that_it_ran(device):
 
 @pytest.mark.filterwarnings("ignore:.*use of fork")
 def test_two_ranks_with_ddp_and_fsdp2(tmp_path):
-    # Forking saves most of the time, but autograd forbids it once it has used a GPU.
-    method = "spawn" if torch.cuda.is_available() else "fork"
+    # Forking saves most of the time, but a build for GPUs forbids it after a backward pass.
+    method = "spawn" if torch.backends.cuda.is_built() else "fork"
     torch.multiprocessing.start_processes(
         be_a_rank, (f"file://{tmp_path}/ranks",), nprocs=2, start_method=method
     )

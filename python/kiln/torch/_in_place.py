@@ -135,11 +135,12 @@ class _Installer:
             return
         is_method = isinstance(old, MethodType) and old.__self__ is module
         plain = old.__func__ if is_method else lambda _, /, *args, **kwargs: old(*args, **kwargs)
-        compiled = make(plain)
+        compiled = functools.partial(self._compiler.call, make(plain))
 
         def method(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-            is_traced = torch.compiler.is_dynamo_compiling() or _is_exporting()
-            return (plain if is_traced else compiled)(self, *args, **kwargs)
+            if torch.compiler.is_dynamo_compiling() or _is_exporting():
+                return plain(self, *args, **kwargs)
+            return compiled(self, *args, **kwargs)
 
         new: Any = method if is_inlined else torch.compiler.disable(method)
         new.kiln_options, new.__name__ = self._options, name

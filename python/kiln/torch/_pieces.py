@@ -1,6 +1,7 @@
 """Compiles the pieces of a model, so that those of a kind share their traces and no others do."""
 
 import itertools
+import threading
 from collections.abc import Callable, Hashable, Iterable
 from types import FunctionType
 from typing import Any
@@ -20,6 +21,7 @@ type Method = Callable[..., Any]
 # Past this many, they share a trace, whose sizes become dynamic.
 _MOST_SIZES = 6
 _numbers = itertools.count()
+_running = threading.local()
 
 
 class Compiler:
@@ -34,21 +36,26 @@ class Compiler:
         self._symbols = source_patterns(positions)
         self._kinds: dict[Hashable, dict[Hashable, Method]] = {}
 
+    def call(self, method: Method, /, *args: Any, **kwargs: Any) -> Any:
+        """Runs any of the model's methods. The outermost call sets Dynamo up for those within."""
+        if getattr(_running, "compiler", None) is self or not self._blocks:
+            return method(*args, **kwargs)
+        outer, _running.compiler = getattr(_running, "compiler", None), self
+        try:
+            with _private.settings_for_blocks(self._blocks, self._symbols):
+                return method(*args, **kwargs)
+        finally:
+            _running.compiler = outer
+
     def piece(self, function: Method, fullgraph: bool = False) -> Method:
         """Compiles a method for one module. Its kind is settled at its first call."""
         compiled: Method | None = None
-        settings: Any = None
 
         def run(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-            nonlocal compiled, settings
+            nonlocal compiled
             if compiled is None:
-                settings = _private.settings_for_pieces(self._blocks, self._symbols)
                 compiled = self._find(function, fullgraph, module, [*args, *kwargs.values()])
-            undo = settings()
-            try:
-                return compiled(module, *args, **kwargs)
-            finally:
-                undo()
+            return compiled(module, *args, **kwargs)
 
         return run
 

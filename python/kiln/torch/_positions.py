@@ -16,6 +16,7 @@ from kiln.torch._blocks import Stack
 
 # A cache may be a pair of caches.
 _NESTING = 2
+_PLAIN = {Tensor, tuple, bool, type(None)}
 
 
 def positions_in(stack: Stack) -> dict[int, dict[str, int]]:
@@ -64,7 +65,7 @@ class Focus:
         return len(self.kiln_entries)
 
     def __iter__(self) -> Iterator[Any]:
-        yield from self.whole()
+        return iter(self.whole())
 
     def __contains__(self, key: Any) -> bool:
         return (isinstance(self.kiln_entries, dict) and self._is_ours(key)) or key in self.whole()
@@ -125,6 +126,6 @@ def _is_by_block(value: Any, position: int) -> bool:
 
 
 def _has_state(value: Any) -> bool:
-    if isinstance(value, Tensor | nn.Module | Focus) or callable(value):
+    if type(value) in _PLAIN or isinstance(value, (Tensor, Focus)) or callable(value):
         return False
     return type(getattr(value, "__dict__", None)) is dict

@@ -360,11 +360,11 @@ def call_nested(compiled: Callable[..., Any], *arguments: Any) -> Any:
         home.index_to_external_object_weakref, home.keep_alive = table, alive
 
 
-def settings_for_pieces(blocks: int, symbols: Sequence[str]) -> Callable[[], Callable[[], None]]:
-    """A function that sets Dynamo up for a model's pieces, and returns one that undoes that."""
+@contextlib.contextmanager
+def settings_for_blocks(blocks: int, symbols: Sequence[str]) -> Iterator[None]:
+    """Sets Dynamo up for a model that is compiled block by block."""
     config, sources = torch._dynamo.config, torch.compiler.config.dynamic_sources
-    if not blocks:
-        return lambda: lambda: None
+    # These take a fraction of the time of `config.patch`.
     patches = [
         config._make_closure_patcher(
             # Blocks that share code, but cannot share a trace, each get the usual number of them.
@@ -380,22 +380,14 @@ def settings_for_pieces(blocks: int, symbols: Sequence[str]) -> Callable[[], Cal
             dynamic_sources=",".join(filter(None, [sources, *symbols]))
         ),
     ]
-    set_newest_first = torch._C._dynamo.eval_frame._set_lru_cache
-
-    def apply() -> Callable[[], None]:
-        reverts = [patch() for patch in patches]
+    with contextlib.ExitStack() as stack:
+        for patch in patches:
+            stack.callback(patch())
         # A checkpoint must replay its trace, though a later block may add a more general one.
-        was_newest_first = set_newest_first(False)
-
-        def undo() -> None:
-            for revert in reverts:
-                revert()
-            if was_newest_first:  # PyTorch 2.10 does not say.
-                set_newest_first(True)
-
-        return undo
-
-    return apply
+        set_newest_first = torch._C._dynamo.eval_frame._set_lru_cache
+        if set_newest_first(False):  # PyTorch 2.10 does not say what it was, so there it stays off.
+            stack.callback(set_newest_first, True)
+        yield
 
 
 def is_skipped(function: Callable[..., Any]) -> bool:
