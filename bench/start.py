@@ -9,7 +9,8 @@ gets an empty kiln server and an empty Redis, and starts twice in each of these 
   kiln whole        torch.compile(model, backend="kiln")
   inductor whole    torch.compile(model)
   inductor blocks   layer.compile() for each layer, which leaves the rest in eager mode
-The first start warms the shared cache for the second. A backend's first has nothing cached.
+The first start warms the shared cache for the second. Only a backend's very first has nothing cached
+and is compared. To save time, its other one keeps that one's local caches.
 """
 
 import argparse
@@ -104,9 +105,13 @@ def build(name: str, sizes: dict[str, int], device: str) -> Any:
 
 
 class Worker:
-    def __init__(self, name: str, way: str, options: argparse.Namespace, work: Path) -> None:
+    def __init__(
+        self, name: str, way: str, start: str, options: argparse.Namespace, work: Path
+    ) -> None:
         self._backend, self._scope = way.split()
-        use_local_caches(Path(tempfile.mkdtemp(dir=work)))
+        use_local_caches(
+            work / (self._backend if start == "first" else f"{self._backend}-{self._scope}")
+        )
         use_shared_cache(self._backend, work)
         self._model = build(name, draw_sizes(name, options), options.device)
         tokens, length = SIZES[options.device]
@@ -151,7 +156,7 @@ def measure(name: str, options: argparse.Namespace, work: Path) -> Figures:
         warm = {}
         for way in options.ways:
             for start in ("first", "warm"):
-                worker = Remote(Worker, name, way, options, work)
+                worker = Remote(Worker, name, way, start, options, work)
                 try:
                     result = worker.ask("start")
                 finally:

@@ -45,12 +45,10 @@ def _check(model: Any, dynamic: Any, fullgraph: Any) -> None:
             "kiln.torch.compile takes the original model, not one that torch.compile or "
             "TorchScript has compiled"
         )
-    for module in model.modules():
-        if _options_of(module) not in (None, (dynamic, fullgraph)):
+    for old in filter(None, map(_options_of, model.modules())):
+        if old != (dynamic, fullgraph):
             raise ValueError(
-                "the model is already compiled, with dynamic={} and fullgraph={}".format(
-                    *_options_of(module)
-                )
+                f"the model is already compiled, with dynamic={old[0]} and fullgraph={old[1]}"
             )
 
 
