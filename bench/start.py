@@ -9,11 +9,13 @@ gets an empty kiln server and an empty Redis, and starts twice in each of these 
   kiln whole        torch.compile(model, backend="kiln")
   inductor whole    torch.compile(model)
   inductor blocks   layer.compile() for each layer, which leaves the rest in eager mode
-The first start warms the shared cache for the second. A backend's first has nothing cached.
+The first start warms the shared cache for the second. Only a backend's very first has nothing cached
+and is compared. To save time, its other one keeps that one's local caches.
 """
 
 import argparse
 import contextlib
+import importlib.util
 import json
 import os
 import random
@@ -36,7 +38,7 @@ type Figures = dict[str, float]
 
 DEPTHS = {"llama": 32, "moe": 12, "vit": 12}
 # Tokens in a batch, and in one sequence.
-SIZES = {"cpu": (256, 128), "cuda": (8192, 512)}
+SIZES = {"cpu": (512, 128), "cuda": (8192, 512)}
 # The numbers of heads to draw from, and their width.
 HEADS = {"cpu": ((4, 6, 8), 32), "cuda": ((12, 16, 20), 64)}
 WAYS = ("kiln blocks", "kiln whole", "inductor whole", "inductor blocks")
@@ -103,12 +105,19 @@ def build(name: str, sizes: dict[str, int], device: str) -> Any:
 
 
 class Worker:
-    def __init__(self, name: str, way: str, options: argparse.Namespace, work: Path) -> None:
+    def __init__(
+        self, name: str, way: str, start: str, options: argparse.Namespace, work: Path
+    ) -> None:
         self._backend, self._scope = way.split()
-        use_local_caches(Path(tempfile.mkdtemp(dir=work)))
+        use_local_caches(
+            work / (self._backend if start == "first" else f"{self._backend}-{self._scope}")
+        )
         use_shared_cache(self._backend, work)
         self._model = build(name, draw_sizes(name, options), options.device)
-        self._batch = models.batch_for(self._model, options.device, *SIZES[options.device])
+        tokens, length = SIZES[options.device]
+        self._batch = models.batch_for(
+            self._model, options.device, options.tokens or tokens, length
+        )
         torch.get_device_module(options.device).synchronize()
 
     def start(self) -> Figures:
@@ -147,7 +156,7 @@ def measure(name: str, options: argparse.Namespace, work: Path) -> Figures:
         warm = {}
         for way in options.ways:
             for start in ("first", "warm"):
-                worker = Remote(Worker, name, way, options, work)
+                worker = Remote(Worker, name, way, start, options, work)
                 try:
                     result = worker.ask("start")
                 finally:
@@ -200,12 +209,17 @@ def main() -> None:
     add("--ways", nargs="+", choices=WAYS, default=WAYS)
     add("--seed", type=int, default=0, help="draws the widths")
     add("--depth", type=int, help=f"in place of {DEPTHS}")
+    add(
+        "--tokens", type=int, help="in a batch; the more there are, the less a block's call matters"
+    )
     add("--turns", type=int, default=10, help="at timed steps")
     add("--json", type=Path, help="receives the figures after each model")
     options = parser.parse_args()
     # A backend's first start must be the one that is reported with nothing cached.
     options.ways = [way for way in WAYS if way in options.ways]
 
+    if not Path(importlib.util.cache_from_source(torch.__file__)).exists():
+        print("PyTorch has no bytecode here, so every start's imports are slower than usual.")
     figures = {}
     for name in options.models:
         print(name, draw_sizes(name, options), flush=True)
