@@ -149,7 +149,7 @@ bool GuardedStore::Replace(const EntryPtr& entry) {
   const auto operation = [entry](ArtifactStore& store) {
     return FlagOf(store.Replace(entry->key, Encode(*entry)));
   };
-  return Call(kWrite, operation, Manner::kUsual, entry->artifact.size()).AsFlag().value_or(false);
+  return Call(kWrite, operation, Manner::kInsist, entry->artifact.size()).AsFlag().value_or(false);
 }
 
 std::optional<bool> GuardedStore::Remove(const Key& key, Manner manner) {

@@ -29,7 +29,7 @@ class GuardedStore {
   EntryPtr Find(const Key& key);
   // Returns the entry that won, so that all who share the store hand out the same bytes.
   EntryPtr Publish(const EntryPtr& entry, Manner manner = Manner::kUsual);
-  // Whether it was written.
+  // Whether it was written. It insists, since the old value would go on being served.
   bool Replace(const EntryPtr& entry);
 
   // Whether it held the key, and whether it granted the lease. Empty if the store cannot say.

@@ -21,6 +21,12 @@ TraceAnswer AnswerWith(const EntryPtr& trace, Origin origin, const TraceQuery& q
   return {.state = State::kFound, .trace = trace, .origin = query.round ? Origin::kJoined : origin};
 }
 
+// Its text names the round that it begins.
+EntryPtr MakeNote(const TraceName& name) {
+  std::random_device random;
+  return MakeEntry(name.ToNoteKey(), Format("{:x}-{:x}", random(), random()));
+}
+
 Error Crowded() { return {ErrorCode::kBusy, "too many traces are under way; try again later"}; }
 
 }  // namespace
@@ -69,6 +75,7 @@ struct TraceCache::Flight {
   Clock::time_point renewed;
 
   bool is_taken() const { return !holder.empty() || writes > 0; }
+  bool has_waited() const { return !waiters.empty() && waiters.front().query.round; }
   bool IsPast(const TraceQuery& query) const { return !round->empty() && query.round != round; }
 
   // Answers those for whom `decide` has an outcome.
@@ -149,7 +156,9 @@ void TraceCache::Claim(const TraceName& name, TraceQuery query, Done done) {
     // With no holder here, the next search tells: the claimant may know a later round than we do.
     return lock.Answer(std::move(done), TraceAnswer{.state = State::kGoAhead});
   }
-  flight->waiters.push_back({std::move(query), std::move(done), now + turn});
+  // A holder whose replica has gone is first in line here.
+  const auto place = query.renews ? flight->waiters.begin() : flight->waiters.end();
+  flight->waiters.insert(place, {std::move(query), std::move(done), now + turn});
 }
 
 void TraceCache::Put(const TraceName& name, std::string trace, Written done) {
@@ -168,8 +177,7 @@ void TraceCache::GiveUp(const TraceName& name, const std::string& claimant, Writ
   if (stopping_ || open == flights_.end() || open->second->holder != claimant) {
     return lock.Later([done = std::move(done)] { done(false); });
   }
-  std::random_device random;
-  const EntryPtr note = MakeEntry(name.ToNoteKey(), Format("{:x}-{:x}", random(), random()));
+  const EntryPtr note = MakeNote(name);
   open->second->BeginRound(note->artifact, lock);
   Conclude(open->second, note, [done = std::move(done)](bool /*written*/) { done(true); });
 }
@@ -209,6 +217,8 @@ void TraceCache::Conclude(const FlightPtr& flight, const EntryPtr& entry, Writte
   flight->holder.clear();
   ++flight->writes;
   const auto finish = [this, flight, done = std::move(done)](bool written) {
+    // Or other processes would trace one after another.
+    if (!written) stores_.Write(flight->name.owner, MakeNote(flight->name));
     {
       const std::scoped_lock both(flight->tending, mutex_);
       --flight->writes;
@@ -241,7 +251,9 @@ bool TraceCache::Tend(Flight& flight) {
       flight.Answer(lock, [](const Flight::Waiter&) { return ShuttingDown(); });
     }
   }
-  if (has([&] { return !flight.is_taken() && !flight.waiters.empty(); })) Search(flight);
+  if (has([&] { return !flight.is_taken() && !flight.waiters.empty(); })) {
+    Search(flight, has([&] { return flight.has_waited(); }));
+  }
 
   if (flight.lessor != nullptr && !has([&] { return flight.is_taken(); })) {
     std::exchange(flight.lessor, nullptr)->Release(flight.name.ToKey());
@@ -259,9 +271,9 @@ bool TraceCache::Tend(Flight& flight) {
   return false;
 }
 
-void TraceCache::Search(Flight& flight) {
+void TraceCache::Search(Flight& flight, bool has_waited) {
   const uint64_t purges = purges_;
-  const TraceStores::Sight sight = stores_.Look(flight.name);
+  const TraceStores::Sight sight = stores_.Look(flight.name, has_waited);
   if (sight.lessor != nullptr) {
     flight.lessor = sight.lessor;
     flight.renewed = Clock::now();

@@ -62,7 +62,7 @@ class TraceCache {
   void Conclude(const FlightPtr& flight, const EntryPtr& entry, Written done);
   void KeepTending(const FlightPtr& flight);
   bool Tend(Flight& flight);
-  void Search(Flight& flight);
+  void Search(Flight& flight, bool has_waited);
   void Apply(Flight& flight, const TraceStores::Sight& sight, Lock& lock);
   void Write(const Digest& owner, const EntryPtr& entry, Origin furthest, Written done);
   void Remember(const Digest& owner, const EntryPtr& entry);

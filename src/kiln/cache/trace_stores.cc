@@ -3,6 +3,14 @@
 #include "kiln/cache/trace_ledger.h"
 
 namespace kiln {
+namespace {
+
+bool TakesWrites(GuardedStore& store) {
+  const EntryPtr probe = MakeEntry(Sha256("trace probe\n"), "");
+  return store.Replace(probe) && store.Remove(probe->key).has_value();
+}
+
+}  // namespace
 
 TraceStores::TraceStores(const std::vector<Store>& stores, CacheObserver& observer,
                          Duration retry) {
@@ -25,7 +33,7 @@ bool TraceStores::Shelf::Write(const Digest& owner, const EntryPtr& entry) {
   return false;
 }
 
-TraceStores::Sight TraceStores::Look(const TraceName& name) {
+TraceStores::Sight TraceStores::Look(const TraceName& name, bool has_waited) {
   const Key key = name.ToKey();
   for (auto shelf = shelves_.begin(); shelf != shelves_.end(); ++shelf) {
     Sight sight{.decided = true, .origin = shelf->store.origin()};
@@ -41,6 +49,11 @@ TraceStores::Sight TraceStores::Look(const TraceName& name) {
     sight.lessor = &shelf->store;
     // The last holder may have finished since we looked.
     if (finds()) return sight;
+    // A full disk grants leases, but passes on no trace and no note. Nobody must queue for those.
+    if (has_waited && !TakesWrites(shelf->store)) {
+      shelf->store.Release(key);
+      continue;
+    }
     while (++shelf != shelves_.end()) shelf->store.Remove(key);
     return sight;
   }

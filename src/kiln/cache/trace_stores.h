@@ -21,7 +21,6 @@ class TraceStores {
 
   bool empty() const { return shelves_.empty(); }
 
-  // Finds a trace, or else tries to take its lease for this process.
   struct Sight {
     bool decided = false;  // Whether any store could say.
     EntryPtr trace;
@@ -29,7 +28,9 @@ class TraceStores {
     EntryPtr note;
     GuardedStore* lessor = nullptr;  // If it granted the lease, even beside a trace.
   };
-  Sight Look(const TraceName& name);
+  // Finds a trace, or else tries to take its lease for this process. `has_waited` says that another
+  // may have held it.
+  Sight Look(const TraceName& name, bool has_waited);
 
   // Writes to the stores up to `furthest`. False if none took it.
   bool Write(const Digest& owner, const EntryPtr& entry, Origin furthest = Origin::kShared);
