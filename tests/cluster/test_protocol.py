@@ -203,3 +203,61 @@ def test_a_client_loads_no_artifact_that_fails_its_digest(cluster, v1):
     error = cluster.launch(None, 2, "--server", f"unix:{path}", "--connect-timeout", 0.2).failure()
     done.set()
     assert "damaged" in error
+
+
+def put_request(v1, key, trace):
+    return v1("PutTraceRequest")(key=key, trace=trace, trace_sha256=hashlib.sha256(trace).digest())
+
+
+def test_a_thousand_waiters_for_a_trace_take_no_threads_and_hold_up_no_compile(cluster, v1):
+    server, key = cluster.serve(), "ab" * 32
+    states = v1("ClaimTraceResponse")
+
+    async def ask(channel, method, request):
+        name = f"/kiln.v1.Compiler/{method}"
+        async with channel.request(name, Cardinality.UNARY_UNARY, bytes, bytes) as stream:
+            await stream.send_message(request, end=True)
+            return v1(f"{method}Response").FromString(await stream.recv_message())
+
+    async def claim(channel, claimant, renews=False):
+        request = v1("ClaimTraceRequest")(key=key, claimant=claimant, renews=renews)
+        while (answer := await ask(channel, "ClaimTrace", request)).state == states.STATE_ASK_AGAIN:
+            request.round = answer.round
+        return answer
+
+    async def job():
+        path = server.address.removeprefix("unix:")
+        own, *others = channels = [Channel(path=path, codec=Bytes()) for _ in range(9)]
+        assert (await claim(own, "holder")).state == states.STATE_LEASED
+        renewal = asyncio.create_task(claim(own, "holder", renews=True))
+        waiters = asyncio.gather(*(claim(others[i % 8], str(i)) for i in range(1024)))
+        await asyncio.sleep(0.5)
+        assert (await ask(own, "Compile", request_for(v1, scale_graph(2)))).artifact
+        assert len(os.listdir(f"/proc/{server.process.pid}/task")) < 100
+        assert (await ask(own, "PutTrace", put_request(v1, key, b"trace"))).stored
+        assert {answer.trace for answer in await waiters} == {b"trace"}
+        assert (await renewal).state == states.STATE_GO_AHEAD
+        for channel in channels:
+            channel.close()
+
+    asyncio.run(asyncio.wait_for(job(), 60))
+    assert server.metric("kiln_trace_claims_total") == 1025
+
+
+def test_traces_and_kernels_with_one_key_stay_apart_and_bad_traces_are_refused(cluster, v1):
+    server, request = cluster.serve(), request_for(v1, scale_graph(2))
+    kernel = compile_one(server, v1, request)
+    claim = v1("ClaimTraceRequest")(key=kernel.key, claimant="a")
+    assert not v1("ClaimTraceResponse").FromString(call(server, "ClaimTrace", claim)[0]).trace
+    call(server, "PutTrace", put_request(v1, kernel.key, b"trace"))
+
+    for method, bad in [
+        ("ClaimTrace", v1("ClaimTraceRequest")(key=kernel.key)),
+        ("GiveUpTrace", v1("GiveUpTraceRequest")(key=kernel.key)),
+        ("PutTrace", put_request(v1, "model", b"trace")),
+        ("PutTrace", put_request(v1, kernel.key, bytes((8 << 20) + 1))),
+        ("PutTrace", v1("PutTraceRequest")(key=kernel.key, trace=b"no digest")),
+    ]:
+        assert failure(server, bad, method)[0] == Status.INVALID_ARGUMENT
+    server.stop()
+    assert compile_one(cluster.serve(cache=server.cache), v1, request).artifact == kernel.artifact

@@ -10,6 +10,7 @@ import os
 import socket
 import struct
 import subprocess
+import sys
 import threading
 
 import grpclib.server
@@ -17,7 +18,7 @@ import pytest
 from google.protobuf import descriptor_pb2, message_factory
 from grpclib.const import Cardinality, Handler, Status
 from grpclib.exceptions import GRPCError
-from harness import ROOT, scale_graph, wait_for
+from harness import KILN, ROOT, scale_graph, wait_for, within
 from ranks import Rank
 from raw_grpc import Bytes
 from test_protocol import TARGET, call, failure
@@ -141,6 +142,14 @@ def test_our_sdk_falls_back_from_the_old_server_and_says_why(cluster, old_server
     rank = Rank(cluster, old_server, job=7, connect_timeout=0.1)
     assert max(kernel["fallbacks"] for kernel in rank.ask(*graphs).kernels()) == len(graphs)
     assert cause in rank.warnings()
+
+
+def test_the_old_server_is_a_quick_miss_for_traces(cluster, old_server):
+    script = "from kiln._trace_store import claim; print(claim('ab' * 32).trouble)"
+    env = {"KILN_SERVER": old_server, "PYTHONPATH": str(ROOT / "build/python")}
+    process = cluster.start([sys.executable, "-c", script], env | {"KILN_PROGRAM": str(KILN)})
+    with within(4):
+        assert process.communicate(timeout=30)[0] == "the server keeps no traces\n"
 
 
 def test_our_client_passes_over_the_old_server(cluster, old_server):
