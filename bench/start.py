@@ -9,8 +9,8 @@ gets an empty kiln server and an empty Redis, and starts twice in each of these 
   kiln whole        torch.compile(model, backend="kiln")
   inductor whole    torch.compile(model)
   inductor blocks   layer.compile() for each layer, which leaves the rest in eager mode
-The first start warms the shared cache for the second. Only a backend's very first has nothing cached
-and is compared. To save time, its other one keeps that one's local caches.
+The first start warms the shared cache for the second. Only a backend's very first has nothing
+cached, and is compared. To save time, its other first start keeps the same local caches.
 """
 
 import argparse
