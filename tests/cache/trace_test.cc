@@ -33,7 +33,7 @@ struct Keeper {
   }
 
   std::future<TraceCache::Outcome> Ask(const TraceQuery& query, const TraceName& name = kName) {
-    return Begin<TraceCache::Outcome>([&](auto done) { cache.Claim(name, query, done); });
+    return Begin<TraceCache::Outcome>([&](const auto& done) { cache.Claim(name, query, done); });
   }
   TraceAnswer Turn(const TraceQuery& query, const TraceName& name = kName) {
     return std::get<TraceAnswer>(Ask(query, name).get());
@@ -51,13 +51,13 @@ struct Keeper {
     return answer.trace ? answer.trace->artifact : "";
   }
   bool Put(const std::string& trace, const TraceName& name = kName) {
-    return Begin<bool>([&](auto done) { cache.Put(name, trace, done); }).get();
+    return Begin<bool>([&](const auto& done) { cache.Put(name, trace, done); }).get();
   }
   bool GiveUp(const std::string& claimant, const TraceName& name = kName) {
-    return Begin<bool>([&](auto done) { cache.GiveUp(name, claimant, done); }).get();
+    return Begin<bool>([&](const auto& done) { cache.GiveUp(name, claimant, done); }).get();
   }
   Purged Purge(const Digest& owner, const std::optional<Key>& key) {
-    return Begin<Purged>([&](auto done) { cache.Purge({owner}, key, done); }).get();
+    return Begin<Purged>([&](const auto& done) { cache.Purge({owner}, key, done); }).get();
   }
 
   Counts counts;

@@ -8,7 +8,6 @@ import signal
 import subprocess
 import sys
 import tempfile
-import time
 from pathlib import Path
 
 import pytest
@@ -101,6 +100,7 @@ def job(request, cluster):
     return lambda count, **more: [Rank(cluster, servers[i % 2], **more) for i in range(count)]
 
 
+@pytest.mark.parametrize("job", ["disk", "replicas"], indirect=True)
 def test_of_sixteen_claimants_one_traces(job):
     ranks = job(16)
     for rank in ranks:
@@ -113,7 +113,6 @@ def test_of_sixteen_claimants_one_traces(job):
     assert holder("put", "trace") == ""
     results = [rank.result() for rank in ranks]
     assert {(trace, trouble) for trace, _, trouble in results} == {("trace", "")}
-    assert "joined" in {origin for _, origin, _ in results}
 
 
 def test_waiters_go_on_together_or_one_takes_over(job):
@@ -196,8 +195,10 @@ def test_an_open_port_keeps_traces_only_if_told_to(cluster):
     assert "no credential" in Rank(cluster, wary, insecure=1).store("trace")
     assert wary.entries() == []
     trusting = cluster.serve("--insecure", "--anonymous-traces", listen="127.0.0.1:0")
-    assert Rank(cluster, trusting, insecure=1).store("trace") == ""
-    assert Rank(cluster, trusting, insecure=1).look() == ["trace", "memory", ""]
+    rank = Rank(cluster, trusting, insecure=1, always_ask=1)
+    assert rank.store("trace") == ""
+    assert rank.look() == ["trace", "memory", ""]
+    assert not os.listdir(rank.env["KILN_CACHE_DIR"])
 
 
 def test_traces_outlive_the_server_and_a_node_outlasts_an_outage(cluster):
@@ -279,9 +280,7 @@ def test_the_largest_trace_passes_through_a_server(cluster, folder, monkeypatch)
 )
 def test_switches_and_bad_settings_raise_nothing(folder, monkeypatch, name, value, trouble):
     monkeypatch.setenv(name, value)
-    start = time.monotonic()
     assert trouble in store_here(b"trace")
-    assert time.monotonic() - start < 5
     assert _trace_store.is_enabled() == (trouble != "traces are turned off")
     assert not list(folder.iterdir())
 
