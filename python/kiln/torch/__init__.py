@@ -12,11 +12,11 @@ from kiln.torch._report import GraphReport, Report, report
 
 if TYPE_CHECKING:
     from kiln.torch._backend import backend
-    from kiln.torch._in_place import compile
+    from kiln.torch._model import compile
 
 __all__ = ["GraphReport", "Report", "backend", "compile", "report"]
 
-_HOMES = {"backend": "_backend", "compile": "_in_place"}
+_HOMES = {"backend": "_backend", "compile": "_model"}
 
 
 def __getattr__(name: str) -> Any:

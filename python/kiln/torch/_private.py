@@ -1,7 +1,6 @@
 """Every use of PyTorch's private APIs, so that a new release of it has one file to check.
 
-What only tracing needs is imported where it is used. That takes a second, which a start from stored
-traces is spared.
+What only tracing needs is imported where it is used, since a start from stored traces does without.
 """
 
 import builtins
@@ -262,9 +261,7 @@ def is_cacheable(node: fx.Node) -> bool:
 
     if node.target is torch.ops.higher_order.tag_activation_checkpoint:
         return True  # Older releases refuse it for its policy, which `checkpoint_policy` gives.
-    with mock.patch.object(
-        torch._functorch.config, "autograd_cache_allow_custom_autograd_functions", True
-    ):
+    with torch._functorch.config.patch(autograd_cache_allow_custom_autograd_functions=True):
         try:
             autograd_cache.check_node_safe(node)
         except autograd_cache.BypassAOTAutogradCache:
