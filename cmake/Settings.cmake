@@ -15,3 +15,9 @@ endif()
 # Abseil's headers must match its release-mode library, whatever our build type.
 add_compile_definitions(NDEBUG)
 add_compile_options(-Wall -Wextra -Wno-missing-field-initializers)
+
+if(CMAKE_SYSTEM_PROCESSOR STREQUAL aarch64)
+  # As on x86-64, so that either kind of server folds constants and chooses schedules alike.
+  add_compile_options(-ffp-contract=off -fsigned-char)
+  add_link_options(LINKER:-z,max-page-size=65536)  # Grace systems often have such pages.
+endif()

@@ -39,8 +39,10 @@ using Words = std::array<uint32_t, kWords>;
 
 // An element takes two words, the high one first, and is set if their low 53 bits are below
 // `bound`. Returns how many of `words` are then used.
-[[gnu::target_clones("arch=x86-64-v4", "arch=x86-64-v3", "default")]] size_t Draw(
-    Words& words, size_t used, uint64_t bound, uint8_t* __restrict mask, size_t count) {
+#ifdef __x86_64__
+[[gnu::target_clones("arch=x86-64-v4", "arch=x86-64-v3", "default")]]
+#endif
+size_t Draw(Words& words, size_t used, uint64_t bound, uint8_t* __restrict mask, size_t count) {
   const auto high_bound = static_cast<uint32_t>(bound >> 32);
   const auto low_bound = static_cast<uint32_t>(bound);
   std::array<uint32_t, 8 * kWords> drawn;  // NOLINT(cppcoreguidelines-pro-type-member-init)

@@ -85,8 +85,8 @@ std::vector<Array> SampleRealsAs(DType dtype, int operands, int64_t length) {
 
 Target EachTarget() {
   const int level = GENERATE(1, 2, 3, 4, 0);
-  if (level > Target::Host().level) SKIP("this CPU lacks x86-64-v" << level);
-  if (level > 0) return {Target::Kind::kHost, level};
+  if (level > Target::Host().level) SKIP("this CPU lacks level " << level);
+  if (level > 0) return {Target::Kind::kHost, level, Target::Host().architecture};
   try {
     return ResolveTarget("cuda");
   } catch (const Error& error) {

@@ -18,7 +18,7 @@ using LaneFunction = std::function<Values(const Values&)>;
 // Arrays given to Map() hold a multiple of this many elements.
 inline constexpr int64_t kBatch = 1024;
 
-// Repeats the calling test for each x86-64 level and the GPU. It skips those that this machine
+// Repeats the calling test for each CPU level and the GPU. It skips those that this machine
 // lacks.
 Target EachTarget();
 // The lanes of f32 in the target's widest access.

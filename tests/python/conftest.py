@@ -69,8 +69,10 @@ def require_target(request):
             request.getfixturevalue("gpu")
         elif target.startswith("simulated:"):
             request.getfixturevalue("simulator")
-        elif target.startswith("host:") and target > kiln._kiln.resolve_target("host", 0):
-            pytest.skip(f"this CPU is older than {target}")
+        elif target.startswith("host:"):
+            own = kiln._kiln.resolve_target("host", 0)
+            if target > own or target.split("-")[0] != own.split("-")[0]:
+                pytest.skip(f"this CPU cannot run {target}")
 
     return require
 

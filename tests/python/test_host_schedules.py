@@ -9,6 +9,7 @@ import kiln
 from tests.reference.judge import compile_steered
 
 VECTOR_BYTES = {"host:x86-64-v2": 16, "host:x86-64-v3": 32, "host:x86-64-v4": 64}
+VECTOR_BYTES |= {"host:aarch64": 16, "host:aarch64-sve2": 16}
 DTYPES = {"f32": np.float32, "f64": np.float64, "bf16": ml_dtypes.bfloat16}
 
 

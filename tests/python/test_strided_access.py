@@ -8,7 +8,13 @@ from numpy.lib.stride_tricks import sliding_window_view
 import kiln
 
 DTYPES = {"i8": np.int8, "i16": np.int16, "f32": np.float32, "f64": np.float64, "c64": np.complex64}
-HOST_LEVELS = ["host:x86-64", "host:x86-64-v3", "host:x86-64-v4"]
+HOST_LEVELS = [
+    "host:x86-64",
+    "host:x86-64-v3",
+    "host:x86-64-v4",
+    "host:aarch64",
+    "host:aarch64-sve2",
+]
 
 
 @pytest.fixture(params=[*HOST_LEVELS, "cuda", "simulated:sm_90"])

@@ -66,8 +66,21 @@ TEST_CASE("code that this machine cannot run is refused at load") {
   CHECK_NOTHROW(Kernel(artifact));
   artifact.host.imports = {{"no_such_function", 8}};
   CHECK_THROWS_WITH(Kernel(artifact), ContainsSubstring("no_such_function"));
-  artifact.target.level = Target::Host().level + 1;
-  CHECK_THROWS_WITH(Kernel(artifact), ContainsSubstring("this CPU is only"));
+  artifact.target = Target::Parse(Target::Host().is_arm() ? "host:x86-64" : "host:aarch64");
+  CHECK_THROWS_WITH(Kernel(artifact),
+                    ContainsSubstring("this CPU is " + Target::Host().ToString()));
+}
+
+TEST_CASE("a CPU runs the levels of its architecture up to its own") {
+  const auto runs = [](const char* cpu, const char* code) {
+    return Target::Parse(cpu).Runs(Target::Parse(code));
+  };
+  CHECK(runs("host:x86-64-v3", "host:x86-64"));
+  CHECK(runs("host:aarch64-sve2", "host:aarch64"));
+  CHECK_FALSE(runs("host:x86-64-v3", "host:x86-64-v4"));
+  CHECK_FALSE(runs("host:aarch64", "host:aarch64-sve2"));
+  CHECK_FALSE(runs("host:aarch64-sve2", "host:x86-64"));
+  CHECK_FALSE(runs("host:x86-64-v4", "host:aarch64"));
 }
 
 TEST_CASE("the C API loads, describes and launches") {

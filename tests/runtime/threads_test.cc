@@ -1,11 +1,11 @@
 #include <sys/wait.h>
 #include <unistd.h>
-#include <xmmintrin.h>
 
 #include <algorithm>
 #include <atomic>
 #include <thread>
 
+#include "kiln/runtime/host/ieee_mode.h"
 #include "tests/runtime/handmade.h"
 
 namespace kiln::test {
@@ -55,12 +55,15 @@ TEST_CASE("the caller's parallel-for replaces OpenMP, and may launch while it wa
 }
 
 TEST_CASE("a caller's flush-to-zero mode is set aside and restored") {
-  _MM_SET_FLUSH_ZERO_MODE(_MM_FLUSH_ZERO_ON);
+  using host::IeeeMode;
+  const unsigned flush_to_zero = Target::Host().is_arm() ? 1 << 24 : 1 << 15;
+  const unsigned usual = IeeeMode::Read();
+  IeeeMode::Write(usual | flush_to_zero);
   const bool sound = RunsEachTaskOnce(100, {});
-  const unsigned mode = _MM_GET_FLUSH_ZERO_MODE();
-  _MM_SET_FLUSH_ZERO_MODE(_MM_FLUSH_ZERO_OFF);
+  const unsigned mode = IeeeMode::Read();
+  IeeeMode::Write(usual);
   CHECK(sound);
-  CHECK(mode == _MM_FLUSH_ZERO_ON);
+  CHECK((mode & flush_to_zero) != 0);
 }
 
 TEST_CASE("a forked process can launch") {

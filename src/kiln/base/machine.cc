@@ -6,10 +6,38 @@ namespace kiln {
 namespace {
 
 constexpr auto kCpus = std::to_array<Cpu>({
-    {1, 16, 16, false, 128, 32 << 10, 256 << 10, 32 << 20},
-    {2, 16, 16, false, 128, 32 << 10, 256 << 10, 32 << 20},
-    {3, 32, 16, false, 128, 32 << 10, 512 << 10, 32 << 20},
-    {4, 64, 32, true, 128, 32 << 10, 1 << 20, 32 << 20},
+    {.name = "x86-64", .has_rounding = false, .has_fma = false, .converts_f16 = false},
+    {.name = "x86-64-v2", .level = 2, .has_fma = false, .converts_f16 = false},
+    // AVX2.
+    {.name = "x86-64-v3",
+     .level = 3,
+     .vector_bytes = 32,
+     .narrowest_masked = 4,
+     .l2_bytes = 512 << 10},
+    // AVX-512.
+    {.name = "x86-64-v4",
+     .level = 4,
+     .vector_bytes = 64,
+     .vector_registers = 32,
+     .has_masks = true,
+     .narrowest_masked = 1,
+     .l2_bytes = 1 << 20},
+    // NEON, as in Neoverse N1.
+    {.name = "aarch64",
+     .architecture = Architecture::kArm,
+     .vector_registers = 32,
+     .l1_bytes = 64 << 10,
+     .l2_bytes = 1 << 20},
+    // SVE2 at 128 bits and BF16, as in Neoverse V2 (Grace). Only accesses use its predicates.
+    {.name = "aarch64-sve2",
+     .architecture = Architecture::kArm,
+     .level = 2,
+     .vector_registers = 32,
+     .vector_units = 4,
+     .converts_bf16 = true,
+     .narrowest_masked = 1,
+     .l1_bytes = 64 << 10,
+     .l2_bytes = 1 << 20},
 });
 
 constexpr auto kGpus = std::to_array<Gpu>({

@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <span>
+#include <string_view>
 
 // What the compiler knows of each class of machine. Counts and rates are nominal for the class:
 // they steer the choice of schedules, so one target gives the same bits on every device.
@@ -10,16 +11,32 @@ namespace kiln {
 inline constexpr int kLineBytes = 64;    // Of the host's caches.
 inline constexpr int kPageBytes = 4096;  // The host's smallest.
 
-// One x86-64 level.
+enum class Architecture : uint8_t { kX86, kArm };
+
+// One level of an architecture. A core also runs the code of the levels below its own.
 struct Cpu {
-  int level;
-  int vector_bytes;
-  int vector_registers;
-  bool has_masks;  // Registers that switch lanes off at no cost.
-  int cores;       // Of a large node.
-  int64_t l1_bytes;
-  int64_t l2_bytes;
-  int64_t l3_bytes;  // That one core can use.
+  std::string_view name;
+  Architecture architecture = Architecture::kX86;
+  int level = 1;
+  int vector_bytes = 16;
+  int vector_registers = 16;
+  int vector_units = 2;  // That multiply and add.
+  bool has_rounding = true;
+  bool has_fma = true;
+  bool converts_f16 = true;
+  bool converts_bf16 = false;
+  bool has_masks = false;    // Registers that switch lanes off at no cost.
+  int narrowest_masked = 0;  // The smallest element that it loads and stores under a mask, if any.
+  int cores = 128;           // Of a large node.
+  int64_t l1_bytes = 32 << 10;
+  int64_t l2_bytes = 256 << 10;
+  int64_t l3_bytes = 32 << 20;  // That one core can use.
+
+  bool has_many_registers() const { return vector_registers >= 32; }
+  bool masks_every_access() const { return MasksAccesses(1); }
+  bool MasksAccesses(int element_bytes) const {
+    return narrowest_masked != 0 && element_bytes >= narrowest_masked;
+  }
 };
 
 inline constexpr int kWarpSize = 32;

@@ -13,8 +13,9 @@ struct Target {
   enum class Kind : uint8_t { kHost, kCuda };
 
   Kind kind = Kind::kHost;
-  // Host: the x86-64 level, 1 (baseline), 2, 3 (AVX2) or 4 (AVX-512). CUDA: the SM, such as 90.
+  // Host: a level of the architecture, from 1. CUDA: the SM, such as 90.
   int level = 1;
+  Architecture architecture = Architecture::kX86;  // Of a host.
 
   // This machine's CPU. `runtime/` finds this machine's GPU.
   static Target Host();
@@ -23,6 +24,9 @@ struct Target {
   std::string ToString() const;
 
   bool is_cuda() const { return kind == Kind::kCuda; }
+  bool is_arm() const { return architecture == Architecture::kArm; }
+  // Whether this host runs code that was compiled for `other`.
+  bool Runs(const Target& other) const;
   // The widest access: a SIMD register on the host, 16 bytes on a GPU.
   int vector_bytes() const;
   const Cpu& cpu() const;

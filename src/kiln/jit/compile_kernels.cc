@@ -41,7 +41,7 @@ HostImage CompileForHost(const std::vector<ir::Kernel>& kernels, const Target& t
   RunSideBySide(kernels.size(), [&](size_t turn) {
     images[order[turn]] = LinkHostImage(CompileHostObject(kernels[order[turn]], target));
   });
-  return JoinHostImages(images);
+  return JoinHostImages(images, target);
 }
 
 // For each kernel, the arguments that some launch may point at the same memory as another.

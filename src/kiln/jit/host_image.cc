@@ -1,5 +1,6 @@
 #include "kiln/jit/host_image.h"
 
+#include <llvm/ExecutionEngine/JITLink/aarch64.h>
 #include <llvm/ExecutionEngine/JITLink/x86_64.h>
 #include <llvm/ExecutionEngine/Orc/ObjectLinkingLayer.h>
 #include <llvm/ExecutionEngine/Orc/SelfExecutorProcessControl.h>
@@ -16,15 +17,22 @@ namespace {
 namespace jitlink = llvm::jitlink;
 namespace orc = llvm::orc;
 
-// An image may be placed at any multiple of this.
-constexpr uint64_t kImageAlignment = 64;
+constexpr uint64_t kStrictestSection = 64;
+// Arm code finds its data by 4 KiB page, whatever the size of the system's pages.
+constexpr uint64_t kArmPageBytes = 4096;
 // ORC takes address 0 for a failure, so the image pretends to be here.
 constexpr uint64_t kImageAddress = 1 << 16;
 
-bool IsRelative(const jitlink::Edge& edge) {
+bool IsRelativeOnX86(const jitlink::Edge& edge) {
   using namespace jitlink::x86_64;
   const jitlink::Edge::Kind kind = edge.getKind();
   return kind == Delta32 || kind == Delta64 || kind == PCRel32 || kind == BranchPCRel32;
+}
+
+bool IsRelativeOnArm(const jitlink::Edge& edge) {
+  using namespace jitlink::aarch64;
+  const jitlink::Edge::Kind kind = edge.getKind();
+  return kind == Delta32 || kind == Delta64 || kind == Page21 || kind == PageOffset12;
 }
 
 // Has JITLink lay out and fix up an object inside a HostImage, instead of in executable memory.
@@ -34,8 +42,10 @@ class ImageMemory : public jitlink::JITLinkMemoryManager {
 
   void allocate(const jitlink::JITLinkDylib*, jitlink::LinkGraph& graph,
                 OnAllocatedFunction done) override {
+    const auto is_relative =
+        graph.getTargetTriple().isAArch64() ? IsRelativeOnArm : IsRelativeOnX86;
     for (const jitlink::Block* block : graph.blocks()) {
-      if (!std::ranges::all_of(block->edges(), IsRelative)) {
+      if (!std::ranges::all_of(block->edges(), is_relative)) {
         return done(llvm::createStringError("the code is not position-independent"));
       }
     }
@@ -61,14 +71,14 @@ class ImageMemory : public jitlink::JITLinkMemoryManager {
     jitlink::BasicLayout layout(graph);
     uint64_t size = 0;
     for (auto& [group, segment] : layout.segments()) {
-      if (segment.Alignment > kImageAlignment) {
+      if (segment.Alignment > kStrictestSection) {
         return llvm::createStringError("a section is aligned too strictly");
       }
       size = llvm::alignTo(size, segment.Alignment);
       segment.Addr = orc::ExecutorAddr(kImageAddress + size);
       size += segment.ContentSize + segment.ZeroFillSize;
     }
-    image_.bytes.resize(llvm::alignTo(size, kImageAlignment));
+    image_.bytes.resize(llvm::alignTo(size, kStrictestSection));
     for (auto& [group, segment] : layout.segments()) {
       segment.WorkingMem = image_.bytes.data() + (segment.Addr.getValue() - kImageAddress);
     }
@@ -121,9 +131,10 @@ HostImage LinkHostImage(std::string_view object) {
   return image;
 }
 
-HostImage JoinHostImages(std::span<const HostImage> images) {
+HostImage JoinHostImages(std::span<const HostImage> images, const Target& target) {
   HostImage joined;
   for (const HostImage& image : images) {
+    if (target.is_arm()) joined.bytes.resize(llvm::alignTo(joined.bytes.size(), kArmPageBytes));
     const auto start = static_cast<uint32_t>(joined.bytes.size());
     joined.bytes += image.bytes;
     for (const uint32_t entry : image.entries) joined.entries.push_back(start + entry);

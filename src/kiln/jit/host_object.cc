@@ -23,36 +23,52 @@ namespace kiln {
 namespace {
 
 struct PipelineKind {
+  Architecture architecture;
   int level;
   bool unrolls;
   auto operator<=>(const PipelineKind&) const = default;
 };
 
-std::unique_ptr<llvm::TargetMachine> MakeMachine(int level) {
-  static std::once_flag initialized;
-  std::call_once(initialized, [] {
-    LLVMInitializeX86TargetInfo();
-    LLVMInitializeX86Target();
-    LLVMInitializeX86TargetMC();
-    LLVMInitializeX86AsmPrinter();
+void RegisterX86() {
+  LLVMInitializeX86TargetInfo();
+  LLVMInitializeX86Target();
+  LLVMInitializeX86TargetMC();
+  LLVMInitializeX86AsmPrinter();
+}
+
+void RegisterArm() {
+  LLVMInitializeAArch64TargetInfo();
+  LLVMInitializeAArch64Target();
+  LLVMInitializeAArch64TargetMC();
+  LLVMInitializeAArch64AsmPrinter();
+}
+
+std::unique_ptr<llvm::TargetMachine> MakeMachine(const Target& target) {
+  // Both at once, since LLVM's registry may not change while another thread reads it.
+  static std::once_flag registered;
+  std::call_once(registered, [] {
+    RegisterX86();
+    RegisterArm();
   });
-  const llvm::Triple triple(host::kTriple);
+  const llvm::Triple triple(host::TripleOf(target));
   std::string problem;
-  const llvm::Target* x86 = llvm::TargetRegistry::lookupTarget(triple, problem);
-  KILN_CHECK(x86 != nullptr);
+  const llvm::Target* back_end = llvm::TargetRegistry::lookupTarget(triple, problem);
+  KILN_CHECK(back_end != nullptr);
   llvm::TargetOptions options;
   options.AllowFPOpFusion = llvm::FPOpFusion::Strict;
-  const std::string cpu = level == 1 ? "x86-64" : Format("x86-64-v{}", level);
+  // An Arm kernel names its own features.
+  const std::string_view cpu = target.is_arm() ? "generic" : target.cpu().name;
   return std::unique_ptr<llvm::TargetMachine>(
-      x86->createTargetMachine(triple, cpu, "", options, llvm::Reloc::PIC_, llvm::CodeModel::Small,
-                               llvm::CodeGenOptLevel::Less));
+      back_end->createTargetMachine(triple, cpu, "", options, llvm::Reloc::PIC_,
+                                    llvm::CodeModel::Small, llvm::CodeGenOptLevel::Less));
 }
 
 // LLVM's passes from IR to an object. Setting them up takes longer than running them on a small
 // kernel, so they are kept.
 class Pipeline {
  public:
-  explicit Pipeline(PipelineKind kind) : machine_(MakeMachine(kind.level)) {
+  explicit Pipeline(PipelineKind kind)
+      : machine_(MakeMachine({Target::Kind::kHost, kind.level, kind.architecture})) {
     passes_.add(new llvm::TargetLibraryInfoWrapperPass(machine_->getTargetTriple()));
     passes_.add(llvm::createTargetTransformInfoWrapperPass(machine_->getTargetIRAnalysis()));
     passes_.add(llvm::createSROAPass());
@@ -114,7 +130,8 @@ std::string CompileHostObject(const ir::Kernel& kernel, const Target& target) {
   context.setDiscardValueNames(true);
   const std::unique_ptr<llvm::Module> module = host::EmitModule(kernel, target, context);
 
-  const PipelineKind kind{target.level, std::ranges::any_of(kernel.code, AsksToUnroll)};
+  const PipelineKind kind{target.architecture, target.level,
+                          std::ranges::any_of(kernel.code, AsksToUnroll)};
   std::unique_ptr<Pipeline> pipeline = pool->Take(kind);
   std::string object = pipeline->Run(*module);
   pool->Return(kind, std::move(pipeline));

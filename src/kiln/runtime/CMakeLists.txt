@@ -3,8 +3,8 @@ find_package(flatbuffers CONFIG REQUIRED)
 find_package(OpenMP REQUIRED COMPONENTS CXX)
 # Only the header: the driver is loaded at run time.
 find_path(KILN_CUDA_INCLUDE_DIR cuda.h
-  HINTS $ENV{CONDA_PREFIX}/targets/x86_64-linux/include $ENV{PREFIX}/targets/x86_64-linux/include
-        $ENV{CUDA_HOME}/include /usr/local/cuda/include
+  HINTS ENV CONDA_PREFIX ENV PREFIX ENV CUDA_HOME /usr/local/cuda
+  PATH_SUFFIXES targets/x86_64-linux/include targets/sbsa-linux/include include
   NO_CMAKE_PATH NO_CMAKE_ENVIRONMENT_PATH REQUIRED)
 
 # kiln.h includes this header, so it is installed with it.

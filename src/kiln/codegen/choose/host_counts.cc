@@ -73,8 +73,8 @@ class Launch {
       counts_[stream.is_store ? kScattered : kGathered] += steps * lanes_;
       return;
     }
-    const bool is_cheap =
-        cpu_.has_masks || (stream.is_store ? is_mask_known : cpu_.level >= 3 && stream.bytes >= 4);
+    const bool is_cheap = cpu_.masks_every_access() ||
+                          (stream.is_store ? is_mask_known : cpu_.MasksAccesses(stream.bytes));
     counts_[vectors > 1 ? kWideMasked : kMasked] += masked * (is_cheap ? 1 : 6);
   }
 

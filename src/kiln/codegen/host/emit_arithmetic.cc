@@ -16,22 +16,6 @@ constexpr int kCurrentRounding = 4;
 // vgetmant's immediate: a result in [0.75, 1.5), without its sign, or NaN for a negative number.
 constexpr int kMantissaAroundOne = 0b1111;
 
-// `count` lanes from `first`. A scalar counts as one lane, and lanes past the end repeat it.
-llvm::Value* Resize(llvm::IRBuilder<>& builder, llvm::Value* value, int first, int count) {
-  const auto* type = llvm::dyn_cast<llvm::FixedVectorType>(value->getType());
-  if (type == nullptr) return builder.CreateVectorSplat(count, value);
-  const int lanes = static_cast<int>(type->getNumElements());
-  if (count == lanes) return value;
-  if (count == 1) return builder.CreateExtractElement(value, first);
-  llvm::SmallVector<int> picks;
-  for (int i = 0; i < count; ++i) picks.push_back((first + i) % lanes);
-  return builder.CreateShuffleVector(value, picks);
-}
-
-llvm::Value* Join(llvm::IRBuilder<>& builder, llvm::ArrayRef<llvm::Value*> parts) {
-  return parts.size() == 1 ? parts[0] : llvm::concatenateVectors(builder, parts);
-}
-
 llvm::Value* ImportSlot(llvm::Module& module, const std::string& function) {
   const std::string name = std::string(kImportPrefix) + function;
   if (llvm::GlobalVariable* existing = module.getNamedGlobal(name)) return existing;
@@ -48,14 +32,19 @@ llvm::Value* ImportSlot(llvm::Module& module, const std::string& function) {
 llvm::Value* Emitter::FloatArithmetic(const ir::Instruction& instruction) {
   llvm::Value* a = Operand(instruction, 0);
   llvm::Value* b = instruction.operands.size() > 1 ? Operand(instruction, 1) : nullptr;
+  // Arm's own minimum and maximum differ from the IR's only where `a` is a zero or NaN.
+  const auto* constant = llvm::dyn_cast<llvm::Constant>(a);
+  const bool is_limit = target_.is_arm() && constant != nullptr && constant->isFiniteNonZeroFP();
   // clang-format off
   switch (instruction.opcode) {
     case kAdd: return builder_.CreateFAdd(a, b);
     case kSub: return builder_.CreateFSub(a, b);
     case kMul: return builder_.CreateFMul(a, b);
     case kDiv: return builder_.CreateFDiv(a, b);
-    case kMin: return builder_.CreateSelect(builder_.CreateFCmpOLT(a, b), a, b);
-    case kMax: return builder_.CreateSelect(builder_.CreateFCmpOGT(a, b), a, b);
+    case kMin: return is_limit ? builder_.CreateMinimum(a, b)
+                               : builder_.CreateSelect(builder_.CreateFCmpOLT(a, b), a, b);
+    case kMax: return is_limit ? builder_.CreateMaximum(a, b)
+                               : builder_.CreateSelect(builder_.CreateFCmpOGT(a, b), a, b);
     case kMulAdd: return builder_.CreateFMA(a, b, Operand(instruction, 2));
     case kNeg: return builder_.CreateFNeg(a);
     case kAbs: return builder_.CreateUnaryIntrinsic(intrinsic::fabs, a);
@@ -113,9 +102,15 @@ llvm::Value* Emitter::IntegerArithmetic(const ir::Instruction& instruction) {
 
 llvm::Value* Emitter::Convert(llvm::Value* value, ir::Type from, ir::Type to) {
   llvm::Type* type = TypeOf(to);
-  llvm::Type* half = type->getWithNewType(builder_.getHalfTy());
+  llvm::Type* half =
+      type->getWithNewType(to.dtype == kBF16 ? builder_.getBFloatTy() : builder_.getHalfTy());
   if (from.dtype == kF16) return builder_.CreateFPExt(builder_.CreateBitCast(value, half), type);
-  if (to.dtype == kF16) return builder_.CreateBitCast(builder_.CreateFPTrunc(value, half), type);
+  if (IsNarrow(to.dtype)) return builder_.CreateBitCast(builder_.CreateFPTrunc(value, half), type);
+  if (target_.is_arm() && IsFloat(from.dtype) && IsInteger(to.dtype) &&
+      SizeOf(from.dtype) == SizeOf(to.dtype)) {
+    return builder_.CreateIntrinsic(
+        type, IsSigned(to.dtype) ? intrinsic::fptosi_sat : intrinsic::fptoui_sat, {value});
+  }
   const auto opcode =
       llvm::CastInst::getCastOpcode(value, IsSigned(from.dtype), type, IsSigned(to.dtype));
   return builder_.CreateCast(opcode, value, type);
@@ -134,7 +129,22 @@ llvm::Value* Emitter::Shuffle(const ir::Instruction& shuffle) {
   if (shuffle.type.lanes == 1) return builder_.CreateExtractElement(sources[0], shuffle.lanes[0]);
   if (sources.size() == 2)
     return builder_.CreateShuffleVector(sources[0], sources[1], shuffle.lanes);
-  return builder_.CreateShuffleVector(Join(builder_, sources), shuffle.lanes);
+  return builder_.CreateShuffleVector(Join(sources), shuffle.lanes);
+}
+
+llvm::Value* Emitter::Resize(llvm::Value* value, int first, int count) {
+  const auto* type = llvm::dyn_cast<llvm::FixedVectorType>(value->getType());
+  if (type == nullptr) return builder_.CreateVectorSplat(count, value);
+  const int lanes = static_cast<int>(type->getNumElements());
+  if (count == lanes) return value;
+  if (count == 1) return builder_.CreateExtractElement(value, first);
+  llvm::SmallVector<int> picks;
+  for (int i = 0; i < count; ++i) picks.push_back((first + i) % lanes);
+  return builder_.CreateShuffleVector(value, picks);
+}
+
+llvm::Value* Emitter::Join(llvm::ArrayRef<llvm::Value*> parts) {
+  return parts.size() == 1 ? parts[0] : llvm::concatenateVectors(builder_, parts);
 }
 
 llvm::Value* Emitter::MaskBits(llvm::Value* mask) {
@@ -149,13 +159,13 @@ llvm::Value* Emitter::CallAvx512(const ir::Instruction& call) {
   const int width = bits / BitsOf(dtype);
   const intrinsic::ID id = intrinsic::lookupIntrinsicID(Format(
       "llvm.x86.avx512.mask.{}.{}.{}", call.text.substr(4), dtype == kF32 ? "ps" : "pd", bits));
-  KILN_CHECK(target_.level >= 4 && id != intrinsic::not_intrinsic);
+  KILN_CHECK(target_.cpu().has_masks && id != intrinsic::not_intrinsic);
 
   llvm::SmallVector<llvm::Value*> parts;
   for (int first = 0; first < lanes; first += width) {
     llvm::SmallVector<llvm::Value*> arguments;
     for (const ir::Id operand : call.operands) {
-      arguments.push_back(Resize(builder_, values_[operand], first, width));
+      arguments.push_back(Resize(values_[operand], first, width));
     }
     if (call.text == "x86.getmant") arguments.push_back(builder_.getInt32(kMantissaAroundOne));
     arguments.push_back(llvm::Constant::getNullValue(TypeOf({dtype, width})));
@@ -163,7 +173,14 @@ llvm::Value* Emitter::CallAvx512(const ir::Instruction& call) {
     if (bits == 512) arguments.push_back(builder_.getInt32(kCurrentRounding));
     parts.push_back(builder_.CreateIntrinsic(id, arguments));
   }
-  return Resize(builder_, Join(builder_, parts), 0, lanes);
+  return Resize(Join(parts), 0, lanes);
+}
+
+llvm::Value* Emitter::CallIntrinsic(const ir::Instruction& call) {
+  llvm::SmallVector<llvm::Value*> arguments;
+  for (const ir::Id operand : call.operands) arguments.push_back(values_[operand]);
+  return builder_.CreateIntrinsic(TypeOf(call.type), intrinsic::lookupIntrinsicID(call.text),
+                                  arguments);
 }
 
 llvm::Value* Emitter::CallLibrary(const ir::Instruction& call) {

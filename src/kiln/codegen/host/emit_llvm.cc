@@ -51,11 +51,7 @@ void Emitter::Run() {
   function_->addDereferenceableParamAttr(0, sizeof(uint64_t) * kernel_.argument_count);
   function_->addFnAttr("no-builtins");
   function_->addFnAttr("probe-stack", "inline-asm");
-  function_->addFnAttr("prefer-vector-width", "512");
-  function_->addFnAttr("min-legal-vector-width", "512");
-  // LLVM would not align the stack for spills alone, and most would then straddle cache lines.
-  function_->addFnAttr(llvm::Attribute::getWithStackAlignment(module_.getContext(),
-                                                              llvm::Align(target_.vector_bytes())));
+  TuneForCpu();
 
   builder_.SetInsertPoint(NewBlock());
   llvm::BasicBlock* body = NewBlock();
@@ -67,6 +63,24 @@ void Emitter::Run() {
     values_.push_back(Emit(instruction));
   }
   builder_.CreateRetVoid();
+}
+
+void Emitter::TuneForCpu() {
+  llvm::LLVMContext& context = module_.getContext();
+  if (!target_.is_arm()) {
+    function_->addFnAttr("prefer-vector-width", "512");
+    function_->addFnAttr("min-legal-vector-width", "512");
+    // LLVM would not align the stack for spills alone, and most would then straddle cache lines.
+    function_->addFnAttr(
+        llvm::Attribute::getWithStackAlignment(context, llvm::Align(target_.vector_bytes())));
+  } else if (target_.cpu().masks_every_access()) {
+    // Naming the core itself would also allow features that others with SVE2 lack.
+    function_->addFnAttr("target-features", "+sve2,+bf16,+lse");
+    function_->addFnAttr("tune-cpu", "neoverse-v2");
+    function_->addFnAttr(llvm::Attribute::getWithVScaleRangeArgs(context, 1, 1));
+  } else {
+    function_->addFnAttr("tune-cpu", "neoverse-n1");
+  }
 }
 
 llvm::Value* Emitter::Emit(const ir::Instruction& instruction) {
@@ -91,8 +105,9 @@ llvm::Value* Emitter::Emit(const ir::Instruction& instruction) {
     case kBitcast:
       return builder_.CreateBitCast(operand(0), TypeOf(type));
     case kCall:
-      return instruction.text.starts_with("x86.") ? CallAvx512(instruction)
-                                                  : CallLibrary(instruction);
+      if (instruction.text.starts_with("x86.")) return CallAvx512(instruction);
+      if (instruction.text.starts_with("llvm.")) return CallIntrinsic(instruction);
+      return CallLibrary(instruction);
     case kSplat:
       return builder_.CreateVectorSplat(type.lanes, operand(0));
     case kShuffle:
@@ -136,6 +151,7 @@ llvm::Value* Emitter::Emit(const ir::Instruction& instruction) {
       EndRegion();
       return nullptr;
     case kFence:
+      if (target_.is_arm()) return builder_.CreateFence(llvm::AtomicOrdering::Release);
       return builder_.CreateIntrinsic(llvm::Intrinsic::x86_sse_sfence, {});
     default:
       return IsFloat(OperandType(instruction, 0).dtype) ? FloatArithmetic(instruction)
@@ -310,7 +326,7 @@ llvm::Value* Emitter::LaneBuffer(size_t index) {
 std::unique_ptr<llvm::Module> EmitModule(const ir::Kernel& kernel, const Target& target,
                                          llvm::LLVMContext& context) {
   auto module = std::make_unique<llvm::Module>("kiln", context);
-  module->setTargetTriple(llvm::Triple(kTriple));
+  module->setTargetTriple(llvm::Triple(TripleOf(target)));
   module->setDataLayout(module->getTargetTriple().computeDataLayout());
   Emitter(kernel, target, *module).Run();
   return module;

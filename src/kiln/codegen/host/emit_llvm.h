@@ -14,7 +14,10 @@ class Module;
 
 namespace kiln::host {
 
-inline constexpr const char* kTriple = "x86_64-unknown-linux-gnu";
+inline const char* TripleOf(const Target& target) {
+  return target.is_arm() ? "aarch64-unknown-linux-gnu" : "x86_64-unknown-linux-gnu";
+}
+
 // The module's one function, a HostKernel.
 inline constexpr std::string_view kEntrySymbol = "kernel";
 // A C library function is called through a pointer that is named so, followed by its own name.

@@ -20,10 +20,9 @@ llvm::Align AlignmentOf(const ir::Instruction& access) {
 
 // Whether there is an instruction for the access under a mask. Without one LLVM would write a
 // branch for each lane, which is slow to compile and to run.
-bool HasMaskedForm(const Target& target, ir::Type type, bool scattered) {
-  const bool is_wide = SizeOf(type.dtype) >= 4;
-  if (scattered) return target.level >= 4 && is_wide && type.lanes >= 4;
-  return target.level >= (is_wide ? 3 : 4);
+bool HasMaskedForm(const Cpu& cpu, ir::Type type, bool scattered) {
+  if (scattered) return cpu.has_masks && SizeOf(type.dtype) >= 4 && type.lanes >= 4;
+  return cpu.MasksAccesses(SizeOf(type.dtype));
 }
 
 }  // namespace
@@ -72,11 +71,11 @@ llvm::Value* Emitter::Access(const ir::Instruction& access) {
   const bool scattered = address->getType()->isVectorTy();
   // Before AVX-512, a masked store takes as long as a dozen plain ones on AMD's cores.
   auto* known = llvm::dyn_cast<llvm::Constant>(mask);
-  if (known != nullptr && !is_scalar && !scattered && !IsLoad(access) && target_.level < 4) {
+  if (known != nullptr && !is_scalar && !scattered && !IsLoad(access) && !target_.cpu().has_masks) {
     StoreKnownLanes(access, address, known);
     return nullptr;
   }
-  if (!is_scalar && HasMaskedForm(target_, access.type, scattered)) {
+  if (!is_scalar && HasMaskedForm(target_.cpu(), access.type, scattered)) {
     return MaskedAccess(access, address, mask);
   }
   if (!is_scalar && scattered) return AccessLaneByLane(access, address, mask);
@@ -188,7 +187,6 @@ llvm::Value* Emitter::WholeAccess(const ir::Instruction& access, llvm::Value* ad
     return MaskedAccess(access, address,
                         llvm::Constant::getAllOnesValue(TypeOf({kBool, access.type.lanes})));
   }
-  // x86 keeps loads in order, and stores too: only the compiler has to be told.
   const bool is_volatile = access.hint == ir::Hint::kVolatile;
   const llvm::Align alignment = AlignmentOf(access);
   if (IsLoad(access)) {
@@ -220,7 +218,7 @@ llvm::Value* Emitter::Opaque(llvm::Value* mask, DType dtype) {
   const int lanes = llvm::cast<llvm::FixedVectorType>(mask->getType())->getNumElements();
   // Staying in a mask register costs nothing. But LLVM leaves junk above a shorter mask there, and
   // a masked move of bytes reads 16 bits of it.
-  if (target_.level >= 4) {
+  if (target_.cpu().has_masks) {
     std::vector<int> own(lanes);
     std::iota(own.begin(), own.end(), 0);
     std::vector<int> padded = own;
@@ -242,6 +240,7 @@ llvm::Value* Emitter::Opaque(llvm::Value* mask, DType dtype) {
 llvm::Value* Emitter::MaskedAccess(const ir::Instruction& access, llvm::Value* address,
                                    llvm::Value* mask) {
   const bool scattered = address->getType()->isVectorTy();
+  if (target_.is_arm() && !scattered) return PredicatedAccess(access, address, mask);
   const llvm::Align alignment = AlignmentOf(access);
   const DType dtype = access.type.dtype;
   if (IsLoad(access)) {
@@ -259,10 +258,38 @@ llvm::Value* Emitter::MaskedAccess(const ir::Instruction& access, llvm::Value* a
   } else {
     // LLVM 22.1 turns a truncation stored under a constant one-lane mask into a store of the wide
     // element, which overruns. So it must not see the mask's value.
-    if (IsInteger(dtype) || IsNarrow(dtype) || target_.level < 4) mask = Opaque(mask, dtype);
+    if (IsInteger(dtype) || IsNarrow(dtype) || !target_.cpu().has_masks) mask = Opaque(mask, dtype);
     builder_.CreateMaskedStore(Operand(access, 1), address, alignment, mask);
   }
   return nullptr;
+}
+
+// LLVM uses SVE only for vectors of exactly one register, and would branch on each lane of others.
+llvm::Value* Emitter::PredicatedAccess(const ir::Instruction& access, llvm::Value* address,
+                                       llvm::Value* mask) {
+  const auto [dtype, lanes] = access.type;
+  const int width = target_.vector_bytes() / SizeOf(dtype);
+  const auto register_of = [&](llvm::Value* vector, int first) {
+    std::vector<int> picks(width);
+    for (int i = 0; i < width; ++i) picks[i] = std::min(first + i, lanes);
+    return builder_.CreateShuffleVector(vector, llvm::Constant::getNullValue(vector->getType()),
+                                        picks);
+  };
+  const llvm::Align alignment(SizeOf(dtype));
+  llvm::Type* type = TypeOf({dtype, width});
+  std::vector<llvm::Value*> loaded;
+  for (int first = 0; first < lanes; first += width) {
+    llvm::Value* start = builder_.CreateConstGEP1_64(type->getScalarType(), address, first);
+    llvm::Value* predicate = register_of(mask, first);
+    if (IsLoad(access)) {
+      loaded.push_back(builder_.CreateMaskedLoad(type, start, alignment, predicate,
+                                                 llvm::Constant::getNullValue(type)));
+    } else {
+      builder_.CreateMaskedStore(register_of(Operand(access, 1), first), start, alignment,
+                                 predicate);
+    }
+  }
+  return loaded.empty() ? nullptr : Resize(Join(loaded), 0, lanes);
 }
 
 llvm::Value* Emitter::AccessLaneByLane(const ir::Instruction& access, llvm::Value* address,

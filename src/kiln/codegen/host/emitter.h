@@ -26,6 +26,7 @@ class Emitter {
   };
 
   // emit_llvm.cc: values and control flow.
+  void TuneForCpu();
   llvm::Value* Emit(const ir::Instruction& instruction);
   llvm::Type* TypeOf(ir::Type type);
   llvm::Value* Operand(const ir::Instruction& instruction, size_t i) const;
@@ -54,9 +55,13 @@ class Emitter {
   llvm::Value* IntegerArithmetic(const ir::Instruction& instruction);
   llvm::Value* Convert(llvm::Value* value, ir::Type from, ir::Type to);
   llvm::Value* Shuffle(const ir::Instruction& shuffle);
+  // `count` lanes from `first`. A scalar counts as one lane, and lanes past the end repeat it.
+  llvm::Value* Resize(llvm::Value* value, int first, int count);
+  llvm::Value* Join(llvm::ArrayRef<llvm::Value*> parts);
   llvm::Value* MaskBits(llvm::Value* mask);
   llvm::Value* Opaque(llvm::Value* mask, DType dtype);
   llvm::Value* CallAvx512(const ir::Instruction& call);
+  llvm::Value* CallIntrinsic(const ir::Instruction& call);
   llvm::Value* CallLibrary(const ir::Instruction& call);
 
   // emit_memory.cc. An access gives the loaded value, or null for a store.
@@ -65,6 +70,8 @@ class Emitter {
   llvm::Value* Access(const ir::Instruction& access);
   llvm::Value* WholeAccess(const ir::Instruction& access, llvm::Value* address);
   llvm::Value* MaskedAccess(const ir::Instruction& access, llvm::Value* address, llvm::Value* mask);
+  llvm::Value* PredicatedAccess(const ir::Instruction& access, llvm::Value* address,
+                                llvm::Value* mask);
   llvm::Value* AccessLaneByLane(const ir::Instruction& access, llvm::Value* address,
                                 llvm::Value* mask);
   llvm::Value* AllOn(llvm::Value* mask);

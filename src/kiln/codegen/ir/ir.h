@@ -89,8 +89,9 @@ enum class Opcode : uint8_t {
   kConvert,         // As the `cast` op. A predicate gives 0 or 1; nothing converts to one.
   kConvertInRange,  // From f32 or f64 to a 32- or 64-bit integer that can hold the result.
   kBitcast,         // The total size is kept.
-  // `text` is applied to each lane: a C math function, a PTX instruction such as "max.NaN.f32", or
-  // with AVX-512 "x86.scalef", "x86.getexp" or "x86.getmant" (in [0.75, 1.5); NaN if negative).
+  // `text` is applied to each lane: a C math function, a PTX instruction such as "max.NaN.f32", an
+  // intrinsic such as "llvm.maximum", or with AVX-512 "x86.scalef", "x86.getexp" or "x86.getmant"
+  // (in [0.75, 1.5); NaN if negative).
   // On CUDA, a C function whose name follows "cold_" is not inlined.
   kCall,
 

@@ -15,7 +15,10 @@ DType CodeType(DType narrow) { return SizeOf(narrow) == 2 ? kU16 : kU8; }
 
 // Whether the hardware converts between `narrow` and f32.
 bool Converts(const Target& target, DType narrow) {
-  if (!target.is_cuda()) return narrow == kF16 && target.level >= 3;
+  if (!target.is_cuda()) {
+    const Cpu& cpu = target.cpu();
+    return narrow == kF16 ? cpu.converts_f16 : narrow == kBF16 && cpu.converts_bf16;
+  }
   if (narrow == kF16) return true;
   return target.level >= (narrow == kBF16 ? 80 : 89);
 }
@@ -88,6 +91,7 @@ Value LegalizeConvert(Value x, DType to) {
   if (!IsFloat(from) || IsFloat(to)) return {};
   // A GPU saturates, but gives 0 for NaN only from 32 bits to 32 bits.
   if (target.is_cuda() && from == kF32 && SizeOf(to) == 4) return {};
+  if (target.is_arm() && SizeOf(from) == SizeOf(to)) return {};
   return Saturate(x, to);
 }
 
@@ -117,7 +121,7 @@ Value Legalize(Builder& builder, const Instruction& instruction) {
     case kCeil:
     case kTrunc:
     case kRound:
-      if (target.is_cuda() || target.level >= 2) return {};
+      if (target.is_cuda() || target.cpu().has_rounding) return {};
       return RoundToWhole(instruction.opcode, operand(0));
     default:
       return {};

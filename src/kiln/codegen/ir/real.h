@@ -35,6 +35,8 @@ inline Value CopySign(Value magnitude, Value sign) {
   return FromBits(ToBits(Abs(magnitude)) | SignBit(sign));
 }
 
-inline bool HasFusedMulAdd(const Target& target) { return target.is_cuda() || target.level >= 3; }
+inline bool HasFusedMulAdd(const Target& target) {
+  return target.is_cuda() || target.cpu().has_fma;
+}
 
 }  // namespace kiln::ir

@@ -1,7 +1,7 @@
 find_path(NVRTC_INCLUDE_DIR nvrtc.h
   HINTS ENV CONDA_PREFIX ENV CUDA_HOME ${CUDAToolkit_ROOT}
   PATHS /usr/local/cuda
-  PATH_SUFFIXES targets/x86_64-linux/include include
+  PATH_SUFFIXES targets/x86_64-linux/include targets/sbsa-linux/include include
   REQUIRED)
 get_target_property(llvm_version kiln_llvm KILN_LLVM_VERSION)
 

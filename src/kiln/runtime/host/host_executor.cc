@@ -89,9 +89,9 @@ class HostExecutor final : public Executor {
 }  // namespace
 
 std::unique_ptr<Executor> MakeHostExecutor(const Artifact& artifact) {
-  if (const Target cpu = Target::Host(); artifact.target.level > cpu.level) {
+  if (const Target cpu = Target::Host(); !cpu.Runs(artifact.target)) {
     Fail(ErrorCode::kIncompatible,
-         "the kernel was compiled for {}, but this CPU is only {}: compile it for the target host",
+         "the kernel was compiled for {}, but this CPU is {}: compile it for the target host",
          artifact.target.ToString(), cpu.ToString());
   }
   return std::make_unique<HostExecutor>(artifact.host);

@@ -44,6 +44,8 @@ LoadedImage::LoadedImage(const HostImage& image)
     const auto address = reinterpret_cast<uint64_t>(FindImport(name));
     std::memcpy(pages_.get() + offset, &address, sizeof(address));
   }
+  // An Arm core's instruction cache does not see stores.
+  __builtin___clear_cache(static_cast<char*>(pages), static_cast<char*>(pages) + bytes);
   if (mprotect(pages, bytes, PROT_READ | PROT_EXEC) != 0) FailToMap();
 }
 

@@ -1,7 +1,6 @@
 #include "kiln/runtime/host/threads.h"
 
 #include <omp.h>
-#include <xmmintrin.h>
 
 #include <algorithm>
 #include <array>
@@ -11,6 +10,7 @@
 #include <thread>
 
 #include "kiln/runtime/fork.h"
+#include "kiln/runtime/host/ieee_mode.h"
 #include "kiln/runtime/memory.h"
 
 namespace kiln::host {
@@ -21,26 +21,6 @@ constexpr int64_t kWorkPerThread = 48 << 10;
 constexpr int64_t kRangesPerThread = 8;
 constexpr int kMostThreads = 256;
 constexpr int kNeighboursHelped = 3;
-
-// Rounds to nearest and keeps subnormals, which a framework may have told this thread to flush.
-class IeeeMode {
- public:
-  IeeeMode() {
-    if (differs()) _mm_setcsr(kIeee);
-  }
-  IeeeMode(const IeeeMode&) = delete;
-  IeeeMode& operator=(const IeeeMode&) = delete;
-  ~IeeeMode() {
-    if (differs()) _mm_setcsr(saved_);
-  }
-
- private:
-  static constexpr unsigned kIeee = _MM_MASK_MASK;
-
-  bool differs() const { return (saved_ & ~_MM_EXCEPT_MASK) != kIeee; }
-
-  unsigned saved_ = _mm_getcsr();
-};
 
 // Calls `ranges(run)`, in which `run(first, last)` runs those tasks on this thread.
 void RunHere(const Tasks& tasks, auto ranges) {

@@ -50,6 +50,7 @@ Streaming::Streaming(Launcher& launcher, const FusedKernel& kernel) {
   // A kernel that moves this much has pushed its own results out of the cache by the time it ends.
   const Extent is_large = plan.LessEqual(cpu.l3_bytes / 4 * 3, traffic);
   prefetches_ = !IsBelow(traffic, cpu.l2_bytes);
+  if (plan.target().is_arm()) return;  // Its cores notice a stream of stores by themselves.
   for (const Access& access : MainAccesses(launcher.terms, plan, kernel)) {
     // What a later kernel reads stays in the cache, if it fits.
     const bool is_wanted_soon =

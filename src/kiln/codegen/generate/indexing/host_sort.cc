@@ -201,7 +201,7 @@ void SortOnHost(const AxisView& view, const Sorting& sorting) {
   };
   const Extent work = sorting.lines * sorting.length * sorting.passes * kWorkPerKey;
   // Counting takes length / lanes steps a key, and a radix pass kDigits steps a line.
-  const int64_t longest_counted = plan.target().level >= 4 ? 128 : 64;
+  const int64_t longest_counted = plan.target().cpu().has_masks ? 128 : 64;
   view.LaunchTasks(
       "sort by counting", lines_within(0, longest_counted), work,
       [&](KernelBuilder& b, Value line) { RankByCounting(b, sorting, line, longest_counted); });

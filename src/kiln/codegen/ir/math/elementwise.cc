@@ -108,8 +108,10 @@ Value FloatElementwise(Op op, Value a, Value b) {
 }
 
 // Max or min, whichever `plain` is, but NaN if either operand is.
-Value Extreme(Value (*plain)(Operand, Operand), std::string_view ptx, Value a, Value b) {
+Value Extreme(Value (*plain)(Operand, Operand), std::string_view ptx, std::string_view on_arm,
+              Value a, Value b) {
   if (IsInteger(a.dtype())) return plain(a, b);
+  if (a.builder().target().is_arm()) return Intrinsic(on_arm, {a, b});
   if (!OnCuda(a)) return Select(IsNan(b), b, plain(b, a));
   if (a.dtype() == kF32 && a.builder().target().level >= 80) return Intrinsic(ptx, {a, b});
   return Select(IsNan(a) | IsNan(b), kNan, plain(a, b));
@@ -200,8 +202,8 @@ Value FoldCombine(FoldKind kind, Value a, Value b) {
   switch (kind) {
     case FoldKind::kAdd: return a + b;
     case FoldKind::kMul: return a * b;
-    case FoldKind::kMin: return Extreme(Min, "min.NaN.f32", a, b);
-    case FoldKind::kMax: return Extreme(Max, "max.NaN.f32", a, b);
+    case FoldKind::kMin: return Extreme(Min, "min.NaN.f32", "llvm.minimum", a, b);
+    case FoldKind::kMax: return Extreme(Max, "max.NaN.f32", "llvm.maximum", a, b);
     case FoldKind::kAnd: return a & b;
     case FoldKind::kOr: return a | b;
     case FoldKind::kXor: return a ^ b;

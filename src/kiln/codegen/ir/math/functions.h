@@ -55,7 +55,7 @@ Value IntegerElementwise(Op op, Value a, Value b);
 
 // tools.cc
 inline bool OnCuda(Value x) { return x.builder().target().is_cuda(); }
-inline bool HasAvx512(Value x) { return !OnCuda(x) && x.builder().target().level >= 4; }
+inline bool HasAvx512(Value x) { return !OnCuda(x) && x.builder().target().cpu().has_masks; }
 inline bool HasFusedMulAdd(Value x) { return HasFusedMulAdd(x.builder().target()); }
 
 Value Polynomial(Value x, std::span<const double> coefficients);

@@ -43,8 +43,10 @@ class DotProducts {
         length_(*DivideExactly(product.k, phases)),
         lanes_(plan_.target().vector_bytes() / SizeOf(product.dtype)),
         columns_(LanesFor(plan_.target(), product.dtype, product.n)),
-        tile_{tile_rows, std::min(columns_, plan_.target().level >= 4 || tile_rows <= 2 ? 4 : 2),
-              lanes_},
+        tile_{
+            tile_rows,
+            std::min(columns_, plan_.target().cpu().has_many_registers() || tile_rows <= 2 ? 4 : 2),
+            lanes_},
         blocks_(plan_.CeilDiv(product.n, columns_)),
         parts_(DepthParts::Of(plan_, length_, product.batch * blocks_, plan_.target().cpu().cores,
                               kShortestPart)),

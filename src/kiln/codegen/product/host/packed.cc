@@ -27,9 +27,10 @@ constexpr int64_t kMostRowsToPrefetch = 600;
 constexpr int64_t kMostRowsForSmallBlocks = 200;
 constexpr int64_t kSmallBlockBytes = 128 << 10;
 
-// Half of the smallest second-level cache that is common at the level.
+// Half of the second-level cache. Below a MiB, many cores have only 256 KiB.
 int64_t PackedBytes(const Target& target) {
-  return target.level >= 4 ? 512 << 10 : kSmallBlockBytes;
+  const int64_t cache = target.cpu().l2_bytes;
+  return cache >= 1 << 20 ? cache / 2 : kSmallBlockBytes;
 }
 
 class PackedProduct {
@@ -89,7 +90,7 @@ class PackedProduct {
   int64_t Width() const { return block_panels_ * tile_.columns(); }
 
   // Whether a step of a tile is long enough to hide the arithmetic of a prefetch.
-  bool HasIdlePorts() const { return plan_.target().level >= 4; }
+  bool HasIdlePorts() const { return plan_.target().cpu().has_many_registers(); }
 
   // Wide blocks read a less often. Narrow ones give each thread more rows for what it packs.
   void ChooseBlocks() {

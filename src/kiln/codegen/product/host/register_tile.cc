@@ -13,8 +13,7 @@ namespace {
 using ir::Value;
 
 constexpr int kMostVectors = 4;
-// Two units with a latency of four.
-constexpr double kSumsToHideLatency = 8;
+constexpr double kMulAddLatency = 4;
 // The time of a load, where that of a multiply-add is 1. Most of it is hidden.
 constexpr double kLoadTime = 0.15;
 
@@ -34,15 +33,16 @@ int LanesFor(const Target& target, DType dtype, const Extent& length) {
 
 TileShape ChooseTile(const Target& target, DType dtype, const Extent& rows, const Extent& columns,
                      std::optional<int> vectors) {
+  const Cpu& cpu = target.cpu();
   // Beside the sums and a row of b: an element of a, and its product if that is not fused.
-  const int registers = (target.level >= 4 ? 32 : 16) - (target.level >= 3 ? 1 : 2);
+  const int registers = cpu.vector_registers - (cpu.has_fma ? 1 : 2);
   const int lanes = LanesFor(target, dtype, columns);
   TileShape best;
   double least = HUGE_VAL;
   for (int width = vectors.value_or(1); width <= vectors.value_or(kMostVectors); ++width) {
     for (int height = 1; height <= kMostTileRows && (height + 1) * width <= registers; ++height) {
       const double time = Padding(rows, height) * Padding(columns, width * lanes) *
-                          std::max(1.0, kSumsToHideLatency / (height * width)) *
+                          std::max(1.0, kMulAddLatency * cpu.vector_units / (height * width)) *
                           (1 + kLoadTime / height + kLoadTime / width);
       if (time < least) best = {height, width, lanes};
       least = std::min(least, time);

@@ -27,8 +27,9 @@ void MultiplyStreamed(Launcher& launcher, const Product& product, const Extent& 
   const auto& [batch, m, n, k, dtype, left, right, epilogue] = product;
   const int rows = EvenTileRows(m, kTileRows);
   const int lanes = LanesFor(plan.target(), dtype, n);
-  const TileShape tile{rows, EvenTileRows(plan.CeilDiv(n, lanes), plan.target().level >= 4 ? 4 : 2),
-                       lanes};
+  const TileShape tile{
+      rows, EvenTileRows(plan.CeilDiv(n, lanes), plan.target().cpu().has_many_registers() ? 4 : 2),
+      lanes};
   const Extent panels = plan.CeilDiv(n, tile.columns());
   const int block_panels = EvenTileRows(panels, kBlockBytes / SizeOf(dtype) / tile.columns());
   const Extent blocks = plan.CeilDiv(panels, block_panels);
