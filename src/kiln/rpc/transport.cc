@@ -38,6 +38,10 @@ constexpr auto kStatuses = std::to_array<std::pair<ErrorCode, StatusCode>>({
 
 // gRPC's watcher only logs a file that it cannot read, and then fails every handshake.
 void CheckPem(std::string_view flag, const std::string& path) {
+  // The message below would show a private key.
+  if (path.find("-----BEGIN ") != std::string::npos) {
+    Invalid("{} takes the path of a PEM file, not its text", flag);
+  }
   std::ostringstream text;
   text << std::ifstream(path).rdbuf();
   if (text.view().find("-----BEGIN ") == std::string::npos) {
@@ -107,6 +111,10 @@ std::optional<std::string> SocketPath(const std::string& address) {
               sizeof(sockaddr_un::sun_path) - 1);
     }
     return path;
+  }
+  // Every other message quotes the address, and would show the password.
+  if (address.find('@') != std::string::npos) {
+    Invalid("an address has no user or password: write HOST:PORT, and pass --token-file");
   }
   const size_t colon = address.rfind(':');
   const char* end = address.data() + address.size();
