@@ -20,8 +20,7 @@ constexpr size_t kMostDroppedBytes = 256 << 20;
 
 CUdevice HandleOf(int ordinal) {
   const Driver& driver = Driver::Get();
-  int count = 0;
-  driver.Check(driver.cuDeviceGetCount(&count), "count the GPUs");
+  const int count = GpuCount();
   if (ordinal < 0 || ordinal >= std::min(count, kMostDevices)) {
     Fail(ErrorCode::kUnavailable, "there is no GPU {}: this process sees {}", ordinal, count);
   }
@@ -42,6 +41,19 @@ int SmOf(int ordinal) {
 }
 
 }  // namespace
+
+DriverVersion VersionOfDriver() {
+  int version = 0;
+  Driver::Get().cuDriverGetVersion(&version);
+  return {version / 1000, version % 1000 / 10};
+}
+
+int GpuCount() {
+  const Driver& driver = Driver::Get();
+  int count = 0;
+  driver.Check(driver.cuDeviceGetCount(&count), "count the GPUs");
+  return count;
+}
 
 Target TargetOf(int ordinal) {
   const int sm = SmOf(ordinal);

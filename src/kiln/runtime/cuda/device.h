@@ -6,6 +6,7 @@
 #include <mutex>
 #include <vector>
 
+#include "kiln/base/error.h"
 #include "kiln/base/target.h"
 
 // As in cuda.h, which this header's users need not have.
@@ -15,6 +16,21 @@ struct CUmemPoolHandle_st;
 namespace kiln::cuda {
 
 inline constexpr int kMostDevices = 64;
+
+// The machine has no driver or no GPU, as opposed to one that fails.
+class NoGpu : public Error {
+ public:
+  explicit NoGpu(const std::string& message) : Error(ErrorCode::kUnavailable, message) {}
+};
+
+// The newest CUDA that the driver supports.
+struct DriverVersion {
+  int major = 0;
+  int minor = 0;
+};
+DriverVersion VersionOfDriver();
+
+int GpuCount();
 
 // The newest target whose code the GPU runs. It makes no context.
 Target TargetOf(int ordinal);

@@ -4,6 +4,7 @@
 
 #include <atomic>
 
+#include "kiln/runtime/cuda/device.h"
 #include "kiln/runtime/fork.h"
 #include "kiln/runtime/memory.h"
 
@@ -24,9 +25,9 @@ void Bind(void* library, const char* name, Function& function) {
 Driver Load() {
   void* library = dlopen(kLibrary, RTLD_NOW | RTLD_LOCAL);
   if (library == nullptr) {
-    Fail(ErrorCode::kUnavailable,
-         "no NVIDIA driver was found (libcuda.so.1): use the target host, or name a GPU such as "
-         "cuda:sm_90 to compile without running");
+    throw NoGpu(
+        "no NVIDIA driver was found (libcuda.so.1): use the target host, or name a GPU such as "
+        "cuda:sm_90 to compile without running");
   }
   Driver driver;
 #define KILN_STRING(name) #name
@@ -35,9 +36,11 @@ Driver Load() {
 #undef KILN_BIND
 #undef KILN_STRING
   if (const CUresult result = driver.cuInit(0); result != CUDA_SUCCESS) {
-    Fail(ErrorCode::kUnavailable,
-         "cannot start CUDA: {}; check nvidia-smi and CUDA_VISIBLE_DEVICES",
-         driver.Describe(result));
+    const std::string message =
+        Format("cannot start CUDA: {}; check nvidia-smi and CUDA_VISIBLE_DEVICES",
+               driver.Describe(result));
+    if (result == CUDA_ERROR_NO_DEVICE) throw NoGpu(message);
+    throw Error(ErrorCode::kUnavailable, message);
   }
   driver.fork_depth = ForkDepth();
   return driver;

@@ -26,13 +26,11 @@ Retired& RetiredOn(const Device& device) {
   // The range from 200 holds the errors of images and of the PTX compiler.
   const bool about_code = result == CUDA_ERROR_INVALID_VALUE || result / 100 == 2;
   if (!about_code) driver.Throw(result, "load the kernel");
-  int version = 0;
-  driver.cuDriverGetVersion(&version);
+  const DriverVersion version = VersionOfDriver();
   const bool own_target = TargetOf(device.ordinal()) == code.target;
   Fail(ErrorCode::kIncompatible,
        "GPU {} (sm_{}, driver for CUDA {}.{}) cannot run code for {}: {}; {}", device.ordinal(),
-       device.sm(), version / 1000, version % 1000 / 10, code.target.ToString(),
-       driver.Describe(result),
+       device.sm(), version.major, version.minor, code.target.ToString(), driver.Describe(result),
        own_target ? "update the driver, or compile with an older NVRTC"
                   : "compile it for the target cuda");
 }
