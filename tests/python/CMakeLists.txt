@@ -9,6 +9,9 @@ foreach(driver old_driver too_old_driver)
     LIBRARY_OUTPUT_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR}/${driver})
 endforeach()
 target_compile_definitions(too_old_driver PRIVATE TOO_OLD)
+add_library(fake_nvrtc MODULE fake_nvrtc.c)
+set_target_properties(fake_nvrtc PROPERTIES
+  C_VISIBILITY_PRESET default LIBRARY_OUTPUT_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR})
 
 find_package(Python 3.12 REQUIRED COMPONENTS Interpreter)
 # Tests of PyTorch, JAX or a GPU are skipped where those are missing.

@@ -1,11 +1,13 @@
 // A libcuda.so.1 that shows one H100, and fails as an old driver does. OLD_DRIVER_FAILS names the
-// call that fails. With TOO_OLD it also lacks a function, as a driver from before CUDA 12 does.
+// call that fails, or is "no GPU", "hang" or "sm_70". With TOO_OLD it also lacks a function, as a
+// driver from before CUDA 12 does.
 
 #include <stdint.h>
 #include <stdlib.h>
 #include <string.h>
+#include <unistd.h>
 
-enum { kNoBinaryForGpu = 209, kSystemDriverMismatch = 803 };
+enum { kNoDevice = 100, kNoBinaryForGpu = 209, kSystemDriverMismatch = 803 };
 enum { kCapabilityMajor = 75 };
 
 static int Outcome(const char* call, int error) {
@@ -19,12 +21,15 @@ static int Give(int* result, int value) {
 }
 
 // NOLINTBEGIN(readability-identifier-naming)
-int cuInit(void) { return Outcome("cuInit", kSystemDriverMismatch); }
+int cuInit(void) {
+  while (Outcome("hang", 1)) pause();
+  return Outcome("no GPU", kNoDevice) + Outcome("cuInit", kSystemDriverMismatch);
+}
 int cuLibraryLoadData(void) { return Outcome("cuLibraryLoadData", kNoBinaryForGpu); }
 int cuDriverGetVersion(int* version) { return Give(version, 12020); }
 int cuDeviceGetCount(int* count) { return Give(count, 1); }
 int cuDeviceGetAttribute(int* value, int which) {
-  return Give(value, which == kCapabilityMajor ? 9 : 0);
+  return Give(value, which == kCapabilityMajor ? 9 - Outcome("sm_70", 2) : 0);
 }
 
 int cuMemAlloc_v2(uint64_t* address) {
@@ -34,6 +39,7 @@ int cuMemAlloc_v2(uint64_t* address) {
 
 int cuGetErrorString(int error, const char** text) {
   *text = error == kNoBinaryForGpu ? "no kernel image is available" : "driver mismatch";
+  if (error == kNoDevice) *text = "no CUDA-capable device is detected";
   return 0;
 }
 

@@ -21,6 +21,7 @@ struct Flag {
   std::function<std::string()> show;  // The value that it has now.
 
   void Required() { required = true; }
+  bool is_positional() const { return !name.starts_with("--"); }
   // "--cache-dir" gives "KILN_CACHE_DIR".
   std::string Variable() const;
 };

@@ -20,18 +20,16 @@ namespace {
 std::mutex warnings_mutex;
 std::string warnings;
 
-bool IsPositional(const Flag& flag) { return !flag.name.starts_with("--"); }
-
 void AddFlag(CLI::App& parser, const Flag& flag) {
   const std::string help = flag.help + (flag.required ? " (required)" : "");
-  if (!IsPositional(flag) && flag.placeholder.empty()) {
+  if (!flag.is_positional() && flag.placeholder.empty()) {
     parser.add_flag(flag.name, help);
     return;
   }
   CLI::Option* option = parser.add_option(flag.name, help)->type_name(flag.placeholder);
   if (!flag.repeats) {
     option->take_last();
-  } else if (IsPositional(flag)) {
+  } else if (flag.is_positional()) {
     option->expected(1, -1)->allow_extra_args();
   } else {
     option->take_all();
@@ -42,7 +40,7 @@ void ReadFlag(const CLI::App& parser, const Flag& flag) {
   const std::vector<std::string>& texts = parser.get_option(flag.name)->results();
   for (const std::string& text : texts) flag.set(flag.name, text);
   if (!texts.empty()) return;
-  if (const auto text = IsPositional(flag) ? std::nullopt : Environment(flag.Variable())) {
+  if (const auto text = flag.is_positional() ? std::nullopt : Environment(flag.Variable())) {
     flag.set(flag.Variable(), *text);
   } else if (flag.required) {
     Invalid("{} is required; see `kiln {} --help`", flag.name, parser.get_name());

@@ -4,7 +4,6 @@
 
 #include <algorithm>
 #include <numeric>
-#include <set>
 #include <utility>
 
 #include "kiln/cli/shared_flags.h"
@@ -29,8 +28,9 @@ size_t EditDistance(std::string_view a, std::string_view b) {
   return row.back();
 }
 
-// A few typos away, or the same with a word more or less, as KILN_TOKEN and KILN_VALKEY_URL are.
-std::string Nearest(const std::string& name, const std::set<std::string>& known) {
+}  // namespace
+
+std::string NearestVariable(const std::string& name, const std::set<std::string>& known) {
   const auto distance = [&](const std::string& other) { return EditDistance(name, other); };
   const std::string& closest = *std::ranges::min_element(known, {}, distance);
   const auto extends = std::ranges::find_if(known, [&](const std::string& other) {
@@ -41,24 +41,40 @@ std::string Nearest(const std::string& name, const std::set<std::string>& known)
   return distance(closest) <= kMaxTypos ? closest : "";
 }
 
-}  // namespace
-
-std::vector<server::ServerOptions::UnknownVariable> FindUnknownVariables(const Flags& servers) {
-  std::set<std::string> ours{"KILN_PROGRAM", "KILN_NVRTC"};
-  for (const Flag& flag : servers.all()) ours.insert(flag.Variable());
-  std::set<std::string> clients{"KILN_TARGET",  "KILN_NO_FALLBACK", "KILN_ALWAYS_ASK",
-                                "KILN_LIBRARY", "KILN_TRACE_WAIT",  "KILN_NO_CACHE"};
-  Flags client_flags;
-  ClientOptions unused;
-  DeclareClient(client_flags, unused);
-  for (const Flag& flag : client_flags.all()) clients.insert(flag.Variable());
-
-  std::vector<server::ServerOptions::UnknownVariable> unknown;
+std::set<std::string> VariablesInEnvironment() {
+  std::set<std::string> names;
   for (char** setting = environ; *setting != nullptr; ++setting) {
     const std::string_view text = *setting;
-    const std::string name(text.substr(0, text.find('=')));
-    if (name.starts_with(kPrefix) && !ours.contains(name) && !clients.contains(name)) {
-      unknown.push_back({name, Nearest(name, ours)});
+    if (text.starts_with(kPrefix)) names.emplace(text.substr(0, text.find('=')));
+  }
+  return names;
+}
+
+std::set<std::string> VariablesOf(const Flags& flags) {
+  std::set<std::string> names{"KILN_PROGRAM", "KILN_NVRTC"};
+  for (const Flag& flag : flags.all()) {
+    if (!flag.is_positional()) names.insert(flag.Variable());
+  }
+  return names;
+}
+
+std::set<std::string> VariablesOfClients() {
+  Flags flags;
+  ClientOptions unused;
+  DeclareClient(flags, unused);
+  std::set<std::string> names = VariablesOf(flags);
+  names.insert({"KILN_TARGET", "KILN_NO_FALLBACK", "KILN_ALWAYS_ASK", "KILN_LIBRARY", "KILN_TRACES",
+                "KILN_TRACE_WAIT", "KILN_NO_CACHE"});
+  return names;
+}
+
+std::vector<server::ServerOptions::UnknownVariable> FindUnknownVariables(const Flags& servers) {
+  const std::set<std::string> ours = VariablesOf(servers);
+  const std::set<std::string> clients = VariablesOfClients();
+  std::vector<server::ServerOptions::UnknownVariable> unknown;
+  for (const std::string& name : VariablesInEnvironment()) {
+    if (!ours.contains(name) && !clients.contains(name)) {
+      unknown.push_back({name, NearestVariable(name, ours)});
     }
   }
   return unknown;
