@@ -3,21 +3,16 @@
 A block that is a fragment, or needs a GPU, has `<!-- not run: REASON -->` on the line above it.
 """
 
-import contextlib
 import functools
 import json
-import os
 import re
 import shutil
-import signal
-import subprocess
 import sys
-import tempfile
 import tomllib
-from pathlib import Path
 
 import pytest
 from manual import PAGES, ROOT, Page
+from user import as_one_script, help_of, new_user, skip_without_its_frameworks
 
 import kiln
 
@@ -29,41 +24,8 @@ def pages_with(language=None):
 
 @pytest.fixture
 def run():
-    """Runs a command as a new user would, in a folder that has only the examples."""
-    # pytest's own folders have paths too long for a socket.
-    with tempfile.TemporaryDirectory() as folder:
-        Path(folder, "examples").symlink_to(ROOT / "examples")
-        env = {name: value for name, value in os.environ.items() if not name.startswith("KILN_")}
-        env |= {"XDG_CACHE_HOME": folder, "XDG_RUNTIME_DIR": folder, "HF_HUB_OFFLINE": "1"}
-        env["PATH"] = f"{Path(kiln.PROGRAM).parent}:{Path(sys.executable).parent}:{env['PATH']}"
-
-        def run(*command, stdin=""):
-            with tempfile.TemporaryFile("w+") as log:
-                streams = {"stdin": subprocess.PIPE, "stdout": log, "stderr": log, "text": True}
-                process = subprocess.Popen(command, cwd=folder, env=env, process_group=0, **streams)
-                try:
-                    process.communicate(stdin, timeout=300)
-                finally:
-                    with contextlib.suppress(ProcessLookupError):
-                        os.killpg(process.pid, signal.SIGKILL)  # A page may leave a server running.
-                log.seek(0)
-                assert process.returncode == 0, log.read()
-
+    with new_user(ROOT / "examples") as run:
         yield run
-
-
-def skip_without_its_frameworks(code):
-    optional = r"^(?:import|from) (torch|jax|transformers|matplotlib)\b"
-    for name in re.findall(optional, code, re.MULTILINE):
-        pytest.importorskip(name)
-
-
-def as_one_script(blocks):
-    """Each line keeps its number on the page, for error messages."""
-    script = ""
-    for block in blocks:
-        script += "\n" * (block.line - 1 - script.count("\n")) + block.code
-    return script
 
 
 @pytest.mark.parametrize("path", sorted(ROOT.glob("examples/*.py")), ids=lambda path: path.name)
@@ -89,11 +51,6 @@ def test_the_graphs_are_valid(page):
     for block in page.runnable("json"):
         if '"outputs"' in block.code:
             assert len(kiln.canonical_hash(json.loads(block.code))) == 64
-
-
-@functools.cache
-def help_of(command):
-    return subprocess.check_output([kiln.PROGRAM, command, "--help"], text=True)
 
 
 @pages_with()
