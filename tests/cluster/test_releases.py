@@ -1,7 +1,7 @@
 """This release's client against the last one's server, and the reverse.
 
-The last release's .proto files, from git, stand in for it. If LAST_RELEASE names its `kiln`
-program, that is run too.
+The last release's .proto files stand in for it. If LAST_RELEASE names its `kiln` program, that is
+run too.
 """
 
 import asyncio
@@ -41,13 +41,8 @@ def schema_in(folder):
 
 
 @pytest.fixture(scope="module")
-def old_schema(tmp_path_factory):
-    archive = subprocess.run(["git", "archive", COMMIT, "proto"], cwd=ROOT, capture_output=True)
-    if archive.returncode != 0:
-        pytest.skip("this checkout lacks the last release's commit")
-    folder = tmp_path_factory.mktemp("release")
-    subprocess.run(["tar", "x"], input=archive.stdout, cwd=folder, check=True)
-    return schema_in(folder)
+def old_schema():
+    return schema_in(ROOT / "tests/compatibility" / COMMIT)
 
 
 @pytest.fixture(scope="module")
