@@ -7,6 +7,8 @@ print(kiln.torch.report())
 import importlib
 from typing import TYPE_CHECKING, Any
 
+import torch._functorch.config  # noqa: F401 (programs set activation_memory_budget there)
+
 import kiln._torch  # noqa: F401 (it registers the op that an exported program may hold)
 from kiln.torch._report import GraphReport, Report, report
 
