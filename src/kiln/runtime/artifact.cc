@@ -89,6 +89,11 @@ struct Reader {
 
   template <typename T>
   static auto Read(const flatbuffers::Vector<T>* items) {
+    // The verifier aligns a vector's length, but not its 8-byte elements.
+    constexpr size_t kAlignment = alignof(std::remove_pointer_t<T>);
+    if (!items->empty() && reinterpret_cast<uintptr_t>(items->Data()) % kAlignment != 0) {
+      Invalid("the artifact is damaged: a list is misaligned");
+    }
     std::vector<decltype(Read(items->Get(0)))> result;
     result.reserve(items->size());
     for (const auto item : *items) result.push_back(Read(item));
@@ -188,11 +193,6 @@ std::string SerializeArtifact(const Artifact& artifact, const std::optional<Cost
 Artifact ParseArtifact(std::string_view bytes) {
   const std::vector<uint8_t> buffer(bytes.begin(), bytes.end());
   const flat::Contents* contents = Open(buffer).contents();
-  // The verifier aligns a vector's length, but not its 8-byte elements.
-  const auto* formulas = contents->plan()->formulas();
-  if (!formulas->empty() && (formulas->Data() - buffer.data()) % alignof(flat::Formula) != 0) {
-    Invalid("the artifact is damaged: its formulas are misaligned");
-  }
   Artifact artifact = Reader::Read(contents);
   CheckArtifact(artifact);
   return artifact;
