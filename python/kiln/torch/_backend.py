@@ -29,7 +29,7 @@ def backend(
     with _phases.timed() as seconds:
         compiled, programs, story, key = load_or_trace(module, example_inputs)
     reports = [program.report for program in programs if program.report]
-    for first in reports[:1]:
+    for first in [x for x in reports if not x.name.endswith("body")][:1]:
         first.trace, first.trace_key, first.phases = story, key, seconds
     history.extend(reports)
     for program in programs:

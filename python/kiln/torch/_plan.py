@@ -20,7 +20,7 @@ class Request:
 
 @dataclass(frozen=True)
 class Plan:
-    kind: str  # "forward", "backward" or "inference"
+    kind: str  # "forward", "backward", "inference", or the "body" of a higher-order op
     body: Pass
     requests: dict[Request, str]  # Each with the ops to blame for an index out of range.
     written: set[int]  # The positions of the arguments that a call writes.

@@ -469,6 +469,12 @@ def is_tangent(placeholder: fx.Node) -> bool:
     return isinstance(_whole(placeholder.meta.get("desc")), descriptors.TangentAOTInput)
 
 
+def zero_tangent(node: Any, slot: int) -> torch.Tensor:
+    """For an output of autograd's node. It is one element, broadcast."""
+    output = node._input_metadata[slot]
+    return torch.zeros((), dtype=output.dtype, device=output.device).expand(output.shape)
+
+
 def output_of(tangent: fx.Node, default: int) -> int:
     """The position of the output that a tangent is for."""
     output = _whole(tangent.meta["desc"]).output
@@ -568,6 +574,28 @@ def shape_env() -> Any:
 def example_value(node: fx.Node) -> Any:
     """The fake value of a node of Dynamo's graph."""
     return node.meta.get("example_value")
+
+
+def may_be_written(node: fx.Node) -> bool:
+    """Whether Dynamo's graph may write the tensor. A write through `data` shows only on that."""
+    tensor = example_value(node)
+    is_hidden = any("triton" in str(user.target) for user in node.users)
+    return bool(is_hidden or tensor.is_inference() or tensor._version)
+
+
+def run_if_repeatable(function: Callable[[], Any]) -> Any:
+    """Runs it on real tensors. Gives None if it fails, or if another run might differ."""
+
+    class Repeatable(torch.utils._python_dispatch.TorchDispatchMode):  # type: ignore[misc]
+        def __torch_dispatch__(self, op: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+            is_unsettled = torch.Tag.nondeterministic_seeded in op.tags or "empty" in str(op)
+            if is_unsettled or op.namespace != "aten":
+                raise RuntimeError(f"{op} may not repeat its result")
+            return op(*args, **(kwargs or {}))
+
+    with contextlib.suppress(Exception), real_tensors(), Repeatable():
+        return function()
+    return None
 
 
 def original_op(node: fx.Node) -> Any:

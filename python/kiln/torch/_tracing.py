@@ -10,6 +10,7 @@ from torch import fx
 from kiln.torch import _private
 from kiln.torch._attention import spell_attention
 from kiln.torch._decompositions import decompositions, resizing_kept_whole
+from kiln.torch._masks import fold_attention_masks
 from kiln.torch._partition import partition
 from kiln.torch._phases import phase
 from kiln.torch._planner import Planner
@@ -22,6 +23,7 @@ from kiln.torch._rewrites import (
     share_repeated_heads,
     unroll_foreach,
 )
+from kiln.torch._subgraphs import compile_bodies
 
 
 def trace(
@@ -32,20 +34,26 @@ def trace(
     """`take_entry` is called once the plans are final."""
     programs: dict[Program, Replan] = {}
 
-    @phase("planning")
-    def compile_pass(kind: str, graph: fx.GraphModule) -> Program:
+    def plan(kind: str, graph: fx.GraphModule) -> Program:
         if kind == "inference":
             align_products(graph.graph)
         unroll_foreach(graph.graph)
         spell_attention(graph)
         share_repeated_heads(graph.graph)
+        compile_bodies(graph, functools.partial(plan, "body"))
         start, planner = time.perf_counter(), Planner(kind, graph)
         program = Program(planner.plan(), time.perf_counter() - start)
         programs[program] = planner.plan_without
+        return program
+
+    @phase("planning")
+    def compile_pass(kind: str, graph: fx.GraphModule) -> Program:
+        program = plan(kind, graph)
         if kind != "forward":  # That one waits, so that one batch has the kernels of both.
             link(programs)
         return program
 
+    fold_attention_masks(module)
     densify_attention_masks(module)
     check_masked_fills(module)
     check_one_hot_classes(module)

@@ -1,0 +1,91 @@
+"""Folds an attention mask that depends only on positions, in Dynamo's graph.
+
+Models build such a mask while they are traced, where in eager mode they would look at it and pass
+`is_causal`. That lets attention skip half of its scores.
+"""
+
+import functools
+from collections import defaultdict
+from typing import Any
+
+import torch
+from torch import fx
+
+from kiln.torch import _private
+
+_ATTENTION = torch.nn.functional.scaled_dot_product_attention
+_PARAMETERS = ("query", "key", "value", "attn_mask", "dropout_p", "is_causal")
+
+
+def fold_attention_masks(module: fx.GraphModule) -> None:
+    calls = module.graph.find_nodes(op="call_function", target=_ATTENTION)
+    if not calls:
+        return
+    constants = _Constants(module)
+    is_causal = functools.cache(lambda mask: _is_causal(constants.evaluate(mask)))
+    for node in calls:
+        given = dict(zip(_PARAMETERS, node.args, strict=False)) | node.kwargs
+        mask = given.get("attn_mask")
+        # With dropout it stays, since another kernel would draw other numbers.
+        if not isinstance(mask, fx.Node) or given.get("dropout_p", 0) != 0:
+            continue
+        folded = given | {"attn_mask": None, "is_causal": True}
+        if is_causal(mask) and _keeps_strides(node, folded):
+            node.args, node.kwargs = (), folded
+    module.recompile()
+
+
+def _is_causal(mask: torch.Tensor | None) -> bool:
+    if mask is None or mask.dim() < 2 or not 1 < mask.shape[-1] == mask.shape[-2]:
+        return False
+    mask = mask[tuple(slice(None if stride else 1) for stride in mask.stride()[:-2])]
+    with _private.real_tensors():
+        kept = torch.ones(mask.shape[-2:], dtype=torch.bool, device=mask.device).tril_()
+        if mask.dtype == torch.bool:
+            return bool(mask.eq(kept).all())
+        return bool(torch.where(kept, mask == 0, mask <= torch.finfo(mask.dtype).min).all())
+
+
+def _keeps_strides(node: fx.Node, arguments: dict[str, Any]) -> bool:
+    """Another kernel may lay out its result otherwise, and later views rely on that."""
+    traced = _private.example_value(node)
+    with traced.fake_mode:
+        try:
+            result = _ATTENTION(**fx.map_arg(arguments, _private.example_value))
+        except RuntimeError:  # No kernel that the program allows takes these arguments.
+            return False
+    return str(result.stride()) == str(traced.stride())
+
+
+class _Constants:
+    """Works out the tensors that depend on no input, and that nothing writes."""
+
+    def __init__(self, module: fx.GraphModule) -> None:
+        self._module = module
+        self._is_written: dict[int | None, bool] = defaultdict(bool)  # By storage.
+        for node in module.graph.nodes:
+            if (storage := _storage_of(node)) is not None:
+                self._is_written[storage] |= _private.may_be_written(node)
+
+    def evaluate(self, wanted: fx.Node) -> torch.Tensor | None:
+        needed, stack = set(), [wanted]
+        while stack:
+            node = stack.pop()
+            if not node.op.startswith(("call_f", "call_me")) or self._is_written[_storage_of(node)]:
+                return None
+            needed.add(node)
+            stack += set(node.all_input_nodes) - needed
+        graph, copies = fx.Graph(), dict[fx.Node, fx.Node]()
+        for node in sorted(needed):
+            copies[node] = graph.node_copy(node, copies.__getitem__)
+        graph.output(copies[wanted])
+        value = _private.run_if_repeatable(fx.Interpreter(self._module, graph=graph).run)
+        traced = _private.example_value(wanted)
+        is_as_traced = type(value) is torch.Tensor and value.dtype == traced.dtype
+        return value if is_as_traced and value.shape == traced.shape else None
+
+
+def _storage_of(node: fx.Node) -> int | None:
+    value = _private.example_value(node)
+    is_dense = isinstance(value, torch.Tensor) and value.layout == torch.strided
+    return _private.storage_id(value) if is_dense else None

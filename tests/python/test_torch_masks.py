@@ -1,0 +1,78 @@
+"""A mask that is always causal becomes `is_causal`, and no other does."""
+
+import pytest
+
+torch = pytest.importorskip("torch")
+
+import kiln.torch  # noqa: E402
+from kiln.torch._masks import fold_attention_masks  # noqa: E402
+from torch_checks import compiled  # noqa: E402
+
+attention = torch.nn.functional.scaled_dot_product_attention
+T = 8
+
+
+def causal(q):
+    position = torch.arange(T, device=q.device)
+    return position <= position[:, None]
+
+
+def additive(q):
+    return torch.where(causal(q), 0, -torch.inf).expand(2, 1, T, T)
+
+
+def last_batch_differs(q):
+    return torch.stack([causal(q), causal(q) | causal(q).t()])[:, None]
+
+
+def written_through_a_view(q):
+    mask = causal(q)
+    mask[0].fill_(True)
+    return mask
+
+
+def written_through_data(q):
+    mask = causal(q)
+    mask.data.fill_(True)
+    return mask
+
+
+def drawn(q):
+    return causal(q) | (torch.rand(T, T, device=q.device) < 1e-9)
+
+
+def from_an_input(q):
+    return causal(q) | (q[0, 0] > 100)
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        *(causal, additive, last_batch_differs),
+        *(written_through_a_view, written_through_data, drawn, from_an_input),
+    ],
+)
+def test_which_masks_are_folded(device, make):
+    folded = []
+
+    def backend(module, _):
+        fold_attention_masks(module)
+        (call,) = module.graph.find_nodes(op="call_function", target=attention)
+        folded.append(call.kwargs.get("is_causal", False))
+        return module
+
+    def function(q):
+        return attention(q, q, q, make(q))
+
+    q = torch.randn(2, 3, T, T, device=device)
+    torch.testing.assert_close(torch.compile(function, backend=backend)(q), function(q))
+    assert folded == [make in (causal, additive)]
+
+
+def test_the_backend_folds_a_mask(device):
+    def function(q):
+        return attention(q, q, q, attn_mask=causal(q), scale=0.3)
+
+    q = torch.randn(2, 3, T, T, device=device)
+    torch.testing.assert_close(compiled(function)(q), function(q))
+    assert "attn_mask" not in kiln.torch.report()[0].source
