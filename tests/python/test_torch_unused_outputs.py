@@ -65,3 +65,16 @@ def test_a_gradient_that_comes_from_no_output_is_kept(device):
 
     actual, expected = (gradients(f, [0], 6, device) for f in (compiled(function), function))
     torch.testing.assert_close(actual, expected)
+
+
+def test_no_zeros_are_filled_for_an_unused_output(device):
+    def head(x, w):
+        logits = x @ w
+        return logits.logsumexp(1).sum(), logits, x @ w.cos()
+
+    x, w = (torch.randn(shape, device=device, requires_grad=True) for shape in ((6, 4), (4, 50)))
+    loss = compiled(head)(x, w)[0]
+    with torch.profiler.profile(record_shapes=True) as profile:
+        actual = torch.autograd.grad(loss, (x, w))
+    torch.testing.assert_close(actual, torch.autograd.grad(head(x, w)[0], (x, w)))
+    assert not [e for e in profile.events() if e.name == "aten::zero_" and e.input_shapes[0]]

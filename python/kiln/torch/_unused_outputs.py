@@ -26,6 +26,9 @@ def add_gates(graph: fx.Graph) -> Gates:
     placeholders = graph.find_nodes(op="placeholder")
     tangents = {x: _private.output_of(x, _OTHER) for x in placeholders if _private.is_tangent(x)}
     gates.outputs = sorted({*tangents.values()} - {_OTHER})
+    places = {position: placeholders.index(x) for x, position in tangents.items()}
+    if 1 < len(gates.outputs) == len(tangents):
+        gates.places = [places[position] for position in gates.outputs]
     zeros = {storage_of(x) for x in graph.nodes if x.target in _ZEROS} - {None}
     zeros_if_unused = {None, *map(storage_of, tangents)}
     sources: dict[fx.Node, Outputs] = {}
