@@ -5,6 +5,7 @@ cd "$(dirname "$0")/.."
 
 status=0
 git ls-files -z '*.c' '*.cc' '*.h' | xargs -0 clang-format --dry-run --Werror || status=1
+scripts/check_names.py || status=1
 ruff format --check || status=1
 ruff check || status=1
 mypy || status=1

@@ -58,7 +58,7 @@ class Reader {
  public:
   explicit Reader(Terms& terms) : terms_(terms) {}
 
-  std::optional<std::vector<Case>> Cases(TermId id) {
+  std::optional<std::vector<PositionCase>> Cases(TermId id) {
     if (const auto number = terms_.AsConstant(id)) {
       const double value = ToDouble(*number);
       if (!IsFloat(terms_[id].dtype) && std::abs(value) > kLargestOffset) return std::nullopt;
@@ -82,7 +82,7 @@ class Reader {
       return (term.op == Op::kBitAnd) == value ? terms_.And(a, b) : terms_.Or(a, b);
     }
     if (const auto cases = Computed(id)) {
-      const auto match = std::ranges::find(*cases, value ? 1.0 : 0.0, &Case::value);
+      const auto match = std::ranges::find(*cases, value ? 1.0 : 0.0, &PositionCase::value);
       return match == cases->end() ? Terms::kFalse : Sufficient(match->condition, true);
     }
     return Comparison(term, value);
@@ -90,24 +90,24 @@ class Reader {
 
  private:
   // From the cases of the operands.
-  std::optional<std::vector<Case>> Computed(TermId id) {
+  std::optional<std::vector<PositionCase>> Computed(TermId id) {
     const Term& term = terms_[id];
     const bool is_select = term.kind == TermKind::kSelect;
     if (++steps_ > kMostSteps ||
         (term.kind != TermKind::kCast && term.kind != TermKind::kApply && !is_select)) {
       return std::nullopt;
     }
-    std::vector<std::vector<Case>> operands;
+    std::vector<std::vector<PositionCase>> operands;
     for (const TermId operand : term.operands) {
-      std::optional<std::vector<Case>> cases = Cases(operand);
+      std::optional<std::vector<PositionCase>> cases = Cases(operand);
       if (!cases) return std::nullopt;
       operands.push_back(*std::move(cases));
     }
     std::map<double, TermId> conditions;
-    for (const Case& a : operands[0]) {
-      std::vector<Case> others = {{Terms::kTrue, 0}};
+    for (const PositionCase& a : operands[0]) {
+      std::vector<PositionCase> others = {{Terms::kTrue, 0}};
       if (operands.size() > 1) others = operands[is_select && a.value == 0 ? 2 : 1];
-      for (const Case& b : others) {
+      for (const PositionCase& b : others) {
         std::optional<double> value = is_select ? b.value : a.value;
         if (term.kind == TermKind::kApply) value = Compute(term.op, a.value, b.value);
         if (!value || std::isnan(*value) || !(is_select || Represents(term.dtype, *value))) {
@@ -118,7 +118,7 @@ class Reader {
       }
     }
     if (conditions.size() > kMostCases) return std::nullopt;
-    std::vector<Case> cases;
+    std::vector<PositionCase> cases;
     cases.reserve(conditions.size());
     for (const auto& [value, condition] : conditions) cases.push_back({condition, value});
     return cases;
@@ -238,7 +238,7 @@ bool IsPositional(const Terms& terms, TermId term) {
   return !reads_data;
 }
 
-std::optional<std::vector<Case>> AsCases(Terms& terms, TermId term) {
+std::optional<std::vector<PositionCase>> AsCases(Terms& terms, TermId term) {
   return Reader(terms).Cases(term);
 }
 

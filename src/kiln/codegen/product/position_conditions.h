@@ -18,11 +18,11 @@ bool IsPositional(const Terms& terms, TermId term);
 
 // A term that takes a few known values, as `tril` of ones does. The conditions are positional, and
 // exactly one of them holds.
-struct Case {
+struct PositionCase {
   TermId condition;
   double value;
 };
-std::optional<std::vector<Case>> AsCases(Terms& terms, TermId term);
+std::optional<std::vector<PositionCase>> AsCases(Terms& terms, TermId term);
 
 // A condition that implies that `predicate` has this value. It is made of `and` and `or` over
 // uniform predicates and kHolds terms. Their weights have known signs, and each atom is uniform,
