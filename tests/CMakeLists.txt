@@ -6,6 +6,7 @@ function(kiln_test name)
   file(GLOB sources CONFIGURE_DEPENDS *.cc)
   add_executable(${name}_test ${sources})
   target_include_directories(${name}_test PRIVATE ${PROJECT_SOURCE_DIR})
+  target_compile_options(${name}_test PRIVATE -O0 -U_FORTIFY_SOURCE)  # It halves the build time.
   target_link_libraries(${name}_test PRIVATE Catch2::Catch2WithMain ${ARGN})
   set_target_properties(${name}_test PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests)
   add_test(NAME ${name} COMMAND ${name}_test)
