@@ -2,6 +2,7 @@
 
 import os
 
+from kiln import _nvidia_wheels
 from kiln._compiler import (
     Kernel,
     canonical_hash,
@@ -32,6 +33,8 @@ from kiln.functions import arange, concat, full, scan, stack, uniform, where
 
 PROGRAM = os.path.join(os.path.dirname(__file__), "bin", "kiln")
 """The path of the `kiln` program that comes with this package."""
+
+_nvidia_wheels.announce(PROGRAM)
 
 __all__ = [
     "PROGRAM",

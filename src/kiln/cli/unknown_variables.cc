@@ -44,7 +44,7 @@ std::string Nearest(const std::string& name, const std::set<std::string>& known)
 }  // namespace
 
 std::vector<server::ServerOptions::UnknownVariable> FindUnknownVariables(const Flags& servers) {
-  std::set<std::string> ours{"KILN_PROGRAM", "KILN_NVRTC"};
+  std::set<std::string> ours{"KILN_PROGRAM", "KILN_NVRTC", "KILN_NVIDIA_WHEELS"};
   for (const Flag& flag : servers.all()) ours.insert(flag.Variable());
   std::set<std::string> clients{"KILN_TARGET",  "KILN_NO_FALLBACK", "KILN_ALWAYS_ASK",
                                 "KILN_LIBRARY", "KILN_TRACE_WAIT",  "KILN_NO_CACHE"};

@@ -3,7 +3,7 @@
 #include <dlfcn.h>
 #include <nvrtc.h>
 
-#include <array>
+#include <algorithm>
 #include <filesystem>
 #include <memory>
 #include <utility>
@@ -11,28 +11,17 @@
 
 #include "kiln/base/error.h"
 #include "kiln/base/setting.h"
+#include "kiln/jit/toolchain/nvrtc_paths.h"
 
 namespace kiln {
 namespace {
 
 namespace fs = std::filesystem;
 
-constexpr std::pair kOldestVersion{12, 9};
-
-// Version 12 comes first wherever both may be, since what 13 makes needs driver 580.
-std::vector<std::string> Candidates() {
-  if (const auto chosen = Environment("KILN_NVRTC")) return {*chosen};
-  std::error_code ignored;
-  const fs::path prefix = fs::read_symlink("/proc/self/exe", ignored).parent_path().parent_path();
-  // In a wheel the program is site-packages/kiln/bin/kiln, and NVIDIA's wheels are its neighbours.
-  const fs::path wheels = prefix.parent_path() / "nvidia";
-  return {prefix / "lib/libnvrtc.so.12",
-          wheels / "cuda_nvrtc/lib/libnvrtc.so.12",
-          prefix / "lib/libnvrtc.so.13",
-          wheels / "cu13/lib/libnvrtc.so.13",
-          "libnvrtc.so.12",
-          "libnvrtc.so.13"};
-}
+// That of PyTorch's oldest CUDA builds.
+constexpr std::pair kOldestVersion{12, 6};
+// Earlier versions have no cache and no random names, and refuse the options that turn them off.
+constexpr std::pair kFirstVersionWithCache{12, 9};
 
 // NOLINTBEGIN(bugprone-macro-parentheses): the argument is a name to declare.
 #define KILN_NVRTC_FUNCTION(name) \
@@ -43,6 +32,8 @@ struct Library {
   void* handle;
   KILN_NVRTC_FUNCTION(nvrtcVersion);
   KILN_NVRTC_FUNCTION(nvrtcGetErrorString);
+  KILN_NVRTC_FUNCTION(nvrtcGetNumSupportedArchs);
+  KILN_NVRTC_FUNCTION(nvrtcGetSupportedArchs);
   KILN_NVRTC_FUNCTION(nvrtcCreateProgram);
   KILN_NVRTC_FUNCTION(nvrtcDestroyProgram);
   KILN_NVRTC_FUNCTION(nvrtcCompileProgram);
@@ -70,7 +61,7 @@ void LoadBuiltinsBeside(const fs::path& library, std::pair<int, int> version) {
 Library Load() {
   const auto chosen = Environment("KILN_NVRTC");
   std::string cause = chosen ? Format("is not at {}", Quote(*chosen)) : "was not found";
-  for (const std::string& candidate : Candidates()) {
+  for (const std::string& candidate : chosen ? std::vector{*chosen} : NvrtcPaths()) {
     void* handle = dlopen(candidate.c_str(), RTLD_LAZY | RTLD_LOCAL);
     if (handle == nullptr) continue;
     const Library library{handle};
@@ -80,6 +71,7 @@ Library Load() {
       return library;
     }
     cause = Format("is too old ({}.{})", version.first, version.second);
+    dlclose(handle);  // Or it would answer to its bare name, and hide a newer one.
   }
   Fail(ErrorCode::kUnavailable,
        "compiling for CUDA needs NVRTC {}.{} or later, which {}: install nvidia-cuda-nvrtc-cu12 "
@@ -106,6 +98,26 @@ std::string Fetch(nvrtcProgram program, nvrtcResult (*get_size)(nvrtcProgram, si
   return bytes;
 }
 
+bool Knows(int sm) {
+  int count = 0;
+  Check(Nvrtc().nvrtcGetNumSupportedArchs(&count));
+  std::vector<int> known(count);
+  Check(Nvrtc().nvrtcGetSupportedArchs(known.data()));
+  return std::ranges::find(known, sm) != known.end();
+}
+
+// A GPU runs the code of the first in its family, unless that code is for one GPU alone.
+std::string NearestKnown(const std::string& architecture) {
+  const int sm = std::stoi(architecture.substr(architecture.find('_') + 1));
+  if (Knows(sm)) return architecture;
+  const int first = sm / 10 * 10;
+  if (!architecture.ends_with('a') && Knows(first)) return Format("sm_{}", first);
+  Fail(ErrorCode::kUnavailable,
+       "NVRTC {} cannot compile for {}: install one that can, such as nvidia-cuda-nvrtc-cu12 12.9 "
+       "(pip), or set KILN_NVRTC to its path",
+       NvrtcVersion(), architecture);
+}
+
 }  // namespace
 
 std::string NvrtcVersion() {
@@ -120,11 +132,15 @@ CudaModule CompileWithNvrtc(const std::string& source, const std::string& archit
   const std::unique_ptr<nvrtcProgram, decltype(nvrtc.nvrtcDestroyProgram)> owner(
       &program, nvrtc.nvrtcDestroyProgram);
 
-  const std::string architecture_option = "--gpu-architecture=" + architecture;
-  const auto options = std::to_array<const char*>(
-      {architecture_option.c_str(), "--std=c++17", "--fmad=false", "--minimal", "--no-cache",
-       "--modify-stack-limit=false", "--frandom-seed=1", "--disable-warnings"});
-  if (nvrtc.nvrtcCompileProgram(program, options.size(), options.data()) != NVRTC_SUCCESS) {
+  const std::string architecture_option = "--gpu-architecture=" + NearestKnown(architecture);
+  std::vector<const char*> options{
+      architecture_option.c_str(),  "--std=c++17",       "--fmad=false", "--minimal",
+      "--modify-stack-limit=false", "--disable-warnings"};
+  if (nvrtc.Version() >= kFirstVersionWithCache) {
+    options.insert(options.end(), {"--no-cache", "--frandom-seed=1"});
+  }
+  const int count = static_cast<int>(options.size());
+  if (nvrtc.nvrtcCompileProgram(program, count, options.data()) != NVRTC_SUCCESS) {
     const std::string log = Fetch(program, nvrtc.nvrtcGetProgramLogSize, nvrtc.nvrtcGetProgramLog);
     Fail(ErrorCode::kInternal, "NVRTC refused a kernel for {}: {}", architecture,
          log.substr(0, log.find_first_of(std::string_view("\n\0", 2))));
