@@ -14,6 +14,8 @@ COPY . .
 RUN ./dev cmake --preset default -DKILN_BUILD_PYTHON=OFF -DKILN_BUILD_TESTS=OFF \
  && ./dev cmake --build build --target kiln \
  && ./dev python scripts/bundle.py /image/opt/kiln build/bin/kiln \
+ && ./dev python scripts/notices.py /image/opt/kiln/share/doc/kiln --libraries-of build/bin/kiln \
+      --bundled .pixi/envs/default/lib/libnvrtc.so.12 .pixi/envs/default/ssl/cacert.pem \
  && cd .pixi/envs/default \
  && cp --dereference lib/libnvrtc.so.12 lib/libnvrtc-builtins.so.12.9 /image/opt/kiln/lib \
  && install -D --mode=644 ssl/cacert.pem /image/etc/ssl/cert.pem

@@ -13,6 +13,7 @@ build:
       -DCUDAToolkit_ROOT=$PREFIX -DKILN_INSTALL_DEPENDENCIES=OFF
     - cmake --build build --parallel $CPU_COUNT
     - cmake --install build --strip
+    - $PYTHON -B scripts/notices.py $PREFIX/share/doc/kiln
 
 requirements:
   build:
@@ -46,18 +47,20 @@ requirements:
     - zlib
     - zstd
   run:
-    - cuda-nvrtc >=12.9,<13
+    - cuda-nvrtc >=12.6,<14
     - ml_dtypes >=0.5
     - numpy
   ignore_run_exports:
     from_package:
       - cuda-cudart-dev
+      - cuda-nvrtc-dev
       - flatbuffers
       - llvmdev
 
 tests:
   - script:
       - kiln --version
+      - grep -q ^llvmdev $PREFIX/share/doc/kiln/THIRD_PARTY_NOTICES.txt
       - python examples/demo.py
     files:
       source:

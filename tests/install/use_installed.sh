@@ -34,6 +34,11 @@ if find "$prefix" -type f \( -name '*.so*' -o -name kiln \) -exec readelf --dyna
   grep -F "$source"; then exit 1; fi
 if outside ldd "$prefix"/{bin/kiln,lib/libkiln.so} | grep -F -e "$source" -e 'not found'; then exit 1; fi
 
+echo "What it bundles or links statically has its notice."
+for package in cuda-nvrtc libgrpc libstdcxx llvmdev nlohmann_json; do
+  grep -q "^$package " "$prefix/share/doc/kiln/THIRD_PARTY_NOTICES.txt"
+done
+
 echo "libkiln.so needs none of the compiler's libraries, and exports only the C API."
 if outside ldd "$prefix/lib/libkiln.so" | grep -iE 'lib(grpc|protobuf|absl|llvm|stdc)'; then exit 1; fi
 if nm --dynamic --defined-only "$prefix/lib/libkiln.so" | grep -v ' kiln_'; then exit 1; fi
