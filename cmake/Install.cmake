@@ -3,9 +3,9 @@
 #   program   bin/kiln
 #   libraries (with KILN_INSTALL_DEPENDENCIES) what those two need, in lib/kiln
 #   nvrtc     (likewise) NVRTC, for the program to compile for CUDA
+#   notices   (likewise) the licences of all that, in share/doc/kiln
 #   python    the package, under KILN_INSTALL_PYTHONDIR
 #   metadata  the package's entry points and its link to the program; a wheel has its own
-#   wheel     (only when named) the program inside the package, with every library that it needs
 include(GNUInstallDirs)
 include(CMakeDependentOption)
 include(CMakePackageConfigHelpers)
@@ -56,11 +56,16 @@ endif()
 if(KILN_INSTALL_DEPENDENCIES)
   set(KILN_ENVIRONMENT $ENV{CONDA_PREFIX} CACHE PATH "The conda environment of this build")
   set(staged "\$ENV{DESTDIR}\${CMAKE_INSTALL_PREFIX}")
-  install(CODE "execute_process(COMMAND_ERROR_IS_FATAL ANY
-    COMMAND \"${CMAKE_COMMAND}\" -E env \"CONDA_PREFIX=${KILN_ENVIRONMENT}\" \"STRIP=${CMAKE_STRIP}\"
-            \"${KILN_ENVIRONMENT}/bin/python3\" \"${PROJECT_SOURCE_DIR}/scripts/bundle.py\"
-            --only-libraries \"${staged}/${private_libdir}\" \"$<TARGET_FILE:kiln>\")"
-    COMPONENT libraries)
+  function(kiln_install_by_script component script)
+    list(JOIN ARGN "\" \"" arguments)
+    install(CODE "execute_process(COMMAND_ERROR_IS_FATAL ANY
+      COMMAND \"${CMAKE_COMMAND}\" -E env \"CONDA_PREFIX=${KILN_ENVIRONMENT}\" \"STRIP=${CMAKE_STRIP}\"
+              \"${KILN_ENVIRONMENT}/bin/python3\" \"${PROJECT_SOURCE_DIR}/scripts/${script}\"
+              \"${arguments}\")"
+      COMPONENT ${component})
+  endfunction()
+  kiln_install_by_script(libraries bundle.py
+    --only-libraries "${staged}/${private_libdir}" $<TARGET_FILE:kiln>)
 
   file(GLOB nvrtc ${KILN_ENVIRONMENT}/lib/libnvrtc*.so.*)
   list(FILTER nvrtc INCLUDE REGEX "/libnvrtc(\\.so|-builtins\\.so\\.[0-9]+)\\.[0-9]+$")
@@ -69,6 +74,8 @@ if(KILN_INSTALL_DEPENDENCIES)
     file(REAL_PATH ${library} library)
     install(FILES ${library} RENAME ${name} DESTINATION ${private_libdir} COMPONENT nvrtc)
   endforeach()
+  kiln_install_by_script(notices notices.py
+    "${staged}/${CMAKE_INSTALL_DOCDIR}" --libraries-of $<TARGET_FILE:kiln> --bundled ${nvrtc})
 
   # conda-forge's compiler adds the environment to every run path, which CMake cannot take out.
   find_program(KILN_PATCHELF patchelf REQUIRED)
@@ -90,7 +97,7 @@ if(KILN_BUILD_PYTHON)
   install(TARGETS _kiln DESTINATION ${package} COMPONENT python)
   install(DIRECTORY python/kiln/ DESTINATION ${package} COMPONENT python
     PATTERN __pycache__ EXCLUDE)
-  install(DIRECTORY ${PROJECT_BINARY_DIR}/python/kiln-${PROJECT_VERSION}.dist-info
+  install(DIRECTORY ${PROJECT_BINARY_DIR}/python/kiln_jit-${PROJECT_VERSION}.dist-info
     DESTINATION ${KILN_INSTALL_PYTHONDIR} COMPONENT metadata)
 endif()
 
@@ -102,14 +109,4 @@ if(KILN_BUILD_PYTHON AND KILN_BUILD_COMPILER)
     file(MAKE_DIRECTORY \"\$ENV{DESTDIR}\${folder}\")
     file(CREATE_LINK \"\${program}\" \"\$ENV{DESTDIR}\${folder}/kiln\" SYMBOLIC)"
     COMPONENT metadata)
-  install(CODE "execute_process(COMMAND_ERROR_IS_FATAL ANY
-    COMMAND \"python3\" \"${PROJECT_SOURCE_DIR}/scripts/bundle.py\"
-            \"\${CMAKE_INSTALL_PREFIX}/${package}\" \"$<TARGET_FILE:kiln>\")"
-    COMPONENT wheel EXCLUDE_FROM_ALL)
-  # A process has one libgomp.so.1, whichever package loads first. So prefer PyTorch's, then the
-  # environment's, and only then the program's.
-  install(CODE "execute_process(COMMAND_ERROR_IS_FATAL ANY
-    COMMAND \"${KILN_PATCHELF}\" --set-rpath \"$ORIGIN/../torch/lib:$ORIGIN/../../..:$ORIGIN/lib\"
-            \"\${CMAKE_INSTALL_PREFIX}/${package}/$<TARGET_FILE_NAME:_kiln>\")"
-    COMPONENT wheel EXCLUDE_FROM_ALL)
 endif()

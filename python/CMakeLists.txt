@@ -38,6 +38,9 @@ if(KILN_BUILD_COMPILER)
 endif()
 
 # An installed wheel gets its entry points from pyproject.toml.
-set(metadata ${PROJECT_BINARY_DIR}/python/kiln-${PROJECT_VERSION}.dist-info)
-file(WRITE ${metadata}/METADATA "Metadata-Version: 2.1\nName: kiln\nVersion: ${PROJECT_VERSION}\n")
+set(metadata ${PROJECT_BINARY_DIR}/python/kiln_jit-${PROJECT_VERSION}.dist-info)
+# That of another name or version would register the backend twice.
+file(GLOB earlier ${PROJECT_BINARY_DIR}/python/*.dist-info)
+file(REMOVE_RECURSE ${metadata} ${earlier})
+file(WRITE ${metadata}/METADATA "Metadata-Version: 2.1\nName: kiln-jit\nVersion: ${PROJECT_VERSION}\n")
 file(WRITE ${metadata}/entry_points.txt "[torch_dynamo_backends]\nkiln = kiln.torch:backend\n")
