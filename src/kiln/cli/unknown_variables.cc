@@ -51,7 +51,7 @@ std::set<std::string> VariablesInEnvironment() {
 }
 
 std::set<std::string> VariablesOf(const Flags& flags) {
-  std::set<std::string> names{"KILN_PROGRAM", "KILN_NVRTC"};
+  std::set<std::string> names{"KILN_PROGRAM", "KILN_NVRTC", "KILN_NVIDIA_WHEELS"};
   for (const Flag& flag : flags.all()) {
     if (!flag.is_positional()) names.insert(flag.Variable());
   }
