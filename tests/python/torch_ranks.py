@@ -62,6 +62,7 @@ def tensor_parallel(rank):
 
 
 def run_rank(scenario, rank, count, meeting):
+    torch.set_num_threads(1)  # Or autograd's threads race to make the pool that a fork has lost.
     if scenario != "alone":
         options = {"rank": rank, "world_size": count, "timeout": timedelta(minutes=2)}
         dist.init_process_group("gloo", init_method=f"file://{meeting}", **options)
@@ -81,4 +82,6 @@ if __name__ == "__main__":
             (scenario, rank, int(count), f"{sys.argv[1]}/{number}") for rank in range(int(count))
         ]
         with multiprocessing.get_context("fork").Pool(len(ranks), maxtasksperchild=1) as pool:
-            print(json.dumps(pool.starmap(run_rank, ranks, chunksize=1)), flush=True)
+            # A pool would wait for ever for a rank that has died.
+            stories = pool.starmap_async(run_rank, ranks, chunksize=1).get(timeout=300)
+            print(json.dumps(stories), flush=True)
