@@ -100,6 +100,27 @@ def test_random_writes_and_reads(device, seed):
             inputs[0].zero_()  # This shows which results share its memory.
 
 
+@pytest.mark.parametrize("first", [0, 1])
+def test_a_cache_may_start_anywhere_in_its_storage(device, first):
+    lines = ["put(c[:, 3:], x)", "put(c[1], x[0, 0, :1])", "d.unfold(1, 2, 64)[1].fill_(k)"]
+    function, (_, _, *rest) = function_of(lines), arguments(device)
+    layers, results = torch.randn(2, 2, 2, 128, 128, device=device), []
+    for run in (function, compiled(function)):
+        results.append(caches := [x.clone() for x in layers])
+        for layer in (first, 1 - first):
+            run(caches[0][layer], caches[1][layer], *rest)
+    torch.testing.assert_close(*results)
+
+
+def test_a_number_is_read_after_the_write_to_it():
+    def function(count, x):
+        put(count, x[:1])
+        return x * count.item()
+
+    values = [torch.ones(1, 1), torch.arange(2.0, 5.0)]
+    torch.testing.assert_close(outcome(compiled(function), values), outcome(function, values))
+
+
 def test_a_backward_pass_outlasts_the_next_write(device):
     function = function_of(["c[:, p] = x", "r.append((c.clone() * w).sum(1))"])
     gradients = []

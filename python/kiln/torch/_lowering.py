@@ -90,7 +90,15 @@ class Lowering:
             self._assign(node, Formula(op, self._operand(node.args)))
         else:
             args, kwargs = self._operand((node.args, node.kwargs))
+            for name, base in _private.view_offsets(node).items():
+                kwargs[name] = self._moved_with(base, kwargs[name])
             self._steps.append(Invoke(_variable(node), self._operand(node.target), args, kwargs))
+
+    def _moved_with(self, base: fx.Node, offset: Operand) -> Formula:
+        """Dynamo has no guard on where in its storage a tensor starts."""
+        self._check_strides(self._placement.base(base))
+        within = Formula("-", (offset, self._operand(fake(base).storage_offset())))
+        return Formula("+", (Formula("storage_offset", (self._operand(base),)), within))
 
     def _result(self, output: fx.Node) -> Operand:
         """Tensors that share memory share a version, so that autograd sees a write to any."""

@@ -91,6 +91,7 @@ class Placement:
         self.values: dict[fx.Node, Value] = {}
         self.views: set[fx.Node] = set()
         self.reasons: dict[fx.Node, str] = {}  # Why ATen runs each of its nodes.
+        self._writes = writes
         self._tensors: dict[fx.Node, Tensor] = {}
         self._tuples: dict[fx.Node, tuple[Value | None, ...]] = {}
 
@@ -169,7 +170,8 @@ class Placement:
             return False
         if node.target is aten._local_scalar_dense.default:
             source = node.all_input_nodes[0]
-            return bool(fake(source).is_cpu and source.op == "placeholder")
+            is_written = any(x in self._writes and x < node for x in source.users)
+            return bool(fake(source).is_cpu and source.op == "placeholder" and not is_written)
         return all(map(self.is_number, node.all_input_nodes))
 
     def _add_float(self, node: fx.Node) -> None:

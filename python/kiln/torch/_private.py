@@ -31,7 +31,7 @@ from torch._prims_common import (
     suggest_memory_format,
 )
 from torch.fx.experimental.proxy_tensor import make_fx
-from torch.fx.experimental.symbolic_shapes import SYMPY_INTERP
+from torch.fx.experimental.symbolic_shapes import SYMPY_INTERP, statically_known_true
 from torch.utils._sympy.functions import FloorDiv
 from torch.utils._sympy.printers import PythonPrinter
 
@@ -71,6 +71,7 @@ def trace(
     from torch._dynamo.backends.common import aot_autograd
     from torch._functorch._aot_autograd import autograd_cache, graph_compile
     from torch._functorch.aot_autograd import SerializableAOTDispatchCompiler
+    from torch._higher_order_ops import auto_functionalize
 
     def compiler(kind: str) -> Any:
         def compile_graph(graph: fx.GraphModule, _: Sequence[Any]) -> OutputCode:
@@ -92,8 +93,20 @@ def trace(
         decompositions=decompositions,
         keep_inference_input_mutations=True,
     )
+    symbols, try_slice = guardable_symbols(inputs), auto_functionalize.try_use_slice
+
+    def slice_of(base: torch.Tensor, view: torch.Tensor) -> Any:
+        """For a view that a custom op writes. PyTorch counts from the start of the storage."""
+        return try_slice(base, view) if statically_known_true(base.storage_offset() == 0) else None
+
+    def guards_to_store(_: Any) -> list[Any]:
+        """PyTorch would drop those on a size that tracing has since found equal to another."""
+        return [x for x in shape_env().guards if x.expr.free_symbols <= symbols]
+
     # Dynamo's compile lock keeps other backends from seeing these.
     with (
+        mock.patch.object(shape_env(), "get_pruned_guards", guards_to_store),
+        mock.patch.object(auto_functionalize, "try_use_slice", slice_of),
         mock.patch.object(autograd_cache, "autograd_cache_key", return_value=("kiln", [])),
         mock.patch.object(autograd_cache.AOTAutogradCache, "_lookup", return_value=None),
         mock.patch.object(autograd_cache.AOTAutogradCache, "save", staticmethod(save)),
@@ -157,6 +170,11 @@ def guard_symbols(inputs: Sequence[Any]) -> dict[str, torch.SymInt]:
     """Under the names that an entry's guards have for them."""
     sizes = (x for x in inputs if isinstance(x, torch.SymInt) and x.node.hint is not None)
     return {f"t{number}": size for number, size in enumerate(sizes)}
+
+
+def guardable_symbols(inputs: Sequence[Any]) -> set[sympy.Symbol]:
+    """Those that an entry's guards can speak of."""
+    return {x.node.expr for x in guard_symbols(inputs).values() if x.node.expr.is_Symbol}
 
 
 def restore(entry: Entry, state: Sequence[torch.Tensor]) -> Callable[..., Any]:
@@ -506,6 +524,18 @@ def operands_besides(call: fx.Node, written: fx.Node) -> Any:
     bases = list(call.kwargs["_all_bases"])
     del bases[_base_number(call, written)]
     return {**call.kwargs, "_all_bases": bases}
+
+
+def view_offsets(call: fx.Node) -> dict[str, fx.Node]:
+    """The keywords that place a custom op's written views in storage, each with the view's base."""
+    if call.target is not torch.ops.higher_order.auto_functionalized_v2:
+        return {}
+    names = (x.removesuffix("_base_index") for x in call.kwargs if x.endswith("_base_index"))
+    return {
+        f"{name}_storage_offset": call.kwargs["_all_bases"][call.kwargs[f"{name}_base_index"]]
+        for name in names
+        if f"{name}_storage_offset" in call.kwargs
+    }
 
 
 def spare_clone(call: fx.Node, written: fx.Node) -> None:

@@ -78,6 +78,25 @@ def check_masked_fills(module: fx.GraphModule) -> None:
                 raise RuntimeError(f"masked_fill: {value} cannot become a {dtype} without overflow")
 
 
+def keep_gaps_between_windows(module: fx.GraphModule) -> None:
+    """PyTorch traces a write through `unfold` as one that zeroes all that no window covers."""
+    for part in (x for x in module.modules() if isinstance(x, fx.GraphModule)):
+        for node in part.graph.find_nodes(op="call_method", target="unfold"):
+            value = _private.example_value(node)
+            if value is not None and (value.is_inference() or _private.version(value)):
+                with part.graph.inserting_before(node):
+                    windows = part.graph.call_function(_windows, node.args, node.kwargs)
+                windows.meta.update(node.meta)
+                node.replace_all_uses_with(windows)
+                part.graph.erase_node(node)
+                part.recompile()
+
+
+def _windows(x: torch.Tensor, dimension: int, size: int, step: int) -> torch.Tensor:
+    windows = x.unfold(dimension, size, step)
+    return x.as_strided(windows.shape, windows.stride()) if step >= size else windows
+
+
 def unroll_foreach(graph: fx.Graph) -> None:
     """Gives each tensor of an optimizer's list ops a node of its own, without tracing again."""
     for node in list(graph.nodes):

@@ -19,6 +19,7 @@ from kiln.torch._rewrites import (
     check_masked_fills,
     check_one_hot_classes,
     densify_attention_masks,
+    keep_gaps_between_windows,
     share_repeated_heads,
     unroll_foreach,
 )
@@ -49,6 +50,7 @@ def trace(
     densify_attention_masks(module)
     check_masked_fills(module)
     check_one_hot_classes(module)
+    keep_gaps_between_windows(module)
     arguments = dict([*enumerate(inputs), *module.named_parameters(), *module.named_buffers()])
     with resizing_kept_whole():
         compiled = _private.trace(
