@@ -55,6 +55,54 @@ def test_a_changed_program_never_gets_a_wrong_hit(program):
     assert sum("not stored" not in story for story in seen.values()) > len(seen) / 5
 
 
+@pytest.mark.parametrize("program", torch_changes.TURNS, ids=lambda x: x.__name__)
+def test_a_change_beyond_the_graph_is_seen(program):
+    for value in torch_changes.TURNS[program]:
+        start_afresh()
+        expected = program(lambda function: function, value)
+        torch.testing.assert_close(program(compiled, value), expected)
+
+
+def test_a_groups_size_and_a_rule_for_sharding_are_seen():
+    from torch.distributed import _functional_collectives as collectives
+    from torch.distributed import tensor
+    from torch.distributed.tensor import debug, experimental
+    from torch.testing._internal.distributed.fake_pg import FakeStore
+
+    def total(x):
+        return collectives.all_reduce(x, "sum", torch.distributed.group.WORLD)
+
+    def sharded(x):
+        return x.sinc()
+
+    for size in (2, 4):
+        start_afresh()
+        torch.distributed.init_process_group("fake", rank=0, world_size=size, store=FakeStore())
+        try:
+            compiled(total)(torch.ones(2))
+            assert stories()[0].startswith("made here, since")
+            mesh = tensor.init_device_mesh("cpu", (size,))
+            x = tensor.DTensor.from_local(torch.ones(2, 2), mesh, [tensor.Shard(0)])
+            for place in (tensor.Shard(0), tensor.Replicate()) if size == 2 else ():
+                start_afresh()
+                register = experimental.register_sharding(torch.ops.aten.sinc.default)
+                register(lambda _, place=place: [([place], [place])])
+                debug._clear_python_sharding_prop_cache()
+                debug._clear_fast_path_sharding_prop_cache()
+                assert compiled(sharded)(x).placements == sharded(x).placements
+        finally:
+            torch.distributed.destroy_process_group()
+
+
+@pytest.mark.parametrize("step", ["_trace_key._gpus", "_trace_format.write"])
+def test_a_graph_compiles_though_its_key_or_its_record_fails(step, monkeypatch):
+    start_afresh()
+    monkeypatch.setattr(f"kiln.torch.{step}", lambda *_: 1 // 0)
+    with torch.compiler.config.patch(cache_key_tag=step):
+        torch.testing.assert_close(compiled(sample)(x := torch.rand(3, 5)), sample(x))
+    assert stories()[0].startswith("made here, not stored: ZeroDivisionError")
+
+
 def views(x):
     y = x.exp()
     return y[0], y.transpose(0, 1), y.view(-1), x[1:]

@@ -171,3 +171,52 @@ def subgraphs(wrap, slope, p, saved, offset):
     torch.manual_seed(0)
     x = numbers(3, 4).requires_grad_()
     return with_gradients(wrap(function)(x), x)
+
+
+# Each of these has one setting, and is run with each of its values in turn.
+TURNS = {}
+
+
+def turns(*values):
+    def register(function):
+        TURNS[function] = values
+        return function
+
+    return register
+
+
+@turns(2, 3)
+def rule_for_vmap(wrap, factor):
+    with torch.library._scoped_library("kiln_changes", "FRAGMENT") as library:
+        library.define("scaled(Tensor x) -> Tensor")
+        library.impl("scaled", lambda x: x * factor, "CPU")
+        name = "kiln_changes::scaled"
+        torch.library.register_fake(name, lambda x: torch.empty_like(x), lib=library)
+        torch.library.register_vmap(name, lambda _, axes, x: (x * factor, axes[0]), lib=library)
+        return wrap(lambda x: torch.vmap(torch.ops.kiln_changes.scaled)(x))(numbers(3, 3))
+
+
+@turns(2, 3)
+def borrowed_name(wrap, factor):
+    relu = torch.compiler.allow_in_graph(functools.wraps(F.relu)(lambda x: x * factor))
+    return wrap(lambda x: relu(x))(numbers(3, 3))
+
+
+@turns(64, 128)
+def marked_range(wrap, most):
+    torch._dynamo.mark_dynamic(x := numbers(5, 3), 0, min=2, max=most)
+    return wrap(lambda x: x * 2)(x)
+
+
+@turns((7, 0), (8, 0), (7, 1), (8, 1))
+def sizes_found_equal(wrap, setting):
+    """`index_add` makes one symbol of two, after `squeeze` has guarded on either."""
+    width, which = setting
+
+    def function(x, y):
+        squeezed = (x, y)[which][:, : (x, y)[which].shape[1] % 3].squeeze(1)
+        return squeezed, x.index_add(0, torch.arange(2), y)
+
+    for x in (inputs := [numbers(2, width), numbers(2, width)]):
+        torch._dynamo.maybe_mark_dynamic(x, 1)
+    return wrap(function)(*inputs)

@@ -29,7 +29,8 @@ _MAPPINGS = {"dict": dict, "Counter": collections.Counter}
 
 
 def _tensor_parts(tensor: torch.Tensor) -> tuple[Any, ...]:
-    if tensor.requires_grad or tensor.layout != torch.strided or not tensor.is_contiguous():
+    is_dense = tensor.layout == torch.strided and tensor.is_contiguous()
+    if tensor.requires_grad or tensor.is_meta or not is_dense:
         raise Unstorable("it holds a tensor that is not a plain constant")
     with _private.real_tensors():
         data = bytes(tensor.cpu().reshape(-1).view(torch.uint8).tolist())

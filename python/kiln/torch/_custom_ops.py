@@ -41,8 +41,13 @@ class CustomOps:
         """The call's place in `behaviours`. Calls that are alike share one."""
         operands = {x: _private.example_value(x) for x in node.all_input_nodes}
         results = _tensors(_private.example_value(node))
-        if any(map(_private.subclass_parts, _tensors([*operands.values(), *results]))):
+        tensors = _tensors([*operands.values(), *results])
+        if any(map(_private.subclass_parts, tensors)):
             raise Unstorable(f"it calls {node.name} on a tensor subclass")
+        # A plain call does not reach its rule for `vmap`, or its gradient's own gradient.
+        has_gradients = node.graph.find_nodes(op="call_function", target=torch.autograd.grad)
+        if has_gradients or any(map(_private.is_transformed, tensors)):
+            raise Unstorable(f"it calls {node.name} under a function transform")
         places = {x: f"operand {place}" for place, x in enumerate(operands)}
         is_differentiated = any(y.requires_grad for y in results)
         signature = repr([

@@ -39,8 +39,10 @@ def digest(description: Any) -> str:
 def is_library_code(code: Any) -> bool:
     if _private.is_op(code):
         return _private.namespace_of(code) in NAMESPACES
-    home = getattr(getattr(code, "__objclass__", code), "__module__", None) or ""
-    return home.partition(".")[0] in LIBRARIES
+    homes = [getattr(getattr(code, "__objclass__", code), "__module__", None)]
+    if isinstance(code, types.FunctionType):  # `functools.wraps` lends it another's `__module__`.
+        homes.append(code.__globals__.get("__name__"))
+    return all((home or "").partition(".")[0] in LIBRARIES for home in homes)
 
 
 def name_of_code(code: Any) -> str:

@@ -267,10 +267,20 @@ def why_traces_are_off() -> str | None:
         "compiled autograd needs the backward graph itself": dynamo.compiled_autograd
         or torch._dynamo.compiled_autograd.compiled_autograd_enabled,
         "the ranks partition it together": ours._sync_decision_cross_ranks,
-        "it runs under a function transform": torch._C._functorch.peek_interpreter_stack()
-        or torch.autograd.forward_ad._current_level >= 0,
+        "it runs under a function transform": is_under_transform(),
     }
     return next((reason for reason, holds in reasons.items() if holds), None)
+
+
+def is_under_transform() -> bool:
+    """One of `torch.func`'s, or forward-mode differentiation."""
+    has_duals = torch.autograd.forward_ad._current_level >= 0
+    return bool(has_duals or torch._C._functorch.peek_interpreter_stack())
+
+
+def is_transformed(tensor: torch.Tensor) -> bool:
+    """Whether one of `torch.func`'s transforms has wrapped it."""
+    return bool(torch._C._functorch.is_functorch_wrapped_tensor(tensor))
 
 
 def is_cacheable(node: fx.Node) -> bool:
@@ -322,6 +332,14 @@ def describe_mesh(mesh: Any) -> tuple[Any, ...]:
         ranks = mesh.mesh.tolist()
     groups = getattr(mesh, "_dim_group_names", None)
     return mesh.device_type, ranks, mesh.mesh_dim_names, groups, mesh.get_coordinate()
+
+
+def group_size(name: str) -> int | None:
+    """None if no process group has that name."""
+    try:
+        return int(torch.distributed.distributed_c10d._get_group_size_by_name(name))
+    except (RuntimeError, ValueError):
+        return None
 
 
 def describe_op(op: Any) -> tuple[Any, ...]:

@@ -14,7 +14,7 @@ from kiln.torch._description import Unstorable, digest
 from kiln.torch._phases import phase
 from kiln.torch._program import Program, link
 from kiln.torch._trace_format import Refusal, Trace
-from kiln.torch._trace_key import Key, float_guards, key_of, state_of
+from kiln.torch._trace_key import Key, key_of, other_guards, state_of
 
 # A trace of dynamic sizes may hold for only some of them, so a key has several places.
 _PLACES = 8
@@ -35,8 +35,8 @@ def load_or_trace(module: fx.GraphModule, inputs: Sequence[Any]) -> Outcome:
             if not _trace_store.is_enabled():
                 raise Unstorable("stored traces are turned off")
             key = key_of(module, inputs)
-    except Unstorable as reason:
-        return _trace_alone(module, inputs, str(reason))
+    except Exception as error:  # A graph that has no key still compiles.
+        return _trace_alone(module, inputs, _reason(error))
     for place in range(_PLACES):
         name = digest([key.parts, place])
         with phase("waiting"), _trace_store.claim(name) as claim:
@@ -93,7 +93,8 @@ def _trace_and_store(
     claim: _trace_store.Claim,
     why: str,
 ) -> Outcome:
-    assumed, story = float_guards(), "made here, not stored: PyTorch gave no result to store"
+    symbols = _private.guardable_symbols(inputs)
+    assumed, story = other_guards(symbols), "made here, not stored: PyTorch gave no result to store"
 
     @phase("storing")
     def store(entry: _private.Entry, programs: list[Program]) -> None:
@@ -102,17 +103,21 @@ def _trace_and_store(
             story = "made here, not stored: the compiler refused a region, which may not last"
             return
         try:
-            if float_guards() != assumed:
-                raise Unstorable("it fixes a float that varies")
+            if other_guards(symbols) != assumed:
+                raise Unstorable("it fixes a float that varies, or a size that it is not given")
             claim.put(_trace_format.write(entry, programs, name, key))
             story = f"made here, since {why}"
-        except Unstorable as reason:
+        except Exception as error:
             # This spares other ranks the wait for a trace that will not come.
-            claim.put(_trace_format.write_refusal(str(reason), name))
-            story = f"made here, not stored: {reason}"
+            claim.put(_trace_format.write_refusal(_reason(error), name))
+            story = f"made here, not stored: {_reason(error)}"
 
     compiled, programs = _trace(module, inputs, store)
     return Outcome(compiled, programs, story + (f" ({claim.trouble})" * bool(claim.trouble)), name)
+
+
+def _reason(error: Exception) -> str:
+    return str(error) if isinstance(error, Unstorable) else f"{type(error).__name__}: {error}"
 
 
 def _what_changed(key: Key) -> str:

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import sympy
 import torch
 from torch import fx
 
@@ -46,7 +47,9 @@ def key_of(module: fx.GraphModule, inputs: Sequence[Any]) -> Key:
         "the graph": [_graph(describer, x, places, custom_ops) for x in modules.values()],
         "custom ops": custom_ops.behaviours,
         "how arguments share memory": describer.value(_overlaps(arguments)),
-        "what is assumed of sizes and floats": _assumptions(traced),
+        "what is assumed of sizes and floats": _assumptions(
+            traced, _private.guardable_symbols(inputs)
+        ),
         "autocast": [_private.autocast_settings(), torch.is_autocast_cache_enabled()],
         "PyTorch's settings": describer.value(_settings()),
         "the kind of GPU": _gpus(describer.shared),
@@ -64,12 +67,12 @@ def state_of(module: fx.GraphModule) -> list[torch.Tensor]:
     return [x for _, x in (*parameters, *module.named_buffers(remove_duplicate=False))]
 
 
-def float_guards() -> list[str]:
-    """What is assumed of the floats that vary. A hit restores only the guards on integers."""
+def other_guards(symbols: set[sympy.Symbol]) -> list[str]:
+    """What is assumed of floats and of other integers than these, which a hit does not restore."""
     shapes = _private.shape_env()
-    facts = [guard.expr for guard in shapes.guards] + list(shapes.replacements)
-    about_floats = [x for x in facts if not all(symbol.is_integer for symbol in x.free_symbols)]
-    return [exactly(x) + exactly(shapes.replacements.get(x)) for x in about_floats]
+    facts = [guard.expr for guard in shapes.guards if not guard.expr.free_symbols <= symbols]
+    facts += [symbol for symbol in shapes.replacements if not symbol.is_integer]
+    return sorted({exactly(x) + exactly(shapes.replacements.get(x)) for x in facts})
 
 
 @functools.cache
@@ -126,7 +129,8 @@ def _graph(
                 if not _private.is_cacheable(node):
                     raise Unstorable(f"no key can cover {name_of_code(node.target)}")
                 vouched.add(node.target)
-        return call, describer.value(_private.notes_for_tracing(node)), _summary(describer, node)
+        notes = describer.value(_private.notes_for_tracing(node))
+        return call, notes, _summary(describer, node), _group_sizes(node)
 
     policy = describer.value(_private.checkpoint_policy(module))
     return describer.graph(module.graph, target), policy
@@ -143,8 +147,16 @@ def _summary(describer: Describer, node: fx.Node) -> Any:
     """Ties symbols to nodes, and shows which GPU a name such as "cuda:1" has meant."""
     value = _private.example_value(node)
     if isinstance(value, torch.Tensor):
-        return describer.value(value.device)
+        # A job may register its own rule for how an op shards its result.
+        return describer.value(value.device), str(getattr(value, "placements", ""))
     return exactly(expression(value)) if isinstance(value, torch.SymFloat) else None
+
+
+def _group_sizes(node: fx.Node) -> list[int | None]:
+    """A collective has only its group's name, and its gradient may divide by the group's size."""
+    if not (_private.is_op(node.target) and "c10d" in _private.namespace_of(node.target)):
+        return []
+    return [_private.group_size(x) for x in (*node.args, *node.kwargs.values()) if type(x) is str]
 
 
 def _overlaps(arguments: Sequence[Any]) -> Any:
@@ -154,16 +166,15 @@ def _overlaps(arguments: Sequence[Any]) -> Any:
     ]
 
 
-def _assumptions(traced: Sequence[Any]) -> Any:
+def _assumptions(traced: Sequence[Any], symbols: set[sympy.Symbol]) -> Any:
     numbers = [x for x in traced if isinstance(x, SYMBOLIC)]
     ranges = _private.shape_env().var_to_range
     return [
-        float_guards(),
+        other_guards(symbols),
         [hint(x) for x in numbers if isinstance(x, torch.SymInt)],  # Hints can change last bits.
-        # A trace's guards cover only the sizes that have a value.
-        sorted(
-            f"{x} {ranges.get(x)}" for x in symbols_of(x for x in numbers if x.node.hint is None)
-        ),
+        # A trace's guards cover only the sizes that have a value, and may not narrow a range that
+        # `mark_dynamic` has set.
+        sorted(f"{x} {ranges.get(x)}" for x in symbols_of(numbers)),
     ]
 
 
