@@ -5,6 +5,7 @@ import functools
 import inspect
 import io
 import linecache
+import threading
 
 import pytest
 
@@ -14,8 +15,10 @@ import kiln.torch  # noqa: E402
 from block_models import Block, Light, Model, Stack, be_a_rank, check_pair, outcome  # noqa: E402
 from kiln.torch._blocks import find_stacks  # noqa: E402
 from kiln.torch._functions import under_decorators  # noqa: E402
+from kiln.torch._reach import chained_children  # noqa: E402
 from kiln.torch._splitting import split  # noqa: E402
 from torch import nn  # noqa: E402
+from torch.autograd import forward_ad  # noqa: E402
 from torch.distributed.algorithms._checkpoint import checkpoint_wrapper as wrappers  # noqa: E402
 from torch_checks import traces  # noqa: E402
 
@@ -100,6 +103,28 @@ def test_blocks_that_cannot_share_are_right_and_have_no_limit(device):
         assert torch._dynamo.config.recompile_limit == 2
 
 
+class Sharing(Light):
+    def forward(self, x, cache):
+        cache.states[self.index], cache.seen[self.index] = State(total=x * self.weight), x + 1
+        self.own[self.index] = x + 2
+        if not (isinstance(cache.states, list) and isinstance(cache.seen, dict)):
+            return x
+        by_others = cache.total.states[self.index].total + cache.total.seen[self.index]
+        return by_others + [*cache.states, x][self.index].total + {**cache.seen}[self.index]
+
+
+def test_a_list_that_is_indexed_by_position_is_still_itself(device):
+    x, results = torch.randn(4, 8, device=device), []
+    for model in pair(Stack(map(Sharing, range(2))), device, fullgraph=True):
+        states, seen, own = [State(), State()], {0: x, 1: x}, {0: x, 1: x}
+        for block in model.blocks:
+            block.own = own
+        with torch.no_grad():
+            y = model(x, State(total=State(states=states, seen=own), states=states, seen=seen))
+        results.append((y, [state.total for state in states], seen, own))
+    torch.testing.assert_close(*results)
+
+
 class Writing(Light):
     def forward(self, x):
         return x.add_(self.weight)
@@ -114,6 +139,26 @@ def test_a_first_input_without_a_gradient_is_still_written(device):
         assert x.requires_grad
     torch.testing.assert_close(*results)
     assert traces() == 1
+
+
+class Averaging(Light):
+    def __init__(self):
+        super().__init__()
+        self.mean = nn.Buffer(torch.zeros(8))
+
+    def forward(self, x):
+        return (x - self.mean.lerp_(x.mean(0), 0.5)) * self.weight
+
+
+class Towers(Stack):
+    def forward(self, x):
+        return [block(x) for block in self.blocks][1]
+
+
+def test_blocks_side_by_side_keep_an_input_without_a_gradient(device):
+    ours, theirs = pair(Towers([Averaging(), Averaging()]), device)
+    check_pair(ours, theirs, torch.randn(4, 8, device=device))
+    assert not any(mean.requires_grad for mean in ours.buffers())
 
 
 def test_frozen_blocks_need_no_backward_pass(device):
@@ -141,6 +186,44 @@ def test_hooks_run_on_their_own_modules(device):
                 block.linear.register_forward_hook(lambda module, inputs, y: -y)
         check_pair(*models, x)
     assert traces() == 2
+
+
+def test_hooks_that_come_later_or_differ_only_in_a_default(device):
+    x = torch.randn(4, 8, device=device)
+    stacks = pair(Stack(nn.Sequential(nn.Linear(8, 8)) for _ in range(2)), device)
+    plain = pair(nn.Sequential(nn.Linear(8, 8)), device)
+    with torch.no_grad():
+        check_pair(*plain, x)
+        with nn.modules.module.register_module_forward_hook(lambda module, inputs, y: -y + 1):
+            check_pair(*plain, x)
+        for model in (*plain, *stacks):
+            for k, linear in enumerate(x for x in model.modules() if isinstance(x, nn.Linear)):
+                linear.register_forward_hook(lambda module, inputs, y, k=k: y * (k + 2))
+        check_pair(*plain, x)
+        check_pair(*stacks, x)
+
+
+def test_calls_in_two_threads_leave_dynamos_settings_as_they_were():
+    def wait_for_turn(*_):
+        entered.release()
+        turns[threading.current_thread()].wait(60)
+        raise SystemExit  # It ends the thread, with nothing to compile.
+
+    def call():
+        with pytest.raises(SystemExit):
+            model(torch.ones(8))
+
+    model, config = kiln.torch.compile(Stack([Light(), Light()])), torch._dynamo.config
+    model.blocks[0].register_forward_pre_hook(wait_for_turn)
+    turns = {threading.Thread(target=call): threading.Event() for _ in range(2)}
+    entered, before = threading.Semaphore(0), (config.recompile_limit, config.optimize_ddp)
+    for thread in turns:
+        thread.start()
+        assert entered.acquire(timeout=60)
+    for thread, turn in turns.items():
+        turn.set()
+        thread.join()
+    assert (config.recompile_limit, config.optimize_ddp) == before
 
 
 class Alternating(Light):
@@ -260,6 +343,33 @@ def test_a_copy_runs_its_own_weights(device, make_copy):
         check_pair(kiln.torch.compile(copies[0]), copies[1], x)
 
 
+class Switched(Light):
+    def negated(self, x):
+        return -x
+
+
+def test_a_saved_model_keeps_the_forward_that_it_chose():
+    model = Switched()
+    model.forward = model.negated
+    assert saved(kiln.torch.compile(model))(torch.ones(8)).eq(-1).all()
+
+
+def tangent(model, x):
+    with forward_ad.dual_level():
+        return forward_ad.unpack_dual(model(forward_ad.make_dual(x, x))).tangent
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
+@pytest.mark.parametrize(
+    "use",
+    [tangent, lambda m, x: torch.vmap(m)(x), lambda m, x: torch.fx.symbolic_trace(m)(x)],
+    ids=["tangent", "vmap", "fx"],
+)
+def test_transforms_get_the_plain_model(use):
+    x = torch.randn(4, 8)
+    torch.testing.assert_close(*(use(m, x) for m in pair(nn.Sequential(Light(), Light()), "cpu")))
+
+
 def test_a_compiled_model_can_be_exported():
     ours, theirs = pair(Model().eval(), "cpu")
     ids = torch.arange(4)
@@ -353,6 +463,24 @@ def test_a_split_method_does_the_same(body, monkeypatch):
     assert (ours and len(parts)) == BODIES[body]
     for flag in ((), (True,)) if ours else ():
         torch.testing.assert_close(*(f(model, torch.ones(8), *flag) for f in (ours, method)))
+
+
+LOOPS = {
+    "for b in self.blocks: x = b(x)": True,
+    "for b in self.blocks[:2]:\n y = b(x, flag)\n x = y[0]": True,
+    "for i in range(2):\n b = self.blocks[i]\n x = checkpoint(b, x)": True,
+    "for b in self.blocks: y = b(x)": False,
+    "for b in self.blocks: y = torch.add(y, b(x))": False,
+    "for i, b in enumerate(self.blocks):\n y = x[i]\n y = b(y)": False,
+    "for b in self.others: x = b(x)\nreturn [b(flag) for b in self.blocks]": False,
+}
+
+
+@pytest.mark.parametrize("body", LOOPS, ids=range(len(LOOPS)))
+def test_a_chain_is_told_from_other_loops(body, monkeypatch):
+    monkeypatch.setattr(Towers, "forward", method_with(body, monkeypatch)[0])
+    model = Towers([Light(), Light()])
+    assert chained_children(model, set(map(id, model.modules()))) == [model.blocks] * LOOPS[body]
 
 
 def test_a_method_whose_source_has_changed_is_not_split(monkeypatch):

@@ -15,7 +15,7 @@ from kiln.torch._blocks import callees, find_stacks
 from kiln.torch._functions import under_decorators
 from kiln.torch._pieces import Compiler, Method
 from kiln.torch._positions import positions_in
-from kiln.torch._reach import methods_of
+from kiln.torch._reach import chained_children, methods_of
 from kiln.torch._splitting import split
 
 
@@ -61,6 +61,7 @@ class _Installer:
             for block, positions in positions_in(stack).items()
         }
         self._holders: set[int] = set()
+        self._chained: set[int] = set()  # The modules that each take what the last one gave.
         self._find_holders(model)
         names = {name for positions in self._blocks.values() for name in positions}
         self._compiler = Compiler(dynamic, len(self._blocks), names)
@@ -72,7 +73,10 @@ class _Installer:
             if id(module) in self._blocks:
                 position = min(self._blocks[id(module)].values(), default=None)
                 block = functools.partial(
-                    self._compiler.block, fullgraph=self._fullgraph, position=position
+                    self._compiler.block,
+                    fullgraph=self._fullgraph,
+                    position=position,
+                    is_chained=id(module) in self._chained,
                 )
                 self._install(module, "forward", block)
                 continue
@@ -101,6 +105,8 @@ class _Installer:
                 return self._sequence(module)
             return under_decorators(method, split_method) or method
 
+        for child in chained_children(module, self._holders):
+            self._chained.update(map(id, callees(child)))
         for name in methods_of(module, self._holders):
             self._install(module, name, rewrite)
 
@@ -136,7 +142,7 @@ class _Installer:
         compiled = functools.partial(self._compiler.call, make(plain))
 
         def method(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-            if torch.compiler.is_dynamo_compiling() or _is_exporting():
+            if torch.compiler.is_dynamo_compiling() or _needs_plain_ops():
                 return plain(self, *args, **kwargs)
             return compiled(self, *args, **kwargs)
 
@@ -144,6 +150,8 @@ class _Installer:
         new.kiln_options, new.__name__ = self._options, name
         if is_method:
             new.__wrapped__, new.__doc__ = plain, plain.__doc__
+            if plain is not getattr(type(module), name):  # As after `self.forward = self.other`.
+                new.__name__ = getattr(plain, "__name__", name)
         setattr(module, name, MethodType(new, module) if is_method else _Override(new, module, old))
 
 
@@ -167,8 +175,10 @@ def _run_in_turn(_: nn.Module, modules: tuple[nn.Module, ...], value: Any) -> An
     return value
 
 
-def _is_exporting() -> bool:
-    return bool(torch.compiler.is_exporting() or torch.jit.is_tracing())
+def _needs_plain_ops() -> bool:
+    """Whether a tracer or a transform is at work, which cannot see into compiled code."""
+    is_exporting = torch.compiler.is_exporting() or torch.jit.is_tracing()
+    return bool(is_exporting or _private.is_traced_by_fx() or _private.is_under_transform())
 
 
 def _is_foreign(module: nn.Module) -> bool:

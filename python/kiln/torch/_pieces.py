@@ -33,12 +33,12 @@ class Compiler:
 
     def __init__(self, dynamic: bool | None, blocks: int, positions: Iterable[str]) -> None:
         self._dynamic, self._blocks = dynamic, blocks
-        self._symbols = source_patterns(positions)
+        self._symbols = source_patterns(positions) if blocks else []
         self._kinds: dict[Hashable, dict[Hashable, Method]] = {}
 
     def call(self, method: Method, /, *args: Any, **kwargs: Any) -> Any:
         """Runs any of the model's methods. The outermost call sets Dynamo up for those within."""
-        if getattr(_running, "compiler", None) is self or not self._blocks:
+        if getattr(_running, "compiler", None) is self:
             return method(*args, **kwargs)
         outer, _running.compiler = getattr(_running, "compiler", None), self
         try:
@@ -49,25 +49,29 @@ class Compiler:
 
     def piece(self, function: Method, fullgraph: bool = False) -> Method:
         """Compiles a method for one module. Its kind is settled at its first call."""
-        compiled: Method | None = None
+        compiled: dict[Hashable, Method] = {}
 
         def run(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-            nonlocal compiled
-            if compiled is None:
-                compiled = self._find(function, fullgraph, module, [*args, *kwargs.values()])
-            return compiled(module, *args, **kwargs)
+            hooks = _private.global_hook_kinds()
+            if hooks not in compiled:
+                compiled[hooks] = self._find(function, fullgraph, module, [*args, *kwargs.values()])
+            return compiled[hooks](module, *args, **kwargs)
 
         return run
 
-    def block(self, function: Method, fullgraph: bool, position: int | None) -> Method:
+    def block(
+        self, function: Method, fullgraph: bool, position: int | None, is_chained: bool
+    ) -> Method:
         """A piece that is called in the same way wherever it lies in its stack."""
         piece = self.piece(function, fullgraph)
-        return _with_input_gradient(piece if position is None else at_position(piece, position))
+        placed = piece if position is None else at_position(piece, position)
+        return _with_input_gradient(placed) if is_chained else placed
 
     def _find(
         self, function: Method, fullgraph: bool, module: nn.Module, arguments: list[Any]
     ) -> Method:
-        by_inputs = self._kinds.setdefault((_identity(function), structure(module)), {})
+        kind = _identity(function), structure(module), _private.global_hook_kinds()
+        by_inputs = self._kinds.setdefault(kind, {})
         tensors = (x for x in arguments if isinstance(x, Tensor))
         inputs: Hashable = tuple(map(_layout, tensors))
         if inputs not in by_inputs and len(by_inputs) >= _MOST_SIZES:
@@ -96,7 +100,10 @@ def _layout(tensor: Tensor) -> Hashable:
 
 
 def _with_input_gradient(block: Method) -> Method:
-    """Later blocks' inputs need a gradient, and one more costs less than a second trace."""
+    """In a chain, later blocks' inputs need a gradient, and one more costs less than a trace.
+
+    Any other block may rely on its input having none, as when it keeps a running mean of it.
+    """
 
     def run(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         if not (args and _lacks_gradient(args[0], module)):

@@ -5,11 +5,13 @@ What only tracing needs is imported where it is used, since a start from stored 
 
 import builtins
 import contextlib
+import contextvars
 import copy
 import dataclasses
 import math
 import operator
 import sys
+import threading
 import time
 import types
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -732,34 +734,70 @@ def call_nested(compiled: Callable[..., Any], *arguments: Any) -> Any:
         home.index_to_external_object_weakref, home.keep_alive = table, alive
 
 
+# Before the settings were each thread's own, calls in two threads could undo each other's.
+_is_per_thread = isinstance(
+    torch._dynamo.config._config["recompile_limit"].user_override, contextvars.ContextVar
+)
+_in_force: Any = threading.local() if _is_per_thread else types.SimpleNamespace()
+_settings_lock = threading.Lock()
+
+
 @contextlib.contextmanager
 def settings_for_blocks(blocks: int, symbols: Sequence[str]) -> Iterator[None]:
-    """Sets Dynamo up for a model that is compiled block by block."""
-    config, sources = torch._dynamo.config, torch.compiler.config.dynamic_sources
-    # These take a fraction of the time of `config.patch`.
-    patches = [
-        config._make_closure_patcher(
-            # Blocks that share code, but cannot share a trace, each get the usual number of them.
-            recompile_limit=config.recompile_limit * blocks,
-            accumulated_recompile_limit=config.accumulated_recompile_limit * blocks,
-            # Without these guards, a block would take the trace of one that differs from it.
-            skip_nnmodule_hook_guards=False,
-            skip_fsdp_guards=False,
-            # DDP's reductions already overlap with the backward pass, between blocks.
-            optimize_ddp=False,
-        ),
-        torch.compiler.config._make_closure_patcher(
-            dynamic_sources=",".join(filter(None, [sources, *symbols]))
-        ),
-    ]
-    with contextlib.ExitStack() as stack:
-        for patch in patches:
-            stack.callback(patch())
-        # A checkpoint must replay its trace, though a later block may add a more general one.
-        set_newest_first = torch._C._dynamo.eval_frame._set_lru_cache
-        if set_newest_first(False):  # PyTorch 2.10 does not say what it was, so there it stays off.
-            stack.callback(set_newest_first, True)
+    """Sets Dynamo up for a model that is compiled block by block, or whole if it has none."""
+    config, compiler = torch._dynamo.config, torch.compiler.config
+    with _settings_lock:
+        calls = vars(_in_force).setdefault("calls", [])
+        if not calls:
+            limits = config.recompile_limit, config.accumulated_recompile_limit
+            _in_force.usual = *limits, config.optimize_ddp, compiler.dynamic_sources
+        limit, total_limit, optimize_ddp, sources = _in_force.usual
+        # These take a fraction of the time of `config.patch`.
+        patches = [
+            config._make_closure_patcher(
+                # Blocks that share code, but cannot share a trace, each get the usual number.
+                recompile_limit=limit * max(blocks, 1),
+                accumulated_recompile_limit=total_limit * max(blocks, 1),
+                # Without these guards, a block would take the trace of one that differs from it.
+                skip_nnmodule_hook_guards=False,
+                skip_fsdp_guards=False,
+                skip_guards_on_constant_func_defaults=False,
+                # DDP's reductions already overlap with the backward pass, between blocks.
+                optimize_ddp=False if blocks else optimize_ddp,
+            ),
+            compiler._make_closure_patcher(
+                dynamic_sources=",".join(filter(None, [sources, *symbols]))
+            ),
+        ]
+        reverts = [patch() for patch in patches]
+        if not calls:
+            _in_force.reverts = reverts
+        calls.append(patches)
+    # A checkpoint must replay its trace, though a later block may add a more general one.
+    set_newest_first = torch._C._dynamo.eval_frame._set_lru_cache
+    was_newest_first = blocks and set_newest_first(False)
+    try:
         yield
+    finally:
+        if was_newest_first:  # PyTorch 2.10 does not say what it was, so there it stays off.
+            set_newest_first(True)
+        with _settings_lock:
+            calls.remove(patches)
+            for step in calls[-1] if calls else _in_force.reverts:
+                step()
+
+
+def global_hook_kinds() -> tuple[bool, ...]:
+    """Which kinds of hook are set on all modules. Dynamo does not guard their absence."""
+    home = torch.nn.modules.module
+    forward = home._global_forward_pre_hooks, home._global_forward_hooks
+    return tuple(
+        map(bool, (*forward, home._global_backward_pre_hooks, home._global_backward_hooks))
+    )
+
+
+def is_traced_by_fx() -> bool:
+    return bool(torch.fx._symbolic_trace.is_fx_symbolic_tracing())
 
 
 def is_skipped(function: Callable[..., Any]) -> bool:

@@ -2,11 +2,14 @@
 
 import ast
 import inspect
+import itertools
 from collections.abc import Iterator
 from types import CodeType, FunctionType
 from typing import Any
 
 from torch import nn
+
+from kiln.torch._functions import syntax_of
 
 _INSPECTORS = ("len", "isinstance", "hasattr", "type")
 
@@ -74,6 +77,56 @@ def methods_of(module: nn.Module, holders: set[int]) -> list[str]:
     """`forward`, and the methods through which it runs blocks."""
     names = sorted(x for x in _names_used(module, "forward") if _method(module, x))
     return ["forward", *(x for x in names if x != "forward" and runs_blocks(module, x, holders))]
+
+
+def chained_children(module: nn.Module, holders: set[int]) -> list[nn.Module]:
+    """Those that the module runs in a chain, or the lists whose members it runs so."""
+    children = [x for x in module.children() if id(x) in holders]
+    if type(module).forward is nn.Sequential.forward:
+        return children
+    lists = [x for x in children if isinstance(x, nn.ModuleList | nn.ModuleDict | nn.Sequential)]
+    loops = [
+        (tree, loop)
+        for tree in (_sources(module, holders) if lists else ())
+        for loop in ast.walk(tree)
+        if isinstance(loop, ast.For) and _is_chain(loop)
+    ]
+    return [
+        child
+        for child in lists
+        if any(Reach(module, tree, {id(module), id(child)})(loop) for tree, loop in loops)
+    ]
+
+
+def _sources(module: nn.Module, holders: set[int]) -> Iterator[ast.FunctionDef]:
+    """Of the methods that run blocks, and of any `forward` that they may leave that to."""
+    methods = [_method(module, name) for name in methods_of(module, holders)]
+    if any(x and "super" in x.__code__.co_names for x in methods):
+        parents = (vars(x) for x in type(module).__mro__[1:])
+        methods += [inspect.unwrap(x["forward"]) for x in parents if "forward" in x]
+    for method in methods:
+        has_self = isinstance(method, FunctionType) and method.__code__.co_argcount
+        if method and has_self and (tree := syntax_of(method)):
+            yield tree
+
+
+def _is_chain(loop: ast.For) -> bool:
+    """As in `for block in blocks: x = block(x)`, or the same with `checkpoint(block, x)`."""
+    fresh = _names(loop.target, ast.Store)  # The variables that each turn sets anew.
+    for place, statement in enumerate(loop.body):
+        carried = {x for later in loop.body[place:] for x in _names(later, ast.Store)} - fresh
+        for call in (x for x in ast.walk(statement) if isinstance(x, ast.Call)):
+            for callee, first in itertools.pairwise([call.func, *call.args[:2]]):
+                is_block = not isinstance(callee, ast.Call) and _names(callee, ast.Load) & fresh
+                if is_block and isinstance(first, ast.Name) and first.id in carried:
+                    return True
+        if isinstance(statement, ast.Assign):
+            fresh |= _names(statement, ast.Store) - _names(statement, ast.Load)
+    return False
+
+
+def _names(node: ast.AST, use: type) -> set[str]:
+    return {x.id for x in ast.walk(node) if isinstance(x, ast.Name) and isinstance(x.ctx, use)}
 
 
 def _names_used(module: nn.Module, method: str) -> set[str]:
