@@ -5,11 +5,13 @@ What only tracing needs is imported where it is used, since a start from stored 
 
 import builtins
 import contextlib
+import contextvars
 import copy
 import dataclasses
 import math
 import operator
 import sys
+import threading
 import time
 import types
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -31,7 +33,7 @@ from torch._prims_common import (
     suggest_memory_format,
 )
 from torch.fx.experimental.proxy_tensor import make_fx
-from torch.fx.experimental.symbolic_shapes import SYMPY_INTERP
+from torch.fx.experimental.symbolic_shapes import SYMPY_INTERP, statically_known_true
 from torch.utils._sympy.functions import FloorDiv
 from torch.utils._sympy.printers import PythonPrinter
 
@@ -71,6 +73,7 @@ def trace(
     from torch._dynamo.backends.common import aot_autograd
     from torch._functorch._aot_autograd import autograd_cache, graph_compile
     from torch._functorch.aot_autograd import SerializableAOTDispatchCompiler
+    from torch._higher_order_ops import auto_functionalize
 
     def compiler(kind: str) -> Any:
         def compile_graph(graph: fx.GraphModule, _: Sequence[Any]) -> OutputCode:
@@ -92,8 +95,20 @@ def trace(
         decompositions=decompositions,
         keep_inference_input_mutations=True,
     )
+    symbols, try_slice = guardable_symbols(inputs), auto_functionalize.try_use_slice
+
+    def slice_of(base: torch.Tensor, view: torch.Tensor) -> Any:
+        """For a view that a custom op writes. PyTorch counts from the start of the storage."""
+        return try_slice(base, view) if statically_known_true(base.storage_offset() == 0) else None
+
+    def guards_to_store(_: Any) -> list[Any]:
+        """PyTorch would drop those on a size that tracing has since found equal to another."""
+        return [x for x in shape_env().guards if x.expr.free_symbols <= symbols]
+
     # Dynamo's compile lock keeps other backends from seeing these.
     with (
+        mock.patch.object(shape_env(), "get_pruned_guards", guards_to_store),
+        mock.patch.object(auto_functionalize, "try_use_slice", slice_of),
         mock.patch.object(autograd_cache, "autograd_cache_key", return_value=("kiln", [])),
         mock.patch.object(autograd_cache.AOTAutogradCache, "_lookup", return_value=None),
         mock.patch.object(autograd_cache.AOTAutogradCache, "save", staticmethod(save)),
@@ -157,6 +172,11 @@ def guard_symbols(inputs: Sequence[Any]) -> dict[str, torch.SymInt]:
     """Under the names that an entry's guards have for them."""
     sizes = (x for x in inputs if isinstance(x, torch.SymInt) and x.node.hint is not None)
     return {f"t{number}": size for number, size in enumerate(sizes)}
+
+
+def guardable_symbols(inputs: Sequence[Any]) -> set[sympy.Symbol]:
+    """Those that an entry's guards can speak of."""
+    return {x.node.expr for x in guard_symbols(inputs).values() if x.node.expr.is_Symbol}
 
 
 def restore(entry: Entry, state: Sequence[torch.Tensor]) -> Callable[..., Any]:
@@ -249,10 +269,20 @@ def why_traces_are_off() -> str | None:
         "compiled autograd needs the backward graph itself": dynamo.compiled_autograd
         or torch._dynamo.compiled_autograd.compiled_autograd_enabled,
         "the ranks partition it together": ours._sync_decision_cross_ranks,
-        "it runs under a function transform": torch._C._functorch.peek_interpreter_stack()
-        or torch.autograd.forward_ad._current_level >= 0,
+        "it runs under a function transform": is_under_transform(),
     }
     return next((reason for reason, holds in reasons.items() if holds), None)
+
+
+def is_under_transform() -> bool:
+    """One of `torch.func`'s, or forward-mode differentiation."""
+    has_duals = torch.autograd.forward_ad._current_level >= 0
+    return bool(has_duals or torch._C._functorch.peek_interpreter_stack())
+
+
+def is_transformed(tensor: torch.Tensor) -> bool:
+    """Whether one of `torch.func`'s transforms has wrapped it."""
+    return bool(torch._C._functorch.is_functorch_wrapped_tensor(tensor))
 
 
 def is_cacheable(node: fx.Node) -> bool:
@@ -304,6 +334,14 @@ def describe_mesh(mesh: Any) -> tuple[Any, ...]:
         ranks = mesh.mesh.tolist()
     groups = getattr(mesh, "_dim_group_names", None)
     return mesh.device_type, ranks, mesh.mesh_dim_names, groups, mesh.get_coordinate()
+
+
+def group_size(name: str) -> int | None:
+    """None if no process group has that name."""
+    try:
+        return int(torch.distributed.distributed_c10d._get_group_size_by_name(name))
+    except (RuntimeError, ValueError):
+        return None
 
 
 def describe_op(op: Any) -> tuple[Any, ...]:
@@ -514,6 +552,18 @@ def operands_besides(call: fx.Node, written: fx.Node) -> Any:
     return {**call.kwargs, "_all_bases": bases}
 
 
+def view_offsets(call: fx.Node) -> dict[str, fx.Node]:
+    """The keywords that place a custom op's written views in storage, each with the view's base."""
+    if call.target is not torch.ops.higher_order.auto_functionalized_v2:
+        return {}
+    names = (x.removesuffix("_base_index") for x in call.kwargs if x.endswith("_base_index"))
+    return {
+        f"{name}_storage_offset": call.kwargs["_all_bases"][call.kwargs[f"{name}_base_index"]]
+        for name in names
+        if f"{name}_storage_offset" in call.kwargs
+    }
+
+
 def spare_clone(call: fx.Node, written: fx.Node) -> None:
     """Lets the custom op write that argument itself."""
     cloned = call.kwargs.get("_only_clone_these_bases", range(len(call.kwargs["_all_bases"])))
@@ -712,34 +762,70 @@ def call_nested(compiled: Callable[..., Any], *arguments: Any) -> Any:
         home.index_to_external_object_weakref, home.keep_alive = table, alive
 
 
+# Before the settings were each thread's own, calls in two threads could undo each other's.
+_is_per_thread = isinstance(
+    torch._dynamo.config._config["recompile_limit"].user_override, contextvars.ContextVar
+)
+_in_force: Any = threading.local() if _is_per_thread else types.SimpleNamespace()
+_settings_lock = threading.Lock()
+
+
 @contextlib.contextmanager
 def settings_for_blocks(blocks: int, symbols: Sequence[str]) -> Iterator[None]:
-    """Sets Dynamo up for a model that is compiled block by block."""
-    config, sources = torch._dynamo.config, torch.compiler.config.dynamic_sources
-    # These take a fraction of the time of `config.patch`.
-    patches = [
-        config._make_closure_patcher(
-            # Blocks that share code, but cannot share a trace, each get the usual number of them.
-            recompile_limit=config.recompile_limit * blocks,
-            accumulated_recompile_limit=config.accumulated_recompile_limit * blocks,
-            # Without these guards, a block would take the trace of one that differs from it.
-            skip_nnmodule_hook_guards=False,
-            skip_fsdp_guards=False,
-            # DDP's reductions already overlap with the backward pass, between blocks.
-            optimize_ddp=False,
-        ),
-        torch.compiler.config._make_closure_patcher(
-            dynamic_sources=",".join(filter(None, [sources, *symbols]))
-        ),
-    ]
-    with contextlib.ExitStack() as stack:
-        for patch in patches:
-            stack.callback(patch())
-        # A checkpoint must replay its trace, though a later block may add a more general one.
-        set_newest_first = torch._C._dynamo.eval_frame._set_lru_cache
-        if set_newest_first(False):  # PyTorch 2.10 does not say what it was, so there it stays off.
-            stack.callback(set_newest_first, True)
+    """Sets Dynamo up for a model that is compiled block by block, or whole if it has none."""
+    config, compiler = torch._dynamo.config, torch.compiler.config
+    with _settings_lock:
+        calls = vars(_in_force).setdefault("calls", [])
+        if not calls:
+            limits = config.recompile_limit, config.accumulated_recompile_limit
+            _in_force.usual = *limits, config.optimize_ddp, compiler.dynamic_sources
+        limit, total_limit, optimize_ddp, sources = _in_force.usual
+        # These take a fraction of the time of `config.patch`.
+        patches = [
+            config._make_closure_patcher(
+                # Blocks that share code, but cannot share a trace, each get the usual number.
+                recompile_limit=limit * max(blocks, 1),
+                accumulated_recompile_limit=total_limit * max(blocks, 1),
+                # Without these guards, a block would take the trace of one that differs from it.
+                skip_nnmodule_hook_guards=False,
+                skip_fsdp_guards=False,
+                skip_guards_on_constant_func_defaults=False,
+                # DDP's reductions already overlap with the backward pass, between blocks.
+                optimize_ddp=False if blocks else optimize_ddp,
+            ),
+            compiler._make_closure_patcher(
+                dynamic_sources=",".join(filter(None, [sources, *symbols]))
+            ),
+        ]
+        reverts = [patch() for patch in patches]
+        if not calls:
+            _in_force.reverts = reverts
+        calls.append(patches)
+    # A checkpoint must replay its trace, though a later block may add a more general one.
+    set_newest_first = torch._C._dynamo.eval_frame._set_lru_cache
+    was_newest_first = blocks and set_newest_first(False)
+    try:
         yield
+    finally:
+        if was_newest_first:  # PyTorch 2.10 does not say what it was, so there it stays off.
+            set_newest_first(True)
+        with _settings_lock:
+            calls.remove(patches)
+            for step in calls[-1] if calls else _in_force.reverts:
+                step()
+
+
+def global_hook_kinds() -> tuple[bool, ...]:
+    """Which kinds of hook are set on all modules. Dynamo does not guard their absence."""
+    home = torch.nn.modules.module
+    forward = home._global_forward_pre_hooks, home._global_forward_hooks
+    return tuple(
+        map(bool, (*forward, home._global_backward_pre_hooks, home._global_backward_hooks))
+    )
+
+
+def is_traced_by_fx() -> bool:
+    return bool(torch.fx._symbolic_trace.is_fx_symbolic_tracing())
 
 
 def is_skipped(function: Callable[..., Any]) -> bool:
