@@ -8,7 +8,9 @@ namespace kiln {
 std::string_view LlvmVersion() { return KILN_LLVM_VERSION; }
 
 std::string Fingerprint(Target::Kind kind) {
-  const std::string host = Format("kiln-{}/llvm-{}", BuildId(), LlvmVersion());
+  // GCC orders a call's arguments otherwise on Arm, so kiln emits instructions in another order.
+  const std::string host =
+      Format("kiln-{}/llvm-{}{}", BuildId(), LlvmVersion(), Target::Host().is_arm() ? "-arm" : "");
   return kind == Target::Kind::kCuda ? Format("{}/nvrtc-{}", host, NvrtcVersion()) : host;
 }
 
