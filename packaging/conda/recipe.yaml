@@ -17,9 +17,9 @@ build:
 
 requirements:
   build:
-    - gcc_linux-64 14.4.*
-    - gxx_linux-64 14.4.*
-    - sysroot_linux-64 2.28.*
+    - gcc_${{ target_platform }} 14.4.*
+    - gxx_${{ target_platform }} 14.4.*
+    - sysroot_${{ target_platform }} 2.28.*
     - cmake
     - ninja
     - patchelf
@@ -67,4 +67,4 @@ tests:
         - examples/
 
 about:
-  summary: A JIT compiler of fused tensor graphs and event kernels, for x86-64 and CUDA
+  summary: A JIT compiler of fused tensor graphs and event kernels, for CPUs and CUDA
