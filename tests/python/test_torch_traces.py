@@ -1,6 +1,7 @@
 """A stored trace stands for a graph only where it is right, and can do nothing but compute."""
 
 import contextlib
+import gc
 import json
 import os
 import pty
@@ -61,6 +62,24 @@ def test_a_change_beyond_the_graph_is_seen(program):
         start_afresh()
         expected = program(lambda function: function, value)
         torch.testing.assert_close(program(compiled, value), expected)
+
+
+def test_what_the_garbage_collector_runs_is_not_in_the_key():
+    def callback(*_):
+        pass
+
+    function, x = kiln.jit(lambda x: x + 0.25), torch.ones(3)
+    compiled(lambda x: function(x))(x)
+    start_afresh()
+    threshold = gc.get_threshold()
+    gc.callbacks.append(callback)
+    gc.set_threshold(50, 1 << 30)
+    try:
+        compiled(lambda x: function(x))(x)
+    finally:
+        gc.set_threshold(*threshold)
+        gc.callbacks.remove(callback)
+    assert stories()[0].startswith("from")
 
 
 def test_a_groups_size_and_a_rule_for_sharding_are_seen():

@@ -5,6 +5,7 @@ have been edited, or may read a global.
 """
 
 import contextlib
+import gc
 import operator
 import sys
 import types
@@ -131,9 +132,12 @@ def _users_code() -> Iterator[set[str]]:
             literals = [x for x in code.co_consts if not isinstance(x, types.CodeType | frozenset)]
             found.add(digest([code.co_code, code.co_names, literals]))
 
-    previous = sys.getprofile()
+    previous, was_collecting = sys.getprofile(), gc.isenabled()
+    gc.disable()  # A collection runs finalizers and callbacks, at no fixed time.
     sys.setprofile(note)
     try:
         yield found
     finally:
         sys.setprofile(previous if callable(previous) else None)
+        if was_collecting:
+            gc.enable()
