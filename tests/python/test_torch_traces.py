@@ -21,6 +21,7 @@ torch = pytest.importorskip("torch")
 import kiln.torch  # noqa: E402
 import torch_changes  # noqa: E402
 import torch_trace_fuzzer  # noqa: E402
+from kiln.torch import _custom_ops  # noqa: E402
 from torch_checks import check, compiled, stories  # noqa: E402
 
 from kiln import _trace_store  # noqa: E402
@@ -68,18 +69,16 @@ def test_what_the_garbage_collector_runs_is_not_in_the_key():
     def callback(*_):
         pass
 
-    function, x = kiln.jit(lambda x: x + 0.25), torch.ones(3)
-    compiled(lambda x: function(x))(x)
-    start_afresh()
-    threshold = gc.get_threshold()
     gc.callbacks.append(callback)
-    gc.set_threshold(50, 1 << 30)
     try:
-        compiled(lambda x: function(x))(x)
+        with _custom_ops._users_code() as code:
+            lists = []
+            while len(lists) < 3 * gc.get_threshold()[0]:
+                lists += [[]]
     finally:
-        gc.set_threshold(*threshold)
         gc.callbacks.remove(callback)
-    assert stories()[0].startswith("from")
+    assert not code
+    assert gc.isenabled()
 
 
 def test_a_groups_size_and_a_rule_for_sharding_are_seen():
