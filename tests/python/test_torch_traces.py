@@ -73,7 +73,7 @@ def test_what_the_garbage_collector_runs_is_not_in_the_key():
     try:
         with _custom_ops._users_code() as code:
             lists = []
-            while len(lists) < 3 * gc.get_threshold()[0]:
+            for _ in range(3 * gc.get_threshold()[0]):
                 lists += [[]]
     finally:
         gc.callbacks.remove(callback)
