@@ -12,6 +12,8 @@ if [[ ! -d $build/wheels ]]; then
     --platform manylinux_2_28_aarch64 --python-version 3.13 --only-binary :all: "ml_dtypes==0.5.*"
 fi
 
+ln -sfn ../build/bin "$build/bin"  # The compiler is the native one.
+
 # It passes for the interpreter itself, so that its children are emulated too.
 cat >"$build/python.sh" <<END
 #!/bin/sh
