@@ -1,38 +1,57 @@
-"""Folds an attention mask that depends only on positions, in Dynamo's graph.
-
-Models build such a mask while they are traced, where in eager mode they would look at it and pass
-`is_causal`. That lets attention skip half of its scores.
-"""
+"""Changes the masks of attention in Dynamo's graph, so that it gets a faster kernel."""
 
 import functools
 from collections import defaultdict
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import fx
 
 from kiln.torch import _private
+from kiln.torch._placement import dense_storage
+from kiln.torch._sizes import same
 
 _ATTENTION = torch.nn.functional.scaled_dot_product_attention
 _PARAMETERS = ("query", "key", "value", "attn_mask", "dropout_p", "is_causal")
 
 
 def fold_attention_masks(module: fx.GraphModule) -> None:
-    calls = module.graph.find_nodes(op="call_function", target=_ATTENTION)
+    """Turns a mask that depends on no input, and is causal, into `is_causal`.
+
+    Models build such a mask while they are traced, where in eager mode they would look at it and
+    pass `is_causal`. That lets attention skip half of its scores.
+    """
+    calls = list(_masked_calls(module))
     if not calls:
         return
     constants = _Constants(module)
     is_causal = functools.cache(lambda mask: _is_causal(constants.evaluate(mask)))
-    for node in calls:
-        given = dict(zip(_PARAMETERS, node.args, strict=False)) | node.kwargs
-        mask = given.get("attn_mask")
-        # With dropout it stays, since another kernel would draw other numbers.
-        if not isinstance(mask, fx.Node) or given.get("dropout_p", 0) != 0:
-            continue
+    for node, given in calls:
         folded = given | {"attn_mask": None, "is_causal": True}
-        if is_causal(mask) and _keeps_strides(node, folded):
+        if is_causal(given["attn_mask"]) and _keeps_strides(node, folded):
             node.args, node.kwargs = (), folded
     module.recompile()
+
+
+def densify_attention_masks(module: fx.GraphModule) -> None:
+    """On a GPU, a mask that is broadcast along the keys rules out every fused attention kernel."""
+    for node, given in _masked_calls(module):
+        mask = given["attn_mask"]
+        tensor = _private.example_value(mask)
+        if tensor.is_cuda and tensor.dim() > 0 and same(tensor.stride(-1), 0):
+            with module.graph.inserting_before(node):
+                dense = module.graph.call_method("contiguous", (mask,))
+            node.replace_input_with(mask, dense)
+            module.recompile()
+
+
+def _masked_calls(module: fx.GraphModule) -> Iterator[tuple[fx.Node, dict[str, Any]]]:
+    """Each with its arguments by name. None has dropout: another kernel would draw otherwise."""
+    for node in module.graph.find_nodes(op="call_function", target=_ATTENTION):
+        given = dict(zip(_PARAMETERS, node.args, strict=False)) | node.kwargs
+        if isinstance(given.get("attn_mask"), fx.Node) and given.get("dropout_p", 0) == 0:
+            yield node, given
 
 
 def _is_causal(mask: torch.Tensor | None) -> bool:
@@ -86,6 +105,4 @@ class _Constants:
 
 
 def _storage_of(node: fx.Node) -> int | None:
-    value = _private.example_value(node)
-    is_dense = isinstance(value, torch.Tensor) and value.layout == torch.strided
-    return _private.storage_id(value) if is_dense else None
+    return dense_storage(_private.example_value(node))

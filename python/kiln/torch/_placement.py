@@ -58,7 +58,10 @@ def is_update(node: fx.Node) -> bool:
 
 
 def storage_of(node: fx.Node) -> int | None:
-    value = fake(node)
+    return dense_storage(fake(node))
+
+
+def dense_storage(value: Any) -> int | None:
     is_dense = isinstance(value, torch.Tensor) and value.layout == torch.strided
     return _private.storage_id(value) if is_dense else None
 

@@ -32,25 +32,6 @@ _ALIGNMENT_BYTES = 16
 _LEAST_PADDED_EXTENT = 128
 
 
-def densify_attention_masks(module: fx.GraphModule) -> None:
-    """On a GPU, a mask that is broadcast along the keys rules out every fused attention kernel.
-
-    With dropout it stays, since another kernel would draw other numbers. This takes Dynamo's graph.
-    """
-    attention = torch.nn.functional.scaled_dot_product_attention
-    for node in module.graph.find_nodes(op="call_function", target=attention):
-        given = dict(zip(("attn_mask", "dropout_p"), node.args[3:], strict=False)) | node.kwargs
-        mask = given.get("attn_mask")
-        if not isinstance(mask, fx.Node) or given.get("dropout_p", 0) != 0:
-            continue
-        tensor = _private.example_value(mask)
-        if tensor.is_cuda and tensor.dim() > 0 and same(tensor.stride(-1), 0):
-            with module.graph.inserting_before(node):
-                dense = module.graph.call_method("contiguous", (mask,))
-            node.replace_input_with(mask, dense)
-            module.recompile()
-
-
 def check_one_hot_classes(module: fx.GraphModule) -> None:
     """PyTorch traces `one_hot` as a comparison, which gives a bad class a row of zeros."""
     graph = module.graph

@@ -10,7 +10,7 @@ from torch import fx
 from kiln.torch import _private
 from kiln.torch._attention import spell_attention
 from kiln.torch._decompositions import decompositions, resizing_kept_whole
-from kiln.torch._masks import fold_attention_masks
+from kiln.torch._masks import densify_attention_masks, fold_attention_masks
 from kiln.torch._partition import partition
 from kiln.torch._phases import phase
 from kiln.torch._planner import Planner
@@ -19,7 +19,6 @@ from kiln.torch._rewrites import (
     align_products,
     check_masked_fills,
     check_one_hot_classes,
-    densify_attention_masks,
     keep_gaps_between_windows,
     share_repeated_heads,
     unroll_foreach,
