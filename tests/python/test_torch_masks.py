@@ -76,3 +76,14 @@ def test_the_backend_folds_a_mask(device):
     q = torch.randn(2, 3, T, T, device=device)
     torch.testing.assert_close(compiled(function)(q), function(q))
     assert "attn_mask" not in kiln.torch.report()[0].source
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_dropout_draws_the_same_with_a_mask_that_is_folded(device, dtype):
+    def function(q):
+        position = torch.arange(256, device=device)
+        return attention(q, q, q, position <= position[:, None], dropout_p=0.5)
+
+    q = torch.randn(2, 3, 256, 64, device=device, dtype=dtype, requires_grad=True)
+    results = [(torch.manual_seed(1), f(q))[1] for f in (compiled(function), function)]
+    torch.testing.assert_close(*results, rtol=0.05, atol=0.05)

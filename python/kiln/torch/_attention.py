@@ -16,7 +16,7 @@ from torch import Tensor, fx
 from kiln.torch import _private
 from kiln.torch._decompositions import decompositions
 from kiln.torch._placement import fake
-from kiln.torch._products import FASTER_IN_KILN, TRANSIENT
+from kiln.torch._products import TRANSIENT, is_faster_in_kiln
 from kiln.torch._sizes import Size, example, memory_order, same
 
 aten = torch.ops.aten
@@ -40,6 +40,8 @@ def spell_attention(module: fx.GraphModule) -> None:
             x: getattr(module, str(x.target)) for x in node.all_input_nodes if x not in operands
         }
         args = fx.map_arg(node.args, lambda x, known=values: known.get(x, fake(x)))
+        if find_obstacle is _decoding_obstacle and any(x.args[1] for x in node.users if x.users):
+            continue  # Only the vendor's backward pass knows what its statistics mean.
         if (obstacle := find_obstacle(*args)) is None:
             _replace(node, operands, values, spelling)
         elif _name(node.target).startswith("flex"):
@@ -209,7 +211,7 @@ def _sdpa_obstacle(q: Tensor, k: Tensor, v: Tensor, dropout_p: float = 0, *_: An
     heads, queries, shared_heads, keys = map(example, (*q.shape[1:3], *k.shape[1:3]))
     # Shared keys get a gradient for each head of queries.
     is_lean = heads == shared_heads or keys <= 2 * queries
-    is_faster = (q.device.type, q.dtype) in FASTER_IN_KILN and queries >= _FEWEST_QUERIES
+    is_faster = is_faster_in_kiln(q) and queries >= _FEWEST_QUERIES
     is_empty = any(same(size, 0) for size in (*q.shape, *v.shape))
     suits = is_faster and is_lean and dropout_p == 0 and not is_empty
     return None if suits else "the vendor's is faster"
@@ -217,6 +219,25 @@ def _sdpa_obstacle(q: Tensor, k: Tensor, v: Tensor, dropout_p: float = 0, *_: An
 
 def _sdpa_backward_obstacle(_: Tensor, *operands: Any) -> str | None:
     return _sdpa_obstacle(*operands[:3], operands[5])
+
+
+def _decoding(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Tensor | None = None,
+    *_: Any,
+    scale: float | None = None,
+) -> Results:
+    return _sdpa(q, k, v, attn_mask=mask if isinstance(mask, Tensor) else None, scale=scale)
+
+
+def _decoding_obstacle(q: Tensor, k: Tensor, v: Tensor, *settings: Any) -> str | None:
+    """A GPU's kernels differ in their settings, but those that rule this out are the true ones."""
+    is_plain = not any(x for x in settings if isinstance(x, bool | float))
+    is_empty = any(same(size, 0) for size in (*q.shape, *v.shape))
+    suits = is_faster_in_kiln(q) and is_plain and not is_empty and isinstance(v.shape[-1], int)
+    return None if suits else "the vendor's is faster"
 
 
 def _is_listed(counts: Tensor, indices: Tensor, blocks: Size) -> Tensor:
@@ -327,6 +348,9 @@ _SPELLINGS: dict[str, tuple[Callable[..., Results], Callable[..., str | None]]] 
         _sdpa_backward,
         _sdpa_backward_obstacle,
     ),
+    "_scaled_dot_product_cudnn_attention": (_decoding, _decoding_obstacle),
+    "_scaled_dot_product_efficient_attention": (_decoding, _decoding_obstacle),
+    "_scaled_dot_product_flash_attention": (_decoding, _decoding_obstacle),
     "flex_attention": (_flex, _flex_obstacle),
     "flex_attention_backward": (_flex_backward, _flex_backward_obstacle),
 }

@@ -1,7 +1,6 @@
 """The function that Dynamo calls with each graph that it captures."""
 
-import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from torch import fx
@@ -10,6 +9,7 @@ from kiln.torch import _phases, _progress
 from kiln.torch._aliasing import same_overlaps
 from kiln.torch._arithmetic import exact_arithmetic
 from kiln.torch._assumptions import guarded
+from kiln.torch._replay import replay, wants_replay
 from kiln.torch._report import history
 from kiln.torch._streams import split_at_barriers, uses_streams
 from kiln.torch._trace_cache import load_or_trace
@@ -18,11 +18,13 @@ _progress.watch_dynamo()
 
 
 def backend(
-    module: fx.GraphModule, example_inputs: Sequence[Any], **settings: Any
+    module: fx.GraphModule,
+    example_inputs: Sequence[Any],
+    mode: str | None = None,
+    options: Mapping[str, Any] | None = None,
 ) -> Callable[..., Any]:
     """What `torch.compile(backend="kiln")` names."""
-    if settings:
-        warnings.warn(f"kiln ignores Inductor's settings: {settings}", stacklevel=1)
+    is_replayed = wants_replay(mode, options)
     _progress.watch_dynamo()
     if uses_streams(module):
         return split_at_barriers(module, backend)
@@ -31,6 +33,7 @@ def backend(
     reports = [program.report for program in programs if program.report]
     for first in [x for x in reports if not x.name.endswith("body")][:1]:
         first.trace, first.trace_key, first.phases = story, key, seconds
+        first.cuda_graphs = replay(programs) if is_replayed else ""
     history.extend(reports)
     for program in programs:
         if program.plan.gates and program.plan.gates.outputs:

@@ -10,10 +10,8 @@ from torch import fx
 
 from kiln.torch import _private
 from kiln.torch._placement import dense_storage
+from kiln.torch._sdpa_calls import attention_calls, change_call
 from kiln.torch._sizes import same
-
-_ATTENTION = torch.nn.functional.scaled_dot_product_attention
-_PARAMETERS = ("query", "key", "value", "attn_mask", "dropout_p", "is_causal")
 
 
 def fold_attention_masks(module: fx.GraphModule) -> None:
@@ -28,9 +26,8 @@ def fold_attention_masks(module: fx.GraphModule) -> None:
     constants = _Constants(module)
     is_causal = functools.cache(lambda mask: _is_causal(constants.evaluate(mask)))
     for node, given in calls:
-        folded = given | {"attn_mask": None, "is_causal": True}
-        if is_causal(given["attn_mask"]) and _keeps_strides(node, folded):
-            node.args, node.kwargs = (), folded
+        if is_causal(given["attn_mask"]):
+            change_call(node, given, {"attn_mask": None, "is_causal": True})
     module.recompile()
 
 
@@ -39,19 +36,17 @@ def densify_attention_masks(module: fx.GraphModule) -> None:
     for node, given in _masked_calls(module):
         mask = given["attn_mask"]
         tensor = _private.example_value(mask)
-        if tensor.is_cuda and tensor.dim() > 0 and same(tensor.stride(-1), 0):
+        is_broadcast = tensor.is_cuda and tensor.dim() > 0 and same(tensor.stride(-1), 0)
+        if is_broadcast and given.get("dropout_p", 0) == 0:  # Another kernel would draw otherwise.
             with module.graph.inserting_before(node):
                 dense = module.graph.call_method("contiguous", (mask,))
+            _private.set_example_value(dense, tensor.contiguous())
             node.replace_input_with(mask, dense)
             module.recompile()
 
 
 def _masked_calls(module: fx.GraphModule) -> Iterator[tuple[fx.Node, dict[str, Any]]]:
-    """Each with its arguments by name. None has dropout: another kernel would draw otherwise."""
-    for node in module.graph.find_nodes(op="call_function", target=_ATTENTION):
-        given = dict(zip(_PARAMETERS, node.args, strict=False)) | node.kwargs
-        if isinstance(given.get("attn_mask"), fx.Node) and given.get("dropout_p", 0) == 0:
-            yield node, given
+    return (x for x in attention_calls(module) if isinstance(x[1].get("attn_mask"), fx.Node))
 
 
 def _is_causal(mask: torch.Tensor | None) -> bool:
@@ -63,17 +58,6 @@ def _is_causal(mask: torch.Tensor | None) -> bool:
         if mask.dtype == torch.bool:
             return bool(mask.eq(kept).all())
         return bool(torch.where(kept, mask == 0, mask <= torch.finfo(mask.dtype).min).all())
-
-
-def _keeps_strides(node: fx.Node, arguments: dict[str, Any]) -> bool:
-    """Another kernel may lay out its result otherwise, and later views rely on that."""
-    traced = _private.example_value(node)
-    with traced.fake_mode:
-        try:
-            result = _ATTENTION(**fx.map_arg(arguments, _private.example_value))
-        except RuntimeError:  # No kernel that the program allows takes these arguments.
-            return False
-    return str(result.stride()) == str(traced.stride())
 
 
 class _Constants:

@@ -4,6 +4,7 @@ PyTorch's partitioner saves as little as it can, and has the backward pass recom
 is right only if the recomputation would give the same values again.
 """
 
+import functools
 from collections.abc import Mapping
 from typing import Any
 
@@ -11,7 +12,9 @@ import torch
 from torch import fx
 
 from kiln.torch import _private
+from kiln.torch._channels_last import keep_channels_last
 from kiln.torch._placement import fake, is_update, storage_of
+from kiln.torch._recompute import delay_weight_gradients, save_less
 from kiln.torch._rewrites import add_node, align_products
 
 type Arguments = Mapping[int | str | None, Any]
@@ -26,13 +29,14 @@ def partition(
     **kwargs: Any,
 ) -> tuple[fx.GraphModule, fx.GraphModule]:
     """`arguments` has the call's tensors by position, and the module's by name."""
-    align_products(joint.graph)
     inputs = joint.graph.find_nodes(op="placeholder")
     volatile = _volatile_storages(joint.graph, arguments)
+    suit_vendors(joint.graph)
     forward, backward = _private.min_cut_partition(
         joint,
         *args,
         draws=[node for node in joint.graph.nodes if _may_draw(node)],
+        revise=functools.partial(save_less, result_count=num_fwd_outputs),
         num_fwd_outputs=num_fwd_outputs,
         # Those that are listed count as free to save.
         static_lifetime_input_indices=[
@@ -41,8 +45,16 @@ def partition(
         **kwargs,
     )
     _save_copies(forward.graph, num_fwd_outputs, volatile)
+    delay_weight_gradients(backward.graph)
     forward.recompile()
+    backward.recompile()
     return forward, backward
+
+
+def suit_vendors(graph: fx.Graph) -> None:
+    """Lays tensors out as the vendors' libraries like them. Both passes must agree on that."""
+    keep_channels_last(graph)
+    align_products(graph)
 
 
 def written_arguments(graph: fx.Graph) -> set[int | str | None]:

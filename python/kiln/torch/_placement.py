@@ -57,6 +57,14 @@ def is_update(node: fx.Node) -> bool:
     return node.target is aten.copy_.default
 
 
+def table_key(node: fx.Node) -> Any:
+    return node.target if node.target in TABLE else getattr(node.target, "overloadpacket", None)
+
+
+def is_view(node: fx.Node) -> bool:
+    return table_key(node) in VIEWS
+
+
 def storage_of(node: fx.Node) -> int | None:
     return dense_storage(fake(node))
 
@@ -66,7 +74,7 @@ def dense_storage(value: Any) -> int | None:
     return _private.storage_id(value) if is_dense else None
 
 
-def _tensors(node: fx.Node) -> list[torch.Tensor]:
+def tensors_of(node: fx.Node) -> list[torch.Tensor]:
     values = fake(node) if isinstance(fake(node), tuple | list) else [fake(node)]
     return [x for x in values if isinstance(x, torch.Tensor) and not x.is_nested]
 
@@ -85,7 +93,7 @@ class Placement:
         self.position = {node: position for position, node in enumerate(self.nodes)}
         self.sketch = Sketch()
         self.sizes = SizeNames(
-            size for node in self.nodes for x in _tensors(node) for size in x.shape
+            size for node in self.nodes for x in tensors_of(node) for size in x.shape
         )
         # Each with the node that shows it, and what to ask of that node, such as ("size", 1).
         self.symbols: dict[sympy.Symbol, tuple[fx.Node, tuple[Any, ...]]] = {}
@@ -189,7 +197,7 @@ class Placement:
             if part is not None and fake(node) is not None:
                 self.values[node] = retyped(part, fake(node).dtype)
             return
-        key = node.target if node.target in TABLE else getattr(node.target, "overloadpacket", None)
+        key = table_key(node)
         if key not in TABLE:
             require(not _VENDORS_OPS.search(str(key)), LEFT_TO_VENDOR)
             is_random = torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())

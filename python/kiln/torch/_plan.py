@@ -19,12 +19,22 @@ class Request:
 
 
 @dataclass(frozen=True)
+class Capture:
+    """What a CUDA graph needs to know of a pass. Inputs go by their positions in it."""
+
+    obstacle: str  # Why none can replay it, or empty.
+    static: set[int]  # They keep their addresses from call to call.
+    written: set[int]
+
+
+@dataclass(frozen=True)
 class Plan:
     kind: str  # "forward", "backward", "inference", or the "body" of a higher-order op
     body: Pass
     requests: dict[Request, str]  # Each with the ops to blame for an index out of range.
     written: set[int]  # The positions of the arguments that a call writes.
     gates: Gates | None  # A backward pass has them.
+    capture: Capture
     is_degraded: bool  # Whether it leaves to ATen what a later compile may accept.
     kiln_ops: Counter[str]
     aten_ops: Counter[tuple[str, str]]  # By op and reason.

@@ -10,6 +10,7 @@ from torch import fx
 
 from kiln import errors
 from kiln.torch import _private
+from kiln.torch._capture import describe_capture, written_inputs
 from kiln.torch._lowering import Lowering
 from kiln.torch._partition import written_arguments
 from kiln.torch._placement import Placement
@@ -29,6 +30,7 @@ class Planner:
         self._module = module
         self._gates = add_gates(module.graph) if kind == "backward" else None
         self._written = {x for x in written_arguments(module.graph) if isinstance(x, int)}
+        self._written_inputs = written_inputs(module.graph)
         self._writes = write_in_place(module.graph, kind)
         self._refusals: dict[fx.Node, str] = {}
         self._regions: dict[Request, list[Region]] = {}
@@ -38,12 +40,14 @@ class Planner:
         items = schedule(placement)
         lowering = Lowering(self._module, placement, items)
         self._regions = lowering.requests
+        flags = len(self._gates.flags) if self._gates else 0
         return Plan(
             self._kind,
             lowering.body,
             {request: _indexing_ops(placement, x) for request, x in self._regions.items()},
             self._written,
             self._gates,
+            describe_capture(self._kind, placement, self._written_inputs, flags),
             bool(self._refusals),
             *_count_ops(placement, [item for item in items if isinstance(item, Region)]),
         )

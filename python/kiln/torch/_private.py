@@ -368,6 +368,11 @@ def rehearsal() -> Iterator[None]:
         yield
 
 
+def quiet_fake_errors() -> Any:
+    """A context in which an op that fails on fake tensors is not logged."""
+    return mock.patch.object(torch._subclasses.fake_tensor.log, "disabled", True)
+
+
 def record_ops(function: Callable[..., Any], fakes: Sequence[Any]) -> fx.GraphModule:
     return make_fx(function)(*fakes)
 
@@ -435,9 +440,16 @@ def standing_for[F](compiled: Callable[..., Any], wrapper: F) -> F:
 
 
 def min_cut_partition(
-    joint: fx.GraphModule, *args: Any, draws: Sequence[fx.Node], **kwargs: Any
+    joint: fx.GraphModule,
+    *args: Any,
+    draws: Sequence[fx.Node],
+    revise: Callable[[fx.Graph, list[fx.Node]], list[fx.Node]],
+    **kwargs: Any,
 ) -> tuple[fx.GraphModule, fx.GraphModule]:
-    """PyTorch's partitioner, kept from repeating the `draws` and from merging two of them."""
+    """PyTorch's partitioner, kept from repeating the `draws` and from merging two of them.
+
+    `revise` has the last word on what is saved.
+    """
     from torch._functorch import compile_utils, partitioners
 
     for node in draws:
@@ -448,7 +460,8 @@ def min_cut_partition(
 
     def choose_with_draws(graph: fx.Graph, facts: Any, memory_budget: float = 1) -> Any:
         # A budget of 0 would save the inputs and nothing else.
-        return choose(graph, facts, memory_budget or (math.ulp(1.0) if draws else 0))
+        budget = memory_budget or (math.ulp(1.0) if draws else 0)
+        return revise(graph, choose(graph, facts, budget))
 
     with (
         mock.patch.object(compile_utils, "rand_ops", ops),
@@ -481,8 +494,55 @@ def _merge_repeats(graph: fx.Graph, *args: Any, **kwargs: Any) -> fx.Graph:
     return merge(graph, *args, **kwargs)
 
 
+def static_inputs() -> list[int]:
+    """The places of parameters, buffers and marked tensors among the forward pass's inputs."""
+    return list(torch._guards.TracingContext.get().fw_metadata.static_input_indices)
+
+
+def breaks_capture(node: fx.Node) -> bool:
+    from torch._inductor.utils import is_cudagraph_unsafe_fx_node
+
+    return bool(is_cudagraph_unsafe_fx_node(node))
+
+
+def is_unsafe_in_graph(op: Any) -> bool:
+    return torch.Tag.cudagraph_unsafe in getattr(op, "tags", ())
+
+
+def as_cuda_graph(
+    run: Callable[[list[Any]], list[Any]],
+    inputs: list[Any],
+    *,
+    kind: str,
+    device: int,
+    static: Sequence[int],
+    written: tuple[int, ...],
+    output_count: int,
+) -> Callable[[list[Any]], Any]:
+    """Its first call warms up, its second records, and later ones replay."""
+    from torch._inductor.cudagraph_trees import cudagraphify_impl
+    from torch._inductor.cudagraph_utils import PlaceholderInfo
+
+    replay: Callable[[list[Any]], Any] = cudagraphify_impl(
+        run,
+        inputs,
+        static,
+        device_index=device,
+        is_backward=kind == "backward",
+        is_inference=kind == "inference",
+        stack_traces=[None] * output_count,
+        placeholders=tuple(PlaceholderInfo(str(i), None, [], None) for i in range(len(inputs))),
+        mutated_input_idxs=written,
+    )
+    return replay
+
+
 def is_backward(node: fx.Node) -> bool:
     return node.meta.get("partitioner_tag") in ("is_backward", "must_be_in_backward")
+
+
+def must_be_saved(node: fx.Node) -> bool:
+    return node.meta.get("recompute") is torch.utils.checkpoint.CheckpointPolicy.MUST_SAVE
 
 
 def is_checkpointed(node: fx.Node) -> bool:
@@ -624,6 +684,23 @@ def shape_env() -> Any:
 def example_value(node: fx.Node) -> Any:
     """The fake value of a node of Dynamo's graph."""
     return node.meta.get("example_value")
+
+
+def set_example_value(node: fx.Node, value: Any) -> None:
+    node.meta["example_value"] = value
+
+
+def ops_called_by[T](function: Callable[[], T]) -> tuple[list[str], T]:
+    """The names of the ATen ops that do its work, and its result."""
+    names = []
+
+    class Listing(torch.utils._python_dispatch.TorchDispatchMode):  # type: ignore[misc]
+        def __torch_dispatch__(self, op: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+            names.append(str(op))
+            return op(*args, **(kwargs or {}))
+
+    with torch.inference_mode(False), Listing():
+        return names, function()
 
 
 def may_be_written(node: fx.Node) -> bool:

@@ -4,6 +4,7 @@ import torch
 from torch import fx
 
 from kiln.builder import Value
+from kiln.torch._sizes import surely
 from kiln.torch._table import Call, Operand, Tensor, require, translates
 
 aten = torch.ops.aten
@@ -11,8 +12,8 @@ aten = torch.ops.aten
 PRODUCTS = (aten.mm.default, aten.bmm.default, aten.addmm.default)
 LEFT_TO_VENDOR = "left to the vendor's library"
 
-# bench/training.py compares both ways, as kiln-vendor and kiln-products.
-FASTER_IN_KILN = {("cpu", torch.float32)}
+# With so few rows, as in decoding, a product takes the time of reading its weights.
+FEW_ROWS = 16
 
 TRANSIENT = "kiln_transient"
 """Marks a node within attention, which must not be stored."""
@@ -23,8 +24,15 @@ def is_product(node: fx.Node) -> bool:
     return node.target in PRODUCTS and TRANSIENT not in node.meta
 
 
+def is_faster_in_kiln(a: torch.Tensor) -> bool:
+    """Whether a product with this left operand is, once its neighbours have joined it."""
+    if a.is_cpu:
+        return a.dtype == torch.float32
+    return a.dtype in (torch.float16, torch.bfloat16) and surely(a.shape[-2] <= FEW_ROWS)
+
+
 def _unrounded(c: Call, a: Tensor, b: Tensor) -> Value:
-    require((c.device.type, c.dtype) in FASTER_IN_KILN or not is_product(c.node), LEFT_TO_VENDOR)
+    require(is_faster_in_kiln(a.fake) or not is_product(c.node), LEFT_TO_VENDOR)
     return a.op("mat_mul", b)
 
 

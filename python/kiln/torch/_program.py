@@ -64,6 +64,10 @@ class Program(_private.OutputCode):  # type: ignore[misc]
             seconds=self._seconds + time.perf_counter() - asked_at,
         )
 
+    def wrap(self, wrapper: Callable[[Any], Any]) -> None:
+        """Its kernels are no longer labelled for the profiler."""
+        self._run = self._run_labelled = wrapper(self._run)
+
     def __reduce__(self) -> tuple[Any, ...]:
         """For the files of `aot_compile`."""
         if self.plan.is_degraded:

@@ -31,6 +31,9 @@ class GraphReport:
     phases: dict[str, float] = field(default_factory=dict)
     """Seconds in each phase of the compile, for both passes. A backward pass has none."""
 
+    cuda_graphs: str = ""
+    """If the mode asks for them, whether both passes are replayed, or why not."""
+
     def __str__(self) -> str:
         origins = ", ".join(f"{count} {origin}" for origin, count in self.origins.most_common())
         ours = ", ".join(f"{count} {op}" for op, count in self.kiln_ops.most_common())
@@ -39,6 +42,7 @@ class GraphReport:
             f"(kernels: {origins or 'none'}), {self.aten_ops.total()} in ATen",
             *([f"  trace {self.trace}"] if self.trace else []),
             *([f"  time  {_spell_times(self.phases)}"] if self.phases else []),
+            *([f"  CUDA graphs {self.cuda_graphs}"] if self.cuda_graphs else []),
             *([f"  kiln  {ours}"] if ours else []),
             *(f"  ATen  {count} {op}: {why}" for (op, why), count in self.aten_ops.most_common()),
         ]

@@ -8,7 +8,7 @@ from torch import fx
 
 from kiln.torch import _private
 from kiln.torch._placement import fake
-from kiln.torch._sizes import example, same
+from kiln.torch._sizes import example
 from kiln.torch._table import overflows
 
 aten = torch.ops.aten
@@ -102,32 +102,6 @@ def unroll_foreach(graph: fx.Graph) -> None:
         graph.erase_node(node)
 
 
-def share_repeated_heads(graph: fx.Graph) -> None:
-    """Spares ATen's attention on the host the copy that repeats each head of keys and values.
-
-    It takes grouped heads as they are. When decoding, the copy is of the whole cache.
-    """
-    attention = aten._scaled_dot_product_flash_attention_for_cpu.default
-    for node in graph.find_nodes(op="call_function", target=attention):
-        key, value = map(_repeated_heads, node.args[1:3])
-        if key and value and same(fake(key).shape[1], fake(value).shape[1]):
-            with graph.inserting_before(node):
-                for place, repeated in ((1, key), (2, value)):
-                    node.update_arg(place, add_node(repeated, aten.select.int, repeated, 2, 0))
-
-
-def _repeated_heads(heads: fx.Node) -> fx.Node | None:
-    """The broadcast [batch, head, repeat, position, feature] that the node is a copy of."""
-    if heads.target is not aten.view.default or heads.args[0].target is not aten.clone.default:
-        return None
-    source: fx.Node = heads.args[0].args[0]
-    tensor, (batch, _, length, width) = fake(source), fake(heads).shape
-    if tensor.dim() != 5 or not (same(tensor.stride(2), 0) and same(tensor.stride(4), 1)):
-        return None
-    outer = (tensor.shape[axis] for axis in (0, 3, 4))
-    return source if all(map(same, outer, (batch, length, width))) else None
-
-
 def align_products(graph: fx.Graph) -> None:
     """Pads large products on a GPU, such as one by a vocabulary of 50,257, to aligned sizes.
 
@@ -180,11 +154,10 @@ def _pad(like: fx.Node, matrix: fx.Node, rows: int, columns: int) -> fx.Node:
     return add_node(like, aten.t.default, padded) if is_flipped else padded
 
 
-def add_node(like: fx.Node, op: Any, *args: Any) -> fx.Node:
+def add_node(like: fx.Node, op: Any, *args: Any, **kwargs: Any) -> fx.Node:
     """A call at the graph's insertion point, with the tags of `like`."""
-    node = like.graph.call_function(op, args)
-    node.meta.update(like.meta)
-    node.meta.pop("tensor_meta", None)
+    node = like.graph.call_function(op, args, kwargs)
+    node.meta.update({key: x for key, x in like.meta.items() if key not in ("desc", "tensor_meta")})
     with fake(like).fake_mode:
-        node.meta["val"] = op(*fx.map_arg(args, fake))
+        node.meta["val"] = op(*fx.map_arg(args, fake), **kwargs)
     return node

@@ -13,7 +13,7 @@ from kiln.torch import _private
 from kiln.torch._codec import Codec, check_annotations
 from kiln.torch._description import NAMESPACES, Unstorable
 from kiln.torch._gates import Gates
-from kiln.torch._plan import Plan, Request
+from kiln.torch._plan import Capture, Plan, Request
 from kiln.torch._program import Program
 from kiln.torch._steps import (
     Assign,
@@ -116,7 +116,7 @@ def _plan_codec(key: Key) -> Codec:
         if type(value) is Op and value.name not in key.custom_ops and not _is_allowed(value.name):
             raise Unstorable(f"a stored trace may not call {value.name!r}")
 
-    return Codec([*_STEPS, Gates, Plan, Request], key.shared, check)
+    return Codec([*_STEPS, Capture, Gates, Plan, Request], key.shared, check)
 
 
 def _entry_codec(key: Key, programs: Sequence[Program]) -> Codec:

@@ -10,17 +10,16 @@ from torch import fx
 from kiln.torch import _private
 from kiln.torch._attention import spell_attention
 from kiln.torch._decompositions import decompositions, resizing_kept_whole
+from kiln.torch._heads import group_heads
 from kiln.torch._masks import densify_attention_masks, fold_attention_masks
-from kiln.torch._partition import partition
+from kiln.torch._partition import partition, suit_vendors
 from kiln.torch._phases import phase
 from kiln.torch._planner import Planner
 from kiln.torch._program import Program, Replan, link
 from kiln.torch._rewrites import (
-    align_products,
     check_masked_fills,
     check_one_hot_classes,
     keep_gaps_between_windows,
-    share_repeated_heads,
     unroll_foreach,
 )
 from kiln.torch._subgraphs import compile_bodies
@@ -36,10 +35,9 @@ def trace(
 
     def plan(kind: str, graph: fx.GraphModule) -> Program:
         if kind == "inference":
-            align_products(graph.graph)
+            suit_vendors(graph.graph)
         unroll_foreach(graph.graph)
         spell_attention(graph)
-        share_repeated_heads(graph.graph)
         compile_bodies(graph, functools.partial(plan, "body"))
         start, planner = time.perf_counter(), Planner(kind, graph)
         program = Program(planner.plan(), time.perf_counter() - start)
@@ -55,6 +53,7 @@ def trace(
 
     fold_attention_masks(module)
     densify_attention_masks(module)
+    group_heads(module)
     check_masked_fills(module)
     check_one_hot_classes(module)
     keep_gaps_between_windows(module)

@@ -1,0 +1,230 @@
+"""Times whole training steps, and a token of decoding, through kiln and through Inductor.
+
+./dev -e bench python bench/steps.py [--device cuda] [--models NAME...] [--engines NAME...]
+
+An engine is `eager`, or a backend with an optional mode, as in `inductor:reduce-overhead`.
+Each model runs on each engine in a process of its own, with eager mode's fused AdamW. On a GPU all
+of them compile at once, and then run one at a time. On the host a model's engines take turns.
+"""
+
+import argparse
+import json
+import multiprocessing
+import os
+import statistics
+import time
+import traceback
+from collections import Counter
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+# Asking whether there is a GPU must not start CUDA, which a forked process could then not use.
+os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
+
+import architectures
+import torch
+import torch._functorch.config
+import transformers
+from training_processes import Remote
+
+type Figures = dict[str, Any]
+
+ENGINES = {
+    "cpu": ["kiln", "inductor"],
+    "cuda": ["kiln", "kiln:reduce-overhead", "inductor", "inductor:reduce-overhead"],
+}
+TURNS = 5
+SECONDS_IN_A_TURN = 0.1
+CACHED_POSITIONS = 1024
+
+
+def trainer(job: architectures.Job, forward: Callable[..., Any]) -> Callable[[], torch.Tensor]:
+    optimizer = torch.optim.AdamW(job.model.parameters(), lr=1e-5, fused=True)
+
+    def step() -> torch.Tensor:
+        loss = job.loss(forward, job.batch)
+        loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        return loss.detach()
+
+    return step
+
+
+def decoder(job: architectures.Job, forward: Callable[..., Any]) -> Callable[[], torch.Tensor]:
+    """Greedy, from a static cache that holds a prompt. It goes back to the prompt when full."""
+    model: Any = job.model.eval()
+    prompt = job.batch["input_ids"][:1]
+    cache = transformers.StaticCache(model.config, max_cache_len=CACHED_POSITIONS)
+    token, length = prompt.new_ones(1, 1), CACHED_POSITIONS
+
+    @torch.no_grad()
+    def step() -> torch.Tensor:
+        nonlocal token, length
+        if length == CACHED_POSITIONS:
+            cache.reset()
+            model(prompt, past_key_values=cache, use_cache=True, logits_to_keep=1)
+            length = prompt.shape[1]
+        logits = forward(token, past_key_values=cache, use_cache=True).logits
+        token, length = logits.argmax(-1), length + 1
+        return logits.flatten()[-1]
+
+    return step
+
+
+class Worker:
+    def __init__(self, name: str, engine: str, device: str, compiled: Any, go: Any) -> None:
+        self._name, self._engine, self._device = name, engine, torch.get_device_module(device)
+        self._kind, self._compiled, self._go = device, compiled, go
+
+    def _pause(self, _: Any = None) -> None:
+        """Between compiling and running, which needs most of a GPU's memory."""
+        self._compiled.set()
+        self._go.wait()
+
+    def warm_up(self) -> Figures:
+        try:
+            self._build()
+            first = float(self._step())
+            self._time(3)
+            self._count = max(round(SECONDS_IN_A_TURN / self._time(1)), 1)
+        except Exception:  # The other trials go on.
+            return {"error": traceback.format_exc()}
+        finally:
+            self._compiled.set()
+        return {"first_loss": first}
+
+    def _build(self) -> None:
+        job = architectures.build(self._name, self._kind)
+        backend, _, mode = self._engine.partition(":")
+        forward: Callable[..., Any] = job.model
+        if backend == "eager":
+            self._pause()
+        else:
+            torch._functorch.config.force_non_lazy_backward_lowering = True
+            torch._dynamo.callback.on_compile_end(self._pause)
+            forward = torch.compile(job.model, backend=backend, mode=mode or None)
+        self._step = (decoder if self._name.endswith("token") else trainer)(job, forward)
+
+    def _time(self, steps: int) -> float:
+        self._device.synchronize()
+        start = time.perf_counter()
+        for _ in range(steps):
+            self._step()
+        self._device.synchronize()
+        return (time.perf_counter() - start) / steps
+
+    def turn(self) -> float:
+        if self._kind == "cpu":
+            time.sleep(0.3)  # The last engine's OpenMP threads spin for 0.2 s.
+        return self._time(self._count)
+
+    def memory(self) -> Figures:
+        """The peak over what lasts between steps. A CUDA graph's pool does not show in it."""
+        if self._kind == "cpu" or ":" in self._engine:
+            return {}
+        torch.cuda.reset_peak_memory_stats()
+        lasting = torch.cuda.memory_allocated()
+        self._time(1)
+        return {"activations_mib": (torch.cuda.max_memory_allocated() - lasting) / 2**20}
+
+    def profile(self) -> Figures:
+        """Milliseconds and calls in a step, by outermost op and, on a GPU, by kernel."""
+        with torch.profiler.profile() as profile:
+            self._time(1)
+        spent: Counter[tuple[str, str]] = Counter()
+        calls: Counter[tuple[str, str]] = Counter()
+        pending = [event for event in profile.events() if event.cpu_parent is None]
+        while pending:
+            event = pending.pop()
+            is_kernel = event.device_type == torch.autograd.DeviceType.CUDA
+            if is_kernel or event.name.startswith(("aten::", "kiln::", "triton_")):
+                key = "kernels" if is_kernel else "ops", event.name[:100]
+                spent[key] += event.cpu_time if self._kind == "cpu" else event.device_time
+                calls[key] += 1
+            else:
+                pending += event.cpu_children
+        figures: Figures = {"ops": {}, "kernels": {}}
+        for (table, name), microseconds in spent.most_common():
+            figures[table][name] = [round(microseconds / 1000, 3), calls[table, name]]
+        if self._engine.startswith("kiln"):
+            import kiln.torch
+
+            figures["passes"] = [
+                {"report": str(x), "source": x.source, "graphs": [g.decode() for g in x.graphs]}
+                for x in kiln.torch.report()
+            ]
+        return figures
+
+
+def measure(trials: list[str], device: str, profiled: bool) -> Iterator[tuple[str, Figures]]:
+    go = {trial: multiprocessing.Event() for trial in trials}
+    compiled = {trial: multiprocessing.Event() for trial in trials}
+    workers = {x: Remote(Worker, *x.split(), device, compiled[x], go[x]) for x in trials}
+    for worker in workers.values():
+        worker.begin("warm_up")
+    for event in compiled.values():
+        event.wait()
+    figures = {}
+    for group in [[trial] for trial in trials] if device == "cuda" else [trials]:
+        for trial in group:
+            go[trial].set()
+            figures[trial] = workers[trial].result()
+        running = [trial for trial in group if "error" not in figures[trial]]
+        turns = [[workers[trial].ask("turn") for trial in running] for _ in range(TURNS)]
+        for trial, seconds in zip(running, zip(*turns, strict=True), strict=True):
+            figures[trial]["step_ms"] = 1000 * statistics.median(seconds)
+            figures[trial] |= workers[trial].ask("memory")
+        for trial in group:
+            print(time.strftime("%X"), trial, figures[trial], flush=True)
+            if profiled and trial in running:
+                figures[trial] |= workers[trial].ask("profile")
+            workers[trial].close()
+            yield trial, figures[trial]
+
+
+def summarize(figures: Figures, names: list[str]) -> None:
+    """Each side counts in its best mode."""
+
+    def best(name: str, backend: str, key: str) -> float | None:
+        ours = (x for trial, x in figures.items() if trial.startswith(f"{name} {backend}"))
+        return min((x[key] for x in ours if key in x), default=None)
+
+    speed_ups = []
+    for name in names:
+        times = [best(name, backend, "step_ms") for backend in ("kiln", "inductor")]
+        sizes = [best(name, backend, "activations_mib") for backend in ("kiln", "inductor")]
+        if times[0] and times[1]:
+            speed_ups.append(times[1] / times[0])
+            memory = f", memory {sizes[0] / sizes[1]:.2f}" if sizes[0] and sizes[1] else ""
+            print(f"{name}: {times[0]:.2f} ms, speed-up {speed_ups[-1]:.2f}{memory}")
+    if speed_ups:
+        print(f"geomean {statistics.geometric_mean(speed_ups):.2f}, lowest {min(speed_ups):.2f}")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
+    )
+    add = parser.add_argument
+    add("--device", choices=ENGINES, default="cpu")
+    add("--models", nargs="+", default=list(architectures.NAMED), help="see architectures.build")
+    add("--engines", nargs="+")
+    add("--json", type=Path, help="receives every figure, with the time in each op")
+    options = parser.parse_args()
+    engines = options.engines or ENGINES[options.device]
+
+    # A model may name its own engine, as in "bert kiln".
+    groups = [[x] if " " in x else [f"{x} {engine}" for engine in engines] for x in options.models]
+    figures: Figures = {}
+    for trials in [sum(groups, [])] if options.device == "cuda" else groups:
+        for trial, found in measure(trials, options.device, profiled=bool(options.json)):
+            figures[trial] = found
+            if options.json:
+                options.json.write_text(json.dumps(figures))
+    summarize(figures, list(dict.fromkeys(x.split()[0] for x in options.models)))
+
+
+if __name__ == "__main__":
+    main()

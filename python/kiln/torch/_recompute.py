@@ -1,0 +1,155 @@
+"""Saves less for the backward pass, where making a value again costs little time.
+
+PyTorch's partitioner saves whatever a product reads, such as a norm's output or a gate's. Those
+follow, element by element, from tensors that are saved anyway, and the kernel that reads these for
+their own gradient can write them on the side.
+"""
+
+import math
+import operator
+from collections import defaultdict
+from collections.abc import Iterable
+
+import torch
+from torch import fx
+
+from kiln.torch import _private
+from kiln.torch._placement import fake, is_view, storage_of, tensors_of
+from kiln.torch._sizes import byte_count, example
+
+aten = torch.ops.aten
+
+_PRODUCTS = (aten.mm.default, aten.bmm.default, aten._grouped_mm.default)
+_CHEAP = (
+    aten._to_copy.default,
+    aten.clone.default,
+    aten.index.Tensor,
+    aten.native_layer_norm.default,
+    torch.ops.prims.convert_element_type.default,
+)
+# Writing a value again may take this share of the time of the products that read it.
+_MOST_SLOWDOWN = 1 / 6
+# A value may be traded for others that take this share of its memory, such as a norm's scales.
+_MOST_TRADED = 1 / 16
+_RECOMPUTED = "kiln_recomputed"
+
+
+def save_less(graph: fx.Graph, saved: list[fx.Node], result_count: int) -> list[fx.Node]:
+    """`graph` is the joint one, whose first results are those of the forward pass."""
+    results = graph.output_node().args[0][:result_count]
+    lasting = [*graph.find_nodes(op="placeholder"), *filter(_is_node, results)]
+    fixed = {None, *map(storage_of, lasting)}
+    kept: dict[int | None, list[fx.Node]] = defaultdict(list)
+    for node in sorted(saved):
+        kept[storage_of(node)].append(node)
+    for storage, views in list(kept.items()):
+        if storage in fixed or not _pays(views):
+            continue
+        sources = _sources(views, kept.keys() - {storage})
+        if sources is not None:
+            for view in kept.pop(storage):
+                view.meta[_RECOMPUTED] = True
+            for source in sources:
+                kept[storage_of(source)].append(source)
+                fixed.add(storage_of(source))
+    return list(dict.fromkeys(node for views in kept.values() for node in views))
+
+
+def _is_node(value: object) -> bool:
+    return isinstance(value, fx.Node)
+
+
+def _readers(nodes: Iterable[fx.Node]) -> set[fx.Node]:
+    """Through any views."""
+    users = {user for node in nodes for user in node.users}
+    views = set(filter(is_view, users))
+    return (users - views) | (_readers(views) if views else set())
+
+
+def _pays(views: list[fx.Node]) -> bool:
+    products = [x for x in _readers(views) if x.target in _PRODUCTS and _private.is_backward(x)]
+    tensor = fake(views[0])
+    operations = sum(map(_operations, products))
+    return byte_count(tensor) * _operations_per_byte(tensor) <= _MOST_SLOWDOWN * operations
+
+
+def _operations(product: fx.Node) -> int:
+    a, b = (fake(x) for x in product.args[:2])
+    return int(2 * math.prod(map(example, (*a.shape, b.shape[-1]))))
+
+
+def _operations_per_byte(tensor: torch.Tensor) -> int:
+    """How many a product does in the time that memory takes to move a byte."""
+    if not tensor.is_cuda:
+        return 8
+    return 230 if tensor.itemsize <= 2 else 20
+
+
+def _sources(views: list[fx.Node], at_hand: set[int | None]) -> list[fx.Node] | None:
+    """What must be saved in their place, if that is little."""
+    room = _MOST_TRADED * byte_count(fake(views[0]))
+    sources, seen, stack = [], set(views), list(views)
+    while stack:
+        node = stack.pop()
+        is_tuple = isinstance(fake(node), tuple | list)
+        size = sum(map(byte_count, tensors_of(node)))
+        if storage_of(node) is not None and storage_of(node) in at_hand:
+            sources.append(node)
+        elif size <= room and not is_tuple and node not in views and not is_view(node):
+            sources.append(node)
+            room -= size
+        elif _is_cheap(node):
+            stack += (x for x in node.all_input_nodes if x not in seen)
+            seen.update(node.all_input_nodes)
+        else:
+            return None
+    return sources
+
+
+def _is_cheap(node: fx.Node) -> bool:
+    tags = getattr(node.target, "tags", ())
+    if _private.must_be_saved(node) or torch.Tag.nondeterministic_seeded in tags:
+        return False
+    is_elementwise = torch.Tag.pointwise in tags and _private.namespace_of(node.target) == "aten"
+    return is_elementwise or is_view(node) or node.target in (*_CHEAP, operator.getitem)
+
+
+def delay_weight_gradients(backward: fx.Graph) -> None:
+    """A product that reads a recomputed value waits for the kernel that can make it on the side.
+
+    That kernel needs the gradient of the value, which may come later in the graph.
+    """
+    for value in [x for x in backward.nodes if _RECOMPUTED in x.meta]:
+        made = _recomputation(value)
+        large = (x for x in made if _MOST_TRADED * byte_count(fake(value)) < _size(x))
+        others = [x for x in _readers(large) if _private.is_backward(x)]
+        first = min((x for x in others if x.target not in _PRODUCTS), default=None)
+        for product in sorted(x for x in _readers([value]) if x.target in _PRODUCTS):
+            if first is not None and product < first:
+                _delay(product, first)
+
+
+def _size(node: fx.Node) -> float:
+    return sum(map(byte_count, tensors_of(node)))
+
+
+def _recomputation(value: fx.Node) -> set[fx.Node]:
+    found, stack = {value}, [value]
+    while stack:
+        operands = set(stack.pop().all_input_nodes) - found
+        found |= operands
+        stack += operands
+    return found
+
+
+def _delay(product: fx.Node, until: fx.Node) -> None:
+    """With what uses it, provided that those are only views and casts."""
+    moved, stack = set(), [product]
+    while stack:
+        moved.add(node := stack.pop())
+        stack += (user for user in node.users if not until < user)
+    passed = [x for x in product.graph.nodes if product < x < until]
+    is_free = not any(_private.mutates(x.target) for x in passed) and until not in moved
+    if is_free and all(x is product or _is_cheap(x) for x in moved):
+        for node in sorted(moved):
+            until.prepend(node)
