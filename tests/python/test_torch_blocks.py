@@ -69,7 +69,9 @@ def test_a_model_without_repeats_is_compiled_whole(device):
 class Counted(Light):
     def forward(self, x, cache):
         state = cache.states[self.index]
-        state.total, cache.seen[self.index] = state.total + x, True
+        state.total = state.total + x
+        if cache.seen:
+            cache.seen[self.index] = True
         return state.total * self.weight / (self.index + 1)
 
 
@@ -78,16 +80,23 @@ class State:
         self.total, self.states, self.seen = total, states, seen
 
 
-def test_blocks_that_use_their_position_share_a_trace(device):
+def cache_of(x, count):
+    states = [State(total=x + i) for i in range(count)]
+    return State(states=states, seen=dict.fromkeys(range(count), False))
+
+
+@pytest.mark.parametrize("has_flags", [False, True])
+def test_blocks_that_use_their_position_share_a_trace(device, has_flags):
     x, results = torch.randn(4, 8, device=device), []
     for model in pair(Stack(map(Counted, range(10))), device):
-        states, seen = [State(total=x + i) for i in range(10)], dict.fromkeys(range(10), False)
-        cache = State(states=states, seen=seen)
+        cache = cache_of(x, 10)
+        cache.seen = cache.seen if has_flags else {}
         with torch.no_grad():
-            results.append((model(x, cache), [state.total for state in states], seen))
-        assert cache.states is states and cache.seen is seen
+            results.append((model(x, cache), [state.total for state in cache.states], cache.seen))
+        assert type(cache.states) is list and type(cache.seen) is dict
     torch.testing.assert_close(*results)
-    assert traces() == 1
+    # Older releases guard on every value of a dict that is written.
+    assert traces() == 1 or (has_flags and torch.__version__ < "2.16")
 
 
 class Neighbourly(Light):
@@ -122,6 +131,74 @@ def test_a_list_that_is_indexed_by_position_is_still_itself(device):
         with torch.no_grad():
             y = model(x, State(total=State(states=states, seen=own), states=states, seen=seen))
         results.append((y, [state.total for state in states], seen, own))
+    torch.testing.assert_close(*results)
+
+
+ALIASES = {}
+
+
+def by_an_alias_of_the_list(x, cache, index):
+    ALIASES["list"][index] = State(total=x)
+    return cache.states[index].total
+
+
+def by_an_alias_of_the_flags(x, cache, index):
+    cache.seen[index] = True
+    return x * ALIASES["flags"][index]
+
+
+def by_an_alias_of_an_entry(x, cache, index):
+    cache.states[index].total = x
+    return ALIASES["entry"].total
+
+
+def by_an_alias_that_a_block_makes(x, cache, index):
+    ALIASES.setdefault("kept", cache.states)
+    cache.states[index] = State(total=x)
+    return [*ALIASES["kept"]][index].total
+
+
+def by_unpacking_the_flags(x, cache, index):
+    cache.seen[index] = True
+    return x * sum({**cache.seen}.values())
+
+
+def by_unpacking_the_list(x, cache, index):
+    cache.states[index].total = x
+    *_, last = cache.states
+    return last.total
+
+
+def from_the_end(x, cache, index):
+    cache.states[index].total = x
+    return cache.states[-1].total
+
+
+class Reading(Light):
+    def forward(self, x, cache, way):
+        return x + way(x * self.weight, cache, self.index)
+
+
+@pytest.mark.parametrize(
+    ("way", "alias"),
+    [
+        (by_an_alias_of_the_list, lambda cache: {"list": cache.states}),
+        (by_an_alias_of_the_flags, lambda cache: {"flags": cache.seen}),
+        (by_an_alias_of_an_entry, lambda cache: {"entry": cache.states[-1]}),
+        (by_an_alias_that_a_block_makes, lambda _: {}),
+        (by_unpacking_the_flags, lambda _: {}),
+        (by_unpacking_the_list, lambda _: {}),
+        (from_the_end, lambda _: {}),
+    ],
+    ids=lambda x: x.__name__.strip("<>"),
+)
+def test_a_write_to_a_cache_is_seen_by_another_way(way, alias):
+    x, results = torch.randn(4, 8), []
+    for model in pair(Stack(map(Reading, range(2))), "cpu", fullgraph=True):
+        ALIASES.clear()
+        ALIASES.update(alias(cache := cache_of(x, 2)))
+        with torch.no_grad():
+            results.append((model(x, cache, way), [x.total for x in cache.states], cache.seen))
     torch.testing.assert_close(*results)
 
 

@@ -2,12 +2,12 @@
 
 import itertools
 import threading
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from types import FunctionType
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor, fx, nn
 
 from kiln.torch import _private
 from kiln.torch._backend import backend
@@ -79,11 +79,17 @@ class Compiler:
         if inputs not in by_inputs:
             by_inputs[inputs] = torch.compile(
                 _renamed(function, f"{type(module).__name__}_{next(_numbers)}"),
-                backend=backend,
+                backend=_backend_for_pieces,
                 dynamic=self._dynamic,
                 fullgraph=fullgraph,
             )
         return by_inputs[inputs]
+
+
+def _backend_for_pieces(module: fx.GraphModule, inputs: Sequence[Any]) -> Method:
+    """Two objects in one block's call may be one in another's, as its own entry and the last."""
+    _private.guard_written_objects()
+    return backend(module, inputs)
 
 
 def _identity(function: Any) -> Hashable:

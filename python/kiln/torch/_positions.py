@@ -3,10 +3,13 @@
 The position is traced as a symbol. That is enough for arithmetic, but Dynamo fixes the index of a
 list, such as a key-value cache's list of layers. So during a block's call, such a list is replaced
 by an object that compares the index with another symbol, which gives one guard for every block.
+
+That is right only if every way to the list leads through the stand-in. Its count of references
+proves it, and without the proof a block gets a trace of its own.
 """
 
-import itertools
 import re
+import sys
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -17,7 +20,10 @@ from kiln.torch._blocks import Stack
 
 # A cache may be a pair of caches.
 _NESTING = 2
-_PLAIN = {Tensor, tuple, bool, type(None)}
+_PLAIN = {Tensor, tuple, bool, int, float, str, type(None)}
+
+# The attributes that hold one list or dict. Each is an object's `__dict__` and a name in it.
+type _Places = list[tuple[dict[str, Any], str]]
 
 
 def positions_in(stack: Stack) -> dict[int, dict[str, int]]:
@@ -44,120 +50,150 @@ def source_patterns(names: Iterable[str]) -> list[str]:
 
 
 class Focus:
-    """Stands for a list or a dict that has an entry for each block, and is one, as code may ask."""
+    """A list or a dict with an entry for each block, which keeps one of them at hand.
 
-    def __init__(self, entries: Any, position: int) -> None:
-        super().__init__(entries)  # type: ignore[call-arg]
-        self.kiln_entries, self.kiln_position = entries, position
-        self.kiln_entry, self.kiln_is_apart, self.kiln_is_written = entries[position], True, False
+    Its own items are always up to date, since Dynamo unpacks those whatever its methods say.
+    """
 
-    def __getitem__(self, key: Any) -> Any:
-        return self.kiln_entry if self._is_ours(key) else self.whole()[key]
+    kiln_is_at_hand = False
 
-    def whole(self) -> Any:
-        """Any other use works on the real entries, at the cost of a trace for each block."""
-        if self.kiln_is_apart and self.kiln_is_written:
-            self.kiln_entries[self.kiln_position] = self.kiln_entry
-        self.kiln_is_apart = False
-        return self.kiln_entries
-
-    def refresh(self) -> None:
-        """Dynamo unpacks a container's own items, whatever its methods say."""
+    def aim(self, position: int) -> None:
+        self.kiln_position, self.kiln_entry = position, self[position]  # type: ignore[index]
+        self.kiln_is_at_hand = True
 
     def _is_ours(self, key: Any) -> bool:
-        return self.kiln_is_apart and isinstance(key, int) and key == self.kiln_position
+        return self.kiln_is_at_hand and isinstance(key, int) and key == self.kiln_position
 
 
 class _ListFocus(Focus, list[Any]):
-    def refresh(self) -> None:
-        super().clear()
-        super().extend(self.kiln_entries)
+    def __getitem__(self, key: Any) -> Any:
+        return self.kiln_entry if self._is_ours(key) else super().__getitem__(key)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return list, (), None, iter(self)
 
 
 class _DictFocus(Focus, dict[Any, Any]):
-    def __setitem__(self, key: Any, value: Any) -> None:
+    def aim(self, position: int) -> None:
+        super().aim(position)
         # An encoder-decoder's cache has a flag for each block, which that block sets.
+        self.kiln_with_flag = self | {position: False}, self | {position: True}
+
+    def __getitem__(self, key: Any) -> Any:
+        return self.kiln_entry if self._is_ours(key) else super().__getitem__(key)
+
+    def __setitem__(self, key: Any, value: Any) -> None:
         if isinstance(value, bool) and self._is_ours(key):
-            self.kiln_entry, self.kiln_is_written = value, True
+            self.kiln_entry = value
+            super().update(self.kiln_with_flag[1 if value else 0])
         else:
-            self.whole()[key] = value
-            self.refresh()
+            self.kiln_is_at_hand = False
+            super().__setitem__(key, value)
 
     def __contains__(self, key: Any) -> bool:
-        return self._is_ours(key) or key in self.whole()
+        return self._is_ours(key) or super().__contains__(key)
 
     def get(self, key: Any, default: Any = None) -> Any:
-        return self.kiln_entry if self._is_ours(key) else self.whole().get(key, default)
+        return self.kiln_entry if self._is_ours(key) else super().get(key, default)
 
-    def refresh(self) -> None:
-        super().clear()
-        super().update(self.kiln_entries)
+    def __reduce__(self) -> tuple[Any, ...]:
+        return dict, (), None, None, iter(self.items())
 
 
-def _on_the_whole(name: str) -> Callable[..., Any]:
+def _writing(name: str) -> Callable[..., Any]:
     def method(self: Focus, /, *args: Any, **kwargs: Any) -> Any:
-        result = getattr(self.whole(), name)(*args, **kwargs)
-        self.refresh()
-        return result
+        self.kiln_is_at_hand = False
+        return getattr(super(Focus, self), name)(*args, **kwargs)
 
     return method
 
 
-_LIST_USES = "__iadd__ __imul__ __setitem__ append extend insert remove reverse sort"
-_DICT_USES = """__eq__ __ior__ __iter__ __ne__ __or__ __repr__ __reversed__ __ror__ copy items keys
-    popitem setdefault update values"""
-for _kind, _names in ((_ListFocus, _LIST_USES), (_DictFocus, _DICT_USES)):
+_LIST_WRITES = "__iadd__ __imul__ __setitem__ append extend insert remove reverse sort"
+_DICT_WRITES = "__ior__ popitem setdefault update"
+for _kind, _names in ((_ListFocus, _LIST_WRITES), (_DictFocus, _DICT_WRITES)):
     for _name in f"__delitem__ clear pop {_names}".split():
-        setattr(_kind, _name, _on_the_whole(_name))
+        setattr(_kind, _name, _writing(_name))
 
-_FOCUSES: dict[type, type[Focus]] = {list: _ListFocus, dict: _DictFocus}
+_FOCUSES: dict[type, type] = {list: _ListFocus, dict: _DictFocus}
+_ORIGINALS = {focus: kind for kind, focus in _FOCUSES.items()}
+_CONTAINERS = {*_FOCUSES, *_ORIGINALS}
 
 
 def at_position(block: Callable[..., Any], position: int) -> Callable[..., Any]:
     """Replaces the lists that a block's arguments hold, for the length of each call."""
 
     def run(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        places = _focus(module, [*args, *kwargs.values()], position)
+        owners = _states([*args, *kwargs.values()])
+        if not owners:
+            return block(module, *args, **kwargs)
+        found = _places(owners, position)
+        focuses = [_focus(places, position) for places in found]
         try:
             return block(module, *args, **kwargs)
         finally:
-            for owner, name, focus in places:
-                entries = focus.whole()
-                if owner.get(name) is focus:
-                    owner[name] = entries
+            for places in reversed(found):
+                _release(places, focuses)
 
     return run
 
 
-def _focus(
-    block: nn.Module, arguments: list[Any], position: int
-) -> list[tuple[dict[str, Any], str, Focus]]:
-    found, values = [], arguments
-    for _ in range(_NESTING):
-        owners = [vars(x) for x in values if _has_state(x)]
-        found += [
-            (x, name, y) for x in owners for name, y in x.items() if _is_by_block(y, position)
-        ]
-        values = [x for owner in owners for x in owner.values()]
-    if not found:
-        return []
-    # All the ways to a list must lead to one stand-in, or a write by one is not seen by another.
-    others = set(map(id, itertools.chain(arguments, *(vars(x).values() for x in block.modules()))))
-    focuses = {id(x): _FOCUSES[type(x)](x, position) for *_, x in found if id(x) not in others}
-    places = [(owner, name, focuses[id(x)]) for owner, name, x in found if id(x) in focuses]
-    for owner, name, focus in places:
-        owner[name] = focus
-    return places
+def _places(owners: list[dict[str, Any]], position: int) -> list[_Places]:
+    reached = {id(x): x for x in owners}
+    for _ in range(_NESTING - 1):
+        reached |= {id(x): x for owner in reached.values() for x in _states(owner.values())}
+    found = defaultdict(list)
+    for owner in reached.values():
+        for name, value in owner.items():
+            if type(value) in _CONTAINERS and _is_by_block(value, position):
+                found[id(value)].append((owner, name))
+    return list(found.values())
+
+
+def _focus(places: _Places, position: int) -> Focus | None:
+    owner, name = places[0]
+    if type(owner[name]) in _FOCUSES and not _convert(places, _FOCUSES):
+        return None
+    focus: Focus = owner[name]
+    focus.kiln_is_at_hand = False
+    focus.aim(position)
+    return focus
+
+
+def _release(places: _Places, focuses: list[Focus | None]) -> None:
+    """A stand-in that the block has kept a reference to stays, as the list that it now is."""
+    if focuses[-1] is None:
+        focuses.pop()
+        return
+    vars(focuses[-1]).clear()
+    identity = id(focuses.pop())
+    if places := [(owner, name) for owner, name in places if id(owner.get(name)) == identity]:
+        _convert(places, _ORIGINALS)
+
+
+def _convert(places: _Places, kinds: dict[type, type]) -> bool:
+    """Replaces a container with a copy of another kind, unless anything else refers to it."""
+    owner, name = places[0]
+    if sys.getrefcount(owner[name]) > len(places) + 1:  # The call's argument is one more.
+        return False
+    copy = kinds[type(owner[name])](owner[name])
+    for owner, name in places:
+        owner[name] = copy
+    return True
 
 
 def _is_by_block(value: Any, position: int) -> bool:
     """A list of tensors is left alone, as it may be passed to an op."""
-    if type(value) is list:
-        return 0 <= position < len(value) and _has_state(value[position])
-    return type(value) is dict and position in value
+    if isinstance(value, list):
+        return 0 <= position < len(value) and bool(_states([value[position]]))
+    return position in value
 
 
-def _has_state(value: Any) -> bool:
-    if type(value) in _PLAIN or isinstance(value, (Tensor, Focus)) or callable(value):
-        return False
-    return type(getattr(value, "__dict__", None)) is dict
+def _states(values: Iterable[Any]) -> list[dict[str, Any]]:
+    """The attributes of those that are plain objects."""
+    objects = (x for x in values if type(x) not in _PLAIN)
+    found = (
+        getattr(x, "__dict__", None)
+        for x in objects
+        if not (isinstance(x, Tensor | Focus) or callable(x))
+    )
+    return [x for x in found if type(x) is dict]

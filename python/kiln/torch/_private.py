@@ -8,12 +8,14 @@ import contextlib
 import contextvars
 import copy
 import dataclasses
+import functools
 import math
 import operator
 import sys
 import threading
 import time
 import types
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 from unittest import mock
@@ -890,6 +892,50 @@ def settings_for_blocks(blocks: int, symbols: Sequence[str]) -> Iterator[None]:
             calls.remove(patches)
             for step in calls[-1] if calls else _in_force.reverts:
                 step()
+
+
+def guard_argument(placeholder: fx.Node, holds: Callable[[Any], bool], what: str) -> bool:
+    """Has Dynamo use its graph only while that holds of the argument. False if it cannot."""
+    source = getattr(placeholder, "_dynamo_source", None)
+    if source is None or torch._dynamo.source.is_from_skip_guard_source(source):
+        return False
+    _add_guard(source, functools.partial(_build_predicate, holds=holds, what=what))
+    return True
+
+
+def guard_written_objects() -> None:
+    """Dynamo guards that two ways to one object stay so, but not that two objects stay two."""
+    effects = torch._dynamo.symbolic_convert.InstructionTranslator.current_tx().output.side_effects
+    guards = torch._guards.TracingContext.get().guards_context.dynamo_guards
+    guarded, by_type = {guard.originating_source for guard in guards}, defaultdict(list)
+    for value in effects.keepalive:
+        variable = effects.id_to_variable.get(id(value))
+        if variable is not None and variable.source in guarded:
+            by_type[type(value)].append(variable)
+    for kind, variables in by_type.items():
+        sources = list({variable.source: None for variable in variables})
+        is_written = not issubclass(kind, torch.Tensor) and any(map(effects.is_modified, variables))
+        if is_written and len(sources) > 1:
+            _add_guard(sources[0], functools.partial(_build_distinctness, sources=tuple(sources)))
+
+
+def _add_guard(source: Any, build: Callable[..., None]) -> None:
+    torch._dynamo.guards.install_guard(source.make_guard(build))
+
+
+# Newer releases take the user's stack too.
+_NO_STACK = [None] * ("arg2" in torch._C._dynamo.guards.GuardManager.add_lambda_guard.__doc__)
+
+
+def _build_predicate(builder: Any, guard: Any, holds: Callable[[Any], bool], what: str) -> None:
+    builder.get_guard_manager(guard).add_lambda_guard(holds, [f"{guard.name} {what}"], *_NO_STACK)
+
+
+def _build_distinctness(builder: Any, guard: Any, sources: Sequence[Any]) -> None:
+    managers = list(map(builder.get_guard_manager_from_source, sources))
+    names = [source.make_guard(None).name for source in sources]
+    install = torch._C._dynamo.guards.install_no_tensor_aliasing_guard  # It takes any objects.
+    install(managers, names, [f"{', '.join(names)} are distinct"], *_NO_STACK)
 
 
 def global_hook_kinds() -> tuple[bool, ...]:
