@@ -201,6 +201,22 @@ def test_a_function_saved_by_aot_compile_loads(device, tmp_path):
         torch.testing.assert_close(torch.compiler.load_compiled_function(file)(x), wave(x))
 
 
+def test_a_gradient_keeps_the_precision_of_its_grad_dtype(device):
+    class Scaled(torch.nn.Module):
+        def forward(self, x):
+            return (x * self.weight).sum()
+
+    model, x = Scaled(), torch.randn(4, 8, device=device)
+    model.weight = torch.nn.Parameter(x[0].bfloat16())
+    ours = compiled(model)
+    for dtype in (torch.bfloat16, torch.bfloat16, torch.float32, None):
+        model.weight.grad_dtype = dtype
+        torch.testing.assert_close(
+            *(torch.autograd.grad(f(x), model.weight) for f in (ours, model))
+        )
+    assert traces() == 3
+
+
 def test_overlapping_arguments_of_another_base(device):
     def function(x, y):
         x.add_(1)

@@ -9,6 +9,7 @@ from kiln.torch import _phases, _progress
 from kiln.torch._aliasing import same_overlaps
 from kiln.torch._arithmetic import exact_arithmetic
 from kiln.torch._assumptions import guarded
+from kiln.torch._grad_dtypes import guard_grad_dtypes
 from kiln.torch._replay import replay, wants_replay
 from kiln.torch._report import history
 from kiln.torch._streams import split_at_barriers, uses_streams
@@ -26,6 +27,7 @@ def backend(
     """What `torch.compile(backend="kiln")` names."""
     is_replayed = wants_replay(mode, options)
     _progress.watch_dynamo()
+    guard_grad_dtypes(module, example_inputs)
     if uses_streams(module):
         return split_at_barriers(module, backend)
     with _phases.timed() as seconds:

@@ -114,6 +114,7 @@ def trace(
         mock.patch.object(autograd_cache, "autograd_cache_key", return_value=("kiln", [])),
         mock.patch.object(autograd_cache.AOTAutogradCache, "_lookup", return_value=None),
         mock.patch.object(autograd_cache.AOTAutogradCache, "save", staticmethod(save)),
+        _keeping_grad_dtypes([*inputs, *module.parameters()]),
         # That pass bakes in most floats. Left alone, they reach kernels as launch scalars.
         mock.patch.object(graph_compile, "tensorify_python_scalars"),
         # A draw that nothing uses must still advance the generator.
@@ -132,6 +133,35 @@ def trace(
         call = _without_importing(type(run).__call__, enable_aot_logging=contextlib.nullcontext)
         compiled: Callable[..., Any] = call(run, module, inputs)
     return compiled
+
+
+@contextlib.contextmanager
+def _keeping_grad_dtypes(inputs: Sequence[Any]) -> Iterator[None]:
+    """AOTAutograd's copies of a tensor lack its `grad_dtype`, which only a leaf can have."""
+    mode = torch._subclasses.FakeTensorMode
+    make_fake, mirror = mode.from_tensor, torch._mirror_autograd_meta_to
+
+    def is_set(x: Any) -> bool:
+        is_leaf = isinstance(x, torch.Tensor) and x.requires_grad and x.is_leaf
+        return is_leaf and x.grad_dtype != x.dtype
+
+    def from_tensor(self: Any, tensor: torch.Tensor, **options: Any) -> torch.Tensor:
+        fake = make_fake(self, tensor, **options)
+        if is_set(tensor):
+            fake.grad_dtype = tensor.grad_dtype
+        return fake
+
+    def mirror_to(tensor: torch.Tensor, wrapper: torch.Tensor) -> None:
+        if is_set(tensor):
+            wrapper.requires_grad_().grad_dtype = tensor.grad_dtype
+        else:
+            mirror(tensor, wrapper)
+
+    with contextlib.ExitStack() as stack:
+        if any(map(is_set, inputs)):
+            stack.enter_context(mock.patch.object(mode, "from_tensor", from_tensor))
+            stack.enter_context(mock.patch.object(torch, "_mirror_autograd_meta_to", mirror_to))
+        yield
 
 
 def _without_importing(function: Any, **stand_ins: Any) -> Any:
@@ -929,6 +959,9 @@ _NO_STACK = [None] * ("arg2" in torch._C._dynamo.guards.GuardManager.add_lambda_
 
 def _build_predicate(builder: Any, guard: Any, holds: Callable[[Any], bool], what: str) -> None:
     builder.get_guard_manager(guard).add_lambda_guard(holds, [f"{guard.name} {what}"], *_NO_STACK)
+    # Dynamo skips the guards of a tensor in a dict that is unchanged, unless it reads an attribute.
+    attribute = torch._dynamo.source.AttrSource(guard.originating_source, "is_leaf")
+    builder.get_guard_manager_from_source(attribute)
 
 
 def _build_distinctness(builder: Any, guard: Any, sources: Sequence[Any]) -> None:

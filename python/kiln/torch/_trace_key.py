@@ -17,6 +17,7 @@ from kiln.torch import _private
 from kiln.torch._aliasing import place_in_storage, storage_groups
 from kiln.torch._custom_ops import CustomOps, is_custom
 from kiln.torch._description import Describer, Unstorable, digest, exactly, name_of_code
+from kiln.torch._grad_dtypes import grad_dtype
 from kiln.torch._runtime import draws_as_aten
 from kiln.torch._sizes import SYMBOLIC, example, expression, geometry, hint, symbols_of
 
@@ -88,8 +89,9 @@ def _argument(describer: Describer, given: Any, traced: Any) -> Any:
         if isinstance(given, bool | int | float):
             raise Unstorable("it takes a number that Dynamo has not made a symbol")
         return describer.value(given)
+    gradient = given.is_leaf, given.requires_grad and str(grad_dtype(given))
     if _private.is_fake(given):  # One part of a graph that DistributedDataParallel has split.
-        return describer.tensor(given), isinstance(given, torch.nn.Parameter), given.is_leaf
+        return describer.tensor(given), isinstance(given, torch.nn.Parameter), gradient
     kind = describer.value(type(given))
     if not isinstance(traced, torch.Tensor):
         raise Unstorable("Dynamo left no example of an argument")
@@ -97,7 +99,7 @@ def _argument(describer: Describer, given: Any, traced: Any) -> Any:
     before, after = geometry(given), geometry(traced)
     if len(before) != len(after) or any(map(_differs, before, after)):
         raise Unstorable("it reshapes an argument in place")
-    flags = given.requires_grad, given.is_leaf, given.is_inference(), _private.is_zero_tensor(given)
+    flags = given.requires_grad, gradient, given.is_inference(), _private.is_zero_tensor(given)
     return kind, description, flags, _private.base_of(given) is None
 
 
