@@ -384,6 +384,24 @@ def test_a_checkpoint_replays_the_trace_that_it_ran(device):
     assert traces() == 2
 
 
+def test_a_checkpoint_does_not_count_what_tracing_saves(device):
+    @torch.library.custom_op("kiln_blocks::exp", mutates_args=())
+    def exp(x: torch.Tensor) -> torch.Tensor:
+        return x.exp()
+
+    exp.register_fake(lambda x: torch.empty_like(x))
+    exp.register_autograd(
+        lambda ctx, grad: grad * ctx.saved_tensors[0],
+        setup_context=lambda ctx, inputs, output: ctx.save_for_backward(output),
+    )
+
+    class Custom(Light):
+        def forward(self, x):
+            return exp(x.sin() * self.weight.sin())
+
+    assert check(Stack(wrappers.checkpoint_wrapper(Custom()) for _ in range(2)), device) == 1
+
+
 @pytest.mark.filterwarnings("ignore:.*use of fork")
 def test_two_ranks_with_ddp_and_fsdp2(tmp_path):
     # Forking saves most of the time, but a build for GPUs forbids it after a backward pass.

@@ -55,8 +55,8 @@ def from_an_input(q):
 def test_which_masks_are_folded(device, make):
     folded = []
 
-    def backend(module, _):
-        fold_attention_masks(module)
+    def backend(module, inputs):
+        fold_attention_masks(module, inputs)
         (call,) = module.graph.find_nodes(op="call_function", target=attention)
         folded.append(call.kwargs.get("is_causal", False))
         return module
@@ -87,3 +87,46 @@ def test_dropout_draws_the_same_with_a_mask_that_is_folded(device, dtype):
     q = torch.randn(2, 3, 256, 64, device=device, dtype=dtype, requires_grad=True)
     results = [(torch.manual_seed(1), f(q))[1] for f in (compiled(function), function)]
     torch.testing.assert_close(*results, rtol=0.05, atol=0.05)
+
+
+def masked_traces():
+    """For each graph that attends, whether it takes a mask."""
+    sources = (graph.source for graph in kiln.torch.report() if "backward" not in graph.name)
+    return ["attn_mask" in source for source in sources if "attention" in source]
+
+
+def attend(q, mask):
+    return attention(q, q, q, attn_mask=mask[..., :T])
+
+
+WRITES = {
+    "in_place": lambda mask: mask[0].fill_(True),
+    "through_data": lambda mask: mask.data.fill_(True),
+    "through_dlpack": lambda mask: torch.from_dlpack(mask).fill_(True),
+    "by_a_graph": lambda mask: compiled(lambda x: x.fill_(True))(mask),
+    "transposed": torch.Tensor.t_,
+}
+
+
+@pytest.mark.parametrize("write", WRITES.values(), ids=WRITES)
+def test_an_earlier_graphs_mask_is_folded_until_it_is_written(device, write):
+    class Attend(torch.nn.Module):
+        def forward(self, q):
+            return attend(q, self.mask)
+
+    q, module = torch.randn(2, 3, T, T, device=device), Attend()
+    module.mask, ours = compiled(causal)(q), compiled(module)
+    for _ in range(2):
+        torch.testing.assert_close(ours(q), module(q))
+    assert masked_traces() == [False]
+    write(module.mask)
+    torch.testing.assert_close(ours(q), module(q))
+
+
+def test_a_folded_trace_takes_only_the_same_mask(device):
+    q, ours = torch.randn(2, 3, T, T, device=device), compiled(attend)
+    same, other = (additive(q)[:1].clone().expand(2, 1, T, T) for _ in range(2))
+    other[0, 0, 0] = 0
+    for mask, masked in [(compiled(additive)(q), []), (same, []), (other, [True])]:
+        torch.testing.assert_close(ours(q, mask), attend(q, mask))
+        assert masked_traces() == [False, *masked]

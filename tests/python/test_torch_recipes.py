@@ -66,6 +66,7 @@ def test_checkpointing(device, reentrant):
 
     check(run, llama().to(device))
     assert traces() == LLAMA_TRACES + reentrant
+    assert not any("attn_mask" in graph.source for graph in kiln.torch.report())
 
 
 @pytest.mark.parametrize("is_first", [False, True])

@@ -14,6 +14,11 @@ from kiln.torch._assumptions import Assumption
 from kiln.torch._sizes import geometry
 
 
+def dense_storage(value: Any) -> int | None:
+    is_dense = isinstance(value, torch.Tensor) and value.layout == torch.strided
+    return _private.storage_id(value) if is_dense else None
+
+
 def storage_groups(arguments: Sequence[Any]) -> list[list[int]]:
     """The positions of tensors that share their storage with another."""
     groups = defaultdict(list)

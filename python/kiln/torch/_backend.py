@@ -10,6 +10,7 @@ from kiln.torch._aliasing import same_overlaps
 from kiln.torch._arithmetic import exact_arithmetic
 from kiln.torch._assumptions import guarded
 from kiln.torch._grad_dtypes import guard_grad_dtypes
+from kiln.torch._masks import causal_results, fold_attention_masks, noting
 from kiln.torch._replay import replay, wants_replay
 from kiln.torch._report import history
 from kiln.torch._streams import split_at_barriers, uses_streams
@@ -31,6 +32,9 @@ def backend(
     if uses_streams(module):
         return split_at_barriers(module, backend)
     with _phases.timed() as seconds:
+        fold_attention_masks(module, example_inputs)
+        # CUDA graphs manage the storage of their results, and so it cannot take a note.
+        masks = {} if is_replayed else causal_results(module)
         compiled, programs, story, key = load_or_trace(module, example_inputs)
     reports = [program.report for program in programs if program.report]
     for first in [x for x in reports if not x.name.endswith("body")][:1]:
@@ -42,4 +46,4 @@ def backend(
             compiled = program.plan.gates.watch(compiled)
     written = {position for program in programs for position in program.plan.written}
     overlaps = same_overlaps(example_inputs, written)
-    return guarded(compiled, module, overlaps, exact_arithmetic(module))
+    return noting(guarded(compiled, module, overlaps, exact_arithmetic(module)), masks)

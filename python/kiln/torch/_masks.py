@@ -2,33 +2,60 @@
 
 import functools
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import fx
 
 from kiln.torch import _private
-from kiln.torch._placement import dense_storage
+from kiln.torch._aliasing import dense_storage
+from kiln.torch._causal import Causal, could_be_causal, noted, read
 from kiln.torch._sdpa_calls import attention_calls, change_call
 from kiln.torch._sizes import same
 
 
-def fold_attention_masks(module: fx.GraphModule) -> None:
-    """Turns a mask that depends on no input, and is causal, into `is_causal`.
+def fold_attention_masks(module: fx.GraphModule, inputs: Sequence[Any]) -> None:
+    """Turns a mask that is causal whatever the data are into `is_causal`.
 
     Models build such a mask while they are traced, where in eager mode they would look at it and
-    pass `is_causal`. That lets attention skip half of its scores.
+    pass `is_causal`. That lets attention skip half of its scores. The mask may be an argument, if
+    an earlier graph built it.
     """
     calls = list(_masked_calls(module))
     if not calls:
         return
-    constants = _Constants(module)
-    is_causal = functools.cache(lambda mask: _is_causal(constants.evaluate(mask)))
+    constants = _Constants(module, inputs)
+    causal = functools.cache(constants.causal)
     for node, given in calls:
-        if is_causal(given["attn_mask"]):
-            change_call(node, given, {"attn_mask": None, "is_causal": True})
+        mask = given["attn_mask"]
+        if causal(mask) and change_call(node, given, {"attn_mask": None, "is_causal": True}):
+            constants.guard(mask)
     module.recompile()
+
+
+def causal_results(module: fx.GraphModule) -> dict[int, Causal]:
+    """The masks that a graph builds for later ones, by their positions among its results."""
+    results = module.graph.output_node().args[0]
+    candidates = {
+        position: x
+        for position, x in enumerate(results if isinstance(results, tuple | list) else ())
+        if isinstance(x, fx.Node) and could_be_causal(_private.example_value(x))
+    }
+    if not candidates:
+        return {}
+    constants = _Constants(module, ())
+    return {position: found for position, x in candidates.items() if (found := constants.causal(x))}
+
+
+def noting(compiled: Callable[..., Any], masks: Mapping[int, Causal]) -> Callable[..., Any]:
+    def run(*arguments: Any) -> Any:
+        results = compiled(*arguments)
+        for position, mask in masks.items():
+            mask.note_on(results[position])
+        return results
+
+    return _private.standing_for(compiled, run) if masks else compiled
 
 
 def densify_attention_masks(module: fx.GraphModule) -> None:
@@ -49,43 +76,61 @@ def _masked_calls(module: fx.GraphModule) -> Iterator[tuple[fx.Node, dict[str, A
     return (x for x in attention_calls(module) if isinstance(x[1].get("attn_mask"), fx.Node))
 
 
-def _is_causal(mask: torch.Tensor | None) -> bool:
-    if mask is None or mask.dim() < 2 or not 1 < mask.shape[-1] == mask.shape[-2]:
-        return False
-    mask = mask[tuple(slice(None if stride else 1) for stride in mask.stride()[:-2])]
-    with _private.real_tensors():
-        kept = torch.ones(mask.shape[-2:], dtype=torch.bool, device=mask.device).tril_()
-        if mask.dtype == torch.bool:
-            return bool(mask.eq(kept).all())
-        return bool(torch.where(kept, mask == 0, mask <= torch.finfo(mask.dtype).min).all())
-
-
 class _Constants:
-    """Works out the tensors that depend on no input, and that nothing writes."""
+    """Works out the tensors that nothing writes, and that depend on no input but a noted mask."""
 
-    def __init__(self, module: fx.GraphModule) -> None:
+    def __init__(self, module: fx.GraphModule, inputs: Sequence[Any]) -> None:
         self._module = module
         self._is_written: dict[int | None, bool] = defaultdict(bool)  # By storage.
         for node in module.graph.nodes:
             if (storage := _storage_of(node)) is not None:
                 self._is_written[storage] |= _private.may_be_written(node)
+        placeholders = module.graph.find_nodes(op="placeholder")
+        # In a later call, any argument that is written may be a view of the mask.
+        is_writing = any(self._is_written[_storage_of(node)] for node in placeholders)
+        self._given = {
+            node: (x, note)
+            for node, x in zip(placeholders, () if is_writing else inputs, strict=False)
+            if could_be_causal(_private.example_value(node))
+            and _private.can_guard(node)
+            and (note := noted(x))
+        }
+        self._guarded: set[fx.Node] = set()
 
-    def evaluate(self, wanted: fx.Node) -> torch.Tensor | None:
+    def causal(self, wanted: fx.Node) -> Causal | None:
+        needed = self._needed(wanted)
+        if not needed:
+            return None
+        if wanted in self._given:
+            return self._given[wanted][1]
+        graph, copies = fx.Graph(), dict[fx.Node, fx.Node]()
+        for node in needed:
+            copies[node] = graph.node_copy(node, copies.__getitem__)
+        graph.output(copies[wanted])
+        run = fx.Interpreter(self._module, graph=graph).run
+        masks = [self._given[node][0] for node in needed if node in self._given]
+        value = _private.run_if_repeatable(functools.partial(run, *masks))
+        traced = _private.example_value(wanted)
+        is_as_traced = type(value) is torch.Tensor and value.dtype == traced.dtype
+        return read(value) if is_as_traced and value.shape == traced.shape else None
+
+    def guard(self, wanted: fx.Node) -> None:
+        """Has Dynamo check the arguments that it comes from."""
+        for node in (self._given.keys() & self._needed(wanted)) - self._guarded:
+            _private.guard_argument(node, self._given[node][1].describes, "is a causal mask")
+            self._guarded.add(node)
+
+    def _needed(self, wanted: fx.Node) -> list[fx.Node]:
+        """The nodes that make it, in order, or none if it is not a constant."""
         needed, stack = set(), [wanted]
         while stack:
             node = stack.pop()
-            if not node.op.startswith(("call_f", "call_me")) or self._is_written[_storage_of(node)]:
-                return None
+            is_known = node in self._given or node.op.startswith(("call_f", "call_me"))
+            if not is_known or self._is_written[_storage_of(node)]:
+                return []
             needed.add(node)
             stack += set(node.all_input_nodes) - needed
-        graph, copies = fx.Graph(), dict[fx.Node, fx.Node]()
-        for node in sorted(needed):
-            copies[node] = graph.node_copy(node, copies.__getitem__)
-        graph.output(copies[wanted])
-        value = _private.run_if_repeatable(fx.Interpreter(self._module, graph=graph).run)
-        traced = _private.example_value(wanted)
-        is_as_traced = type(value) is torch.Tensor and value.dtype == traced.dtype
-        return value if is_as_traced and value.shape == traced.shape else None
+        return sorted(needed)
 
 
 def _storage_of(node: fx.Node) -> int | None:

@@ -19,6 +19,7 @@ from kiln.torch import (  # noqa: F401 (they fill TABLE)
     _reductions,
     _resizing,
 )
+from kiln.torch._aliasing import dense_storage
 from kiln.torch._products import LEFT_TO_VENDOR, TRANSIENT
 from kiln.torch._sizes import (
     SYMBOLIC,
@@ -67,11 +68,6 @@ def is_view(node: fx.Node) -> bool:
 
 def storage_of(node: fx.Node) -> int | None:
     return dense_storage(fake(node))
-
-
-def dense_storage(value: Any) -> int | None:
-    is_dense = isinstance(value, torch.Tensor) and value.layout == torch.strided
-    return _private.storage_id(value) if is_dense else None
 
 
 def tensors_of(node: fx.Node) -> list[torch.Tensor]:

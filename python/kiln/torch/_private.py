@@ -53,6 +53,8 @@ real_tensors = torch._subclasses.fake_tensor.unset_fake_temporarily
 reinterpret = torch._C._dynamo.guards._reinterpret_tensor
 storage_id = torch._C._storage_id
 without_autocast = torch._C._DisableAutocast
+# A checkpoint around the compiled call would count what tracing saves for a backward pass.
+without_saving_hooks = torch._dynamo.utils._disable_saved_tensors_hooks_during_tracing
 
 
 def fma() -> Any:
@@ -396,6 +398,7 @@ def rehearsal() -> Iterator[None]:
         enable_python_dispatcher(),
         shape_env().ignore_fresh_unbacked_symbols(),
         torch.autograd.set_multithreading_enabled(False),
+        without_saving_hooks(),
     ):
         yield
 
@@ -924,13 +927,21 @@ def settings_for_blocks(blocks: int, symbols: Sequence[str]) -> Iterator[None]:
                 step()
 
 
-def guard_argument(placeholder: fx.Node, holds: Callable[[Any], bool], what: str) -> bool:
-    """Has Dynamo use its graph only while that holds of the argument. False if it cannot."""
+def can_guard(placeholder: fx.Node) -> bool:
     source = getattr(placeholder, "_dynamo_source", None)
-    if source is None or torch._dynamo.source.is_from_skip_guard_source(source):
-        return False
-    _add_guard(source, functools.partial(_build_predicate, holds=holds, what=what))
-    return True
+    return source is not None and not torch._dynamo.source.is_from_skip_guard_source(source)
+
+
+def guard_argument(placeholder: fx.Node, holds: Callable[[Any], bool], what: str) -> None:
+    """Has Dynamo use its graph only while that holds of the argument."""
+    build = functools.partial(_build_predicate, holds=holds, what=what)
+    _add_guard(placeholder._dynamo_source, build)
+
+
+def guard_attribute(placeholder: fx.Node, name: str) -> None:
+    """The same for a constant attribute, which is checked without running Python."""
+    source = torch._dynamo.source.AttrSource(placeholder._dynamo_source, name)
+    _add_guard(source, torch._dynamo.guards.GuardBuilder.CONSTANT_MATCH)
 
 
 def guard_written_objects() -> None:
@@ -991,6 +1002,16 @@ def is_skipped(function: Callable[..., Any]) -> bool:
 
 def is_compiled_by_torch(module: torch.nn.Module) -> bool:
     return isinstance(module, torch._dynamo.OptimizedModule) or bool(module._compiled_call_impl)
+
+
+def mark_unwritten(tensor: torch.Tensor) -> None:
+    """Makes its storage copy-on-write. With the clone gone, a write only clears that mark."""
+    with torch._C._DisableTorchDispatch(), contextlib.suppress(RuntimeError):
+        torch._lazy_clone(tensor)
+
+
+def is_unwritten(tensor: torch.Tensor) -> bool:
+    return bool(torch._C._is_cow_tensor(tensor))
 
 
 def version(tensor: torch.Tensor) -> int:

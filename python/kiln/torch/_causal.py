@@ -1,0 +1,68 @@
+"""Tells whether a tensor is a causal mask, without reading one that a graph is known to have made.
+
+The note on such a mask counts only while its storage is marked copy-on-write. Whatever asks to
+write there clears that mark, even `data` and NumPy, which a tensor's version does not see.
+"""
+
+from typing import Any, NamedTuple
+
+import torch
+
+from kiln.torch import _private
+
+
+class Causal(NamedTuple):
+    """All that two causal masks can differ in."""
+
+    layout: tuple[Any, ...]
+    fill: bool | float  # Above the diagonal.
+
+    def note_on(self, mask: torch.Tensor) -> None:
+        if type(mask) is torch.Tensor:
+            _private.mark_unwritten(mask)
+            mask.untyped_storage().kiln_causal = self, mask.storage_offset()
+
+    def describes(self, mask: Any) -> bool:
+        """It depends on the values alone, so a checkpoint's replay gets the same answer."""
+        if type(mask) is not torch.Tensor or _layout(mask) != self.layout:
+            return False
+        if note := noted(mask):
+            return note == self
+        is_capturing = mask.is_cuda and torch.cuda.is_current_stream_capturing()
+        return not is_capturing and read(mask) == self
+
+
+def noted(mask: Any) -> Causal | None:
+    if type(mask) is not torch.Tensor or not could_be_causal(mask):
+        return None
+    note, offset = getattr(mask.untyped_storage(), "kiln_causal", (None, None))
+    is_noted = note and note.layout == _layout(mask) and offset == mask.storage_offset()
+    return note if is_noted and _private.is_unwritten(mask) else None
+
+
+def read(mask: torch.Tensor) -> Causal | None:
+    """On a GPU, this waits for the values."""
+    if not could_be_causal(mask):
+        return None
+    with _private.real_tensors():
+        values = mask[tuple(slice(None if stride else 1) for stride in mask.stride()[:-2])]
+        kept = torch.ones(mask.shape[-2:], dtype=torch.bool, device=mask.device).tril_()
+        if mask.dtype == torch.bool:
+            return Causal(_layout(mask), False) if values.eq(kept).all() else None
+        fill = values[(0,) * (mask.dim() - 1)][-1].item()
+        is_causal = torch.where(kept, values == 0, values == fill).all()
+        is_masking = fill <= torch.finfo(mask.dtype).min
+        return Causal(_layout(mask), fill) if is_masking and is_causal else None
+
+
+def could_be_causal(x: Any) -> bool:
+    if not isinstance(x, torch.Tensor) or x.layout != torch.strided or x.is_nested:
+        return False
+    is_static = all(type(size) is int and size for size in x.shape)
+    is_square = is_static and x.dim() > 1 and 1 < x.shape[-1] == x.shape[-2]
+    has_values = not (x.requires_grad or x.is_meta)
+    return is_square and has_values and (x.dtype == torch.bool or x.is_floating_point())
+
+
+def _layout(mask: torch.Tensor) -> tuple[Any, ...]:
+    return mask.dtype, mask.shape, mask.stride()
