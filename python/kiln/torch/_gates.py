@@ -2,7 +2,6 @@
 
 import functools
 import threading
-import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -26,50 +25,50 @@ class Gates:
     gradients: list[Outputs] = field(default_factory=list)  # Each is None unless any is used.
 
     def run(self, backward: Callable[[list[Any]], Any], inputs: list[Any]) -> Any:
-        gates, unused, zeros = vars(_announced).pop("unused", (self, set(), {}))
+        gates, unused, zeros = vars(_announced).pop("unused", (None, None, None))
         if gates is not self:
-            unused, zeros = set(), {}
+            inputs += [_flag(True)] * len(self.flags)
+            return backward(inputs)
         for place, tangent in zeros.items():
             inputs[place] = tangent
         inputs += [_flag(not sources <= unused) for sources in self.flags]
-        gradients = backward(inputs)
-        if not unused:
-            return gradients
-        pairs = zip(gradients, self.gradients, strict=True)
+        pairs = zip(backward(inputs), self.gradients, strict=True)
         return [None if sources <= unused else x for x, sources in pairs]
 
     def watch(self, compiled: Callable[..., Any]) -> Callable[..., Any]:
         """Only a hook on autograd's node sees that a tangent is missing."""
+        hook: Callable[..., None] | None = None
 
         def run(*arguments: Any) -> Any:
+            nonlocal hook
             results = compiled(*arguments)
             node = results[self.outputs[0]].grad_fn
-            slots = {i: results[i].output_nr for i in self.outputs if results[i].grad_fn is node}
             if isinstance(node, torch.autograd.function.BackwardCFunction):
-                is_plain = all(
-                    i in slots and type(results[i]) is torch.Tensor for i in self.outputs
-                )
-                hook = functools.partial(self._announce, weakref.ref(node), slots, is_plain)
+                hook = hook or self._hook(node, results)
                 node.register_prehook(hook)
             return results
 
         return _private.standing_for(compiled, run)
 
-    def _announce(
-        self,
-        node: Callable[[], Any],
-        slots: dict[int, int],
-        is_plain: bool,
-        tangents: Sequence[torch.Tensor | None],
-    ) -> None:
-        unused = {i for i, at in slots.items() if tangents[at] is None}
-        zeros = {}
-        if unused and is_plain and self.places:
-            # Autograd would fill a whole tensor, as large as a language model's logits.
-            node().set_materialize_grads(False)
-            places = dict(zip(self.outputs, self.places, strict=True))
-            zeros = {places[i]: _private.zero_tangent(node(), slots[i]) for i in unused}
-        _announced.unused = self, unused, zeros
+    def _hook(self, node: Any, results: Sequence[Any]) -> Callable[..., None]:
+        """One serves every call, since the trace settles each output's type and slot."""
+        slots = {i: results[i].output_nr for i in self.outputs if results[i].grad_fn is node}
+        is_plain = all(i in slots and type(results[i]) is torch.Tensor for i in self.outputs)
+        places = dict(zip(self.outputs, self.places, strict=False)) if is_plain else {}
+
+        def announce(tangents: Sequence[torch.Tensor | None]) -> None:
+            unused = {i for i, at in slots.items() if tangents[at] is None}
+            if not unused:
+                vars(_announced).clear()
+                return
+            zeros = {}
+            if places and (running := _private.running_node()):
+                # Autograd would fill a whole tensor, as large as a language model's logits.
+                running.set_materialize_grads(False)
+                zeros = {places[i]: _private.zero_tangent(running, slots[i]) for i in unused}
+            _announced.unused = self, unused, zeros
+
+        return announce
 
 
 @functools.cache

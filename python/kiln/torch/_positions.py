@@ -20,7 +20,6 @@ from kiln.torch._blocks import Stack
 
 # A cache may be a pair of caches.
 _NESTING = 2
-_PLAIN = {Tensor, tuple, bool, int, float, str, type(None)}
 
 # The attributes that hold one list or dict. Each is an object's `__dict__` and a name in it.
 type _Places = list[tuple[dict[str, Any], str]]
@@ -117,6 +116,7 @@ for _kind, _names in ((_ListFocus, _LIST_WRITES), (_DictFocus, _DICT_WRITES)):
 _FOCUSES: dict[type, type] = {list: _ListFocus, dict: _DictFocus}
 _ORIGINALS = {focus: kind for kind, focus in _FOCUSES.items()}
 _CONTAINERS = {*_FOCUSES, *_ORIGINALS}
+_PLAIN = {*_CONTAINERS, Tensor, tuple, bool, int, float, str, type(None)}
 
 
 def at_position(block: Callable[..., Any], position: int) -> Callable[..., Any]:
@@ -190,10 +190,9 @@ def _is_by_block(value: Any, position: int) -> bool:
 
 def _states(values: Iterable[Any]) -> list[dict[str, Any]]:
     """The attributes of those that are plain objects."""
-    objects = (x for x in values if type(x) not in _PLAIN)
-    found = (
-        getattr(x, "__dict__", None)
-        for x in objects
-        if not (isinstance(x, Tensor | Focus) or callable(x))
-    )
-    return [x for x in found if type(x) is dict]
+    return [
+        state
+        for x in values
+        if not (type(x) in _PLAIN or callable(x) or isinstance(x, Tensor))
+        and type(state := getattr(x, "__dict__", None)) is dict
+    ]

@@ -51,6 +51,7 @@ is_autocast_enabled = torch._C._is_any_autocast_enabled
 profiled = torch._C._profiler._RecordFunctionFast
 real_tensors = torch._subclasses.fake_tensor.unset_fake_temporarily
 reinterpret = torch._C._dynamo.guards._reinterpret_tensor
+running_node = torch._C._current_autograd_node
 storage_id = torch._C._storage_id
 without_autocast = torch._C._DisableAutocast
 # A checkpoint around the compiled call would count what tracing saves for a backward pass.
