@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 import torch._functorch.config  # noqa: F401 (programs set activation_memory_budget there)
 
 import kiln._torch  # noqa: F401 (it registers the op that an exported program may hold)
+from kiln.torch._collector import collecting_once
 from kiln.torch._report import GraphReport, Report, report
 
 if TYPE_CHECKING:
@@ -25,4 +26,5 @@ def __getattr__(name: str) -> Any:
     """These need Dynamo, whose import takes seconds."""
     if name not in _HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+    with collecting_once():
+        return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)

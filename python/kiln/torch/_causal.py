@@ -26,18 +26,15 @@ class Causal(NamedTuple):
         """It depends on the values alone, so a checkpoint's replay gets the same answer."""
         if type(mask) is not torch.Tensor or _layout(mask) != self.layout:
             return False
-        if note := noted(mask):
-            return note == self
+        if _note(mask) == self:
+            return True
         is_capturing = mask.is_cuda and torch.cuda.is_current_stream_capturing()
         return not is_capturing and read(mask) == self
 
 
 def noted(mask: Any) -> Causal | None:
-    if type(mask) is not torch.Tensor or not could_be_causal(mask):
-        return None
-    note, offset = getattr(mask.untyped_storage(), "kiln_causal", (None, None))
-    is_noted = note and note.layout == _layout(mask) and offset == mask.storage_offset()
-    return note if is_noted and _private.is_unwritten(mask) else None
+    note = _note(mask) if type(mask) is torch.Tensor and could_be_causal(mask) else None
+    return note if note and note.layout == _layout(mask) else None
 
 
 def read(mask: torch.Tensor) -> Causal | None:
@@ -62,6 +59,11 @@ def could_be_causal(x: Any) -> bool:
     is_square = is_static and x.dim() > 1 and 1 < x.shape[-1] == x.shape[-2]
     has_values = not (x.requires_grad or x.is_meta)
     return is_square and has_values and (x.dtype == torch.bool or x.is_floating_point())
+
+
+def _note(mask: torch.Tensor) -> Causal | None:
+    note, offset = getattr(mask.untyped_storage(), "kiln_causal", (None, None))
+    return note if offset == mask.storage_offset() and _private.is_unwritten(mask) else None
 
 
 def _layout(mask: torch.Tensor) -> tuple[Any, ...]:

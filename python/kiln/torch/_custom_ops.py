@@ -5,7 +5,6 @@ have been edited, or may read a global.
 """
 
 import contextlib
-import gc
 import operator
 import sys
 import types
@@ -16,6 +15,7 @@ import torch
 from torch import fx
 
 from kiln.torch import _private
+from kiln.torch._collector import collector_paused
 from kiln.torch._description import LIBRARIES, Describer, Unstorable, digest, is_library_code
 
 # Which of their functions run depends on what their caches hold.
@@ -132,12 +132,10 @@ def _users_code() -> Iterator[set[str]]:
             literals = [x for x in code.co_consts if not isinstance(x, types.CodeType | frozenset)]
             found.add(digest([code.co_code, code.co_names, literals]))
 
-    previous, was_collecting = sys.getprofile(), gc.isenabled()
-    gc.disable()  # A collection runs finalizers and callbacks, at no fixed time.
-    sys.setprofile(note)
-    try:
-        yield found
-    finally:
-        sys.setprofile(previous if callable(previous) else None)
-        if was_collecting:
-            gc.enable()
+    previous = sys.getprofile()
+    with collector_paused():  # A collection runs finalizers and callbacks, at no fixed time.
+        sys.setprofile(note)
+        try:
+            yield found
+        finally:
+            sys.setprofile(previous if callable(previous) else None)

@@ -12,6 +12,7 @@ from torch import Tensor, fx, nn
 from kiln.torch import _private
 from kiln.torch._backend import backend
 from kiln.torch._blocks import structure
+from kiln.torch._collector import collecting_once
 from kiln.torch._functions import copy_of
 from kiln.torch._positions import at_position, source_patterns
 
@@ -53,9 +54,11 @@ class Compiler:
 
         def run(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
             hooks = _private.global_hook_kinds()
-            if hooks not in compiled:
+            if hooks in compiled:
+                return compiled[hooks](module, *args, **kwargs)
+            with collecting_once(), _private.without_dynamos_chores():
                 compiled[hooks] = self._find(function, fullgraph, module, [*args, *kwargs.values()])
-            return compiled[hooks](module, *args, **kwargs)
+                return compiled[hooks](module, *args, **kwargs)
 
         return run
 

@@ -9,6 +9,7 @@ import contextvars
 import copy
 import dataclasses
 import functools
+import logging
 import math
 import operator
 import sys
@@ -926,6 +927,19 @@ def settings_for_blocks(blocks: int, symbols: Sequence[str]) -> Iterator[None]:
             calls.remove(patches)
             for step in calls[-1] if calls else _in_force.reverts:
                 step()
+
+
+@contextlib.contextmanager
+def without_dynamos_chores() -> Iterator[None]:
+    """After a trace it collects garbage, and flushes the CPU's caches to time guards for a log."""
+    home = torch._dynamo.guards
+    if not home.guards_log.isEnabledFor(logging.DEBUG):
+        home.profile_guard_manager = lambda *_: 0.0
+    try:
+        with torch._dynamo.config.patch(run_gc_after_compile=False):
+            yield
+    finally:
+        home.profile_guard_manager = torch._C._dynamo.guards.profile_guard_manager
 
 
 def can_guard(placeholder: fx.Node) -> bool:
