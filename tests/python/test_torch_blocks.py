@@ -2,10 +2,12 @@
 
 import copy
 import functools
+import gc
 import inspect
 import io
 import linecache
 import threading
+import weakref
 
 import pytest
 
@@ -14,6 +16,7 @@ torch = pytest.importorskip("torch")
 import kiln.torch  # noqa: E402
 from block_models import Block, Light, Model, Stack, be_a_rank, check_pair, outcome  # noqa: E402
 from kiln.torch._blocks import find_stacks  # noqa: E402
+from kiln.torch._collector import collecting_once  # noqa: E402
 from kiln.torch._functions import under_decorators  # noqa: E402
 from kiln.torch._reach import chained_children  # noqa: E402
 from kiln.torch._splitting import split  # noqa: E402
@@ -301,6 +304,22 @@ def test_calls_in_two_threads_leave_dynamos_settings_as_they_were():
         turn.set()
         thread.join()
     assert (config.recompile_limit, config.optimize_ddp) == before
+
+
+@pytest.mark.parametrize("is_frozen", [False, True])
+def test_tracing_frees_its_garbage_and_leaves_the_collector_as_it_was(is_frozen):
+    if is_frozen:
+        gc.freeze()
+    try:
+        with collecting_once():
+            full = gc.get_stats()[2]["collections"]
+            cycle = State(states=[[] for _ in range(10_000)])
+            cycle.total, cycle = cycle, weakref.ref(cycle)
+            assert not gc.isenabled()
+        assert cycle() is None and gc.isenabled() and gc.get_stats()[2]["collections"] == full
+        assert (gc.get_freeze_count() > 10_000) == is_frozen
+    finally:
+        gc.unfreeze()
 
 
 class Alternating(Light):

@@ -9,7 +9,6 @@ import contextvars
 import copy
 import dataclasses
 import functools
-import logging
 import math
 import operator
 import sys
@@ -929,17 +928,21 @@ def settings_for_blocks(blocks: int, symbols: Sequence[str]) -> Iterator[None]:
                 step()
 
 
+_time_guards = torch._dynamo.guards.profile_guard_manager
+_name_of_function = torch._dynamo.symbolic_convert.get_funcname
+
+
 @contextlib.contextmanager
 def without_dynamos_chores() -> Iterator[None]:
-    """After a trace it collects garbage, and flushes the CPU's caches to time guards for a log."""
-    home = torch._dynamo.guards
-    if not home.guards_log.isEnabledFor(logging.DEBUG):
-        home.profile_guard_manager = lambda *_: 0.0
+    """It collects garbage after a trace. For logs, it times guards and tokenizes source files."""
+    guards, converter = torch._dynamo.guards, torch._dynamo.symbolic_convert
+    if not torch._logging._internal.log_state.artifact_names:
+        guards.profile_guard_manager, converter.get_funcname = lambda *_: 0.0, lambda *_: None
     try:
         with torch._dynamo.config.patch(run_gc_after_compile=False):
             yield
     finally:
-        home.profile_guard_manager = torch._C._dynamo.guards.profile_guard_manager
+        guards.profile_guard_manager, converter.get_funcname = _time_guards, _name_of_function
 
 
 def can_guard(placeholder: fx.Node) -> bool:
