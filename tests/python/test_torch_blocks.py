@@ -177,6 +177,11 @@ def from_the_end(x, cache, index):
     return cache.states[-1].total
 
 
+def through_a_dict_of_dicts(x, cache, index):
+    cache.total[index]["total"] = x
+    return [*cache.total.values()][-1]["total"]
+
+
 class Reading(Light):
     def forward(self, x, cache, way):
         return x + way(x * self.weight, cache, self.index)
@@ -192,6 +197,7 @@ class Reading(Light):
         (by_unpacking_the_flags, lambda _: {}),
         (by_unpacking_the_list, lambda _: {}),
         (from_the_end, lambda _: {}),
+        (through_a_dict_of_dicts, lambda _: {}),
     ],
     ids=lambda x: x.__name__.strip("<>"),
 )
@@ -200,6 +206,7 @@ def test_a_write_to_a_cache_is_seen_by_another_way(way, alias):
     for model in pair(Stack(map(Reading, range(2))), "cpu", fullgraph=True):
         ALIASES.clear()
         ALIASES.update(alias(cache := cache_of(x, 2)))
+        cache.total = {i: {"total": x + i} for i in range(2)}
         with torch.no_grad():
             results.append((model(x, cache, way), [x.total for x in cache.states], cache.seen))
     torch.testing.assert_close(*results)

@@ -993,11 +993,10 @@ def _build_predicate(builder: Any, guard: Any, holds: Callable[[Any], bool], wha
     builder.get_guard_manager_from_source(attribute)
 
 
-def _build_distinctness(builder: Any, guard: Any, sources: Sequence[Any]) -> None:
-    managers = list(map(builder.get_guard_manager_from_source, sources))
-    names = [source.make_guard(None).name for source in sources]
-    install = torch._C._dynamo.guards.install_no_tensor_aliasing_guard  # It takes any objects.
-    install(managers, names, [f"{', '.join(names)} are distinct"], *_NO_STACK)
+def _build_distinctness(builder: Any, _: Any, sources: Sequence[Any]) -> None:
+    names = ", ".join(builder.arg_ref(source.make_guard(None)) for source in sources)
+    code = [f"len(set(map(id, [{names}]))) == {len(sources)}"]
+    builder.add_python_lambda_leaf_guard_to_root(code, code)
 
 
 def global_hook_kinds() -> tuple[bool, ...]:
