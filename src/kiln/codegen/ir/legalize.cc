@@ -1,6 +1,9 @@
 #include <algorithm>
+#include <array>
+#include <bit>
 #include <cmath>
 
+#include "kiln/base/format.h"
 #include "kiln/codegen/ir/real.h"
 #include "kiln/codegen/ir/rules.h"
 
@@ -78,10 +81,52 @@ Value Saturate(Value x, DType dtype) {
   return Select(x >= limit, ~uint64_t{0} >> (64 - value_bits), result);
 }
 
+// The value of a 16-bit dtype that an f32 is known to equal, if any.
+Value Unwidened(Value x, DType dtype) {
+  Builder& builder = x.builder();
+  const Instruction& definition = builder.Definition(x);
+  if (definition.opcode == kConstant) {
+    const NarrowFormat format = FormatOf(dtype);
+    const auto number = std::bit_cast<float>(static_cast<uint32_t>(definition.immediate));
+    const bool is_short = definition.immediate % (1 << (23 - format.fraction_bits)) == 0;
+    const bool fits =
+        is_short && std::isnormal(number) && std::abs(std::ilogb(number)) < format.bias;
+    return fits ? builder.Constant({dtype, x.lanes()}, double{number}) : Value();
+  }
+  if (definition.opcode != kConvert && definition.opcode != kSplat) return {};
+  const Value source(&builder, definition.operands[0]);
+  if (definition.opcode == kConvert) return source.dtype() == dtype ? source : Value();
+  const Value scalar = Unwidened(source, dtype);
+  return scalar ? Splat(scalar, x.lanes()) : Value();
+}
+
+// A GPU adds or multiplies two pairs of 16-bit floats in one instruction, and needs no conversions.
+// The bits are the same, since f32 has more than twice their precision.
+Value NarrowInPairs(Value x, DType dtype) {
+  Builder& builder = x.builder();
+  const Instruction& definition = builder.Definition(x);
+  const Opcode opcode = definition.opcode;
+  if (!builder.target().is_cuda() || SizeOf(dtype) != 2 || x.lanes() % 2 != 0 ||
+      (opcode != kAdd && opcode != kSub && opcode != kMul)) {
+    return {};
+  }
+  const Value a = Unwidened({&builder, definition.operands[0]}, dtype);
+  const Value b = Unwidened({&builder, definition.operands[1]}, dtype);
+  if (!a || !b) return {};
+  const Value other = builder.Constant(a.type(), opcode == kMul   ? -0.0
+                                                 : opcode == kAdd ? 1.0
+                                                                  : -1.0);
+  std::array operands = opcode == kMul ? std::array{a, b, other} : std::array{b, other, a};
+  for (Value& operand : operands) operand = Bitcast(operand, kU32);
+  return Bitcast(Call(Format("fma.rn.{}x2", NameOf(dtype)), operands), dtype);
+}
+
 Value LegalizeConvert(Value x, DType to) {
   const Target& target = x.builder().target();
   const DType from = x.dtype();
-  if (from == kF32 && IsNarrow(to)) return Converts(target, to) ? Value() : Narrow(x, to);
+  if (from == kF32 && IsNarrow(to)) {
+    return Converts(target, to) ? NarrowInPairs(x, to) : Narrow(x, to);
+  }
   if (IsNarrow(from) && to == kF32) {
     // These two are the upper halves of wider formats, so a shift does as well as any hardware.
     if (from == kF8E5M2 || (from == kBF16 && !target.is_cuda())) return Widen(x);
