@@ -186,3 +186,27 @@ def test_sums_of_picked_rows_are_one_kernel(target):
     rows = g.input("table", "f32", [100_000, 32]).index_select(g.input("ids", "i64", [4096, 26]), 0)
     g.output("y", rows.sum(1).sqr() - rows.sqr().sum(1))
     assert kernel_count(g, target) == 1
+
+
+@pytest.mark.parametrize("classes", [300, "classes"])
+def test_a_one_hot_sum_is_one_element(backend, classes):
+    g = kiln.GraphBuilder()
+    x, target = g.input("x", "f32", [6, classes]), g.input("target", "i64", [6, 1])
+    picked = g.where(g.iota(classes, "i64").equal(target), x, 0)
+    g.output("y", picked.sum(-1))
+    assert "fold.add" not in kiln.explain(g, backend.target, passes=True)
+    values = np.random.default_rng(0).standard_normal((6, 300), np.float32)
+    values[:, 1] = np.nan
+    targets = np.array([[0], [299], [300], [-1], [2**40], [7]])
+    (y,) = kiln.compile(g, backend.target)(backend.put(values), backend.put(targets))
+    np.testing.assert_array_equal(
+        backend.get(y), [values[0, 0], values[1, 299], 0, 0, 0, values[5, 7]]
+    )
+
+
+def test_a_stored_value_keeps_its_channels_last():
+    g = kiln.GraphBuilder()
+    x = g.input("x", "f32", [32, 28, 28, 64]).permute([0, 3, 1, 2])
+    costly = x.lgamma()
+    g.output("y", (costly - costly.mean([0, 2, 3], keepdim=True)).permute([0, 2, 3, 1]))
+    assert "tiles" not in kiln.explain(g, "cuda:sm_90")

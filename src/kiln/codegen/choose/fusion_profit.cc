@@ -46,6 +46,11 @@ bool IsTooLarge(size_t stages, int cost) {
   return stages > kMostStages || cost > kLargestKernelCost;
 }
 
+bool IsCostlyToRepeat(int cost) {
+  constexpr int kLargestRepeatedCost = 60;
+  return cost > kLargestRepeatedCost;
+}
+
 bool FitsSmoothly(const Terms& terms, const PlanBuilder& plan, const KernelOutline& kernel,
                   const Stage& original, const Stage& bound) {
   const bool has_columns = kernel.columns.has_value();

@@ -25,6 +25,7 @@ bool TurnsRows(const Terms& terms, const PlanBuilder& plan, const Stage& stage);
 
 // `cost` is that of the kernel's terms.
 bool IsTooLarge(size_t stages, int cost);
+bool IsCostlyToRepeat(int cost);
 // Whether the stage keeps the kernel's length and reads as it would alone, so that joining can only
 // save. `bound` is `original` over the kernel's rows and columns.
 bool FitsSmoothly(const Terms& terms, const PlanBuilder& plan, const KernelOutline& kernel,

@@ -74,9 +74,11 @@ bool Group::TryBinding(const Stage& stage, const Binding& binding, bool only_smo
   if (only_smoothly && !is_smooth) return false;
   std::optional<Member> member = Place(*std::move(bound));
   if (!member) return false;
+  // A later sweep works a map's values out again, unless the schedule can hold the whole row.
+  const int repeated = terms_->Cost(member->stage.values) - terms_->Cost(stage.values);
+  has_doubt_ |= !is_smooth || (member->sweep.level > 0 && IsCostlyToRepeat(repeated));
   Record(*std::move(member));
   frame_.Remember(stage, binding);
-  has_doubt_ |= !is_smooth;
   originals_.push_back(stage);
   return true;
 }

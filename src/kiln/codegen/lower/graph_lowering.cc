@@ -1,14 +1,28 @@
 #include "kiln/codegen/lower/graph_lowering.h"
 
+#include <algorithm>
 #include <utility>
 
 #include "kiln/base/error.h"
 #include "kiln/codegen/choose/storing.h"
 #include "kiln/codegen/lower/family.h"
 #include "kiln/codegen/lower/indexing.h"
+#include "kiln/codegen/memory_order.h"
 #include "kiln/graph/analysis.h"
 
 namespace kiln {
+namespace {
+
+// As for images with channels last, which whatever uses the value likely reads in that order too.
+bool AreAllLoadsTurned(const Terms& terms, const Shape& shape, std::span<const TermId> values) {
+  if (TurnedLoads(terms, shape, values).empty()) return false;
+  const int innermost = MemoryOrder(terms, shape, values)[0];
+  return std::ranges::all_of(FullLoads(terms, shape, values), [&](TermId load) {
+    return StrideAlong(terms, terms[load].index, innermost) == 1;
+  });
+}
+
+}  // namespace
 namespace {
 
 // Whether a complex result's parts each follow from that part of the operands alone, by a stage
@@ -66,7 +80,8 @@ void GraphLowering::Lower(ValueId value, bool eagerly_inline) {
   }
   if (IsTooLargeToInline(lowering.terms, tensor.parts) ||
       (!eagerly_inline && IsWorthStoring(lowering.terms, tensor.parts, facts.uses[value]))) {
-    tensor = lowering.Materialize(tensor);
+    const bool is_turned = AreAllLoadsTurned(lowering.terms, tensor.shape, tensor.parts);
+    tensor = is_turned ? lowering.MaterializeAsRead(tensor) : lowering.Materialize(tensor);
   }
 }
 

@@ -2,7 +2,9 @@
 
 #include <algorithm>
 #include <array>
+#include <bit>
 #include <cmath>
+#include <numeric>
 #include <utility>
 
 #include "kiln/base/error.h"
@@ -42,6 +44,33 @@ std::optional<TermId> UnrolledFold(Terms& terms, const Shape& shape, AxisSet fol
     total = total ? terms.Apply(op->second, {*total, next}) : next;
   }
   return total;
+}
+
+// A sum of `select(i == position, x, 0)` along i is x at that position, as in a loss's gradient.
+std::optional<TermId> OneHotSum(Terms& terms, const Shape& shape, int slot, TermId value) {
+  const Term& term = terms[value];
+  if (term.kind == TermKind::kCast && term.dtype != kBool) {
+    const std::optional<TermId> sum = OneHotSum(terms, shape, slot, term.operands[0]);
+    return sum ? std::optional(terms.Cast(*sum, term.dtype)) : std::nullopt;
+  }
+  if (term.kind != TermKind::kSelect) return std::nullopt;
+  const Term& condition = terms[term.operands[0]];
+  if (condition.kind != TermKind::kApply || condition.op != Op::kEqual ||
+      term.operands[2] != terms.Constant(term.dtype, int64_t{0})) {
+    return std::nullopt;
+  }
+  const TermId axis = terms.ValueOf(terms.Axis(slot, shape[slot]));
+  const TermId position = condition.operands[condition.operands[0] == axis ? 1 : 0];
+  if (std::ranges::count(condition.operands, axis) == 0 ||
+      (terms.AxesOf(position) & AxisBit(slot)) != 0 ||
+      !terms.Find(term.operands, TermKind::kCheck).empty()) {
+    return std::nullopt;
+  }
+  const TermId is_within =
+      terms.And(terms.Apply(Op::kGe, {position, terms.Constant(kI64, int64_t{0})}),
+                terms.Apply(Op::kLt, {position, terms.ValueOf(shape[slot])}));
+  Rewriter there(terms, {.axes = {{slot, terms.Clamp(position, shape[slot])}}, .guard = is_within});
+  return terms.Select(is_within, there(term.operands[1]), term.operands[2]);
 }
 
 }  // namespace
@@ -181,9 +210,36 @@ Tensor Lowering::Materialize(const Tensor& x) {
   return {x.shape, entry->second};
 }
 
+Tensor Lowering::MaterializeAsRead(const Tensor& x) {
+  const std::vector<TermId> loads = terms.Find(x.parts, TermKind::kLoad);
+  if (loads.empty()) return Materialize(x);
+  const TermId largest = std::ranges::max(
+      loads, {}, [&](TermId load) { return Nominal(plan.ElementsOf(terms[load].id)); });
+  std::vector<int> order(x.shape.size());
+  std::iota(order.begin(), order.end(), 0);
+  std::ranges::stable_sort(order, std::greater(), [&](int slot) {
+    const Extent stride = StrideAlong(terms, terms[largest].index, slot).value_or(0);
+    return stride == 0 ? HUGE_VAL : std::abs(Nominal(stride));
+  });
+  Shape shape;
+  Point there(order.size());
+  Point back;
+  for (const int slot : order) {
+    there[slot] = terms.Axis(shape.size(), x.shape[slot]);
+    back.push_back(terms.Axis(slot, x.shape[slot]));
+    shape.push_back(x.shape[slot]);
+  }
+  return Reindex(Materialize(Reindex(x, shape, there)), x.shape, back);
+}
+
 std::vector<TermId> Lowering::Fold(const Shape& shape, AxisSet folded, Monoid monoid,
                                    std::vector<TermId> values) {
   if (CountAlong(shape, folded) == 1) return values;
+  if (monoid == Monoid::kAdd && values.size() == 1 && std::has_single_bit(folded) &&
+      std::countr_zero(folded) < std::ssize(shape) && CountAlong(shape, folded) != 0) {
+    if (const auto sum = OneHotSum(terms, shape, std::countr_zero(folded), values[0]))
+      return {*sum};
+  }
   if (const auto total = UnrolledFold(terms, shape, folded, monoid, values[0])) return {*total};
   Stage stage{.kind = Stage::Kind::kFold, .shape = shape, .folded = folded, .monoid = monoid};
   std::vector<TermId> results;

@@ -33,30 +33,6 @@ bool IsFreeToStore(const Lowering& lowering, const Tensor& x) {
          });
 }
 
-// Stores a tensor with its axes in the order of the largest buffer that it reads.
-Tensor StoreAsRead(Lowering& lowering, const Tensor& x) {
-  Terms& terms = lowering.terms;
-  const std::vector<TermId> loads = terms.Find(x.parts, TermKind::kLoad);
-  if (loads.empty()) return lowering.Materialize(x);
-  const TermId largest = std::ranges::max(
-      loads, {}, [&](TermId load) { return Nominal(lowering.plan.ElementsOf(terms[load].id)); });
-  std::vector<int> order(x.shape.size());
-  std::iota(order.begin(), order.end(), 0);
-  std::ranges::stable_sort(order, std::greater(), [&](int slot) {
-    const Extent stride = StrideAlong(terms, terms[largest].index, slot).value_or(0);
-    return stride == 0 ? HUGE_VAL : std::abs(Nominal(stride));
-  });
-  Shape shape;
-  Point there(order.size());
-  Point back;
-  for (const int slot : order) {
-    there[slot] = terms.Axis(shape.size(), x.shape[slot]);
-    back.push_back(terms.Axis(slot, x.shape[slot]));
-    shape.push_back(x.shape[slot]);
-  }
-  return lowering.Reindex(lowering.Materialize(lowering.Reindex(x, shape, there)), x.shape, back);
-}
-
 // An operand as a term over the stage's axes. `side` is 0 for the left one.
 TermId Factor(Lowering& lowering, const Stage& product, const Tensor& x, int side) {
   const Point point = lowering.terms.Axes(product.shape);
@@ -106,7 +82,7 @@ Tensor MultiplyReals(GraphLowering& graph, Pair operands, const Shape& shape) {
   const Extent depth = stage.shape.back();
 
   const auto store = [&](int side) {
-    operands[side] = StoreAsRead(lowering, operands[side]);
+    operands[side] = lowering.MaterializeAsRead(operands[side]);
     stage.values[side] = Factor(lowering, stage, operands[side], side);
   };
   const auto store_if_it_faults = [&](int side) {
