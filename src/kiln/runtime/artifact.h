@@ -10,7 +10,10 @@
 namespace kiln {
 
 // Changes whenever a runtime could misread another version's artifact.
-inline constexpr uint32_t kArtifactAbi = 2;
+inline constexpr uint32_t kArtifactAbi = 3;
+
+// Whether each kernel itself waits for the one before it in the stream, and so may start sooner.
+inline bool StartsEarly(const Target& target) { return target.is_cuda() && target.level >= 90; }
 
 inline constexpr size_t kScratchAlignment = 256;
 

@@ -10,6 +10,7 @@
 #include "kiln/codegen/cuda/memory.h"
 #include "kiln/codegen/cuda/resources.h"
 #include "kiln/codegen/ir/rules.h"
+#include "kiln/runtime/artifact.h"
 
 namespace kiln::cuda {
 namespace {
@@ -72,6 +73,7 @@ class Emitter {
     writer_.Line(Format("__builtin_assume(threadIdx.x < {});", kernel_.block.threads));
     writer_.Line("__builtin_assume((int)blockIdx.x >= 0);");
     const uint32_t shared_bytes = memory_.Declare(name);
+    if (StartsEarly(target_)) AwaitEarlierKernels();
     const std::vector<bool> load_follows = FindLaterLoads();
     for (size_t id = 0; id < kernel_.code.size(); ++id) {
       const ir::Instruction& instruction = kernel_.code[id];
@@ -90,6 +92,18 @@ class Emitter {
  private:
   const Registers& Operand(const ir::Instruction& instruction, size_t i) const {
     return values_[instruction.operands[i]];
+  }
+
+  // The kernel may start while the stream's last one still runs, so it waits before it touches
+  // memory. It lets the next one start at once only if it has no loop, and so ends soon: that one's
+  // blocks take room while they wait, and a profiler counts the time as theirs.
+  void AwaitEarlierKernels() {
+    const bool has_loop = std::ranges::any_of(kernel_.code, [](const ir::Instruction& x) {
+      return x.opcode == kFor || x.opcode == kLoop;
+    });
+    writer_.Effect(has_loop ? "griddepcontrol.wait;"
+                            : "griddepcontrol.wait; griddepcontrol.launch_dependents;",
+                   {}, {}, /*touches_any_memory=*/true);
   }
 
   std::string Signature(const std::string& name) const {

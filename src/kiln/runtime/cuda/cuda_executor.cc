@@ -4,6 +4,7 @@
 #include <mutex>
 #include <utility>
 
+#include "kiln/runtime/artifact.h"
 #include "kiln/runtime/cuda/context.h"
 #include "kiln/runtime/cuda/device.h"
 #include "kiln/runtime/cuda/driver.h"
@@ -83,8 +84,19 @@ class CudaQueue final : public Queue {
     const CudaKernel& kernel = code_.kernels[step.kernel];
     // The driver takes a kernel for a function, and finds the one in the stream's context.
     auto* function = reinterpret_cast<CUfunction>(loaded_.kernels[step.kernel]);
-    driver_.Check(driver_.cuLaunchKernel(function, tasks, 1, 1, kernel.threads, 1, 1,
-                                         kernel.shared_bytes, stream_, addresses.data(), nullptr),
+    CUlaunchAttribute early_start{.id = CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION,
+                                  .value = {.programmaticStreamSerializationAllowed = 1}};
+    const CUlaunchConfig config{.gridDimX = static_cast<unsigned>(tasks),
+                                .gridDimY = 1,
+                                .gridDimZ = 1,
+                                .blockDimX = kernel.threads,
+                                .blockDimY = 1,
+                                .blockDimZ = 1,
+                                .sharedMemBytes = kernel.shared_bytes,
+                                .hStream = stream_,
+                                .attrs = &early_start,
+                                .numAttrs = StartsEarly(code_.target) ? 1U : 0U};
+    driver_.Check(driver_.cuLaunchKernelEx(&config, function, addresses.data(), nullptr),
                   "launch the kernel");
   }
 

@@ -27,7 +27,7 @@
   X(cuInit)                    \
   X(cuKernelGetFunction)       \
   X(cuKernelSetAttribute)      \
-  X(cuLaunchKernel)            \
+  X(cuLaunchKernelEx)          \
   X(cuLibraryGetKernel)        \
   X(cuLibraryLoadData)         \
   X(cuLibraryUnload)           \
