@@ -26,9 +26,8 @@ def moved(run, graph):
     return sum(map(int, re.findall(r"moves (\d+) bytes", kiln.explain(graph, run.target))))
 
 
-def test_log_sum_exp_comes_from_the_same_kernel(run):
-    m, n = 130, 333
-
+@pytest.mark.parametrize(("m", "n"), [(130, 333), (6, 700)])
+def test_log_sum_exp_comes_from_the_same_kernel(run, m, n):
     def build(q, k, v, bias):
         s = causal(scores_of(q, k) + bias, m, n)
         largest = s.max(-1, True)
@@ -37,7 +36,7 @@ def test_log_sum_exp_comes_from_the_same_kernel(run):
         return [total.log() + largest, largest, out.cast(v.dtype)]
 
     bias = np.zeros((m, 1), np.float32)
-    bias[3], bias[70] = -INF, np.nan
+    bias[3], bias[m // 2 + 1] = -INF, np.nan
     q, k, v = arrays = qkv(run.float, (2,), m, n)
     assert schedules(run, run.graph(build, [*arrays, bias])) == ["attention"]
     s = np.where(np.tri(m, n, dtype=bool), wide(q) @ wide(k).swapaxes(1, 2) * 0.125 + bias, -INF)

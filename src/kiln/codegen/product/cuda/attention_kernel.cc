@@ -129,9 +129,11 @@ class AttentionKernel {
       scope.Bind(kMSlot, query);
       scope.Restrict(Eq(b_.LaneOfWarp() & 3, 0) & (query < b_.Int(attention_.scores.m, kI32)));
       const Value largest = Lane(softmax.largest(), half);
-      WriteStatistics(scope, attention_.statistics, attention_.scores.n, largest,
-                      Lane(total, half));
-      if (!statistics_) continue;
+      if (!statistics_) {
+        WriteStatistics(scope, attention_.statistics, attention_.scores.n, largest,
+                        Lane(total, half));
+        continue;
+      }
       scope.Write(
           std::array{PendingStore{{statistics_->largest, statistics_->offset}, largest},
                      PendingStore{{statistics_->total, statistics_->offset}, Lane(total, half)}});
@@ -307,16 +309,20 @@ void LaunchInParts(Launcher& launcher, const Attention& attention, const Attenti
   const TermId largest = terms.Load(statistics.largest, dtype, statistics.offset);
   const TermId total = terms.Load(statistics.total, dtype, statistics.offset);
   partials.Combine([&](Scope& scope, TermId part) {
-    const Value shift = ShiftOf(
-        partials.Fold(scope, FoldKind::kMax, dtype, [&](Scope& each) { return each(largest); }));
+    const Value highest =
+        partials.Fold(scope, FoldKind::kMax, dtype, [&](Scope& each) { return each(largest); });
+    const Value shift = ShiftOf(highest);
     const auto weighted_sum = [&](TermId term) {
       return partials.Fold(scope, FoldKind::kAdd, dtype, [&](Scope& each) {
         return ir::ExpOfNonPositive(each(largest) - shift) * each(term);
       });
     };
     const Value sum = weighted_sum(part);
-    return Select(scope.builder().Int(attention.scores.n, kI32) > 0, sum / weighted_sum(total),
-                  0.0);
+    const Value weight = weighted_sum(total);
+    // Each thread of a row stores the same values, which its own epilogue may then load.
+    WriteStatistics(scope, attention.statistics, attention.scores.n, Lane(highest, 0),
+                    Lane(weight, 0));
+    return Select(scope.builder().Int(attention.scores.n, kI32) > 0, sum / weight, 0.0);
   });
 }
 

@@ -62,12 +62,11 @@ std::optional<AttentionTiling> WithTiles(AttentionTiling tiling, const Gpu& limi
 
 // A few queries, as in decoding, leave most of the chip idle unless blocks share their keys.
 Extent PartsOf(PlanBuilder& plan, const Product& scores, const AttentionTiling& tiling) {
-  constexpr int kFewestKeys = 256;
   if (!scores.m.IsConstant()) return 1;
   const Extent tasks = scores.batch * CeilDiv(scores.m.constant(), tiling.query_tile.outer);
   if (!tasks.IsConstant() && scores.m.constant() > tiling.query_tile.outer) return 1;
   const Extent idle = plan.FloorDiv(plan.target().gpu().multiprocessors, plan.Max(tasks, 1));
-  const Extent most = plan.FloorDiv(scores.n, kFewestKeys);
+  const Extent most = plan.FloorDiv(scores.n, std::max(tiling.key_tile.outer, 128));
   const auto is_few = [](const Extent& count) {
     return count.IsConstant() && count.constant() < 2;
   };
@@ -107,7 +106,7 @@ void ScheduleOnCuda(Launcher& launcher, const Attention& attention) {
     factors.has_engine = false;
     tiling = cuda::WithTiles(factors, plan.target().gpu());
   }
-  if (attention.statistics.empty()) tiling.value().parts = cuda::PartsOf(plan, scores, *tiling);
+  tiling.value().parts = cuda::PartsOf(plan, scores, *tiling);
   LaunchAttention(launcher, attention, tiling.value());
 }
 

@@ -141,7 +141,7 @@ void ScheduleForAnyAlignment(Launcher& launcher, const Variant& general) {
 namespace kiln {
 
 // A fold does as well for matrices that would leave most of a tile empty, and for a vector unless
-// tensor cores can spare it the conversions.
+// the matrix is computed, as quantized weights are.
 bool CudaTakes(Terms& terms, PlanBuilder& plan, const Product& product) {
   constexpr int64_t kLargeMatrix = 1 << 20;
   const int64_t m = cuda::Typical(product.m);
@@ -149,8 +149,9 @@ bool CudaTakes(Terms& terms, PlanBuilder& plan, const Product& product) {
   const int64_t k = cuda::Typical(product.k);
   if (std::max({m, n, k}) > cuda::kLongestAxis || m * n <= 64 || k < 8) return false;
   if (std::min(m, n) > 1) return true;
-  return m * n >= kLargeMatrix / k &&
-         cuda::FactorsOf(terms, plan.target(), product).first.is_narrow();
+  const auto [left, right] = cuda::FactorsOf(terms, plan.target(), product);
+  return m * n >= kLargeMatrix / k && left.is_narrow() &&
+         !cuda::IsPlainLoad(terms, (m == 1 ? right : left).value);
 }
 
 void ScheduleOnCuda(Launcher& launcher, const Product& product) {

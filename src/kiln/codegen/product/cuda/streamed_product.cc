@@ -163,7 +163,7 @@ class StreamedProduct {
 bool CanStream(const Terms& terms, const Target& target, const Factor& weights, int64_t batch) {
   // With fewer columns than this, the sum must be shared among blocks.
   const int fewest = target.gpu().multiprocessors * kStripRows / 4;
-  return IsNarrow(weights.dtype) && !weights.is_transposed && !IsPlainLoad(terms, weights.value) &&
+  return IsNarrow(weights.dtype) && !weights.is_transposed &&
          weights.depth.extent.KnownFactor() % (kRunsPerStep * kLongestRun) == 0 &&
          batch * Typical(weights.outer.extent) >= fewest;
 }
