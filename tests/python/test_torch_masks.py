@@ -69,6 +69,16 @@ def test_which_masks_are_folded(device, make):
     assert folded == [make in (causal, additive)]
 
 
+@pytest.mark.parametrize("dtype", [torch.bool, torch.float32])
+def test_a_mask_that_hides_nothing_is_dropped(device, dtype):
+    def function(q):
+        return attention(q, q, q, torch.full((T, T), dtype == torch.bool, device=device).to(dtype))
+
+    q = torch.randn(2, 3, T, T, device=device)
+    torch.testing.assert_close(compiled(function)(q), function(q))
+    assert "full" not in kiln.torch.report()[0].kiln_ops
+
+
 def test_the_backend_folds_a_mask(device):
     def function(q):
         return attention(q, q, q, attn_mask=causal(q), scale=0.3)
@@ -130,3 +140,31 @@ def test_a_folded_trace_takes_only_the_same_mask(device):
     for mask, masked in [(compiled(additive)(q), []), (same, []), (other, [True])]:
         torch.testing.assert_close(ours(q, mask), attend(q, mask))
         assert masked_traces() == [False, *masked]
+
+
+@pytest.mark.parametrize("dropout", [0.0, 0.25])
+@pytest.mark.parametrize("first_query", [0, 3])
+def test_a_mask_of_padding_keeps_its_meaning(device, dropout, first_query):
+    def function(q, lengths):
+        position = torch.arange(64, device=device)
+        mask = ((position[:, None] >= first_query) | (position < 2)) & (position < lengths)
+        return attention(q, q, q, mask.expand(2, 1, 64, 64), dropout_p=dropout).view(-1)
+
+    q = torch.randn(2, 3, 64, 64, device=device, dtype=torch.bfloat16)
+    lengths = torch.tensor([40, 64], device=device).view(2, 1, 1, 1)
+    results = [(torch.manual_seed(1), f(q, lengths))[1] for f in (compiled(function), function)]
+    torch.testing.assert_close(*results, rtol=0.05, atol=0.05)
+
+
+@pytest.mark.parametrize("is_constant", [True, False])
+def test_a_mask_that_is_broadcast_along_the_keys(device, is_constant):
+    def function(q):
+        seen = torch.arange(64, device=device) >= 0 if is_constant else q[0, 0, :, 0] < 100
+        y = attention(q, q, q, seen[:, None].expand(2, 1, 64, 64))
+        return y, y.transpose(1, 2).contiguous()
+
+    q = torch.randn(2, 64, 3, 64, device=device, dtype=torch.bfloat16).transpose(1, 2)
+    actual, expected = compiled(function)(q), function(q)
+    torch.testing.assert_close(actual, expected, rtol=0.05, atol=0.05)
+    assert actual[0].stride() == expected[0].stride()
+    assert any("attention" in op for op, _ in kiln.torch.report()[0].aten_ops)

@@ -135,13 +135,13 @@ def test_autograd_sees_a_write_to_memory_that_is_saved_as_a_view(device, written
 @pytest.mark.parametrize("dynamic", [False, True])
 def test_neither_a_norms_output_nor_a_gates_is_saved(device, dynamic):
     def block(x, scale, shift, gate, up, down):
-        normed = F.layer_norm(x, [128], scale, shift)
+        normed = F.layer_norm(x, [256], scale, shift)
         return (F.silu(normed @ gate) * (normed @ up)) @ down
 
-    shapes = [(2, 48, 128), (128,), (128,), (128, 160), (128, 160), (160, 128)]
-    inputs = [(torch.randn(x, device=device) / 8).requires_grad_() for x in shapes]
+    shapes = [(2, 48, 256), (256,), (256,), (256, 288), (256, 288), (288, 256)]
+    inputs = [(torch.randn(x, device=device) / 16).requires_grad_() for x in shapes]
     function, saved = compiled(block, dynamic=dynamic), []
     check(block, *inputs, using=function, rtol=1e-4, atol=1e-4)
     with torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x.numel()), id):
         function(*inputs)
-    assert (saved.count(96 * 128), saved.count(96 * 160)) == (1, 2)
+    assert (saved.count(96 * 256), saved.count(96 * 288)) == (1, 2)

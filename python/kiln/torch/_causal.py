@@ -17,6 +17,11 @@ class Causal(NamedTuple):
     layout: tuple[Any, ...]
     fill: bool | float  # Above the diagonal.
 
+    @property
+    def hides_future(self) -> bool:
+        """If not, it hides nothing, as an encoder's does without padding."""
+        return self.fill is False or self.fill < 0
+
     def note_on(self, mask: torch.Tensor) -> None:
         if type(mask) is torch.Tensor:
             _private.mark_unwritten(mask)
@@ -44,12 +49,10 @@ def read(mask: torch.Tensor) -> Causal | None:
     with _private.real_tensors():
         values = mask[tuple(slice(None if stride else 1) for stride in mask.stride()[:-2])]
         kept = torch.ones(mask.shape[-2:], dtype=torch.bool, device=mask.device).tril_()
-        if mask.dtype == torch.bool:
-            return Causal(_layout(mask), False) if values.eq(kept).all() else None
-        fill = values[(0,) * (mask.dim() - 1)][-1].item()
-        is_causal = torch.where(kept, values == 0, values == fill).all()
-        is_masking = fill <= torch.finfo(mask.dtype).min
-        return Causal(_layout(mask), fill) if is_masking and is_causal else None
+        fill, is_bool = values[(0,) * (mask.dim() - 1)][-1].item(), mask.dtype == torch.bool
+        is_causal = torch.where(kept, values == is_bool, values == fill).all()
+        is_all_or_nothing = is_bool or fill == 0 or fill <= torch.finfo(mask.dtype).min
+        return Causal(_layout(mask), fill) if is_all_or_nothing and is_causal else None
 
 
 def could_be_causal(x: Any) -> bool:

@@ -7,12 +7,12 @@ import torch
 from torch import fx
 
 from kiln.torch import _private
-from kiln.torch._sdpa_calls import attention_calls, change_call
+from kiln.torch._sdpa_calls import add_method, attention_calls, change_call
 from kiln.torch._sizes import same
 
 _RESHAPES = ("reshape", "flatten", torch.reshape)
 _REPEATS = ("repeat_interleave", torch.repeat_interleave)
-_NO_WRITES = (*_RESHAPES, *_REPEATS, "expand", "unsqueeze", "size", operator.getitem, torch.squeeze)
+_NO_WRITES = (*_RESHAPES, *_REPEATS, "expand", "squeeze", "unsqueeze", "size", operator.getitem)
 
 
 def group_heads(module: fx.GraphModule) -> None:
@@ -47,9 +47,7 @@ def _unrepeated(heads: fx.Node, call: fx.Node) -> fx.Node | None:
     if not all(map(same, (*_shape(base), *_shape(source)[3:]), (*wanted, *after[2:]))):
         return None
     with call.graph.inserting_before(call):
-        single = call.graph.call_function(torch.squeeze, (base, 2))
-    _private.set_example_value(single, _private.example_value(base).squeeze(2))
-    return single
+        return add_method(base, "squeeze", 2)
 
 
 def _shape(node: fx.Node) -> Any:

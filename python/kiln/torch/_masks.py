@@ -1,6 +1,7 @@
 """Changes the masks of attention in Dynamo's graph, so that it gets a faster kernel."""
 
 import functools
+import operator
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
@@ -11,12 +12,14 @@ from torch import fx
 from kiln.torch import _private
 from kiln.torch._aliasing import dense_storage
 from kiln.torch._causal import Causal, could_be_causal, noted, read
-from kiln.torch._sdpa_calls import attention_calls, change_call
+from kiln.torch._sdpa_calls import add_method, attention_calls, change_call
 from kiln.torch._sizes import same
+
+_ROW_BY_ROW = (operator.and_, operator.or_, torch.where, "expand", "to")
 
 
 def fold_attention_masks(module: fx.GraphModule, inputs: Sequence[Any]) -> None:
-    """Turns a mask that is causal whatever the data are into `is_causal`.
+    """Turns a mask that is causal whatever the data are into `is_causal`, and drops an idle one.
 
     Models build such a mask while they are traced, where in eager mode they would look at it and
     pass `is_causal`. That lets attention skip half of its scores. The mask may be an argument, if
@@ -29,7 +32,12 @@ def fold_attention_masks(module: fx.GraphModule, inputs: Sequence[Any]) -> None:
     causal = functools.cache(constants.causal)
     for node, given in calls:
         mask = given["attn_mask"]
-        if causal(mask) and change_call(node, given, {"attn_mask": None, "is_causal": True}):
+        if not (found := causal(mask)):
+            continue
+        is_causal = found.hides_future or given.get("is_causal", False)
+        changes = {"attn_mask": None, "is_causal": is_causal}
+        # In eager mode, a model that has no use for a mask passes none, and draws as this will.
+        if change_call(node, given, changes, redraws=not found.hides_future):
             constants.guard(mask)
     module.recompile()
 
@@ -58,18 +66,26 @@ def noting(compiled: Callable[..., Any], masks: Mapping[int, Causal]) -> Callabl
     return _private.standing_for(compiled, run) if masks else compiled
 
 
-def densify_attention_masks(module: fx.GraphModule) -> None:
-    """On a GPU, a mask that is broadcast along the keys rules out every fused attention kernel."""
-    for node, given in _masked_calls(module):
+def reshape_attention_masks(module: fx.GraphModule) -> None:
+    """On a GPU, fused kernels need a mask that is dense along the keys, and like a short one."""
+    calls = [x for x in _masked_calls(module) if _private.example_value(x[1]["query"]).is_cuda]
+    if not calls:
+        return
+    constants = _Constants(module, ())
+    is_one_row = functools.cache(constants.is_same_for_all_queries)
+    for node, given in calls:
         mask = given["attn_mask"]
-        tensor = _private.example_value(mask)
-        is_broadcast = tensor.is_cuda and tensor.dim() > 0 and same(tensor.stride(-1), 0)
-        if is_broadcast and given.get("dropout_p", 0) == 0:  # Another kernel would draw otherwise.
-            with module.graph.inserting_before(node):
-                dense = module.graph.call_method("contiguous", (mask,))
-            _private.set_example_value(dense, tensor.contiguous())
-            node.replace_input_with(mask, dense)
-            module.recompile()
+        with module.graph.inserting_before(node):
+            if _private.example_value(mask).dim() > 1 and is_one_row(mask):
+                mask = add_method(mask, "narrow", -2, 0, 1)
+            if _private.example_value(mask).dim() and _is_broadcast(mask, -1):
+                mask = add_method(mask, "contiguous")
+        change_call(node, given, {"attn_mask": mask})
+    module.recompile()
+
+
+def _is_broadcast(node: fx.Node, axis: int) -> bool:
+    return same(_private.example_value(node).stride(axis), 0)
 
 
 def _masked_calls(module: fx.GraphModule) -> Iterator[tuple[fx.Node, dict[str, Any]]]:
@@ -98,11 +114,30 @@ class _Constants:
         self._guarded: set[fx.Node] = set()
 
     def causal(self, wanted: fx.Node) -> Causal | None:
+        if wanted in self._given:
+            return self._given[wanted][1] if self._needed(wanted) else None
+        value = self._evaluate(wanted)
+        return None if value is None else read(value)
+
+    def is_same_for_all_queries(self, node: fx.Node) -> bool:
+        """As a mask of padding is, though a model may have joined it with one of all positions."""
+        tensor = _private.example_value(node)
+        if not isinstance(tensor, torch.Tensor) or tensor.dim() < 2:
+            return True
+        if tensor.requires_grad or same(tensor.numel(), 0) or self._is_written[_storage_of(node)]:
+            return False
+        if same(tensor.shape[-2], 1) or _is_broadcast(node, -2):
+            return True
+        if (value := self._evaluate(node)) is not None:
+            with _private.real_tensors():
+                return bool(value.eq(value[..., :1, :]).all())
+        operands = node.all_input_nodes
+        return node.target in _ROW_BY_ROW and all(map(self.is_same_for_all_queries, operands))
+
+    def _evaluate(self, wanted: fx.Node) -> torch.Tensor | None:
         needed = self._needed(wanted)
         if not needed:
             return None
-        if wanted in self._given:
-            return self._given[wanted][1]
         graph, copies = fx.Graph(), dict[fx.Node, fx.Node]()
         for node in needed:
             copies[node] = graph.node_copy(node, copies.__getitem__)
@@ -112,7 +147,7 @@ class _Constants:
         value = _private.run_if_repeatable(functools.partial(run, *masks))
         traced = _private.example_value(wanted)
         is_as_traced = type(value) is torch.Tensor and value.dtype == traced.dtype
-        return read(value) if is_as_traced and value.shape == traced.shape else None
+        return value if is_as_traced and value.shape == traced.shape else None
 
     def guard(self, wanted: fx.Node) -> None:
         """Has Dynamo check the arguments that it comes from."""

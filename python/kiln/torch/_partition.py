@@ -14,7 +14,7 @@ from torch import fx
 from kiln.torch import _private
 from kiln.torch._channels_last import keep_channels_last
 from kiln.torch._placement import fake, is_update, storage_of
-from kiln.torch._recompute import delay_weight_gradients, save_less
+from kiln.torch._recompute import narrow_positions, recompute_cheaply, save_less
 from kiln.torch._rewrites import add_node, align_products
 
 type Arguments = Mapping[int | str | None, Any]
@@ -32,6 +32,7 @@ def partition(
     inputs = joint.graph.find_nodes(op="placeholder")
     volatile = _volatile_storages(joint.graph, arguments)
     suit_vendors(joint.graph)
+    narrow_positions(joint.graph)
     forward, backward = _private.min_cut_partition(
         joint,
         *args,
@@ -45,7 +46,7 @@ def partition(
         **kwargs,
     )
     _save_copies(forward.graph, num_fwd_outputs, volatile)
-    delay_weight_gradients(backward.graph)
+    recompute_cheaply(backward.graph)
     forward.recompile()
     backward.recompile()
     return forward, backward

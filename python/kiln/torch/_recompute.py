@@ -15,7 +15,8 @@ from torch import fx
 
 from kiln.torch import _private
 from kiln.torch._placement import fake, is_view, storage_of, tensors_of
-from kiln.torch._sizes import byte_count, example
+from kiln.torch._rewrites import add_node
+from kiln.torch._sizes import byte_count, example, same, surely
 
 aten = torch.ops.aten
 
@@ -27,11 +28,28 @@ _CHEAP = (
     aten.native_layer_norm.default,
     torch.ops.prims.convert_element_type.default,
 )
+_NORMALIZING = (aten.sub.Tensor, aten.mul.Tensor, aten.mul.Tensor, aten.add.Tensor)
 # Writing a value again may take this share of the time of the products that read it.
 _MOST_SLOWDOWN = 1 / 6
 # A value may be traded for others that take this share of its memory, such as a norm's scales.
 _MOST_TRADED = 1 / 16
 _RECOMPUTED = "kiln_recomputed"
+_RESULTS = "kiln_results"  # The names of a node's results, which outlast the partition.
+
+
+def narrow_positions(graph: fx.Graph) -> None:
+    """Lets the positions of a pool's maxima be saved in the bytes that they need, and not in 8."""
+    target = aten.max_pool2d_with_indices_backward.default
+    for node in graph.find_nodes(op="call_function", target=target):
+        positions, area = node.args[-1], math.prod(fake(node).shape[-2:])
+        fitting = (x for x in (torch.int16, torch.int32) if surely(area <= torch.iinfo(x).max))
+        if (dtype := next(fitting, None)) is None:
+            continue
+        with graph.inserting_before(positions.next):
+            narrow = add_node(positions, aten._to_copy.default, positions, dtype=dtype)
+        with graph.inserting_before(node):
+            wide = add_node(node, aten._to_copy.default, narrow, dtype=torch.int64)
+        node.replace_input_with(positions, wide)
 
 
 def save_less(graph: fx.Graph, saved: list[fx.Node], result_count: int) -> list[fx.Node]:
@@ -42,6 +60,8 @@ def save_less(graph: fx.Graph, saved: list[fx.Node], result_count: int) -> list[
     kept: dict[int | None, list[fx.Node]] = defaultdict(list)
     for node in sorted(saved):
         kept[storage_of(node)].append(node)
+    for norm in graph.find_nodes(op="call_function", target=aten.native_layer_norm.default):
+        norm.meta[_RESULTS] = {user.args[1]: user.name for user in norm.users}
     for storage, views in list(kept.items()):
         if storage in fixed or not _pays(views):
             continue
@@ -114,7 +134,31 @@ def _is_cheap(node: fx.Node) -> bool:
     return is_elementwise or is_view(node) or node.target in (*_CHEAP, operator.getitem)
 
 
-def delay_weight_gradients(backward: fx.Graph) -> None:
+def recompute_cheaply(backward: fx.Graph) -> None:
+    _reuse_statistics(backward)
+    _delay_weight_gradients(backward)
+
+
+def _reuse_statistics(backward: fx.Graph) -> None:
+    """A layer norm's means and scales were saved for its gradient, so it needs no sums again."""
+    saved = {node.name: node for node in backward.find_nodes(op="placeholder")}
+    for norm in backward.find_nodes(op="call_function", target=aten.native_layer_norm.default):
+        mean, scale = (saved.get(norm.meta.get(_RESULTS, {}).get(i)) for i in (1, 2))
+        if mean is None or scale is None or fake(mean).itemsize < 4:
+            continue
+        x, _, weight, bias, _ = norm.args
+        steps = zip(_NORMALIZING, (mean, scale, weight, bias), strict=True)
+        (result,) = norm.users
+        with backward.inserting_before(norm):
+            for op, operand in steps:
+                x = x if operand is None else add_node(result, op, x, operand)
+            x = add_node(result, aten._to_copy.default, x, dtype=fake(result).dtype)
+        if all(map(same, fake(x).stride(), fake(result).stride())):
+            result.replace_all_uses_with(x)
+    backward.eliminate_dead_code(lambda x: x.is_impure() or not _is_cheap(x))
+
+
+def _delay_weight_gradients(backward: fx.Graph) -> None:
     """A product that reads a recomputed value waits for the kernel that can make it on the side.
 
     That kernel needs the gradient of the value, which may come later in the graph.

@@ -126,6 +126,9 @@ class _Scheduler:
             cone = self._cone([node], members)
             operands = {x for member in cone for x in self._reads[member]}
             saved = sum(self._bytes[x] for x in operands & at_hand)
+            # A member that nothing else reads is then not even stored.
+            spent = (x for x in operands & members if set(self._readers[x]) - cone <= members)
+            saved += sum(self._bytes[x] for x in spent)
             if saved >= sum(self._cost_of_storing(x, cone) for x in cone):
                 members |= cone
                 at_hand |= cone | operands

@@ -151,7 +151,17 @@ def _pad(like: fx.Node, matrix: fx.Node, rows: int, columns: int) -> fx.Node:
         matrix, is_flipped = matrix.all_input_nodes[0], not is_flipped
     pads = [0, rows, 0, columns] if is_flipped else [0, columns, 0, rows]
     padded = add_node(like, aten.constant_pad_nd.default, matrix, pads)
+    for total in [x for x in matrix.users if _is_column_sum(x) and like < x and not pads[3]]:
+        with total.graph.inserting_before(total):  # A bias's gradient, which can then join it.
+            sums = add_node(total, total.target, padded, *total.args[1:])
+            cropped = add_node(total, aten.slice.Tensor, sums, -1, 0, fake(matrix).shape[1])
+            total.replace_all_uses_with(add_node(total, aten.clone.default, cropped))
+        total.graph.erase_node(total)
     return add_node(like, aten.t.default, padded) if is_flipped else padded
+
+
+def _is_column_sum(node: fx.Node) -> bool:
+    return node.target is aten.sum.dim_IntList and node.args[1] == [0] and not node.kwargs
 
 
 def add_node(like: fx.Node, op: Any, *args: Any, **kwargs: Any) -> fx.Node:

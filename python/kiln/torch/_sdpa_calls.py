@@ -19,25 +19,47 @@ def attention_calls(module: fx.GraphModule) -> Iterator[tuple[fx.Node, Arguments
         yield node, dict(zip(_PARAMETERS, node.args, strict=False)) | node.kwargs
 
 
-def change_call(node: fx.Node, given: Arguments, changes: Arguments) -> bool:
+def change_call(node: fx.Node, given: Arguments, changes: Arguments, redraws: bool = False) -> bool:
     """The changes must keep its meaning. They are dropped if its kernel would change for the worse.
 
-    Another kernel may lay out its result otherwise, which later views rely on, and its dropout
-    would draw another mask.
+    Another kernel's dropout draws another mask, which `redraws` allows if the old one is not fused.
+    It may also lay out its result otherwise, which later views rely on.
     """
     try:
-        (old, strides), (new, new_strides) = _rehearse(given), _rehearse(given | changes)
+        (old, traced), (new, result) = _rehearse(given), _rehearse(given | changes)
     except RuntimeError:  # No kernel that the program allows takes these arguments.
         return False
-    may_differ = new and given.get("dropout_p", 0) == 0
-    if is_changed := bool(strides == new_strides and (old == new or may_differ)):
-        node.args, node.kwargs = (), given | changes
-    return is_changed
+    may_differ = new and (given.get("dropout_p", 0) == 0 or (redraws and not old))
+    if not (old == new or may_differ):
+        return False
+    if str(result.stride()) != str(traced.stride()) and not _is_laid_out_afresh(node):
+        if not traced.is_contiguous():
+            return False
+        with node.graph.inserting_after(node):
+            dense = add_method(node, "contiguous")
+        node.replace_all_uses_with(dense, lambda user: user is not dense)
+    node.args, node.kwargs = (), given | changes
+    return True
 
 
-def _rehearse(arguments: Arguments) -> tuple[list[str], str]:
-    """The fused kernel that PyTorch would pick, if any, and the strides of the result."""
+def add_method(tensor: fx.Node, name: str, *args: Any) -> fx.Node:
+    """A call at the graph's insertion point."""
+    node = tensor.graph.call_method(name, (tensor, *args))
+    _private.set_example_value(node, getattr(_private.example_value(tensor), name)(*args))
+    return node
+
+
+def _is_laid_out_afresh(node: fx.Node) -> bool:
+    return all(
+        (user.target == "contiguous" and not user.kwargs)
+        or (user.target in ("transpose", "permute") and _is_laid_out_afresh(user))
+        for user in node.users
+    )
+
+
+def _rehearse(arguments: Arguments) -> tuple[list[str], torch.Tensor]:
+    """The fused kernel that PyTorch would pick, if any, and the result."""
     fakes = fx.map_arg(arguments, _private.example_value)
     with fakes["query"].fake_mode, _private.without_saving_hooks():
         ops, result = _private.ops_called_by(lambda: _ATTENTION(**fakes))
-    return [op for op in ops if "attention" in op], str(result.stride())
+    return [op for op in ops if "attention" in op], result

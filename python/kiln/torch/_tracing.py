@@ -11,7 +11,7 @@ from kiln.torch import _private
 from kiln.torch._attention import spell_attention
 from kiln.torch._decompositions import decompositions, resizing_kept_whole
 from kiln.torch._heads import group_heads
-from kiln.torch._masks import densify_attention_masks
+from kiln.torch._masks import reshape_attention_masks
 from kiln.torch._partition import partition, suit_vendors
 from kiln.torch._phases import phase
 from kiln.torch._planner import Planner
@@ -51,7 +51,7 @@ def trace(
             link(programs)
         return program
 
-    densify_attention_masks(module)
+    reshape_attention_masks(module)
     group_heads(module)
     check_masked_fills(module)
     check_one_hot_classes(module)
