@@ -38,6 +38,7 @@ NAMED: dict[str, tuple[str, dict[str, Any], tuple[int, int]]] = {
 _TEXT_BATCHES = {"cpu": (4, 128), "cuda": (16, 512)}
 _IMAGE_BATCHES = {"cpu": (4, 224), "cuda": (128, 224)}
 _CLASSES = 1000
+_CACHED_POSITIONS = 1024
 # Of a model that is not in NAMED, and of any on the host.
 _MOST_LAYERS = 4
 _HOSTS_WIDTH = 512
@@ -56,7 +57,7 @@ def build(name: str, device: str) -> Job:
     """`name` is in NAMED, or is `hf:MODEL_TYPE`, `timm:NAME` or `torchvision:NAME`."""
     source, changes, batch = NAMED.get(name, (name, {}, None))
     library, _, kind = source.partition(":")
-    sizes = batch if device == "cuda" else None
+    sizes = batch if device == "cuda" or name.endswith("token") else None
     torch.manual_seed(0)
     if library == "hf":
         return _from_transformers(kind, changes, device, sizes)
@@ -66,6 +67,40 @@ def build(name: str, device: str) -> Job:
     rows, side = sizes or _IMAGE_BATCHES[device]
     side = getattr(model, "default_cfg", {}).get("input_size", [side])[-1]
     return Job(model, _images(rows, side, device), _classifiers_loss)
+
+
+def trainer(job: Job, forward: Callable[..., Any]) -> Callable[[], torch.Tensor]:
+    optimizer = torch.optim.AdamW(job.model.parameters(), lr=1e-5, fused=True)
+
+    def step() -> torch.Tensor:
+        loss = job.loss(forward, job.batch)
+        loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        return loss.detach()
+
+    return step
+
+
+def decoder(job: Job, forward: Callable[..., Any]) -> Callable[[], torch.Tensor]:
+    """Greedy, from a static cache that holds a prompt. It goes back to the prompt when full."""
+    model: Any = job.model.eval()
+    prompt = job.batch["input_ids"]
+    cache = transformers.StaticCache(model.config, max_cache_len=_CACHED_POSITIONS)
+    token, length = prompt.new_ones(len(prompt), 1), _CACHED_POSITIONS
+
+    @torch.no_grad()
+    def step() -> torch.Tensor:
+        nonlocal token, length
+        if length == _CACHED_POSITIONS:
+            cache.reset()
+            model(prompt, past_key_values=cache, use_cache=True, logits_to_keep=1)
+            length = prompt.shape[1]
+        logits = forward(token, past_key_values=cache, use_cache=True).logits
+        token, length = logits.argmax(-1), length + 1
+        return logits.flatten()[-1]
+
+    return step
 
 
 def _classifiers_loss(model: Callable[..., Any], batch: Batch) -> torch.Tensor:

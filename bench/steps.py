@@ -25,7 +25,6 @@ os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
 import architectures
 import torch
 import torch._functorch.config
-import transformers
 from training_processes import Remote
 
 type Figures = dict[str, Any]
@@ -36,41 +35,6 @@ ENGINES = {
 }
 TURNS = 5
 SECONDS_IN_A_TURN = 0.1
-CACHED_POSITIONS = 1024
-
-
-def trainer(job: architectures.Job, forward: Callable[..., Any]) -> Callable[[], torch.Tensor]:
-    optimizer = torch.optim.AdamW(job.model.parameters(), lr=1e-5, fused=True)
-
-    def step() -> torch.Tensor:
-        loss = job.loss(forward, job.batch)
-        loss.backward()
-        optimizer.step()
-        optimizer.zero_grad()
-        return loss.detach()
-
-    return step
-
-
-def decoder(job: architectures.Job, forward: Callable[..., Any]) -> Callable[[], torch.Tensor]:
-    """Greedy, from a static cache that holds a prompt. It goes back to the prompt when full."""
-    model: Any = job.model.eval()
-    prompt = job.batch["input_ids"][:1]
-    cache = transformers.StaticCache(model.config, max_cache_len=CACHED_POSITIONS)
-    token, length = prompt.new_ones(1, 1), CACHED_POSITIONS
-
-    @torch.no_grad()
-    def step() -> torch.Tensor:
-        nonlocal token, length
-        if length == CACHED_POSITIONS:
-            cache.reset()
-            model(prompt, past_key_values=cache, use_cache=True, logits_to_keep=1)
-            length = prompt.shape[1]
-        logits = forward(token, past_key_values=cache, use_cache=True).logits
-        token, length = logits.argmax(-1), length + 1
-        return logits.flatten()[-1]
-
-    return step
 
 
 class Worker:
@@ -105,7 +69,8 @@ class Worker:
             torch._functorch.config.force_non_lazy_backward_lowering = True
             torch._dynamo.callback.on_compile_end(self._pause)
             forward = torch.compile(job.model, backend=backend, mode=mode or None)
-        self._step = (decoder if self._name.endswith("token") else trainer)(job, forward)
+        make = architectures.decoder if self._name.endswith("token") else architectures.trainer
+        self._step = make(job, forward)
 
     def _time(self, steps: int) -> float:
         self._device.synchronize()
