@@ -8,6 +8,7 @@ of them compile at once, and then run one at a time. On the host a model's engin
 """
 
 import argparse
+import itertools
 import json
 import multiprocessing
 import os
@@ -183,7 +184,7 @@ def main() -> None:
     # A model may name its own engine, as in "bert kiln".
     groups = [[x] if " " in x else [f"{x} {engine}" for engine in engines] for x in options.models]
     figures: Figures = {}
-    for trials in [sum(groups, [])] if options.device == "cuda" else groups:
+    for trials in [[*itertools.chain(*groups)]] if options.device == "cuda" else groups:
         for trial, found in measure(trials, options.device, profiled=bool(options.json)):
             figures[trial] = found
             if options.json:

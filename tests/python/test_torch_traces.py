@@ -224,7 +224,7 @@ def test_pytorchs_switch_turns_traces_off(device):
 
 
 def test_ranks_that_start_together_trace_each_graph_once(tmp_path):
-    jobs = ["alone:16", "data_parallel:2", "tensor_parallel:2", "tensor_parallel:2"]
+    jobs = ["alone:16", "data_parallel:2", "tensor_parallel:2", "tensor_parallel:2", "overlapped:2"]
     address = f"unix:{tmp_path}/socket"
     serve = [kiln.PROGRAM, "serve", f"--listen={address}", f"--cache-dir={tmp_path}/cache"]
     script = [sys.executable, Path(__file__).with_name("torch_ranks.py"), tmp_path, *jobs]
@@ -234,7 +234,7 @@ def test_ranks_that_start_together_trace_each_graph_once(tmp_path):
             lines = subprocess.check_output(script, env=environment, text=True).splitlines()
         finally:
             server.terminate()
-    alone, buckets, _, sharded = (json.loads(x) for x in lines if x.startswith("[["))
+    alone, buckets, _, sharded, _ = (json.loads(x) for x in lines if x.startswith("[["))
     for ranks in (alone, buckets):
         assert {len(graphs) for graphs in ranks} == {2}
         for graph in zip(*ranks, strict=True):

@@ -8,6 +8,7 @@ The ranks are forks, which spares each the import of PyTorch. Each compares itse
 import json
 import multiprocessing
 import os
+import re
 import sys
 from datetime import timedelta
 
@@ -59,6 +60,18 @@ def tensor_parallel(rank):
     styles = {"up": parallel.ColwiseParallel(), "down": parallel.RowwiseParallel()}
     models = [parallel.parallelize_module(Perceptron(8), mesh, styles) for _ in range(2)]
     compare(*models, torch.ones(4, 8))
+
+
+def overlapped(rank):
+    def function(x, y):
+        total = torch.distributed._functional_collectives.all_reduce(x * 2, "sum", dist.group.WORLD)
+        turned, other = total.t(), y.cos()
+        return turned + other, other
+
+    inputs = torch.ones(200, 200) * rank, torch.randn(200, 200)
+    torch.testing.assert_close(torch.compile(function, backend="kiln")(*inputs), function(*inputs))
+    calls = re.findall(r"= _\w*?(kernel|all_reduce|wait)", kiln.torch.report()[0].source)
+    assert calls == ["kernel", "all_reduce", "kernel", "wait", "kernel"], calls
 
 
 def run_rank(scenario, rank, count, meeting):

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from kiln.builder import Value
-from kiln.torch import _private
+from kiln.torch import _fp8, _private
 from kiln.torch._sizes import surely
 from kiln.torch._table import TABLE, Call, Operand, Tensor, require, translates
 
@@ -189,7 +189,8 @@ def _where(c: Call, condition: Tensor, a: Tensor, b: Tensor) -> Value:
 
 @translates(aten._to_copy, aten.clone, aten.lift_fresh_copy, prims.convert_element_type)
 def _convert(c: Call, x: Tensor, *_: Any, **__: Any) -> Value:
-    return c.cast(x)
+    is_narrowed = c.dtype in _fp8.DTYPES and x.fake.dtype != c.dtype
+    return _fp8.to_fp8(c, x) if is_narrowed else c.cast(x)
 
 
 @translates(aten.copy.default, aten.copy_.default, aten.fill)

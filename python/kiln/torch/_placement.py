@@ -12,6 +12,7 @@ from torch import fx
 from kiln.builder import Value
 from kiln.torch import (  # noqa: F401 (they fill TABLE)
     _elementwise,
+    _fp8,
     _indexing,
     _layout,
     _pooling,
@@ -47,6 +48,7 @@ aten = torch.ops.aten
 
 _MAX_RANK = 8
 _CASTS = (aten._to_copy.default, torch.ops.prims.convert_element_type.default)
+_COPIES = (*_CASTS, aten.clone.default)
 _VENDORS_OPS = re.compile(r"mm$|convolution|attention")
 
 
@@ -208,6 +210,10 @@ class Placement:
         require(not is_tuple or all(memory_order(x) is not None for x in results), "gaps in memory")
         if is_update(node):
             self._check_update(node)
+
+        tensors = (x for each in (node, *node.all_input_nodes) for x in tensors_of(each))
+        if any(x.dtype in _fp8.DTYPES for x in tensors):
+            require(key in VIEWS or node.target in _COPIES, "fp8, of which kiln takes only casts")
 
         call = Call(self.sketch, node, results[0], self.sizes.of(results[0].shape))
         args, kwargs = fx.map_arg((node.args, node.kwargs), lambda x: self._operand(x, call))

@@ -633,8 +633,11 @@ def _whole(descriptor: Any) -> Any:
 
 
 def custom_op_base(node: fx.Node) -> fx.Node | None:
-    """If the node is an argument as a custom op leaves it, that argument as it was before."""
+    """If the node is an argument as a custom op or a Triton kernel leaves it, its old value."""
     call: Any = node.args[0] if node.target is operator.getitem else None
+    if _is_triton_call(call):
+        is_view = node.args[1] in (call.kwargs.get("tensor_bases") or ())
+        return None if is_view else call.kwargs["kwargs"][node.args[1]]
     if getattr(call, "target", None) is not torch.ops.higher_order.auto_functionalized_v2:
         return None
     place = _base_number(call, node)
@@ -643,6 +646,8 @@ def custom_op_base(node: fx.Node) -> fx.Node | None:
 
 def operands_besides(call: fx.Node, written: fx.Node) -> Any:
     """Those of a custom op's call, apart from the one that `written` is the new value of."""
+    if _is_triton_call(call):
+        return [x for name, x in call.kwargs["kwargs"].items() if name != written.args[1]]
     bases = list(call.kwargs["_all_bases"])
     del bases[_base_number(call, written)]
     return {**call.kwargs, "_all_bases": bases}
@@ -662,9 +667,17 @@ def view_offsets(call: fx.Node) -> dict[str, fx.Node]:
 
 def spare_clone(call: fx.Node, written: fx.Node) -> None:
     """Lets the custom op write that argument itself."""
+    if _is_triton_call(call):
+        names = [name for name in call.kwargs["tensors_to_clone"] if name != written.args[1]]
+        call.update_kwarg("tensors_to_clone", names)
+        return
     cloned = call.kwargs.get("_only_clone_these_bases", range(len(call.kwargs["_all_bases"])))
     place = _base_number(call, written)
     call.update_kwarg("_only_clone_these_bases", tuple(x for x in cloned if x != place))
+
+
+def _is_triton_call(node: fx.Node | None) -> bool:
+    return getattr(node, "target", None) is torch.ops.higher_order.triton_kernel_wrapper_functional
 
 
 def _base_number(call: fx.Node, result: fx.Node) -> int:
@@ -841,6 +854,15 @@ def is_higher_order(target: Any) -> bool:
 def mutates(target: Any) -> bool:
     schema = getattr(target, "_schema", None)
     return schema is not None and bool(schema.is_mutable)
+
+
+def may_write(node: fx.Node) -> bool:
+    return mutates(node.target) or is_higher_order(node.target)
+
+
+def is_wait(node: fx.Node) -> bool:
+    """For a collective."""
+    return str(node.target) == "_c10d_functional.wait_tensor.default"
 
 
 def overload_name(op: Any) -> str:

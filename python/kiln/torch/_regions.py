@@ -12,6 +12,7 @@ from dataclasses import dataclass
 
 from torch import fx
 
+from kiln.torch import _private
 from kiln.torch._placement import Placement, fake, is_update
 from kiln.torch._products import is_product
 from kiln.torch._sizes import byte_count
@@ -58,7 +59,8 @@ class _Scheduler:
         for position, node in enumerate(placement.nodes):
             if not self._is_boundary(node):
                 continue
-            if node.op == "output" or node in placement.barriers:
+            # Work that comes before a wait overlaps the collective.
+            if node.op == "output" or node in placement.barriers or _private.is_wait(node):
                 members = {x for x in self._pending if placement.position[x] < position}
             else:
                 members = self._cone(self._reads[node], set())

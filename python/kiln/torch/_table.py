@@ -11,12 +11,14 @@ from kiln._dtypes import stored
 from kiln.builder import GraphBuilder, Value
 from kiln.torch._sizes import SYMBOLIC, Size, surely
 
-# Complex and fp8 tensors stay in ATen: PyTorch's special values and overflows differ from kiln's.
+# Complex tensors stay in ATen: PyTorch's special values differ from kiln's.
 DTYPES = {
     torch.float64: "f64",
     torch.float32: "f32",
     torch.float16: "f16",
     torch.bfloat16: "bf16",
+    torch.float8_e4m3fn: "f8e4m3fn",
+    torch.float8_e5m2: "f8e5m2",
     torch.int8: "i8",
     torch.int16: "i16",
     torch.int32: "i32",

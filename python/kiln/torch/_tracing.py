@@ -9,6 +9,7 @@ from torch import fx
 
 from kiln.torch import _private
 from kiln.torch._attention import spell_attention
+from kiln.torch._collectives import wait_late
 from kiln.torch._decompositions import decompositions, resizing_kept_whole
 from kiln.torch._heads import group_heads
 from kiln.torch._masks import reshape_attention_masks
@@ -38,6 +39,7 @@ def trace(
             suit_vendors(graph.graph)
         unroll_foreach(graph.graph)
         spell_attention(graph)
+        wait_late(graph.graph)
         compile_bodies(graph, functools.partial(plan, "body"))
         start, planner = time.perf_counter(), Planner(kind, graph)
         program = Program(planner.plan(), time.perf_counter() - start)
