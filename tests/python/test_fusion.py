@@ -210,3 +210,19 @@ def test_a_stored_value_keeps_its_channels_last():
     costly = x.lgamma()
     g.output("y", (costly - costly.mean([0, 2, 3], keepdim=True)).permute([0, 2, 3, 1]))
     assert "tiles" not in kiln.explain(g, "cuda:sm_90")
+
+
+def test_many_tensors_are_clipped_in_a_few_launches(backend):
+    sizes = [3000, 40, 70_000] * 12
+    g = kiln.GraphBuilder()
+    tensors = [g.input(f"x{i}", "f32", [size]) for i, size in enumerate(sizes)]
+    scale = g.concat([x.sqr().sum(0, keepdim=True) for x in tensors]).sum().rsqrt()
+    for i, x in enumerate(tensors):
+        g.output(f"y{i}", x * scale)
+    assert kernel_count(g, "cuda:sm_90") <= 12
+    values = [np.random.default_rng(i).standard_normal(n, np.float32) for i, n in enumerate(sizes)]
+    norm = np.linalg.norm(np.concatenate(values).astype(np.float64))
+    placed = list(map(backend.put, values))
+    kiln.compile(g, backend.target)(*placed, out=placed)
+    for result, value in zip(placed, values, strict=True):
+        np.testing.assert_allclose(backend.get(result), value / norm, rtol=1e-5)

@@ -1,4 +1,4 @@
-"""Casts to fp8. kiln's saturate, and what PyTorch's do with a large value depends on its release."""
+"""Casts to fp8. kiln saturates, and what PyTorch does with a large value depends on its release."""
 
 import functools
 import math

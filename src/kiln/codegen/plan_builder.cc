@@ -211,6 +211,7 @@ BufferId PlanBuilder::AddShared(DType dtype, int64_t elements) {
 }
 
 void PlanBuilder::AllowAlias(BufferId output, BufferId input) {
+  buffers_[output].aliases.push_back(input);
   program_.plan.aliases.push_back({buffers_[output].position, buffers_[input].position});
 }
 
@@ -259,7 +260,50 @@ void PlanBuilder::AddStep(Step step) {
 }
 
 void PlanBuilder::AddLaunch(KernelBuilder& kernel, const Launch& launch) {
-  if (launch.tasks == 0) return;
+  if (launch.tasks != 0) Add(Close(kernel, launch));
+}
+
+void PlanBuilder::AddLaunches(size_t count,
+                              const std::function<Launch(KernelBuilder&, size_t)>& write) {
+  constexpr size_t kMostArguments = 2048;
+  std::vector<Written> launches;
+  for (size_t i = 0; i < count; ++i) {
+    KernelBuilder kernel(*this);
+    Written next = Close(kernel, write(kernel, i));
+    const int64_t blocks = next.summary.tasks.AsConstant().value();
+    const auto like = std::ranges::find_if(launches, [&](const Written& x) {
+      return x.code.blocks_per_set == blocks && x.code.code == next.code.code &&
+             x.code.memories == next.code.memories && x.code.block == next.code.block &&
+             x.code.argument_count == next.code.argument_count &&
+             x.step.arguments.size() < kMostArguments &&
+             (x.code.argument_sets + 1) * blocks <= INT32_MAX;
+    });
+    if (like == launches.end()) {
+      next.code.blocks_per_set = blocks;
+      launches.push_back(std::move(next));
+      continue;
+    }
+    ++like->code.argument_sets;
+    std::ranges::copy(next.step.arguments, std::back_inserter(like->step.arguments));
+    std::ranges::copy(next.summary.nodes, std::back_inserter(like->summary.nodes));
+    like->summary.tasks += blocks;
+    like->summary.bytes = CappedSum(like->summary.bytes, next.summary.bytes);
+    like->summary.microseconds += next.summary.microseconds;
+  }
+  for (Written& launch : launches) {
+    const int sets = launch.code.argument_sets;
+    if (sets > 1) launch.summary.schedule += Format(", {} times", sets);
+    Add(std::move(launch));
+  }
+}
+
+void PlanBuilder::Add(Written launch) {
+  launch.step.count = SlotOf(launch.summary.tasks * guard_);
+  launch.step.kernel = AddKernel(std::move(launch.code), std::move(launch.summary));
+  AddStep(std::move(launch.step));
+}
+
+PlanBuilder::Written PlanBuilder::Close(KernelBuilder& kernel, const Launch& launch) {
   if (kernel.may_skip_) kernel.Emit({ir::Opcode::kEnd});
   ir::Kernel code = kernel.Finish(kernel.arguments_.size(), launch.block);
 
@@ -289,12 +333,12 @@ void PlanBuilder::AddLaunch(KernelBuilder& kernel, const Launch& launch) {
     if (buffers_[buffer].is_shared) continue;
     summary.bytes = CappedSum(summary.bytes, ElementsOf(buffer) * SizeOf(ElementType(buffer)));
   }
-  AddStep({.count = SlotOf(launch.tasks * guard_),
-           .kernel = AddKernel(std::move(code), std::move(summary)),
-           .arguments = kernel.arguments_,
+  return {std::move(code),
+          std::move(summary),
+          {.arguments = kernel.arguments_,
            .work = SlotOf(launch.work),
            .thread_scratch = SlotOf(kernel.thread_scratch_bytes_),
-           .tensor_maps = kernel.tensor_maps_});
+           .tensor_maps = kernel.tensor_maps_}};
 }
 
 Extent PlanBuilder::CappedSum(const Extent& a, const Extent& b) {

@@ -68,6 +68,8 @@ class PlanBuilder {
   // No offset into the buffer is further from 0.
   const Extent& SpanOf(BufferId buffer) const { return buffers_[buffer].span; }
   void AllowAlias(BufferId output, BufferId input);
+  // The inputs whose memory a launch may give to the buffer.
+  const std::vector<BufferId>& AliasesOf(BufferId buffer) const { return buffers_[buffer].aliases; }
   // Keeps a temporary in an output's memory, which saves copying it there.
   void MoveInto(BufferId temporary, BufferId output);
   // Whether all of the buffer's elements exist, with no gaps between them.
@@ -101,6 +103,8 @@ class PlanBuilder {
     double microseconds = 0;
   };
   void AddLaunch(KernelBuilder& kernel, const Launch& launch);
+  // CUDA: for `count` kernels that are independent. Those that `write` makes alike share a launch.
+  void AddLaunches(size_t count, const std::function<Launch(KernelBuilder&, size_t)>& write);
   void AddZero(BufferId buffer);
   // The steps that `body` adds run `count` times. See KernelBuilder::Iteration. `limit` is a
   // temporary of one i64, which a round lowers to its own number plus 1 in order to be the last.
@@ -144,6 +148,7 @@ class PlanBuilder {
     size_t last_step = 0;
     Extent is_used = 1;  // 0 in the launches that skip its steps.
     bool is_shared = false;
+    std::vector<BufferId> aliases;
   };
 
   struct Variant {
@@ -156,6 +161,14 @@ class PlanBuilder {
     int64_t largest_span = 0;  // In that example.
   };
 
+  struct Written {
+    ir::Kernel code;
+    KernelSummary summary;
+    Step step;
+  };
+
+  Written Close(KernelBuilder& kernel, const Launch& launch);
+  void Add(Written launch);
   void StartVariant(const Hints& hints);
   void ExtendExample(const Formula& formula);
   int64_t ExampleOf(const Extent& extent) const;

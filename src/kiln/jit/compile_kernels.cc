@@ -55,7 +55,9 @@ std::vector<std::vector<bool>> OverlappingArguments(const ScheduledProgram& prog
   for (const Step& step : program.plan.steps) {
     if (step.kind != Step::Kind::kLaunch) continue;
     std::multimap<Argument, size_t> positions;
-    for (size_t i = 0; i < step.arguments.size(); ++i) positions.emplace(step.arguments[i], i);
+    const size_t count = program.kernels[step.kernel].argument_count;
+    for (size_t i = 0; i < step.arguments.size(); ++i)
+      positions.emplace(step.arguments[i], i % count);
     for (const auto& [argument, position] : positions) {
       if (positions.count(argument) > 1) overlapping[step.kernel][position] = true;
       if (argument.kind != Argument::Kind::kOutput) continue;

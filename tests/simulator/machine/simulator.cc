@@ -71,7 +71,12 @@ class SimulatedQueue final : public Queue {
     std::vector<MappedTensor> tensors;
     tensors.reserve(step.tensor_maps.size());
     for (const TensorMap& map : step.tensor_maps) tensors.push_back(Resolve(map, kernel));
-    RunGrid({name, kernel, *code, tasks, workspace_.arguments, buffers, tensors});
+    const size_t count = kernel.argument_count;
+    for (int set = 0; set < kernel.argument_sets; ++set) {
+      RunGrid({name, kernel, *code, tasks / kernel.argument_sets,
+               std::span(workspace_.arguments).subspan(set * count, count),
+               std::span(buffers).subspan(set * count, count), tensors});
+    }
   }
 
   uint64_t fault_address() override { return reinterpret_cast<uint64_t>(&fault_); }

@@ -21,7 +21,8 @@ constexpr std::string_view kPrelude =
     "using u32 = unsigned;\n"
     "using u64 = unsigned long long;\n"
     "using i64 = long long;\n"
-    "struct alignas(64) TensorMap { u64 words[16]; };\n";
+    "struct alignas(64) TensorMap { u64 words[16]; };\n"
+    "template <int sets, int count> struct ArgumentSets { u64 words[sets][count]; };\n";
 
 // Held stores keep their values in registers.
 constexpr int kMaxHeldBytes = 128;
@@ -72,6 +73,7 @@ class Emitter {
   Source Run(std::string name) {
     writer_.Line(Format("__builtin_assume(threadIdx.x < {});", kernel_.block.threads));
     writer_.Line("__builtin_assume((int)blockIdx.x >= 0);");
+    if (kernel_.argument_sets > 1) PickArguments();
     const uint32_t shared_bytes = memory_.Declare(name);
     if (StartsEarly(target_)) AwaitEarlierKernels();
     const std::vector<bool> load_follows = FindLaterLoads();
@@ -92,6 +94,14 @@ class Emitter {
  private:
   const Registers& Operand(const ir::Instruction& instruction, size_t i) const {
     return values_[instruction.operands[i]];
+  }
+
+  void PickArguments() {
+    writer_.Line(Format("const u32 set = blockIdx.x / {0}, block = blockIdx.x % {0};",
+                        kernel_.blocks_per_set));
+    for (int i = 0; i < kernel_.argument_count; ++i) {
+      writer_.Line(Format("const u64 a{0} = sets.words[set][{0}];", i));
+    }
   }
 
   // The kernel may start while the stream's last one still runs, so it waits before it touches
@@ -117,6 +127,10 @@ class Emitter {
     if (block.cluster > 1) attributes += Format(" __cluster_dims__({}, 1, 1)", block.cluster);
     Expressions parameters;
     for (int i = 0; i < kernel_.argument_count; ++i) parameters.push_back(Format("u64 a{}", i));
+    if (kernel_.argument_sets > 1) {
+      parameters = {Format("const __grid_constant__ ArgumentSets<{}, {}> sets",
+                           kernel_.argument_sets, kernel_.argument_count)};
+    }
     for (int64_t i = 0; i < TensorMapCount(kernel_); ++i) {
       parameters.push_back(Format("const __grid_constant__ TensorMap t{}", i));
     }
@@ -204,7 +218,8 @@ class Emitter {
         return indices;
       }
       default:
-        return {leaf.type, {leaf.opcode == kThread ? "threadIdx.x" : "blockIdx.x"}};
+        if (leaf.opcode == kThread) return {leaf.type, {"threadIdx.x"}};
+        return {leaf.type, {kernel_.argument_sets > 1 ? "block" : "blockIdx.x"}};
     }
   }
 

@@ -77,7 +77,7 @@ int64_t BytesOf(const ir::Memory& memory) {
 }
 
 int64_t ParameterBytes(const ir::Kernel& kernel) {
-  const int64_t words = int64_t{kernel.argument_count} * SizeOf(kU64);
+  const int64_t words = int64_t{kernel.argument_count} * kernel.argument_sets * SizeOf(kU64);
   const int64_t maps = TensorMapCount(kernel);
   return maps == 0 ? words : RoundUp(words, kTensorMapAlignment) + maps * kTensorMapBytes;
 }

@@ -40,7 +40,10 @@ class SectionFuser {
         earliest = std::max(earliest, writer->second);
         related.insert(writer->second);
       }
-      if (const auto reader = last_reader_.find(buffer); reader != last_reader_.end()) {
+      // Sharing a scalar saves nothing, and like stages that stay apart can share their code.
+      const bool is_scalar = plan_.ElementsOf(buffer) == 1 && ElementCount(stage.shape) != 1;
+      if (const auto reader = last_reader_.find(buffer);
+          reader != last_reader_.end() && !is_scalar) {
         related.insert(reader->second);
       }
     }

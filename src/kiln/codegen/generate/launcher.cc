@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <span>
+#include <tuple>
 #include <utility>
 
 namespace kiln {
@@ -11,6 +12,9 @@ namespace {
 constexpr size_t kMostJobs = 16;
 constexpr int kLargestCost = 600;
 constexpr size_t kMostBuffers = 128;
+constexpr size_t kFewestAlike = 3;
+// A job that runs sooner holds its temporaries for longer.
+constexpr int64_t kLargestEarlyTemporary = 1 << 16;
 
 // Bytes moved, with an instruction an element counted as half a byte.
 Extent WorkOf(const Terms& terms, PlanBuilder& plan, const FusedKernel& kernel) {
@@ -23,7 +27,8 @@ Extent WorkOf(const Terms& terms, PlanBuilder& plan, const FusedKernel& kernel) 
 }
 
 // Each job has an arm of its own, which lets the emitter overlay their shared memory.
-void EmitForCuda(KernelBuilder& b, std::span<const Job> jobs, ir::Value block) {
+template <typename Jobs>
+void EmitForCuda(KernelBuilder& b, Jobs jobs, ir::Value block) {
   const auto emit_first = [&] { jobs[0].emit(b, block, {}); };
   if (jobs.size() == 1) return emit_first();
   const ir::Value tasks = b.Int(jobs[0].tasks, kI32);
@@ -44,39 +49,111 @@ void Launcher::Add(Job job, const FusedKernel& kernel) {
   std::set<BufferId> writes;
   for (const Stage* stage : kernel.Stages()) {
     for (const BufferId buffer : Reads(terms, *stage)) reads.insert(buffer);
-    for (const Store& store : stage->Writes()) writes.insert(store.buffer);
+    for (const Store& store : stage->Writes()) {
+      writes.insert(store.buffer);
+      // Other stages that share a buffer each write a part of it, in any order.
+      if (stage->overwrites) reads.insert(store.buffer);
+    }
   }
-  const auto meets = [](const std::set<BufferId>& a, const std::set<BufferId>& b) {
-    return std::ranges::any_of(a, [&](BufferId buffer) { return b.contains(buffer); });
-  };
-  // An output may be the memory of an input that an earlier job still reads.
-  const bool shares_input = meets(reads, reads_);
-  const int cost = terms.Cost(kernel.Roots());
-  const bool fits = !jobs_.empty() && !job.runs_alone && !jobs_[0].runs_alone &&
-                    job.block == jobs_[0].block && job.block.cluster == 1 &&
-                    jobs_.size() < kMostJobs && cost_ + cost <= kLargestCost &&
-                    reads_.size() + writes_.size() < kMostBuffers;
-  if (!fits || shares_input || meets(reads, writes_) || meets(writes, reads_)) Flush();
+  Entry entry{std::move(job)};
+  entry.cost = terms.Cost(kernel.Roots());
+  entry.buffers = reads.size() + writes.size();
+  for (const Stage* stage : kernel.Stages()) entry.nodes.push_back(stage->origin);
+  if (!plan.target().is_cuda()) entry.work = WorkOf(terms, plan, kernel);
+  for (const BufferId buffer : std::set(writes)) {
+    writes.insert(plan.AliasesOf(buffer).begin(), plan.AliasesOf(buffer).end());
+  }
 
-  jobs_.push_back(std::move(job));
-  reads_.merge(reads);
-  writes_.merge(writes);
-  for (const Stage* stage : kernel.Stages()) nodes_.push_back(stage->origin);
-  if (!plan.target().is_cuda()) work_ = plan.CappedSum(work_, WorkOf(terms, plan, kernel));
-  cost_ += cost;
+  const size_t wave = PlaceOf(reads, writes);
+  if (wave == waves_.size()) waves_.emplace_back();
+  waves_[wave].push_back(std::move(entry));
+  for (const BufferId buffer : reads) {
+    writable_after_[buffer] = std::max(writable_after_[buffer], wave + 1);
+  }
+  for (const BufferId buffer : writes) {
+    readable_after_[buffer] = std::max(readable_after_[buffer], wave + 1);
+  }
+}
+
+// The host keeps to the graph's order, in which a job finds its inputs in the cache.
+size_t Launcher::PlaceOf(const std::set<BufferId>& reads, const std::set<BufferId>& writes) const {
+  const bool may_run_sooner =
+      plan.target().is_cuda() && std::ranges::all_of(writes, [&](BufferId buffer) {
+        return plan.IsInput(buffer) || plan.IsOutput(buffer) ||
+               IsBelow(plan.ElementsOf(buffer), kLargestEarlyTemporary);
+      });
+  size_t wave = may_run_sooner || waves_.empty() ? 0 : waves_.size() - 1;
+  const auto follow = [&](const std::set<BufferId>& buffers,
+                          const std::map<BufferId, size_t>& after) {
+    for (const BufferId buffer : buffers) {
+      if (const auto found = after.find(buffer); found != after.end()) {
+        wave = std::max(wave, found->second);
+      }
+    }
+  };
+  follow(reads, readable_after_);
+  follow(writes, writable_after_);
+  return wave;
 }
 
 void Launcher::Flush() {
-  if (jobs_.empty()) return;
+  for (std::vector<Entry>& wave : std::exchange(waves_, {})) {
+    if (plan.target().is_cuda()) {
+      LaunchAlike(wave);
+      std::ranges::stable_sort(wave, {}, &Job::block);
+    }
+    for (std::span<const Entry> rest = wave; !rest.empty();) {
+      size_t count = 1;
+      int cost = rest[0].cost;
+      for (size_t buffers = rest[0].buffers; count < std::min(rest.size(), kMostJobs); ++count) {
+        const Entry& next = rest[count];
+        if (next.runs_alone || rest[0].runs_alone || next.block != rest[0].block ||
+            next.block.cluster != 1 || cost + next.cost > kLargestCost || buffers >= kMostBuffers) {
+          break;
+        }
+        cost += next.cost;
+        buffers += next.buffers;
+      }
+      LaunchTogether(rest.first(count));
+      rest = rest.subspan(count);
+    }
+  }
+  readable_after_.clear();
+  writable_after_.clear();
+}
+
+// Takes out the jobs that likely differ only in their buffers, as an optimizer's do. They need the
+// code of one, however many they are.
+void Launcher::LaunchAlike(std::vector<Entry>& wave) {
+  const auto look = [](const Entry& x) {
+    return std::tuple(x.schedule, x.tasks, x.cost, x.buffers);
+  };
+  std::map<decltype(look(wave[0])), size_t> counts;
+  for (const Entry& entry : wave) ++counts[look(entry)];
+  const auto alike = std::ranges::stable_partition(wave, [&](const Entry& x) {
+    return counts[look(x)] < kFewestAlike || x.runs_alone || x.block.cluster != 1 ||
+           !x.tasks.IsConstant();
+  });
+  plan.AddLaunches(alike.size(), [&](KernelBuilder& b, size_t i) {
+    const Entry& job = alike[i];
+    job.emit(b, b.Block(), {});
+    return PlanBuilder::Launch{job.schedule, job.tasks, 0, job.block, job.nodes, job.microseconds};
+  });
+  wave.erase(alike.begin(), alike.end());
+}
+
+void Launcher::LaunchTogether(std::span<const Entry> jobs) {
   KernelBuilder b(plan);
-  PlanBuilder::Launch launch{.work = work_, .block = jobs_[0].block, .nodes = std::move(nodes_)};
-  for (const Job& job : jobs_) {
+  PlanBuilder::Launch launch{.block = jobs[0].block};
+  for (const Entry& job : jobs) {
+    launch.nodes.insert(launch.nodes.end(), job.nodes.begin(), job.nodes.end());
+    launch.work = plan.CappedSum(launch.work, job.work);
     const Extent begin = launch.tasks;
     launch.tasks = plan.CappedSum(launch.tasks, job.tasks);
     launch.schedule += (launch.schedule.empty() ? "" : "; ") + job.schedule;
     launch.microseconds += job.microseconds;
     if (plan.target().is_cuda()) continue;
-    if (jobs_.size() > 1) {
+    if (jobs.size() > 1) {
       const ir::Value first = Max(b.FirstTask() - b.Int(begin), 0);
       const ir::Value last = Min(b.LastTask() - b.Int(begin), b.Int(job.tasks));
       b.If(first < last, [&] { job.emit(b, first, last); });
@@ -84,14 +161,8 @@ void Launcher::Flush() {
       job.emit(b, b.FirstTask(), b.LastTask());
     }
   }
-  if (plan.target().is_cuda()) EmitForCuda(b, jobs_, b.Block());
+  if (plan.target().is_cuda()) EmitForCuda(b, jobs, b.Block());
   plan.AddLaunch(b, launch);
-  jobs_.clear();
-  reads_.clear();
-  writes_.clear();
-  nodes_.clear();
-  work_ = 0;
-  cost_ = 0;
 }
 
 }  // namespace kiln

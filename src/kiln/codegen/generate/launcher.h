@@ -1,7 +1,9 @@
 #pragma once
 
 #include <functional>
+#include <map>
 #include <set>
+#include <span>
 #include <string>
 #include <vector>
 
@@ -22,8 +24,8 @@ struct Job {
   double microseconds = 0;
 };
 
-// Adds jobs to a plan. Neighbours that do not depend on each other share a launch, which is how
-// many small tensors cost little more than one.
+// Adds jobs to a plan. Those that do not depend on each other form a wave, and share its launches,
+// which is how many small tensors cost little more than one.
 class Launcher {
  public:
   Launcher(Terms& terms, PlanBuilder& plan, Steering steering = {})
@@ -42,12 +44,21 @@ class Launcher {
   std::set<BufferId> read_buffers;  // All that any kernel of the plan reads.
 
  private:
-  std::vector<Job> jobs_;
-  std::set<BufferId> reads_;
-  std::set<BufferId> writes_;
-  std::vector<ValueId> nodes_;
-  Extent work_;
-  int cost_ = 0;
+  struct Entry : Job {
+    std::vector<ValueId> nodes;
+    Extent work;
+    int cost = 0;
+    size_t buffers = 0;
+  };
+
+  size_t PlaceOf(const std::set<BufferId>& reads, const std::set<BufferId>& writes) const;
+  void LaunchAlike(std::vector<Entry>& wave);
+  void LaunchTogether(std::span<const Entry> jobs);
+
+  std::vector<std::vector<Entry>> waves_;
+  // By buffer, how many waves must have run before a job may read it, or write it.
+  std::map<BufferId, size_t> readable_after_;
+  std::map<BufferId, size_t> writable_after_;
 };
 
 }  // namespace kiln

@@ -153,6 +153,9 @@ struct Kernel {
   std::vector<Memory> memories;
   std::vector<Instruction> code;
   BlockShape block;
+  // CUDA: a launch runs the code for so many sets of arguments, each on `blocks_per_set` blocks.
+  int argument_sets = 1;
+  int64_t blocks_per_set = 0;
   auto operator<=>(const Kernel&) const = default;
 };
 

@@ -1,5 +1,8 @@
 // Elementwise ops and sources. What an op means for real numbers is in ir/math.h.
 
+#include <algorithm>
+#include <tuple>
+
 #include "kiln/base/error.h"
 #include "kiln/codegen/lower/lowering.h"
 
@@ -76,6 +79,13 @@ TermId ApplyReal(Lowering& lowering, const Node& node, Operands x) {
   }
   std::vector<TermId> operands;
   for (const Tensor& operand : x) operands.push_back(operand.term());
+  if (node.op == Op::kAdd || node.op == Op::kMul) {
+    // The canonical order follows which inputs they read. This one gives a formula the same code
+    // on each of many tensors.
+    std::ranges::stable_sort(operands, {}, [&](TermId id) {
+      return std::tuple(terms[id].kind, terms[id].op, terms.AxesOf(id), terms.Cost({&id, 1}));
+    });
+  }
   return AsValue(terms, terms.Apply(node.op, std::move(operands)));
 }
 

@@ -76,6 +76,7 @@ class CudaQueue final : public Queue {
     if (tasks > INT32_MAX) Invalid("the launch needs {} blocks; a GPU allows 2^31 - 1", tasks);
     std::vector<void*>& addresses = workspace_.argument_addresses;
     addresses.clear();
+    // They lie end to end, so the first address also serves a kernel that takes them as one array.
     for (uint64_t& argument : workspace_.arguments) addresses.push_back(&argument);
     thread_local std::vector<CUtensorMap> maps;
     maps.clear();
