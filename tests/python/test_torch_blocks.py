@@ -538,6 +538,22 @@ def test_blocks_behind_a_method_and_within_an_expression(device):
         assert check(Featured(map(Light, range(3))), device) == 3
 
 
+class Binding(Stack):
+    def forward(self, x, state):
+        state.scaled = negated.__get__(state)
+        x = x.sin()
+        for block in self.blocks:
+            x = block(x)
+        return state.scaled(x)
+
+
+def test_a_method_that_forward_binds_to_an_argument(device):
+    state = State()
+    state.weight = 2
+    with torch.no_grad():
+        assert check(Binding([Light(), Light()]), device, state) == 3
+
+
 # The bodies of methods, and how many parts each has. `self.body` holds the blocks.
 BODIES = {
     "y = x.sin()\nfor b in self.body.blocks: x = b(x)\nreturn x + y": 2,

@@ -23,7 +23,8 @@ def guard_grad_dtypes(module: fx.GraphModule, inputs: Sequence[Any]) -> None:
             continue
         if isinstance(x, torch.nn.Parameter) and x.is_leaf:
             _private.guard_attribute(node, "grad_dtype")
-        else:  # Only a leaf has the attribute, and another call's argument may not be one.
+        elif not _private.is_fake(x):
+            # Only a leaf has the attribute, and another call's argument may not be one.
             dtype = grad_dtype(x)
             _private.guard_argument(node, functools.partial(_has, dtype), f"has grad_dtype {dtype}")
 

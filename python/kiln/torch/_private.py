@@ -1004,7 +1004,7 @@ def _add_guard(source: Any, build: Callable[..., None]) -> None:
     torch._dynamo.guards.install_guard(source.make_guard(build))
 
 
-# Newer releases take the user's stack too.
+# Newer releases take the user's stack with a guard.
 _NO_STACK = [None] * ("arg2" in torch._C._dynamo.guards.GuardManager.add_lambda_guard.__doc__)
 
 

@@ -104,6 +104,7 @@ class _Splitter:
             self._reach(statement)
             or _has([statement], _BINDERS)
             or any(_closures([statement]))
+            or any(map(_binds_a_method, ast.walk(statement)))
             or _stored([statement]) & self._captured
             or (_stored([statement]) | _loaded([statement])) & self._deleted
         )
@@ -188,6 +189,11 @@ def _computes(node: ast.AST) -> bool:
         case ast.Call() | ast.BinOp() | ast.AugAssign():
             return True
     return any(map(_computes, ast.iter_child_nodes(node)))
+
+
+def _binds_a_method(node: ast.AST) -> bool:
+    """To hand one back, Dynamo looks it up by its name, which its object may not have."""
+    return getattr(node, "attr", getattr(node, "id", None)) in ("__get__", "MethodType")
 
 
 def _is_first(call: ast.Call, node: ast.AST) -> bool:
