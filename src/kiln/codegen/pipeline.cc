@@ -155,6 +155,7 @@ void AddSteps(const Graph& graph, PlanBuilder& plan, Variant variant, int most_f
   run("lower", [&](LoweredProgram& it) { it.sections = GraphLowering(graph, terms, plan).Run(); });
   run("remove unused stages", RemoveUnusedStages);
   run("fuse attention", FuseAttention);
+  run("fold within steps", FoldWithinSteps);
   run("use online softmax", UseOnlineSoftmax);
   run("use running variance", UseRunningVariance);
   run("reverse flipped scans", ReverseFlippedScans);

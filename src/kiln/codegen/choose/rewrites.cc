@@ -2,6 +2,8 @@
 
 #include <algorithm>
 #include <bit>
+#include <map>
+#include <set>
 #include <cstdlib>
 
 #include "kiln/base/machine.h"
@@ -9,6 +11,8 @@
 
 namespace kiln {
 namespace {
+
+constexpr int64_t kLongestQuickChain = 256;
 
 // Sizes are counted in elements of this many bytes.
 constexpr int kWordBytes = 4;
@@ -72,7 +76,6 @@ bool IsWorthChaining(const PlanBuilder& plan, const Stage& chain) {
 
 // A chain of dependent steps does the least work, but needs enough chains, side by side in memory.
 bool PrefersScan(const Terms& terms, const PlanBuilder& plan, const Stage& scan) {
-  constexpr int64_t kLongestQuickChain = 256;
   const int time = std::countr_zero(scan.folded);
   const Extent& steps = scan.shape[time];
   const Extent chains = CountAlong(scan.shape, ~scan.folded);
@@ -82,6 +85,37 @@ bool PrefersScan(const Terms& terms, const PlanBuilder& plan, const Stage& scan)
                               ? plan.IsUsuallyBelow(chains, EnoughChains(plan.target()))
                               : chains.KnownFactor() < 2 * kWarpSize;
   return may_be_few && !plan.IsUsuallyBelow(steps, kLongestQuickChain + 1);
+}
+
+// It counts the bytes of each element and step. A stored state is written once and read once, and
+// a loop that runs again reads again whatever is as large.
+bool AreWorthRunning(const Terms& terms, const PlanBuilder& plan,
+                     std::span<const std::pair<steps::Loop, steps::Tiling>> loops) {
+  std::map<BufferId, int> states;
+  std::set<BufferId> seen;
+  double extra = 0;
+  for (const auto& [loop, tiling] : loops) {
+    // Few and long chains are better off as scans.
+    const Extent chains = CountAlong(loop.shape, ~AxisBit(steps::kTime));
+    if (!loop.HasSharedFolds() && plan.IsUsuallyBelow(chains, EnoughChains(plan.target())) &&
+        !plan.IsUsuallyBelow(loop.shape[steps::kTime], kLongestQuickChain + 1)) {
+      return false;
+    }
+    std::vector<TermId> checkpointed;
+    for (const steps::Loop::Carry& carry : loop.carries) {
+      const int bytes = states[carry.name] = SizeOf(terms[carry.next].dtype);
+      if (!loop.IsTwoWay() || carry.is_reversed) continue;
+      checkpointed.push_back(carry.next);
+      extra += 2.0 * bytes / tiling.interval;
+    }
+    for (const std::vector<TermId>& roots : {checkpointed, loop.StepRoots()}) {
+      for (const TermId load : FullLoads(terms, loop.shape, roots)) {
+        if (!seen.insert(terms[load].id).second) extra += SizeOf(terms[load].dtype);
+      }
+    }
+  }
+  for (const auto& [name, bytes] : states) extra -= 2 * bytes;
+  return extra < 0;
 }
 
 ArgFoldTypes ArgFoldTypesFor(const Target& target, DType value, const Extent& length) {

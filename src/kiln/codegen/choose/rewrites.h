@@ -1,8 +1,11 @@
 #pragma once
 
+#include <span>
+#include <utility>
 #include <vector>
 
 #include "kiln/codegen/plan_builder.h"
+#include "kiln/codegen/steps/step_loop.h"
 #include "kiln/codegen/tensor/stage.h"
 
 // Whether each of the passes in rewrite/ pays, on the plan's target.
@@ -18,6 +21,10 @@ bool IsWorthChaining(const PlanBuilder& plan, const Stage& chain);
 
 // Whether a scan of affine maps is faster than the recurrence that it stands for.
 bool PrefersScan(const Terms& terms, const PlanBuilder& plan, const Stage& scan);
+
+// Whether these loops, which run one after another, are faster than storing their states.
+bool AreWorthRunning(const Terms& terms, const PlanBuilder& plan,
+                     std::span<const std::pair<steps::Loop, steps::Tiling>> loops);
 
 struct ArgFoldTypes {
   DType value;

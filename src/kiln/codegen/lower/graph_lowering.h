@@ -1,12 +1,20 @@
 #pragma once
 
 #include <map>
+#include <utility>
 #include <vector>
 
 #include "kiln/codegen/lower/graph_facts.h"
 #include "kiln/codegen/lower/lowering.h"
 
 namespace kiln {
+
+// What a scan's recurrences give, for all steps at once.
+struct CarriedRun {
+  std::vector<Tensor> entering;  // By carry.
+  std::vector<Tensor> last;
+  std::map<ValueId, Tensor> chain;  // The values of the body that the nexts depend on.
+};
 
 // Walks a graph, lowers each node, and decides which values go to memory.
 class GraphLowering {
@@ -24,6 +32,8 @@ class GraphLowering {
   const GraphFacts facts;
   Lowering lowering;
   std::vector<Tensor> tensors;  // By ValueId.
+  // By a scan's inits, xs and nexts, and then its bound.
+  std::map<std::vector<ValueId>, std::vector<std::pair<Extent, CarriedRun>>> carried_runs;
 
  private:
   Tensor LowerNode(ValueId value);

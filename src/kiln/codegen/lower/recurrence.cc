@@ -1,5 +1,5 @@
-// The `scan` op. Where each element of the carries depends only on that element, the loop runs
-// inside a kernel and the rest of the body is computed for all steps at once. Otherwise the plan
+// The `scan` op. Where each element of the carries depends only on that element, or on folds of
+// its row, the loop runs inside a kernel and the rest of the body is computed for all steps at once. Otherwise the plan
 // loops, a step in each round. With an early exit it loops in either case, so that it can stop: a
 // round is then as many steps as a kernel should take in one go.
 
@@ -11,6 +11,7 @@
 #include "kiln/codegen/choose/storing.h"
 #include "kiln/codegen/lower/family.h"
 #include "kiln/codegen/lower/graph_lowering.h"
+#include "kiln/codegen/rewrite/step_folds.h"
 #include "kiln/graph/analysis.h"
 
 namespace kiln {
@@ -48,8 +49,18 @@ class Recurrence {
     const Extent most_steps = stop_ ? StepsPerRound(lowering_.plan, elements) : bound_;
     if (!MayRunInKernel() || most_steps == 1) return LowerAsPlanLoop(1);
     if (!(most_steps - bound_).IsNonNegative()) return LowerAsPlanLoop(most_steps);
-    std::optional<Steps> all = LowerInKernel(inits_, 0, bound_);
-    return all ? *std::move(all) : LowerAsPlanLoop(1);
+    // A gradient runs its forward scan again with other ys, which need no states of their own.
+    std::vector<ValueId> key = {static_cast<ValueId>(inits_.size())};
+    for (const auto values : {operands_.inits, operands_.xs, operands_.nexts}) {
+      key.insert(key.end(), values.begin(), values.end());
+    }
+    for (const auto& [bound, run] : graph_.carried_runs[key]) {
+      if (bound == bound_) return LowerRest(run, 0, bound_);
+    }
+    const std::optional<CarriedRun> run = RunCarries(inits_, 0, bound_);
+    if (!run) return LowerAsPlanLoop(1);
+    graph_.carried_runs[key].emplace_back(bound_, *run);
+    return LowerRest(*run, 0, bound_);
   }
 
  private:
@@ -169,10 +180,20 @@ class Recurrence {
     });
   }
 
-  // `count` steps from step `first`, unless a carry's elements depend on each other. Each cycle is
-  // a stage, which sees all the steps of the earlier ones.
-  std::optional<Steps> LowerInKernel(const Tensors& initial, const Index& first,
-                                     const Extent& count) {
+  // For the stages from `first` on, whose last is a recurrence that the others feed.
+  bool TryClosingCycle(size_t first) {
+    std::vector<Stage>& stages = lowering_.sections.back().stages;
+    const auto closed = CloseCycle(terms_, lowering_.plan, std::span(stages).subspan(first));
+    if (!closed) return false;
+    stages.resize(first);
+    stages.insert(stages.end(), closed->begin(), closed->end());
+    return true;
+  }
+
+  // `count` steps from step `first`, unless a carry's elements depend on each other other than
+  // through a short fold. Each cycle is a stage, which sees all the steps of the earlier ones.
+  std::optional<CarriedRun> RunCarries(const Tensors& initial, const Index& first,
+                                       const Extent& count) {
     lowering_.steps = count;
     const Index time = first + terms_.Axis(kTimeSlot, count);
     const size_t first_new_stage = lowering_.sections.back().stages.size();
@@ -202,15 +223,30 @@ class Recurrence {
       for (const Tensor& next : TensorsOf(nexts)) {
         stage.values.insert(stage.values.end(), next.parts.begin(), next.parts.end());
       }
-      if (!ReadsOnlyItsOwnElement(stage, first_own_stage)) {
+      const bool is_elementwise = ReadsOnlyItsOwnElement(stage, first_own_stage);
+      lowering_.Emit(std::move(stage));
+      if (!is_elementwise && !TryClosingCycle(first_own_stage)) {
         lowering_.sections.back().stages.resize(first_new_stage);
         lowering_.ForgetMaterialized();
         return std::nullopt;
       }
-      lowering_.Emit(std::move(stage));
     }
-    LowerBody(rest, entering, time, /*eagerly_inline=*/false);
-    return stop_ ? CutAtFirstStop(first) : Steps{StackedYs(), last};
+    CarriedRun run{entering, last};
+    for (const ValueId value : body_) {
+      if (!rest.contains(value)) run.chain[value] = graph_.tensors[value];
+    }
+    return run;
+  }
+
+  Steps LowerRest(const CarriedRun& run, const Index& first, const Extent& count) {
+    lowering_.steps = count;
+    std::set<ValueId> rest = body_;
+    for (const auto& [value, tensor] : run.chain) {
+      graph_.tensors[value] = tensor;
+      rest.erase(value);
+    }
+    LowerBody(rest, run.entering, first + terms_.Axis(kTimeSlot, count), /*eagerly_inline=*/false);
+    return stop_ ? CutAtFirstStop(first) : Steps{StackedYs(), run.last};
   }
 
   Steps CutAtFirstStop(const Index& first) {
@@ -276,8 +312,12 @@ class Recurrence {
     Extent rounds = plan.CeilDiv(bound_, most_steps);
     const Extent count = plan.Min(bound_, most_steps);
     std::optional<Steps> round;
-    if (most_steps != 1)
-      round = LowerInKernel(all.carries, terms_.Iteration(rounds) * count, count);
+    if (most_steps != 1) {
+      const Index first = terms_.Iteration(rounds) * count;
+      if (const auto run = RunCarries(all.carries, first, count)) {
+        round = LowerRest(*run, first, count);
+      }
+    }
     if (!round) {
       rounds = bound_;
       round = LowerOneStep(all.carries, terms_.Iteration(rounds));

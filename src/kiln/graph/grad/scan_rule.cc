@@ -26,6 +26,7 @@ class ScanRule {
 
   std::vector<std::pair<ValueId, Value>> Apply(SlotAdjoints slots) {
     FindBody();
+    SpreadOuterValues();
     ReverseSteps(slots);
     std::vector<std::pair<ValueId, Value>> parts;
     Values next_adjoints;
@@ -56,6 +57,23 @@ class ScanRule {
       if (!graph_.InBody(value) || !body_.insert(value).second) continue;
       const std::vector<ValueId>& operands = graph_.At(value).operands;
       pending.insert(pending.end(), operands.begin(), operands.end());
+    }
+  }
+
+  // An outside value that a step broadcasts gets its adjoint in the broadcast shape. So each element
+  // sums its own over the steps, and there is one fold after them, and not one in each.
+  void SpreadOuterValues() {
+    for (const ValueId value : body_) {
+      const Node& node = graph_.At(value);
+      for (const ValueId operand : node.operands) {
+        if (!IsElementwise(node.op) || graph_.InBody(operand) || !activity_[operand] ||
+            graph_.TypeOf(operand).shape == node.type.shape) {
+          continue;
+        }
+        const ValueId wide = BroadcastTo(Value(graph_, operand), node.type.shape).id();
+        SetActivity(wide, true);
+        spread_[{value, operand}] = wide;
+      }
     }
   }
 
@@ -112,7 +130,10 @@ class ScanRule {
         continue;
       }
       std::vector<ValueId> operands = node.operands;
-      std::ranges::transform(operands, operands.begin(), copy_of);
+      for (ValueId& operand : operands) {
+        const auto wide = spread_.find({value, operand});
+        operand = wide == spread_.end() ? copy_of(operand) : wide->second;
+      }
       const ValueId copy = copies[value] = graph_.AddNode(node.op, operands, SpecOf(node));
       SetActivity(copy, IsActive(graph_.At(copy), activity_));
     }
@@ -197,6 +218,7 @@ class ScanRule {
   const Values inits_;
   const Extent& bound_;
   std::set<ValueId> body_;
+  std::map<std::pair<ValueId, ValueId>, ValueId> spread_;  // By node and operand.
   std::vector<size_t> smooth_;  // The carries that have adjoints.
 
   std::vector<Value> stacks_;   // The xs of the backward scans.
