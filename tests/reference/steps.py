@@ -482,6 +482,57 @@ def recurrence_of_many(d: Draft, x: Value) -> Value:
     return d.pick([scan, *views])
 
 
+@step(2.5, first=False)
+def selective_scan(d: Draft, x: Value) -> Value:
+    """Its states have an axis more than x's rows, and only their folds are used."""
+    need(x.rank and d.size(x.shape[0]) <= 130)
+    x, size = _real(d, x), d.extent(d.pick([2, 4, 16, 16, *SMALL, *MEDIUM]))
+    dtype, steps, wide = x.dtype, x.shape[0], (*x.shape, size)
+    need(d.size(*wide) <= 200_000)
+
+    def some(sample=None, shape=None):
+        shape = shape or (steps, *(n if d.chance(0.6) else 1 for n in wide[1:]))
+        return d.input(dtype, shape, sample)
+
+    def halves(sizes):
+        return d.numbers.integers(-2, 3, sizes) / 2
+
+    def placeholder(role, index, shape):
+        return d.add("scan_placeholder", to=shape, role=role, index=index, dtype=dtype, shape=shape)
+
+    def scan(xs, reverse, results):
+        """`results` gives the ys, from the two states and the rows."""
+        carry = placeholder("carry", 0, wide[1:])
+        gate, term, key, *rest = (placeholder("elem", i, v.shape[1:]) for i, v in enumerate(xs))
+        if d.chance(0.25):
+            axes = d.pick([[carry.rank - 1], _some_axes(d, carry)])
+            term = _combine(d, "minimum", term, _fold(d, carry, axes, True))
+        kept, gained = _combine(d, "mul", carry, gate), _combine(d, "mul", term, key)
+        following = _combine(d, d.pick(["add", "add", "sub", "maximum"]), kept, gained)
+        ys = results([carry, following], rest)
+        slots = [(steps, *y.shape) for y in ys] + [wide[1:]]
+        options = {"n_xs": len(xs), "n_ys": len(ys), "bound": steps, "reverse": reverse}
+        init = _twin(d, dtype, wide[1:])
+        node = d.add("scan", init, *xs, following, *ys, to=slots[0], **options)
+        for slot in range(1, len(slots) - d.chance(0.6)):
+            d.add("view", node, to=slots[slot], slot=slot)
+        return node
+
+    def folds(states, rows):
+        values = [_combine(d, "mul", d.pick(states), d.pick(rows)) for _ in range(d.pick([1, 2]))]
+        axes = [d.pick([[y.rank - 1], _some_axes(d, y)]) for y in values]
+        return [_fold(d, y, each, False) for y, each in zip(values, axes, strict=True)]
+
+    keys = some(halves, (steps, *(1 for _ in x.shape[1:]), size))
+    xs = [some(halves), d.add("unsqueeze", x, to=(*x.shape, 1), axis=-1), keys]
+    if d.chance(0.5):
+        return scan([*xs, some()], d.chance(0.3), folds)
+    # As in a gradient, another scan reads the states, most often from their far end.
+    stack = scan(xs, False, lambda states, _: [d.pick(states)])
+    d.values.remove(stack)
+    return scan([some(halves), some(), keys, stack], d.chance(0.8), folds)
+
+
 @step(2.5)
 def mat_mul(d: Draft, x: Value) -> Value:
     need(x.rank >= 2)

@@ -49,6 +49,18 @@ std::optional<Point> AlignByLoads(Terms& terms, const Stage& stage,
   return std::nullopt;
 }
 
+// The term with the operands of each sum and product in one order. A gradient's copy of a step may
+// have them the other way round.
+TermId Sorted(Terms& terms, TermId id, std::map<TermId, TermId>& done) {
+  if (const auto found = done.find(id); found != done.end()) return found->second;
+  Term term = terms[id];
+  for (TermId& operand : term.operands) operand = Sorted(terms, operand, done);
+  const bool commutes = term.kind == TermKind::kMulAdd ||
+                        (term.kind == TermKind::kApply && (term.op == Op::kAdd || term.op == Op::kMul));
+  if (commutes && term.operands[0] > term.operands[1]) std::swap(term.operands[0], term.operands[1]);
+  return done[id] = terms.Make(std::move(term));
+}
+
 bool IsCandidate(const Stage& stage) {
   if (stage.kind == kFold) return stage.monoid <= Monoid::kXor && stage.initial.empty();
   return stage.kind == kMap || (stage.kind == kRecurrence && stage.folded == AxisBit(0)) ||
@@ -140,6 +152,8 @@ void StepMatcher::Bind(StepMember& member, const Shape& shape,
   Rewriter rewrite(terms_, std::move(substitution));
   Stage& bound = member.bound = member.own;
   bound.Rewrite(rewrite);
+  std::map<TermId, TermId> sorted;
+  for (TermId& value : bound.values) value = Sorted(terms_, value, sorted);
   bound.shape = shape;
   bound.folded = 0;
   for (size_t slot = 0; slot < member.point.size(); ++slot) {

@@ -39,6 +39,7 @@ struct Spot {
 // A tile's part of a fold: a value for each of its positions along the other side.
 struct Partial {
   const Loop::Fold* fold;
+  int step;  // Within its batch.
   std::vector<ir::Value> values;
 };
 

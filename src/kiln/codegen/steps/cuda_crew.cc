@@ -94,10 +94,10 @@ class Block final : public Crew {
     for (const auto& [key, pool] : pools_) {
       const auto& [side, monoid, dtype] = key;
       std::vector<Held> held;
-      for (const auto& [fold, values] : partials) {
+      for (const auto& [fold, later, values] : partials) {
         const auto& [own, number] = places_.at(fold->name);
         for (size_t i = 0; own == &pool && i < values.size(); ++i) {
-          const int64_t offset = number * tiling_.warps[side] * span_ * pool.stride + i;
+          const int64_t offset = (number * tiling_.warps[side] * span_ + later) * pool.stride + i;
           held.push_back({values[i], b_.Constant(kI32, offset), b_.Bits({kBool}, 1)});
         }
       }

@@ -89,10 +89,10 @@ class Task final : public Crew {
 
   void Deposit(const Tile& tile, Value step, std::span<const Partial> partials) override {
     const int lanes = tiling_.lanes.rows * tiling_.lanes.columns;
-    for (const auto& [fold, values] : partials) {
+    for (const auto& [fold, later, values] : partials) {
       const ir::MemoryId memory = totals_.at(fold->name);
       const int other = OtherSide(fold->side);
-      Value offset = (step * tiling_.block(other) + tile.first[other]) * tiling_.lanes[fold->side];
+      Value offset = ((step + later) * tiling_.block(other) + tile.first[other]) * tiling_.lanes[fold->side];
       for (Value value : values) {
         value = Splat(value, lanes);
         if (tiling_.warps[fold->side] > 1) {

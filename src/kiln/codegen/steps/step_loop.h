@@ -80,6 +80,7 @@ struct Tiling {
   BySide<int> tile{1, 1};
   BySide<int> lanes{1, 1};
   BySide<int> warps{1, 1};
+  int batch = 1;     // The steps whose folds a tile hands over together.
   int interval = 1;  // The steps between two checkpoints, whose states a tile holds all at once.
   // The steps whose operands are staged together: by the kernel that gives the outputs, and by the
   // one that leaves checkpoints for it. Each is a multiple of the interval.

@@ -171,24 +171,37 @@ void TileSteps::ShareFolds(const Tile& tile, Scopes& scopes, bool with_reversed)
   }
 }
 
-void TileSteps::WriteResults(const Tile& tile, Scopes& scopes, Value step) {
-  std::vector<Partial> partials;
-  for (const Loop::Fold& fold : loop_.folds) {
-    if (!fold.is_shared) partials.push_back({&fold, FoldTile(tile, scopes, fold)});
-  }
-  crew_.Deposit(tile, step, partials);
-  for (const Loop::Output& output : loop_.outputs) {
-    if (output.folded != 0) continue;
-    for (LoopScope& scope : scopes) scope.Write(output.store, scope(output.value));
+void TileSteps::Advance(Scopes& scopes, const State& state, bool is_reversed, Value exists) const {
+  for (size_t i = 0; i < carries_.size(); ++i) {
+    if (loop_.carries[i].is_reversed != is_reversed) continue;
+    const Values next = Select(exists, Evaluate(scopes, loop_.carries[i].next), Current(state, i));
+    for (size_t at = 0; at < next.size(); ++at) state.carries[i][at].Set(next[at]);
   }
 }
 
-void TileSteps::Advance(Scopes& scopes, const State& state, bool is_reversed) const {
-  for (size_t i = 0; i < carries_.size(); ++i) {
-    if (loop_.carries[i].is_reversed != is_reversed) continue;
-    const Values next = Evaluate(scopes, loop_.carries[i].next);
-    for (size_t at = 0; at < next.size(); ++at) state.carries[i][at].Set(next[at]);
+// A GPU's loads from shared memory cannot pass a deposit, so only the steps of a batch overlap.
+void TileSteps::TakeBatch(const Tile& tile, const State& state, Value first, Value count,
+                          Value step, const std::function<void(Scopes&, Value)>& recall) {
+  const bool is_reversed = loop_.IsTwoWay();
+  const bool is_whole = loop_.shape[kTime].KnownFactor() % tiling_.batch == 0;
+  std::vector<Partial> partials;
+  for (int taken = 0; taken < tiling_.batch; ++taken) {
+    const int later = is_reversed ? tiling_.batch - 1 - taken : taken;
+    const Value exists = is_whole || later == 0 ? Value() : step + later < count;
+    Scopes scopes = BeginStep(tile, state, first, step + later);
+    for (LoopScope& each : scopes) each.scope.Restrict(exists);
+    if (recall) recall(scopes, step + later);
+    ShareFolds(tile, scopes, is_reversed);
+    for (const Loop::Fold& fold : loop_.folds) {
+      if (!fold.is_shared) partials.push_back({&fold, later, FoldTile(tile, scopes, fold)});
+    }
+    for (const Loop::Output& output : loop_.outputs) {
+      if (output.folded != 0) continue;
+      for (LoopScope& scope : scopes) scope.Write(output.store, scope(output.value));
+    }
+    Advance(scopes, state, is_reversed, exists);
   }
+  crew_.Deposit(tile, step, partials);
 }
 
 void TileSteps::ForCheckpoint(
@@ -224,7 +237,7 @@ TileSteps::Values TileSteps::LoadCheckpoint(const Tile& tile, BufferId carry, Va
 void TileSteps::RunForwards(const Tile& tile, Value first, Value count) {
   const State state = Resume(tile);
   const bool is_whole = loop_.shape[kTime].KnownFactor() % tiling_.interval == 0;
-  const int unroll = b_.target().is_cuda() ? std::min(tiling_.interval, is_whole ? 8 : 4) : 1;
+  const int unroll = b_.target().is_cuda() ? std::min(tiling_.interval, 8) / tiling_.batch : 1;
   b_.For(0, count, tiling_.interval, [&](Value begin) {
     for (size_t i = 0; i < carries_.size(); ++i) {
       if (!checkpoints_.buffers.contains(loop_.carries[i].name)) continue;
@@ -234,14 +247,11 @@ void TileSteps::RunForwards(const Tile& tile, Value first, Value count) {
                       b_.Store(memory, offset, Concat(std::span(values).subspan(at, run)), access);
                     });
     }
-    const auto take_step = [&](Value step) {
-      Scopes scopes = BeginStep(tile, state, first, begin + step);
-      ShareFolds(tile, scopes, false);
-      WriteResults(tile, scopes, begin + step);
-      Advance(scopes, state, false);
+    const auto take = [&](Value step) {
+      TakeBatch(tile, state, first, count, begin + step, nullptr);
     };
     const Value steps = b_.Int(tiling_.interval, kI32);
-    b_.For(0, is_whole ? steps : Min(count - begin, steps), 1, take_step, unroll);
+    b_.For(0, is_whole ? steps : Min(count - begin, steps), tiling_.batch, take, unroll);
   });
   for (size_t i = 0; i < carries_.size(); ++i) Put(carries_[i], tile.turn, Current(state, i));
 }
@@ -264,7 +274,7 @@ void TileSteps::RunBackwards(const Tile& tile, Value first, Value count) {
     Scopes scopes = BeginStep(tile, state, first, step);
     for (LoopScope& each : scopes) each.scope.Restrict(step < count);
     ShareFolds(tile, scopes, false);
-    Advance(scopes, state, false);
+    Advance(scopes, state, false, {});
     for (const auto& [i, array] : states) Put(array, step + 1, Current(state, i));
     for (const auto& [term, array] : kept) Put(array, step, Evaluate(scopes, term));
   };
@@ -273,26 +283,22 @@ void TileSteps::RunBackwards(const Tile& tile, Value first, Value count) {
     Put(carries_[i], tile.turn, LoadCheckpoint(tile, loop_.carries[i].name, first - 1));
   }
 
-  const auto go_back = [&](Value step) {
-    Scopes scopes = BeginStep(tile, state, first, step);
-    const auto recall = [&](TermId term, const Values& values) {
+  const auto recall = [&](Scopes& scopes, Value step) {
+    const auto define = [&](TermId term, const Values& values) {
       for (size_t at = 0; at < scopes.size(); ++at) scopes[at].Define(term, values[at]);
     };
     for (const auto& [i, array] : states) {
       const Loop::Carry& carry = loop_.carries[i];
       Define(scopes, carry.name, Get(array, step));
-      if (work_.IsFull(terms_, carry.next)) recall(carry.next, Get(array, step + 1));
+      if (work_.IsFull(terms_, carry.next)) define(carry.next, Get(array, step + 1));
     }
-    for (const auto& [term, array] : kept) recall(term, Get(array, step));
-    ShareFolds(tile, scopes, true);
-    WriteResults(tile, scopes, step);
-    Advance(scopes, state, true);
+    for (const auto& [term, array] : kept) define(term, Get(array, step));
   };
-  const auto go_back_if_it_exists = [&](Value taken) {
-    const Value step = steps - 1 - taken;
-    b_.If(step < count, [&] { go_back(step); });
+  const auto go_back = [&](Value taken) {
+    const Value step = steps - tiling_.batch - taken;
+    b_.If(step < count, [&] { TakeBatch(tile, state, first, count, step, recall); });
   };
-  b_.For(0, steps, 1, go_back_if_it_exists, unroll);
+  b_.For(0, steps, tiling_.batch, go_back, unroll / tiling_.batch);
   for (size_t i = 0; i < carries_.size(); ++i) {
     if (loop_.carries[i].is_reversed) Put(carries_[i], tile.turn, Current(state, i));
   }

@@ -54,8 +54,12 @@ class TileSteps {
   Scopes BeginStep(const Tile& tile, const State& state, ir::Value first, ir::Value step);
   void Define(Scopes& scopes, BufferId name, const Values& values) const;
   void ShareFolds(const Tile& tile, Scopes& scopes, bool with_reversed);
-  void WriteResults(const Tile& tile, Scopes& scopes, ir::Value step);
-  void Advance(Scopes& scopes, const State& state, bool is_reversed) const;
+  // Where `exists` is false, the carries stay as they are.
+  void Advance(Scopes& scopes, const State& state, bool is_reversed, ir::Value exists) const;
+  // The batch of steps from `step` on, within the span of `count` from `first`. `recall` defines
+  // what the forward carries have left for a step that runs back.
+  void TakeBatch(const Tile& tile, const State& state, ir::Value first, ir::Value count,
+                 ir::Value step, const std::function<void(Scopes&, ir::Value step)>& recall);
   Values FoldTile(const Tile& tile, Scopes& scopes, const Loop::Fold& fold) const;
 
   // Calls `access` for each run of a tile's elements in the checkpoint at a step.

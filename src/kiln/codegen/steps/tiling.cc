@@ -1,7 +1,7 @@
 #include <algorithm>
 #include <bit>
-#include <cstdio>
-#include <cstdlib>
+#include <cmath>
+#include <functional>
 
 #include "kiln/base/rounding.h"
 #include "kiln/codegen/steps/crew.h"
@@ -14,6 +14,11 @@ namespace {
 constexpr int kMostSharedColumns = 256;
 // What a long side usually measures at least.
 constexpr int64_t kLong = 4096;
+constexpr int kLongestBlock = 128;
+// Of a GPU's thread: for carries and residents, and for what it keeps of an interval's steps.
+constexpr int kHeldRegisters = 32;
+constexpr int kKeptRegisters = 128;
+constexpr int kShortestInterval = 8;
 
 // The least power of two that covers `extent` in pieces of `piece`, up to `most`.
 int Covering(int64_t extent, int piece, int most) {
@@ -36,48 +41,35 @@ class Tiler {
 
   std::optional<Tiling> ForCuda() {
     const Gpu& gpu = target_.gpu();
-    constexpr int kBusyThreads = 224;    // Of a multiprocessor: about two warps a scheduler.
-    constexpr int kHeldRegisters = 80;   // For carries and residents.
-    constexpr int kKeptRegisters = 128;  // For an interval's states.
-    constexpr int kShortestInterval = 8;
-    const double states = static_cast<double>(groups_) * sizes_.rows * sizes_.columns;
-    int elements = 16;
-    while (elements > 1 && (states < 1.0 * elements * kBusyThreads * gpu.multiprocessors ||
-                            elements * HeldWords() > kHeldRegisters ||
-                            elements * KeptWords() * kShortestInterval > kKeptRegisters)) {
-      elements /= 2;
-    }
-    int tune[5] = {};
-    if (const char* text = getenv("KILN_TUNE")) sscanf(text, "%d,%d,%d,%d,%d", tune, tune + 1, tune + 2, tune + 3, tune + 4);
-    if (tune[0]) elements = tune[0];
     Tiling& t = tiling_;
-    if (loop_.HasSharedFolds()) {
-      // These follow from the columns alone, so each kernel folds them in the same order.
-      t.tile.columns = Covering(sizes_.columns, sizes_.columns > 128 ? kWarpSize : 8, 8);
-      if (sizes_.columns > 64 && sizes_.columns <= 128) t.tile.columns = 8;
-      t.lanes.columns = Covering(sizes_.columns, t.tile.columns, kWarpSize);
-      t.tile.rows = Covering(sizes_.rows, 1, std::max(elements / t.tile.columns, 1));
-    } else {
-      t.tile.columns = Covering(sizes_.columns, 1, std::min(elements, tune[4] ? tune[4] : 4));
-      t.tile.rows = Covering(sizes_.rows, 1, elements / t.tile.columns);
-      const int rows = Covering(sizes_.rows, t.tile.rows, kWarpSize);
-      t.lanes.columns = std::max(Covering(sizes_.columns, t.tile.columns, 8), kWarpSize / rows);
-    }
-    t.lanes.rows = kWarpSize / t.lanes.columns;
-    AddWarps(tune[2] ? tune[2] : 8, 128, gpu.multiprocessors);
+    FillWarp(CudaElements());
+    // Smaller blocks share the multiprocessors more evenly, and wait less at their barriers.
+    const auto evenness = [&](double blocks) {
+      return blocks / std::ceil(blocks / gpu.multiprocessors);
+    };
+    AddWarps(8, [&](int side, double blocks) {
+      const bool is_enough = t.warps.rows * t.warps.columns >= 4 && t.block(side) >= kWarpSize;
+      return !is_enough && evenness(blocks / 2) > 0.9 * evenness(blocks);
+    });
 
     const int kept = std::max(t.elements() * KeptWords(), 1);
     const int fitting = static_cast<int>(std::bit_floor(std::max(kKeptRegisters / kept, 2) + 0U));
-    t.interval = Covering(steps_, 1, loop_.IsTwoWay() ? std::min(fitting, 16) : 8);
-    if (tune[1] && loop_.IsTwoWay()) t.interval = tune[1];
-    t.checkpoint_span = std::max(t.interval, Covering(steps_, 1, tune[3] ? tune[3] : t.elements() > 4 ? 16 : 32));
+    const int written_out = std::clamp(kKeptRegisters / t.elements(), kShortestInterval, 32);
+    t.interval = Covering(steps_, 1, loop_.IsTwoWay() ? std::min(fitting, written_out) : 8);
+    // A span must last as long as the next one's loads take.
+    t.checkpoint_span = std::max(t.interval, Covering(steps_, 1, t.elements() > 8 ? 16 : 32));
     t.span = loop_.IsTwoWay() ? t.interval : t.checkpoint_span;
-    const int room = std::min(gpu.shared_bytes_per_block, 112 << 10);
-    while (SharedBytes() > room) {
+    // Two blocks should fit a multiprocessor, where it is large enough.
+    while (SharedBytes() > std::min(gpu.shared_bytes_per_block, 112 << 10)) {
       if (t.checkpoint_span == 1) return std::nullopt;
       t.checkpoint_span /= 2;
       t.span = std::min(t.span, t.checkpoint_span);
       t.interval = std::min(t.interval, t.span);
+    }
+    t.batch = std::min(t.interval, 8);
+    while (t.batch > 1 && (t.batch * PartialWords() > kHeldRegisters ||
+                           t.batch * t.elements() > (loop_.IsTwoWay() ? 8 : 128))) {
+      t.batch /= 2;
     }
     return t;
   }
@@ -101,7 +93,8 @@ class Tiler {
         Covering(sizes_[side], lanes, loop_.HasSharedFolds() ? kMostSharedColumns : elements / 4);
     t.tile[other] = Covering(sizes_[other], 1, std::max(elements / t.tile[side], 1));
     constexpr int kEnoughTasks = 32;
-    AddWarps(1024, 128, kEnoughTasks);
+    AddWarps(kLongestBlock * kLongestBlock,
+ [](int /*side*/, double tasks) { return tasks >= 2 * kEnoughTasks; });
     t.interval = t.span = t.checkpoint_span = Covering(steps_, 1, 16);
     return t;
   }
@@ -129,23 +122,64 @@ class Tiler {
     return words;
   }
 
+  // For each step.
+  int PartialWords() const {
+    int words = 0;
+    for (const Loop::Fold& fold : loop_.folds) {
+      if (!fold.is_shared) words += Words(fold.value) * tiling_.tile[OtherSide(fold.side)];
+    }
+    return words;
+  }
+
+  // The most that leave each multiprocessor busy, and fit a thread's registers.
+  int CudaElements() const {
+    constexpr int kBusyThreads = 224;  // About two warps for each scheduler.
+    const double most = Groups() * sizes_.rows * sizes_.columns /
+                        (kBusyThreads * target_.gpu().multiprocessors);
+    int elements = kHeldRegisters;
+    while (elements > 1 && (elements > most || elements * HeldWords() > kHeldRegisters ||
+                            elements * KeptWords() * kShortestInterval > kKeptRegisters)) {
+      elements /= 2;
+    }
+    return elements;
+  }
+
+  void FillWarp(int elements) {
+    Tiling& t = tiling_;
+    const bool folds_rows = std::ranges::count(loop_.folds, kRows, &Loop::Fold::side) > 0;
+    // Each fold is cheaper, the longer a tile is along it.
+    const int widest = !folds_rows ? std::min(elements, 8) : elements > 4 ? 4 : std::min(elements, 2);
+    // With shared folds these follow from the columns alone, so every kernel folds in one order.
+    const bool is_shared = loop_.HasSharedFolds();
+    t.tile.columns = is_shared ? Covering(sizes_.columns, sizes_.columns > 32 ? 16 : 8, 8)
+                               : Covering(sizes_.columns, 1, widest);
+    t.tile.rows = Covering(sizes_.rows, 1, std::max(elements / t.tile.columns, 1));
+    t.lanes.columns = Covering(sizes_.columns, t.tile.columns, is_shared ? kWarpSize : 8);
+    if (!is_shared) {
+      const int rows = Covering(sizes_.rows, t.tile.rows, kWarpSize);
+      t.lanes.columns = std::max(t.lanes.columns, kWarpSize / rows);
+    }
+    t.lanes.rows = kWarpSize / t.lanes.columns;
+  }
+
   // A larger block leaves fewer partial totals, and shares each operand among more elements.
-  void AddWarps(int most, int longest, int enough_tasks) {
+  void AddWarps(int most, const std::function<bool(int side, double tasks)>& pays) {
     Tiling& t = tiling_;
     const auto parts = [&](int side) { return CeilDiv(sizes_[side], t.block(side)); };
-    const auto may_grow = [&](int side) { return parts(side) > 1 && t.block(side) < longest; };
-    // A side that one block covers needs no second kernel for its folds.
-    const int first = sizes_.rows < sizes_.columns ? kRows : kColumns;
+    const auto may_grow = [&](int side) { return parts(side) > 1 && t.block(side) < kLongestBlock; };
+    const int shorter = sizes_.rows < sizes_.columns ? kRows : kColumns;
     for (int warps = 1; warps < most; warps *= 2) {
-      int side = t.block(kRows) < t.block(kColumns) ? kRows : kColumns;
-      if (sizes_[first] <= longest) side = first;
+      // A side that one block covers needs no second kernel for its folds.
+      const bool completes = sizes_[shorter] <= kLongestBlock && may_grow(shorter);
+      int side = completes ? shorter : t.block(kRows) < t.block(kColumns) ? kRows : kColumns;
       if (!may_grow(side)) side = OtherSide(side);
-      const double tasks = static_cast<double>(groups_) * parts(kRows) * parts(kColumns);
-      const bool completes = side == first && sizes_[first] <= longest;
-      if (!may_grow(side) || (!completes && tasks < 1.8 * enough_tasks)) return;
+      const double tasks = Groups() * parts(kRows) * parts(kColumns);
+      if (!may_grow(side) || !(completes || pays(side, tasks))) return;
       t.warps[side] *= 2;
     }
   }
+
+  double Groups() const { return static_cast<double>(std::max<int64_t>(groups_, 1)); }
 
   int64_t SharedBytes() const {
     const auto row_bytes = [&](TermId term, int side) {
