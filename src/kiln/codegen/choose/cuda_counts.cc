@@ -198,16 +198,30 @@ struct Vector {
   int bytes = 0;  // In each.
 };
 
+// Streams that fill each other's gaps move whole vectors, from where the first of them starts.
+struct Interleaving {
+  double streams;
+  int aligned;
+};
+
+Interleaving WithPeers(const SweepLoad& sweep, const Stream& stream, const auto& aligned_of) {
+  Interleaving all{1.0 * stream.peers, 1};
+  for (const Stream& peer : sweep.streams) {
+    if (peer.buffer == stream.buffer) all.aligned = std::max(all.aligned, aligned_of(peer));
+  }
+  return all;
+}
+
 Vector VectorOf(const Stream& stream, const Walk& walk, int lanes, int aligned,
-                double interleaved) {
+                const Interleaving& interleaved) {
   const double stride = std::abs(walk.stride);
   if (lanes == 1 || (stride == 0 && walk.unbroken >= lanes)) return {1, stream.bytes};
   const bool is_run =
       walk.unbroken >= lanes && (stream.is_store ? walk.stride > 0 : stride > 0) &&
-      (stride == 1 || (stride <= interleaved && stride <= (stream.is_store ? 16 : 8)));
+      (stride == 1 || (stride <= interleaved.streams && stride <= (stream.is_store ? 16 : 8)));
   if (!is_run) return {1.0 * lanes, stream.bytes};
   const int bytes =
-      std::min(std::min(stride == 1 ? aligned : lanes, lanes) * stream.bytes, kWidestGpuAccess);
+      std::min(std::min(stride == 1 ? aligned : interleaved.aligned, lanes) * stream.bytes, kWidestGpuAccess);
   const int usable = bytes < 4 ? stream.bytes : bytes;
   return {1.0 * lanes * stream.bytes / usable, usable};
 }
@@ -320,9 +334,11 @@ class RowCounter {
       const bool is_stashed = s_.stash != 0 && stream.is_main &&
                               (stream.is_repeated || is_chained_) && !stream.is_store;
       const bool is_shared = IsInSlab(stream) || (is_stashed && !is_chained_);
-      const Vector vector =
-          VectorOf(stream, stream.column, s_.lanes,
-                   s_.shift != 0 ? stream.aligned_if_shifted : stream.column.aligned, stream.peers);
+      const auto aligned = [&](const Stream& x) {
+        return s_.shift != 0 ? x.aligned_if_shifted : x.column.aligned;
+      };
+      const Vector vector = VectorOf(stream, stream.column, s_.lanes, aligned(stream),
+                                     WithPeers(sweep, stream, aligned));
       const double times = stream.column.moves() ? requests : turns_;
       const Touch touch =
           TouchOf(stream.bytes, vector.bytes, [&](int thread) -> std::optional<int64_t> {
@@ -446,8 +462,10 @@ Counts CountColumns(const Gpu& gpu, const Workload& load, const KernelSchedule& 
       if ((stream.is_store && pass.only_totals) || (stream.is_repeated && is_held)) continue;
       const double bytes = load.BytesOf(stream, sweep);
       if (ways > 1) Interleave(stream, load, ways);
-      const double interleaved =
-          s.unroll != 0 && std::abs(stream.column.stride) == 1 ? length : stream.peers;
+      const Interleaving interleaved =
+          s.unroll != 0 && std::abs(stream.column.stride) == 1
+              ? Interleaving{length, s.lanes}
+              : WithPeers(sweep, stream, [](const Stream& x) { return x.row.aligned; });
       const Vector vector = VectorOf(stream, stream.row, s.lanes, stream.row.aligned, interleaved);
       const int pitch = sweep.scans.count > 0 ? s.batch : 1;
       const Touch touch =
