@@ -205,7 +205,7 @@ class Lister {
       widest = std::max(widest, tensor.elements * tensor.bytes);
     }
     constexpr int kLargestCopy = 64 << 10;
-    if (bytes > kLargestCopy || !FitsShared(static_cast<double>(bytes))) return;
+    if (bytes == 0 || bytes > kLargestCopy || !FitsShared(static_cast<double>(bytes))) return;
     const int64_t rows = load_.slabs->rows;
     const int aligned = load_.has_recurrence ? 1 : load_.AlignedLanes(/*rows=*/false, widest_);
     for (const int lanes : std::set{1, aligned}) {

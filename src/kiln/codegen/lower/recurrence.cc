@@ -296,6 +296,7 @@ class Recurrence {
       state.tensor.parts.push_back(lowering_.LoadFrom(state.stores.back()));
     }
     lowering_.Emit({.shape = initial.shape, .values = initial.parts, .stores = state.stores});
+    if (ElementCount(initial.shape) == 0) state.tensor = ZerosLike(state.tensor);
     return state;
   }
 

@@ -18,25 +18,32 @@ std::span<const Stage> CycleOf(const Stage& stage) {
   return loop == nullptr ? std::span<const Stage>() : loop->cycle;
 }
 
-// The point of `shape` at which `theirs` is `ours`, if each axis is one of ours, or its mirror.
+// The point of `shape` at which `theirs` is `ours`, if each of its axes runs through some of ours,
+// either way.
 std::optional<Point> Align(Terms& terms, const Index& theirs, const Shape& shape,
                            const Index& ours) {
   Point point(shape.size());
   AxisSet left = AxesIn(shape);
-  for (const auto& [atom, weight] : theirs.addends) {
-    const Term axis = terms[atom];
-    const auto match = std::ranges::find_if(ours.addends, [&](const Index::Addend& addend) {
-      return terms[addend.atom].kind == TermKind::kAxis &&
-             terms[addend.atom].extent == axis.extent &&
-             (addend.weight == weight || addend.weight == -weight);
-    });
-    if (axis.kind != TermKind::kAxis || match == ours.addends.end()) return std::nullopt;
-    const Index position = Index::Atom(match->atom);
-    point[axis.id] = match->weight == weight ? position : Index(axis.extent - 1) - position;
+  for (const auto& [their_atom, stride] : theirs.addends) {
+    const Term& axis = terms[their_atom];
+    if (axis.kind != TermKind::kAxis) return std::nullopt;
+    Extent covered = 1;
+    for (const auto& [atom, weight] : ours.addends) {
+      const Term& digit = terms[atom];
+      const std::optional<Extent> ratio = DivideExactly(weight, stride);
+      if (digit.kind != TermKind::kAxis || !ratio) continue;
+      const bool rises = ratio->IsNonNegative();
+      const Extent step = rises ? *ratio : -*ratio;
+      if (!DivideExactly(axis.extent, step * digit.extent)) continue;
+      const Index position = Index::Atom(atom);
+      point[axis.id] = point[axis.id] + (rises ? position : Index(digit.extent - 1) - position) * step;
+      covered *= digit.extent;
+    }
+    const std::optional<Range> range = terms.RangeOf(point[axis.id]);
+    if (covered != axis.extent || !range || range->highest != axis.extent - 1) return std::nullopt;
     left &= ~AxisBit(axis.id);
   }
-  const bool is_exact = left == 0 && theirs.addends.size() == ours.addends.size() &&
-                        Rewriter(terms, Substitution::Of(point))(theirs) == ours;
+  const bool is_exact = left == 0 && Rewriter(terms, Substitution::Of(point))(theirs) == ours;
   return is_exact ? std::optional(point) : std::nullopt;
 }
 

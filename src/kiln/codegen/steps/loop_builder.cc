@@ -16,6 +16,13 @@ using enum Stage::Kind;
 
 bool Covers(AxisSet axes, AxisSet side) { return side != 0 && (side & ~axes) == 0; }
 
+// Whether one of the member's own axes runs through some of these axes, and others too.
+bool Straddles(const Terms& terms, const StepMember& member, AxisSet axes) {
+  return std::ranges::any_of(member.point, [&](const Index& position) {
+    return (terms.AxesOf(position) & axes) != 0 && (terms.AxesOf(position) & ~axes) != 0;
+  });
+}
+
 // Parts the state's axes into rows, columns and groups. A fold leaves less in memory, and a load is
 // shared by more elements, the longer a side is that it lacks.
 std::optional<BySide<AxisSet>> ChooseSides(const Terms& terms, const Shape& shape,
@@ -46,6 +53,9 @@ std::optional<BySide<AxisSet>> ChooseSides(const Terms& terms, const Shape& shap
     for (const StepMember* fold : folds) {
       const AxisSet axes = fold->bound.folded;
       if (fold->is_shared && axes != sides.columns) return HUGE_VAL;
+      for (const int side : kSides) {
+        if (Covers(axes, sides[side]) && Straddles(terms, *fold, sides[side])) return HUGE_VAL;
+      }
       const double part = share(axes, (axes & AxisBit(0)) != 0 ? 1 / kUsualBlock : HUGE_VAL);
       cost += axes == sides.rows || axes == sides.columns ? part : 2 * part;
     }
@@ -172,7 +182,8 @@ bool LoopBuilder::AddFold(const StepMember& member, const std::set<BufferId>& wa
   const bool has_columns = Covers(stage.folded, sides_.columns);
   if (!has_rows && !has_columns) {
     // It folds the steps, so each element can carry its own total.
-    if (stage.monoid != Monoid::kAdd && stage.monoid != Monoid::kMul) return false;
+    const bool is_plain = stage.monoid == Monoid::kAdd || stage.monoid == Monoid::kMul;
+    if (!is_plain || Straddles(*terms_, member, AxisBit(0))) return false;
     const BufferId name = plan_->AddTemporary(dtype, 0);
     const Op op = stage.monoid == Monoid::kAdd ? Op::kAdd : Op::kMul;
     const TermId next = terms_->Apply(op, {ResultOf(name, dtype, 0), fold.value});
@@ -220,7 +231,10 @@ Store LoopBuilder::PlaceTotals(const StepMember& fold, AxisSet folded, const Ext
 
 bool LoopBuilder::TryFollower(const StepMember& follower, int side) {
   const Stage& stage = follower.bound;
-  if (stage.kind == kFold && (stage.folded & AxisBit(0)) == 0) return false;
+  if (stage.kind == kFold && 
+((stage.folded & AxisBit(0)) == 0 || Straddles(*terms_, follower, AxisBit(0)))) {
+return false;
+}
   std::vector<TermId> grown = followers_;
   Substitution names;
   for (const TermId result : terms_->Find(stage.values, TermKind::kResult)) {
