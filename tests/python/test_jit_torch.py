@@ -197,3 +197,24 @@ def test_a_dynamic_size_acts_as_an_int(f):
     for n in (8, 6, 2):
         x = torch.randn(n)
         close(compiled(x), f(x))
+
+
+def test_a_selective_scan_trains():
+    def step(h, a, u, b):
+        h = a.sigmoid() * h + u[..., None] * b[:, None]
+        return h, (h * b[:, None]).sum(-1)
+
+    @kiln.jit
+    def layer(h, a, u, b):
+        return kiln.scan(lambda h, u, b: step(h, a, u, b), h, u, b)[0]
+
+    def by_loop(h, a, u, b):
+        ys = []
+        for rows in zip(u, b, strict=True):
+            h, y = step(h, a, *rows)
+            ys.append(y)
+        return torch.stack(ys)
+
+    shapes = [(2, 40, 8), (40, 8), (35, 2, 40), (35, 2, 8)]
+    xs = [torch.randn(shape, dtype=torch.float64, requires_grad=True) for shape in shapes]
+    close(*(torch.autograd.grad(f(*xs).square().sum(), xs) for f in (layer, by_loop)))

@@ -163,3 +163,13 @@ def test_carries_that_swap_and_mix_see_the_old_values(backend):
     a, b = np.arange(100).reshape(2, 50)
     (y,) = kiln.compile(g, backend.target)(backend.put(a), backend.put(b))
     np.testing.assert_array_equal(backend.get(y), np.roll(b, 4) * 100 + np.roll(a, 3))
+
+
+def test_a_fold_of_an_empty_carry(backend):
+    g = kiln.GraphBuilder()
+    inits = [g.input("h", "f32", [0]), g.const(1, "f32")]
+    _, last = g.scan(lambda c: ((c[0] * c[1], c[0].sum() + c[1] * 2), ()), inits, [], bound=3)
+    g.output("y", last[1])
+    assert "repeat" in kiln.explain(g, "cuda:sm_90", passes=True)
+    (y,) = kiln.compile(g, backend.target)(backend.put(np.zeros(0, np.float32)))
+    assert backend.get(y) == 8

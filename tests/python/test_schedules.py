@@ -281,3 +281,12 @@ def test_a_large_map_with_costly_work_for_each_channel(backend, shape):
     channels = x[:1, :, :1, :1] if shape[3] == 7 else x[:1, :1, :1]
     got = run(backend, lambda x: x * (first_pixel(x).sqr() + 1).rsqrt(), x)
     np.testing.assert_allclose(got, x / np.sqrt(channels**2 + 1), rtol=1e-6)
+
+
+@pytest.mark.parametrize(("channels", "side"), [(22, 9), (200, 11)])
+def test_no_thread_writes_an_odd_image_by_itself(channels, side):
+    g = kiln.GraphBuilder()
+    x = g.input("x", "bf16", [50_000_000 // (channels * side**2), side, side, channels])
+    pads = [[0, 0], [0, 0], [2, 2], [2, 2]]
+    g.output("y", x.relu().permute([0, 3, 1, 2]).op("pad", pads=pads, mode="reflect"))
+    assert f"copies={side + 4}" not in kiln.explain(g, "cuda:sm_90")

@@ -98,3 +98,25 @@ def test_no_kernel_moves_the_states(target, step):
         text = kiln.explain(graph, target)
         assert max(map(int, re.findall(r"moves (\d+) bytes", text))) < share * states
         assert "steps" in text
+
+
+def test_heads_with_time_along_memory(backend):
+    """The sum merges the heads with their channels, and the scan runs backwards."""
+    batch, heads, width, size, time = 2, 3, 8, 16, 21
+    random, g = np.random.default_rng(0), kiln.GraphBuilder()
+    leads = [(batch, heads, width, 1), (batch, heads, 1, 1), (batch, 1, 1, size)]
+    xs = [random.integers(-1, 2, (*lead, time), np.int32) for lead in leads]
+
+    def step(h, u, gate, b):
+        h = h * gate + u * b
+        return h, (h * b).reshape([batch, heads * width, size]).sum(-1)
+
+    rows = [g.input(f"x{i}", "i32", x.shape) for i, x in enumerate(xs)]
+    h = np.zeros((batch, heads, width, size), np.int32)
+    g.output("y", g.scan(step, g.const(0, "i32", h.shape), rows, axis=-1, reverse=True)[0])
+    expected = np.empty((batch, heads * width, time), np.int64)
+    for t in reversed(range(time)):
+        h, expected[..., t] = step(h, *(x[..., t] for x in xs))
+    assert "steps tile" in kiln.explain(g, "cuda:sm_90")
+    (y,) = kiln.compile(g, backend.target)(*map(backend.put, xs))
+    np.testing.assert_array_equal(backend.get(y), expected)

@@ -221,7 +221,8 @@ Vector VectorOf(const Stream& stream, const Walk& walk, int lanes, int aligned,
       (stride == 1 || (stride <= interleaved.streams && stride <= (stream.is_store ? 16 : 8)));
   if (!is_run) return {1.0 * lanes, stream.bytes};
   const int bytes =
-      std::min(std::min(stride == 1 ? aligned : interleaved.aligned, lanes) * stream.bytes, kWidestGpuAccess);
+      std::min(std::min(stride == 1 ? aligned : interleaved.aligned, lanes) * stream.bytes,
+               kWidestGpuAccess);
   const int usable = bytes < 4 ? stream.bytes : bytes;
   return {1.0 * lanes * stream.bytes / usable, usable};
 }

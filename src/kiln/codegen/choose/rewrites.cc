@@ -2,9 +2,9 @@
 
 #include <algorithm>
 #include <bit>
+#include <cstdlib>
 #include <map>
 #include <set>
-#include <cstdlib>
 
 #include "kiln/base/machine.h"
 #include "kiln/codegen/memory_order.h"

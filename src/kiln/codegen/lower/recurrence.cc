@@ -1,7 +1,7 @@
 // The `scan` op. Where each element of the carries depends only on that element, or on folds of
-// its row, the loop runs inside a kernel and the rest of the body is computed for all steps at once. Otherwise the plan
-// loops, a step in each round. With an early exit it loops in either case, so that it can stop: a
-// round is then as many steps as a kernel should take in one go.
+// its row, the loop runs inside a kernel and the rest of the body is computed for all steps at
+// once. Otherwise the plan loops, a step in each round. With an early exit it loops in either case,
+// so that it can stop: a round is then as many steps as a kernel should take in one go.
 
 #include <algorithm>
 #include <map>

@@ -36,7 +36,8 @@ std::optional<Point> Align(Terms& terms, const Index& theirs, const Shape& shape
       const Extent step = rises ? *ratio : -*ratio;
       if (!DivideExactly(axis.extent, step * digit.extent)) continue;
       const Index position = Index::Atom(atom);
-      point[axis.id] = point[axis.id] + (rises ? position : Index(digit.extent - 1) - position) * step;
+      point[axis.id] =
+          point[axis.id] + (rises ? position : Index(digit.extent - 1) - position) * step;
       covered *= digit.extent;
     }
     const std::optional<Range> range = terms.RangeOf(point[axis.id]);
@@ -62,9 +63,11 @@ TermId Sorted(Terms& terms, TermId id, std::map<TermId, TermId>& done) {
   if (const auto found = done.find(id); found != done.end()) return found->second;
   Term term = terms[id];
   for (TermId& operand : term.operands) operand = Sorted(terms, operand, done);
-  const bool commutes = term.kind == TermKind::kMulAdd ||
-                        (term.kind == TermKind::kApply && (term.op == Op::kAdd || term.op == Op::kMul));
-  if (commutes && term.operands[0] > term.operands[1]) std::swap(term.operands[0], term.operands[1]);
+  const bool commutes =
+      term.kind == TermKind::kMulAdd ||
+      (term.kind == TermKind::kApply && (term.op == Op::kAdd || term.op == Op::kMul));
+  if (commutes && term.operands[0] > term.operands[1])
+    std::swap(term.operands[0], term.operands[1]);
   return done[id] = terms.Make(std::move(term));
 }
 

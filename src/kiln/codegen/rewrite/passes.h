@@ -13,8 +13,9 @@ void RemoveUnusedStages(LoweredProgram& program);
 // nothing else needs them stored.
 void FuseAttention(LoweredProgram& program);
 
-// Runs recurrences in one kernel with the folds of their states, if those then need no memory. Where
-// some run backwards over the states of others, as a gradient's do, it keeps only checkpoints.
+// Runs recurrences in one kernel with the folds of their states, if those then need no memory.
+// Where some run backwards over the states of others, as a gradient's do, it keeps only
+// checkpoints.
 void FoldWithinSteps(LoweredProgram& program);
 
 // Makes one fold of a maximum and the sum of exp(x - maximum), so that a long row is read once.

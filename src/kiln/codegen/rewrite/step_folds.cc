@@ -141,7 +141,8 @@ class Waves {
   }
 
   // A wave's members and what they write, with the recurrences of earlier waves.
-  void Gather(int wave, std::vector<const StepMember*>& members, std::set<BufferId>& written) const {
+  void Gather(int wave, std::vector<const StepMember*>& members,
+              std::set<BufferId>& written) const {
     for (const Item& item : items_) {
       if (item.member == nullptr) continue;
       const bool runs_again = item.stage->kind == kRecurrence || item.member->is_shared;
@@ -160,7 +161,8 @@ class Waves {
     std::erase_if(items_, [&](const Item& item) {
       if (item.member != nullptr || item.wave != wave + 1) return false;
       return std::ranges::any_of(steps::kSides, [&](int side) {
-        const auto follower = matcher_.Follower(item.index, family_.shape, builder.WholeTotals(side));
+        const auto follower =
+            matcher_.Follower(item.index, family_.shape, builder.WholeTotals(side));
         return follower && std::ranges::all_of(Reads(terms_, follower->bound), is_ready) &&
                builder.TryFollower(*follower, side);
       });

@@ -156,7 +156,8 @@ class Block final : public Crew {
       };
       const Value taken = WarpShuffle(pick(a.value, b.value), lane ^ distance);
       Value is_own = ~is_upper & a.is_own;
-      if (is_pair) is_own = a.is_own.id() == b.is_own.id() ? a.is_own : is_own | (is_upper & b.is_own);
+      if (is_pair)
+        is_own = a.is_own.id() == b.is_own.id() ? a.is_own : is_own | (is_upper & b.is_own);
       halved.push_back({Combine(monoid, {pick(b.value, a.value)}, {taken})[0],
                         pick(b.offset, a.offset), is_own});
     }

@@ -92,12 +92,14 @@ class Task final : public Crew {
     for (const auto& [fold, later, values] : partials) {
       const ir::MemoryId memory = totals_.at(fold->name);
       const int other = OtherSide(fold->side);
-      Value offset = ((step + later) * tiling_.block(other) + tile.first[other]) * tiling_.lanes[fold->side];
+      Value offset =
+          ((step + later) * tiling_.block(other) + tile.first[other]) * tiling_.lanes[fold->side];
       for (Value value : values) {
         value = Splat(value, lanes);
         if (tiling_.warps[fold->side] > 1) {
-          const Tuple earlier = Select(Eq(tile.first[fold->side], 0), Identity(fold->monoid, {value}),
-                                       {b_.Load(memory, offset, lanes)});
+          const Tuple earlier =
+              Select(Eq(tile.first[fold->side], 0), Identity(fold->monoid, {value}),
+                     {b_.Load(memory, offset, lanes)});
           value = Combine(fold->monoid, earlier, {value})[0];
         }
         b_.Store(memory, offset, value);

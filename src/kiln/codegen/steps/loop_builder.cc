@@ -168,8 +168,8 @@ bool LoopBuilder::AddFold(const StepMember& member, const std::set<BufferId>& wa
   const Stage& stage = member.bound;
   const BufferId total = stage.totals[0].buffer;
   const DType dtype = plan_->ElementType(total);
-  Loop::Fold fold{total, stage.monoid, Flat(stage.values[0]), kColumns, member.is_shared,
-                  stage.reverse};
+  Loop::Fold fold{total,    stage.monoid,     Flat(stage.values[0]),
+                  kColumns, member.is_shared, stage.reverse};
   if (member.is_shared) loop_.folds.push_back(fold);
   if (!wanted.contains(total)) return true;
   if (member.is_shared) {
@@ -231,10 +231,10 @@ Store LoopBuilder::PlaceTotals(const StepMember& fold, AxisSet folded, const Ext
 
 bool LoopBuilder::TryFollower(const StepMember& follower, int side) {
   const Stage& stage = follower.bound;
-  if (stage.kind == kFold && 
-((stage.folded & AxisBit(0)) == 0 || Straddles(*terms_, follower, AxisBit(0)))) {
-return false;
-}
+  if (stage.kind == kFold &&
+      ((stage.folded & AxisBit(0)) == 0 || Straddles(*terms_, follower, AxisBit(0)))) {
+    return false;
+  }
   std::vector<TermId> grown = followers_;
   Substitution names;
   for (const TermId result : terms_->Find(stage.values, TermKind::kResult)) {

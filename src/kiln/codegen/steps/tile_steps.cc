@@ -215,7 +215,8 @@ void TileSteps::ForCheckpoint(
   // A warp's threads take a vector each, and the host's thread takes one whole tile.
   const int run = is_cuda ? std::min(tiling_.elements(), 4) : 1;
   const int bytes = std::min(run * SizeOf(b_.ElementType(memory)), kWidestGpuAccess);
-  const Value own = first + Convert(tile.number, kI64) * (is_cuda ? run : tiling_.elements() * lanes_);
+  const Value own =
+      first + Convert(tile.number, kI64) * (is_cuda ? run : tiling_.elements() * lanes_);
   for (int i = 0; i < tiling_.elements(); i += run) {
     access(memory, own + i * (is_cuda ? block / tiling_.elements() : lanes_), i, run,
            {.alignment = is_cuda ? bytes : 0});

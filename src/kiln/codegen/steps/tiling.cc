@@ -33,9 +33,11 @@ class Tiler {
     // A state's last axis is usually short. A block that is too wide for it would mostly idle.
     constexpr int64_t kShort = 16;
     sizes_.rows = plan.Usual(loop.shape[kRows]).value_or(kLong);
-    sizes_.columns = plan.Usual(loop.shape[kColumns]).value_or(sizes_.rows < kShort ? kLong : kShort);
+    sizes_.columns =
+        plan.Usual(loop.shape[kColumns]).value_or(sizes_.rows < kShort ? kLong : kShort);
     constexpr int64_t kSomeGroups = 8;
-    groups_ = plan.Usual(loop.shape[kGroup]).value_or(kSomeGroups * loop.shape[kGroup].KnownFactor());
+    groups_ =
+        plan.Usual(loop.shape[kGroup]).value_or(kSomeGroups * loop.shape[kGroup].KnownFactor());
     steps_ = plan.Usual(loop.shape[kTime]).value_or(kLong);
   }
 
@@ -94,7 +96,7 @@ class Tiler {
     t.tile[other] = Covering(sizes_[other], 1, std::max(elements / t.tile[side], 1));
     constexpr int kEnoughTasks = 32;
     AddWarps(kLongestBlock * kLongestBlock,
- [](int /*side*/, double tasks) { return tasks >= 2 * kEnoughTasks; });
+             [](int /*side*/, double tasks) { return tasks >= 2 * kEnoughTasks; });
     t.interval = t.span = t.checkpoint_span = Covering(steps_, 1, 16);
     return t;
   }
@@ -134,8 +136,8 @@ class Tiler {
   // The most that leave each multiprocessor busy, and fit a thread's registers.
   int CudaElements() const {
     constexpr int kBusyThreads = 224;  // About two warps for each scheduler.
-    const double most = Groups() * sizes_.rows * sizes_.columns /
-                        (kBusyThreads * target_.gpu().multiprocessors);
+    const double most =
+        Groups() * sizes_.rows * sizes_.columns / (kBusyThreads * target_.gpu().multiprocessors);
     int elements = kHeldRegisters;
     while (elements > 1 && (elements > most || elements * HeldWords() > kHeldRegisters ||
                             elements * KeptWords() * kShortestInterval > kKeptRegisters)) {
@@ -148,7 +150,9 @@ class Tiler {
     Tiling& t = tiling_;
     const bool folds_rows = std::ranges::count(loop_.folds, kRows, &Loop::Fold::side) > 0;
     // Each fold is cheaper, the longer a tile is along it.
-    const int widest = !folds_rows ? std::min(elements, 8) : elements > 4 ? 4 : std::min(elements, 2);
+    const int widest = !folds_rows    ? std::min(elements, 8)
+                       : elements > 4 ? 4
+                                      : std::min(elements, 2);
     // With shared folds these follow from the columns alone, so every kernel folds in one order.
     const bool is_shared = loop_.HasSharedFolds();
     t.tile.columns = is_shared ? Covering(sizes_.columns, sizes_.columns > 32 ? 16 : 8, 8)
@@ -166,7 +170,9 @@ class Tiler {
   void AddWarps(int most, const std::function<bool(int side, double tasks)>& pays) {
     Tiling& t = tiling_;
     const auto parts = [&](int side) { return CeilDiv(sizes_[side], t.block(side)); };
-    const auto may_grow = [&](int side) { return parts(side) > 1 && t.block(side) < kLongestBlock; };
+    const auto may_grow = [&](int side) {
+      return parts(side) > 1 && t.block(side) < kLongestBlock;
+    };
     const int shorter = sizes_.rows < sizes_.columns ? kRows : kColumns;
     for (int warps = 1; warps < most; warps *= 2) {
       // A side that one block covers needs no second kernel for its folds.
@@ -192,8 +198,9 @@ class Tiler {
     }
     for (const Loop::Fold& fold : loop_.folds) {
       if (fold.is_shared) continue;
-      bytes += row_bytes(fold.value, OtherSide(fold.side)) * tiling_.warps[fold.side] * tiling_.span +
-               kWidestGpuAccess;
+      bytes +=
+          row_bytes(fold.value, OtherSide(fold.side)) * tiling_.warps[fold.side] * tiling_.span +
+          kWidestGpuAccess;
     }
     return bytes;
   }

@@ -60,8 +60,8 @@ class ScanRule {
     }
   }
 
-  // An outside value that a step broadcasts gets its adjoint in the broadcast shape. So each element
-  // sums its own over the steps, and there is one fold after them, and not one in each.
+  // An outside value that a step broadcasts gets its adjoint in the broadcast shape. So each
+  // element sums its own over the steps, and there is one fold after them, and not one in each.
   void SpreadOuterValues() {
     for (const ValueId value : body_) {
       const Node& node = graph_.At(value);
@@ -219,7 +219,7 @@ class ScanRule {
   const Extent& bound_;
   std::set<ValueId> body_;
   std::map<std::pair<ValueId, ValueId>, ValueId> spread_;  // By node and operand.
-  std::vector<size_t> smooth_;  // The carries that have adjoints.
+  std::vector<size_t> smooth_;                             // The carries that have adjoints.
 
   std::vector<Value> stacks_;   // The xs of the backward scans.
   std::optional<Value> steps_;  // With an early exit: the forward step behind each of their rows.
