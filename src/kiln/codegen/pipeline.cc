@@ -152,10 +152,12 @@ void AddSteps(const Graph& graph, PlanBuilder& plan, Variant variant, int most_f
     pass(lowered);
     if (trace != nullptr) trace->After(name, lowered);
   };
-  run("lower", [&](LoweredProgram& it) { it.sections = GraphLowering(graph, terms, plan).Run(); });
+  GraphLowering lowering(graph, terms, plan);
+  run("lower", [&](LoweredProgram& it) { it.sections = lowering.Run(); });
   run("remove unused stages", RemoveUnusedStages);
   run("fuse attention", FuseAttention);
-  run("fold within steps", FoldWithinSteps);
+  run("fold within steps",
+      [&](LoweredProgram& it) { FoldWithinSteps(it, lowering.facts.contracts); });
   run("use online softmax", UseOnlineSoftmax);
   run("use running variance", UseRunningVariance);
   run("reverse flipped scans", ReverseFlippedScans);

@@ -90,6 +90,14 @@ GraphFacts::GraphFacts(const Graph& graph) {
                         (passes_on && std::ranges::any_of(node.operands, cancels));
   }
   CountReads(graph, uses);
+  contracts.resize(count);
+  for (ValueId value = graph.inputs.size(); value < count; ++value) {
+    const Node& node = graph.NodeOf(value);
+    const bool sums_a_step = node.op == Op::kReduce && in_body[value] &&
+                             uses[node.operands[0]].count == 1 &&
+                             IsProduct(graph.NodeOf(node.operands[0]).op);
+    contracts[value] = node.op == Op::kMatMul || sums_a_step;
+  }
   for (ValueId value = count; value-- > graph.inputs.size();) {
     const Node& node = graph.NodeOf(value);
     const bool passes_on = rounded[value] && OnlyMoves(node.op);

@@ -17,6 +17,8 @@ struct GraphFacts {
   std::vector<bool> rounded;
   // It is a product or a negation, or holds the elements of one.
   std::vector<bool> may_cancel;
+  // It is a sum of products, which may be fused into it as multiply-adds.
+  std::vector<bool> contracts;
 };
 
 // Whether operand `product` of `value` may be fused into it as a multiply-add. A fused product is

@@ -183,7 +183,8 @@ class Recurrence {
   // For the stages from `first` on, whose last is a recurrence that the others feed.
   bool TryClosingCycle(size_t first) {
     std::vector<Stage>& stages = lowering_.sections.back().stages;
-    const auto closed = CloseCycle(terms_, lowering_.plan, std::span(stages).subspan(first));
+    const auto closed = CloseCycle(terms_, lowering_.plan, std::span(stages).subspan(first),
+                                   graph_.facts.contracts);
     if (!closed) return false;
     stages.resize(first);
     stages.insert(stages.end(), closed->begin(), closed->end());

@@ -79,7 +79,8 @@ bool IsCandidate(const Stage& stage) {
 
 }  // namespace
 
-StepMatcher::StepMatcher(Terms& terms, std::span<const Stage> stages, bool is_cycle)
+StepMatcher::StepMatcher(Terms& terms, std::span<const Stage> stages,
+                         const std::vector<bool>& contracts, bool is_cycle)
     : terms_(terms), stages_(stages) {
   std::set<BufferId> stateful;  // States, and the maps of them.
   for (const Stage& stage : stages) {
@@ -112,6 +113,7 @@ StepMatcher::StepMatcher(Terms& terms, std::span<const Stage> stages, bool is_cy
       candidates_.push_back({i, *opened, {}, {}, is_cycle && opened->kind == kFold});
     }
   }
+  for (StepMember& each : candidates_) each.contracts = contracts[each.own.origin];
 }
 
 bool StepMatcher::WritesAlone(const Stage& stage) const {

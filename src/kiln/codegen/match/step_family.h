@@ -1,9 +1,9 @@
 #pragma once
 
-#include <functional>
 #include <map>
 #include <optional>
 #include <span>
+#include <utility>
 #include <vector>
 
 #include "kiln/codegen/tensor/stage.h"
@@ -18,6 +18,7 @@ struct StepMember {
   // In the recurrence's axes. What it reads of the family at its own point is a kResult.
   Stage bound;
   bool is_shared = false;  // A fold whose total feeds the states that it folds.
+  bool contracts = false;  // A sum may take its products as multiply-adds.
 };
 
 // Recurrences of one shape, and the folds and maps that read their states point by point. Time is
@@ -31,7 +32,8 @@ struct StepFamily {
 class StepMatcher {
  public:
   // With `is_cycle`, the stages end in a recurrence, and the folds before it feed its states.
-  StepMatcher(Terms& terms, std::span<const Stage> stages, bool is_cycle = false);
+  StepMatcher(Terms& terms, std::span<const Stage> stages, const std::vector<bool>& contracts,
+              bool is_cycle = false);
 
   // The first state of each recurrence.
   std::vector<BufferId> Seeds() const;

@@ -14,9 +14,9 @@ void RemoveUnusedStages(LoweredProgram& program);
 void FuseAttention(LoweredProgram& program);
 
 // Runs recurrences in one kernel with the folds of their states, if those then need no memory.
-// Where some run backwards over the states of others, as a gradient's do, it keeps only
-// checkpoints.
-void FoldWithinSteps(LoweredProgram& program);
+// Where some run backwards over the states of others, as a gradient's do, it keeps checkpoints.
+// `contracts` tells by origin which sums may take their products as multiply-adds.
+void FoldWithinSteps(LoweredProgram& program, const std::vector<bool>& contracts);
 
 // Makes one fold of a maximum and the sum of exp(x - maximum), so that a long row is read once.
 void UseOnlineSoftmax(LoweredProgram& program);

@@ -194,8 +194,9 @@ std::set<BufferId> ReadAfter(const LoweredProgram& program, const Section& secti
   return read;
 }
 
-bool FuseOneFamily(LoweredProgram& program, Section& section, std::set<BufferId>& tried) {
-  const StepMatcher matcher(program.terms, section.stages);
+bool FuseOneFamily(LoweredProgram& program, Section& section, const std::vector<bool>& contracts,
+                   std::set<BufferId>& tried) {
+  const StepMatcher matcher(program.terms, section.stages, contracts);
   for (const BufferId seed : matcher.Seeds()) {
     if (!tried.insert(seed).second) continue;
     std::optional<StepFamily> family = matcher.FamilyOf(seed);
@@ -217,17 +218,18 @@ bool FuseOneFamily(LoweredProgram& program, Section& section, std::set<BufferId>
 
 }  // namespace
 
-void FoldWithinSteps(LoweredProgram& program) {
+void FoldWithinSteps(LoweredProgram& program, const std::vector<bool>& contracts) {
   for (Section& section : program.sections) {
     std::set<BufferId> tried;
-    while (!section.repeats && FuseOneFamily(program, section, tried)) {
+    while (!section.repeats && FuseOneFamily(program, section, contracts, tried)) {
     }
   }
 }
 
 std::optional<std::vector<Stage>> CloseCycle(Terms& terms, PlanBuilder& plan,
-                                             std::span<const Stage> stages) {
-  const StepMatcher matcher(terms, stages, /*is_cycle=*/true);
+                                             std::span<const Stage> stages,
+                                             const std::vector<bool>& contracts) {
+  const StepMatcher matcher(terms, stages, contracts, /*is_cycle=*/true);
   std::optional<StepFamily> family = matcher.FamilyOf(stages.back().stores[0].buffer);
   if (!family || family->members.empty()) return std::nullopt;
   std::erase_if(family->members, [](const StepMember& member) { return member.own.kind == kMap; });

@@ -168,8 +168,13 @@ bool LoopBuilder::AddFold(const StepMember& member, const std::set<BufferId>& wa
   const Stage& stage = member.bound;
   const BufferId total = stage.totals[0].buffer;
   const DType dtype = plan_->ElementType(total);
-  Loop::Fold fold{total,    stage.monoid,     Flat(stage.values[0]),
-                  kColumns, member.is_shared, stage.reverse};
+  Loop::Fold fold{total,
+                  stage.monoid,
+                  Flat(stage.values[0]),
+                  kColumns,
+                  member.is_shared,
+                  stage.reverse,
+                  member.contracts && stage.monoid == Monoid::kAdd && IsFloat(dtype)};
   if (member.is_shared) loop_.folds.push_back(fold);
   if (!wanted.contains(total)) return true;
   if (member.is_shared) {
@@ -196,8 +201,8 @@ bool LoopBuilder::AddFold(const StepMember& member, const std::set<BufferId>& wa
     fold.side = kRows;
   }
   auto equal = std::ranges::find_if(loop_.folds, [&](const Loop::Fold& other) {
-    return !other.is_shared && std::tie(other.monoid, other.value, other.side) ==
-                                   std::tie(fold.monoid, fold.value, fold.side);
+    return !other.is_shared && std::tie(other.monoid, other.value, other.side, other.contracts) ==
+                                   std::tie(fold.monoid, fold.value, fold.side, fold.contracts);
   });
   if (equal == loop_.folds.end()) equal = loop_.folds.insert(equal, fold);
   const AxisSet side = AxisBit(fold.side);

@@ -46,6 +46,7 @@ struct Loop {
     // The step itself reads the total, so all of a row's columns lie in one warp.
     bool is_shared = false;
     bool is_reversed = false;  // Like the carries that share it.
+    bool contracts = false;    // If its value is a product, that may join the sum unrounded.
   };
 
   // It has a value for each point of the axes that are not `folded`. Without a side it comes from

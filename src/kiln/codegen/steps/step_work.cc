@@ -1,7 +1,7 @@
 #include "kiln/codegen/steps/step_work.h"
 
 #include <algorithm>
-#include <map>
+#include <set>
 #include <utility>
 
 #include "kiln/codegen/ir/math.h"
@@ -42,26 +42,6 @@ std::vector<TermId> KeptTerms(const Terms& terms, const StepWork& work) {
   return kept;
 }
 
-std::set<TermId> FusedProducts(const Terms& terms, const Loop& loop) {
-  const std::vector<TermId> roots = loop.StepRoots();
-  std::map<TermId, int> uses;
-  for (const TermId root : roots) ++uses[root];
-  terms.Walk(roots, [&](TermId term) {
-    for (const TermId operand : terms[term].operands) ++uses[operand];
-    return true;
-  });
-  std::set<TermId> fused;
-  for (const Loop::Fold& fold : loop.folds) {
-    const Term& term = terms[fold.value];
-    // A shared total must have the same bits in each kernel that runs its carries.
-    if (fold.monoid == Monoid::kAdd && IsFloat(term.dtype) && term.kind == TermKind::kApply &&
-        term.op == Op::kMul && (fold.is_shared || uses[fold.value] == 1)) {
-      fused.insert(fold.value);
-    }
-  }
-  return fused;
-}
-
 }  // namespace
 
 StepWork::StepWork(Terms& terms, const Loop& whole) : loop(whole) {
@@ -92,7 +72,6 @@ StepWork::StepWork(Terms& terms, const Loop& whole) : loop(whole) {
     if (output.folded == 0) output.value = rewrite(output.value);
   }
   kept = KeptTerms(terms, *this);
-  fused = FusedProducts(terms, loop);
 }
 
 bool StepWork::IsFull(const Terms& terms, TermId term) const {

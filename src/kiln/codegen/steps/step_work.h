@@ -1,6 +1,5 @@
 #pragma once
 
-#include <set>
 #include <vector>
 
 #include "kiln/codegen/steps/step_loop.h"
@@ -26,7 +25,6 @@ struct StepWork {
   std::vector<Operand> staged;     // Along one side, so a block works each out once.
   // What the forward carries' steps work out, and is too costly to work out again on the way back.
   std::vector<TermId> kept;
-  std::set<TermId> fused;  // The products that only a sum uses.
 };
 
 }  // namespace kiln::steps

@@ -141,15 +141,15 @@ TileSteps::Scopes TileSteps::BeginStep(const Tile& tile, const State& state, Val
 
 TileSteps::Values TileSteps::FoldTile(const Tile& tile, Scopes& scopes,
                                       const Loop::Fold& fold) const {
+  const Term& value = terms_[fold.value];
   Values totals(tiling_.tile[OtherSide(fold.side)]);
   for (int at = 0; at < tiling_.elements(); ++at) {
     const BySide<int> place{at / tiling_.tile.columns, at % tiling_.tile.columns};
     Value& total = totals[place[OtherSide(fold.side)]];
     LoopScope& scope = scopes[at];
     Value grown;
-    if (total && work_.fused.contains(fold.value)) {
-      const std::vector<TermId>& factors = terms_[fold.value].operands;
-      grown = MulAdd(scope(factors[0]), scope(factors[1]), total);
+    if (total && fold.contracts && value.kind == TermKind::kApply && value.op == Op::kMul) {
+      grown = MulAdd(scope(value.operands[0]), scope(value.operands[1]), total);
     } else {
       grown = Splat(scope(fold.value), lanes_);
       if (total) grown = Combine(fold.monoid, {total}, {grown})[0];
