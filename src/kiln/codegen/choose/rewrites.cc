@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <bit>
+#include <cmath>
 #include <cstdlib>
 #include <map>
 #include <set>
@@ -29,6 +30,17 @@ int64_t LongestHeldRow(const Target& target) {
 int64_t EnoughChains(const Target& target) {
   if (!target.is_cuda()) return 4 * kWordsPerLine;
   return std::bit_floor(static_cast<uint32_t>(target.gpu().multiprocessors * 2 * kWarpSize));
+}
+
+// The extent's usual size. A symbol without a hint may be a batch, and is not taken to be large.
+double ModestSize(const PlanBuilder& plan, const Extent& extent) {
+  constexpr double kSymbol = 128;
+  if (const std::optional<int64_t> usual = plan.Usual(extent)) return static_cast<double>(*usual);
+  auto size = static_cast<double>(extent.constant());
+  for (const auto& [symbols, coefficient] : extent.terms()) {
+    size += static_cast<double>(coefficient) * std::pow(kSymbol, symbols.size());
+  }
+  return size;
 }
 
 // Whether more of what the stage loads lies next to itself along the axis than not.
@@ -96,8 +108,8 @@ bool AreWorthRunning(const Terms& terms, const PlanBuilder& plan,
   double extra = 0;
   for (const auto& [loop, tiling] : loops) {
     // Few and long chains are better off as scans.
-    const Extent chains = CountAlong(loop.shape, ~AxisBit(steps::kTime));
-    if (!loop.HasSharedFolds() && plan.IsUsuallyBelow(chains, EnoughChains(plan.target())) &&
+    const double usual = ModestSize(plan, CountAlong(loop.shape, ~AxisBit(steps::kTime)));
+    if (!loop.HasSharedFolds() && usual < static_cast<double>(EnoughChains(plan.target())) &&
         !plan.IsUsuallyBelow(loop.shape[steps::kTime], kLongestQuickChain + 1)) {
       return false;
     }
