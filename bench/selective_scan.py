@@ -268,7 +268,8 @@ def main() -> None:
             errors = [float((((x - y) ** 2).sum() / (y**2).sum()) ** 0.5) for x, y in pairs]
             if not all(error < _TOLERANCE for error in errors):
                 raise ValueError(f"{case}: kiln differs from {name} by {errors}")
-        ratios[case] = min(sum(times) for times, _ in forms.values()) / sum(ours)
+        if forms:
+            ratios[case] = min(sum(times) for times, _ in forms.values()) / sum(ours)
     for family, models in {"Mamba": MAMBA, "Mamba-2": MAMBA_2, "all": MODELS}.items():
         if each := [ratio for case, ratio in ratios.items() if case.model in models]:
             mean = statistics.geometric_mean(each)
