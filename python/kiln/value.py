@@ -453,6 +453,22 @@ class Value:
         options = {"k": k, "axis": axis, "largest": largest}
         return self.op("top_k", **options), self.op("arg_top_k", **options)
 
+    def grouped_mat_mul(self, other: Value, offsets: Value) -> Value:
+        """Group i ends at offsets[i].
+
+        If `other` is [groups, k, n], each group of rows meets its own matrix. If it is [k, n], each
+        group of the sum's terms gives one matrix of the result.
+        """
+        a, b = _operators.promoted(self.builder, self.builder._operands(self, other))
+        return a.op("grouped_mat_mul", b, offsets)
+
+    def scaled_mat_mul(self, other: Value, scales: Value, other_scales: Value) -> Value:
+        """The f32 product of two fp8 matrices, to the precision of fp8 hardware.
+
+        Each operand's scales are an f32 matrix, with one for each of its equal blocks.
+        """
+        return self.op("scaled_mat_mul", other, scales, other_scales)
+
     def reshape(self, shape: Sequence[Extent] | Extent, *more: Extent) -> Value:
         return self.op("reshape", shape=_spread_out(shape, more))
 

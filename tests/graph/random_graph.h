@@ -69,6 +69,18 @@ class RandomGraphs {
       ops::RandomBits({ops::Value(graph, 6)}, {Pick(extents_), 3});
       return;
     }
+    if (op == Op::kGroupedMatMul) {
+      const ops::Value x = Cast(ops::Value(graph, 5), kF32);
+      const ops::Value other = Below(2) == 0 ? Transpose(x) : Full(x, 1.0, {3, 3, 2});
+      GroupedMatMul(x, other, ops::Value(graph, 6));
+      return;
+    }
+    if (op == Op::kScaledMatMul) {
+      const ops::Value wide = Cast(ops::Value(graph, 5), kF32);
+      const ops::Value x = Cast(wide, kF8E4M3FN);
+      ScaledMatMul(x, Transpose(x), Full(wide, 2.0, {extents_[0], 1}), Full(wide, 3.0, {1, 1}));
+      return;
+    }
     const PrimitiveOpDescriptor& row = Describe(op);
     for (int attempt = 0; attempt < 12; ++attempt) {
       std::vector<ValueId> operands(row.min_inputs +

@@ -29,14 +29,14 @@ DTYPES = {
 
 @dataclass
 class Case:
-    """`expect` computes the outputs. `free` names the symbols, by the extents that they take."""
+    """`expects` compute the outputs. `free` names the symbols, by the extents that they take."""
 
     free: dict
 
     def __post_init__(self):
         self.graph, self.arrays = kiln.GraphBuilder(), []
         self.rng = np.random.default_rng(0)
-        self.tolerance, self.expect = 0, None
+        self.tolerance, self.expects = 0, []
 
     def input(self, dtype, values):
         shape = [self.extent(extent) for extent in values.shape]
@@ -60,9 +60,16 @@ class Case:
         return value.transpose(), array.swapaxes(-1, -2)
 
     def output(self, value, expect):
-        self.graph.output("y", value)
+        self.graph.output(f"y{len(self.expects)}", value)
         whole = np.int64 if value.dtype[0] in "iu" else np.float64
-        self.expect = lambda: expect().astype(whole).astype(DTYPES[value.dtype])
+        self.expects.append(lambda: expect().astype(whole).astype(DTYPES[value.dtype]))
+
+
+def assert_right(results, case):
+    for result, expect in zip(results, case.expects, strict=True):
+        got, want = (x.astype(np.float64) for x in (result, expect()))
+        largest = np.nanmax(np.abs(want), initial=0)
+        np.testing.assert_allclose(got, want, rtol=0, atol=case.tolerance * largest)
 
 
 def product(c, m, k, n, dtype="bf16", layout="nt", batch=(), to=None, right=None):
@@ -87,6 +94,95 @@ def gathered_rows(c):
     (table, rows), (w, b) = c.whole("bf16", 50, 128), c.whole("bf16", 128, 72)
     index, picks = c.whole("i64", 90, low=0, high=50)
     c.output(table.index_select(index, 0, "clamp") @ w, lambda: rows[picks.astype(int)] @ b)
+
+
+def gate(c, m, k, n, layout="nt", to="bf16"):
+    x, a = c.matrix("bf16", (), m, k, layout[0] == "t")
+    (v, b), (w, d) = (c.matrix("bf16", (), k, n, layout[1] == "t") for _ in range(2))
+    g, u = x @ v, x @ w
+    c.output((g.relu().cast("f32") * u.cast("f32")).cast(to), lambda: np.maximum(a @ b, 0) * (a @ d))
+    c.output(g, lambda: a @ b)
+    c.output(u, lambda: a @ d)
+
+
+def gate_of_halves(c, m, k, n):
+    """The gate's two halves also go, side by side, into a second product."""
+    (x, a), (w, b) = c.whole("f16", m, k, low=-1, high=2), c.whole("f16", 2 * n, k, low=-1, high=2)
+    both, values = x @ w.transpose(), a @ b.T
+    (g, u), (gs, us) = ((y[:, :n], y[:, n:]) for y in (both, values))
+    c.output(both, lambda: values)
+    c.output(c.graph.concat([g + u, g - u], 1) @ w, lambda: np.hstack([gs + us, gs - us]) @ b)
+
+
+def gathered_epilogue(c, m, k, n):
+    """Checked indices pick a scale for each row, and the rows of a residual."""
+    (x, a), (w, b) = c.whole("bf16", m, k), c.whole("bf16", k, n)
+    (scale, scales), (table, rows) = c.whole("bf16", 50), c.whole("bf16", 50, n)
+    index, picks = c.whole("i64", m, low=0, high=50)
+    y = (x @ w) * scale.index_select(index, 0).unsqueeze(1) + table.index_select(index, 0)
+    c.output(y, lambda: a @ b * scales[picks.astype(int), None] + rows[picks.astype(int)])
+
+
+def gate_gradient(c, m, k, n):
+    """The epilogue loads two matrices and stores three, of which one is a later product's."""
+    (dy, a), (w, b) = c.whole("bf16", m, k), c.whole("bf16", k, n)
+    (g, gs), (u, us) = c.whole("bf16", m, n), c.whole("bf16", m, n)
+    dh = dy @ w
+    c.output(dh * u * g.op("step"), lambda: a @ b * us * (gs > 0))
+    c.output(dh * g.relu(), lambda: a @ b * np.maximum(gs, 0))
+    c.output(((g.relu() * u).transpose() @ dy).transpose(), lambda: a.T @ (np.maximum(gs, 0) * us))
+
+
+def long_sum(c, k):
+    (x, a), (w, b) = (c.whole("bf16", k, n, low=-1, high=2) for n in (16, 16))
+    offsets, _ = c.input("i32", np.array([k - 5]))
+    c.output(x.transpose().grouped_mat_mul(w, offsets), lambda: (a[:-5].T @ b[:-5])[None])
+
+
+def _groups(c, sizes, rows, width, dtype, gathers):
+    """Rows, with NaN in those past the last group, and each group's slice of them."""
+    ends = np.cumsum(sizes)
+    values = c.rng.integers(-3, 4, (rows, width)).astype(float)
+    values[ends[-1] :] = np.nan
+    if gathers:
+        order = c.rng.permutation(rows)
+        table, _ = c.input(dtype, values[np.argsort(order)])
+        x = table.index_select(c.input("i64", order)[0], 0)
+    else:
+        x, _ = c.input(dtype, values)
+    return x, values, [slice(end - size, end) for end, size in zip(ends, sizes, strict=True)]
+
+
+def grouped_rows(c, sizes, rows, k, n, dtype="bf16", layout="t", gathers=False, gated=False):
+    x, a, groups = _groups(c, sizes, rows, k, dtype, gathers)
+    offsets, _ = c.input("i32", np.cumsum(sizes))
+
+    def times():
+        w, b = c.matrix(dtype, (len(sizes),), k, n, layout == "t")
+        parts = [a[group] @ matrix for group, matrix in zip(groups, b, strict=True)]
+        return x.grouped_mat_mul(w, offsets), np.concatenate([*parts, np.zeros((rows - sum(sizes), n))])
+
+    (y, ys), (scale, scales) = times(), c.whole(dtype, rows, 1)
+    u, us = times() if gated else c.whole(dtype, rows, n)
+    c.output(y.relu() * u + scale, lambda: np.maximum(ys, 0) * us + scales)
+
+
+def grouped_sum(c, sizes, k, m, n, dtype="bf16", gathers=False):
+    (x, a, groups), (y, b, _) = (
+        _groups(c, sizes, k, *each) for each in ((m, dtype, False), (n, dtype, gathers))
+    )
+    offsets, _ = c.input("i64", np.cumsum(sizes))
+    result = x.transpose().grouped_mat_mul(y, offsets)
+    c.output(result, lambda: np.stack([a[group].T @ b[group] for group in groups]))
+
+
+def scaled(c, m, k, n, left, right, layout="nt", to="bf16"):
+    """`left` and `right` are the shapes of the scales, which are powers of two."""
+    x, a = c.matrix("f8e4m3fn", (), m, k, layout[0] == "t")
+    w, b = c.matrix("f8e5m2", (), k, n, layout[1] == "t")
+    (s, sa), (t, sb) = (c.input("f32", 2.0 ** c.rng.integers(-1, 2, shape)) for shape in (left, right))
+    a, b = (y * np.kron(z, np.ones(np.floor_divide(y.shape, z.shape))) for y, z in ((a, sa), (b, sb)))
+    c.output(x.scaled_mat_mul(w, s, t).cast(to), lambda: a @ b)
 
 
 def quantized(c, m, k, n, dtype="bf16", packing="u8", bits=4, zero_points=False):
@@ -189,6 +285,9 @@ def case(schedule, build, *args, free=None, **options):
 wgmma, mma = partial(case, "product, wgmma"), partial(case, "product, mma.sync")
 scalar, streamed = partial(case, "product, multiply-add"), partial(case, "streamed")
 flash = partial(case, "attention, wgmma", attention)
+grouped = partial(case, "in groups")
+fp8 = partial(case, "wgmma on f8")
+SIZES = (3, 0, 170, 64, 133)
 
 CASES = {
     **{f"layout_{x}": wgmma(product, 200, 328, 264, layout=x) for x in ("nn", "nt", "tn", "tt")},
@@ -207,7 +306,36 @@ CASES = {
     "bytes_nn": mma(product, 100, 77, 90, "i8", "nn", to="i32"),
     "bytes_that_wrap": wgmma(product, 100, 1600, 90, "u8"),
     **{f"odd_{x}": mma(product, 67, 131, 45, layout=x, batch=(3,)) for x in ("nn", "tt")},
-    "gathered_rows": mma(gathered_rows),
+    "gathered_rows": wgmma(gathered_rows),
+    **{f"gate_{x}": case("paired", gate, 300, 72, 328, x) for x in ("nt", "nn")},
+    "gate_large": case("paired", gate, 2100, 512, 1960),
+    "gate_of_halves": case("paired", gate_of_halves, 200, 72, 136),
+    "gathered_epilogue": wgmma(gathered_epilogue, 300, 200, 328),
+    "gate_apart": wgmma(gate, 100, 72, 136, to="f32"),
+    "gate_gradient": wgmma(gate_gradient, 300, 72, 328),
+    "gate_gradient_large": wgmma(gate_gradient, 2104, 512, 3080),
+    "scaled_tensors": fp8(scaled, 200, 336, 136, (1, 1), (1, 1)),
+    "scaled_rows": fp8(scaled, 2000, 272, 1544, (2000, 1), (1, 1544)),
+    "scaled_blocks": fp8(scaled, 200, 384, 256, (200, 3), (3, 2)),
+    "scaled_blocks_large": fp8(scaled, 2040, 1024, 1280, (2040, 8), (4, 10)),
+    "scaled_runs": fp8(scaled, 300, 256, 263, (300, 2), (2, 263), "tn", to="f32"),
+    "scaled_small": case("mma.sync on f8", scaled, 40, 256, 72, (5, 2), (1, 72), "nn"),
+    "scaled_free": fp8(scaled, 70, 256, 128, (70, 2), (2, 1), free={70: "m"}),
+    "long_sum": grouped(long_sum, 33000),
+    **{f"grouped_rows_{x}": grouped(grouped_rows, SIZES, 400, 72, 136, layout=x) for x in "nt"},
+    "grouped_rows_gathered": grouped(grouped_rows, SIZES, 384, 136, 200, gathers=True, gated=True),
+    "grouped_rows_large": grouped(grouped_rows, SIZES * 9, 3400, 512, 768, gathers=True, gated=True),
+    "grouped_rows_clusters": grouped(grouped_rows, SIZES * 9, 3400, 512, 1536),
+    "grouped_rows_many": grouped(grouped_rows, (1, 0, 2) * 100, 310, 16, 24),
+    "grouped_rows_odd": grouped(grouped_rows, SIZES, 384, 35, 21, layout="n"),
+    "grouped_rows_f32": grouped(grouped_rows, SIZES, 384, 40, 72, "f32", gathers=True),
+    "grouped_rows_free": grouped(grouped_rows, SIZES, 390, 64, 72, free={390: "m", 5: "groups"}),
+    "grouped_sum": grouped(grouped_sum, SIZES, 384, 136, 200),
+    "grouped_sum_gathered": grouped(grouped_sum, SIZES, 400, 72, 136, gathers=True),
+    "grouped_sum_large": grouped(grouped_sum, (900, 0, 1300, 701), 3000, 768, 1024, gathers=True),
+    "grouped_sum_clusters": grouped(grouped_sum, (900, 0, 1300, 701), 3000, 768, 1024),
+    "grouped_sum_odd": grouped(grouped_sum, SIZES, 384, 35, 21),
+    "grouped_sum_f32": grouped(grouped_sum, SIZES, 384, 40, 72, "f32"),
     **{f"rows_{m}": wgmma(layer, m, 512, 520, free={m: "m"}) for m in (0, 3, 700, 1100)},
     **{f"depth_{k}": wgmma(product, 72, k, 88, layout="tn", free={k: "k"}) for k in (0, 333)},
     "all_free": wgmma(product, 33, 51, 47, free={33: "m", 51: "k", 47: "n"}),
@@ -223,6 +351,9 @@ CASES = {
     "like_terms_f16": wgmma(like_terms, "f16", 8192),
     "four_bits_1": streamed(quantized, 1, 2048, 1000),
     "four_bits_13": streamed(quantized, 13, 256, 7700, "f16"),
+    "four_bits_27": streamed(quantized, 27, 320, 7700),
+    "four_bits_short": streamed(quantized, 3, 64, 600),
+    "fp8_weights_ragged": streamed(product, 20, 264, 600, to="bf16", right="f8e4m3fn"),
     "four_bits_in_words": streamed(quantized, 5, 512, 600, packing="u32", zero_points=True),
     "two_bits_signed": streamed(quantized, 5, 512, 600, packing="i8", bits=2),
     "eight_bits": streamed(quantized, 5, 256, 600, bits=8),

@@ -1,8 +1,7 @@
 """The CUDA kernels for products and attention. Without a GPU, they are only chosen and compiled."""
 
-import numpy as np
 import pytest
-from cuda_product_cases import CASES
+from cuda_product_cases import CASES, assert_right
 
 import kiln
 
@@ -28,12 +27,12 @@ def test_each_generation_compiles(name, sm):
 def test_results(name, target):
     case = CASES[name][1]()
     try:
-        (result,) = kiln.compile(case.graph, target=target)(*map(kiln.to_gpu, case.arrays))
+        results = kiln.compile(case.graph, target=target)(*map(kiln.to_gpu, case.arrays))
     except kiln.IncompatibleError as error:
         if target == "cuda":
             raise
         pytest.skip(str(error))
-    assert_right(kiln.to_numpy(result), case)
+    assert_right(map(kiln.to_numpy, results), case)
 
 
 @pytest.fixture
@@ -45,10 +44,4 @@ def element_cost():
 @pytest.mark.parametrize("name", CASES)
 def test_simulated_results(name):
     case = CASES[name][1]()
-    assert_right(kiln.compile(case.graph, "simulated:sm_80")(*case.arrays)[0], case)
-
-
-def assert_right(result, case):
-    got, want = (x.astype(np.float64) for x in (result, case.expect()))
-    largest = np.nanmax(np.abs(want), initial=0)
-    np.testing.assert_allclose(got, want, rtol=0, atol=case.tolerance * largest)
+    assert_right(kiln.compile(case.graph, "simulated:sm_80")(*case.arrays), case)

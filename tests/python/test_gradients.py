@@ -156,6 +156,8 @@ def in_complex(formula):
         two_carries,
         lambda x, w: two_carries(x, w, axis=-1, reverse=True),
         lambda x, w: (x * w).top_k(2, 0, largest=False)[0],
+        lambda x, w: x.grouped_mat_mul(w.reshape([4, 1, 1]) * x.sin(), x.builder.iota(4) // 2 + 2),
+        lambda x, w: x.grouped_mat_mul(x.sin() * w, x.builder.iota(3) * 3 // 2),
         in_complex(lambda z, w: (z * w).mean(0) + z.reduce("mul", 1)),
         in_complex(lambda z, w: (z + w).prefix_scan("cumprod", 1, reverse=True).cumsum(0)),
         in_complex(lambda z, w: z @ (z.conj() * w)),

@@ -120,7 +120,7 @@ class _Step:
     def __init__(self, node, operands, launch, in_scan) -> None:
         self.node, self.operands, self.launch, self.in_scan = node, operands, launch, in_scan
         self.op, self.kind = node["op"], ops.fold_kind(node)
-        self.dtype = operands[0].dtype if operands else "i64"
+        self.dtype = operands[-1 if self.op == "scaled_mat_mul" else 0].dtype if operands else "i64"
         self.compute = compute_type(PART.get(self.dtype, self.dtype))
         if self.compute in FLOATS:
             self.limits = np.finfo(FLOATS[self.compute])
@@ -152,7 +152,9 @@ class _Step:
         if self.kind in ("min", "max") or self.op in ("sort", "top_k"):
             unsure = self.kind is not None or self.operands[0].inexact().any()
             return _either_zero(self._at("low").data, self._at("high").data, unsure)
-        if self.op == "mat_mul":
+        if self.op == "scaled_mat_mul":
+            return self._scaled_mat_mul()
+        if self.op in ("mat_mul", "grouped_mat_mul"):
             return self._mat_mul()
         if self.kind in ("log_add_exp", "softmax_last_dim") or self.op == "log_softmax_last_dim":
             return self._exponential_fold()
@@ -278,14 +280,28 @@ class _Step:
         return _either_zero(*self._widened(low, high, error))
 
     def _mat_mul(self):
-        a, b = self.operands
+        a, b, *offsets = self.operands
+
+        def times(x, y):
+            return self._on([x, y, *(each.low for each in offsets)]).data
+
         size_a, size_b = np.abs(a.data) + a.width / 2, np.abs(b.data) + b.width / 2
-        y, reach = a.data @ b.data, 0
+        y, reach = times(a.data, b.data), 0
         if a.width.any() or b.width.any():
             _require(np.isfinite(y))
-            reach = (size_a @ b.width + a.width @ size_b) / 2
-        error = self._summing_error(a.shape[-1], size_a @ size_b, [a, b], degree=2)
+            reach = (times(size_a, b.width) + times(a.width, size_b)) / 2
+        count = times(np.ones(a.shape), np.ones(b.shape)) if offsets else a.shape[-1]
+        error = self._summing_error(count, times(size_a, size_b), [a, b], degree=2)
         return _either_zero(*self._widened(y, y, reach + error))
+
+    def _scaled_mat_mul(self):
+        self._require_exact()
+        y, size = self._at("data").data, self._over_terms(lambda x: np.abs(x.data))
+        _require(size < float(self.limits.max) / 2)
+        for scales in self.operands[2:]:  # No order of the factors may overflow or underflow.
+            _require((2.0**-40 < np.abs(scales.data)) & (np.abs(scales.data) < 2.0**40))
+        error = (2.0**-6 + (8 + 2 * self.operands[0].shape[1] ** 0.5) * self.eps) * size
+        return _either_zero(*self._widened(y, y, error))
 
     def _require_products_in_range(self, sizes) -> None:
         """No order of the factors may overflow or underflow."""

@@ -12,7 +12,7 @@ from .tensors import INTEGERS, PART, STORAGE, Tensor, cast, compute_type, consta
 
 
 class Fault(Exception):
-    """An index was out of range."""
+    """An index or an offset was out of range."""
 
 
 @dataclass(frozen=True)
@@ -64,6 +64,8 @@ def _result_dtype(node: dict, source: str) -> str:
         return "i64"
     if name == "random_bits":
         return "u32"
+    if name == "scaled_mat_mul":
+        return "f32"
     if name in ("abs", "real", "imag"):
         return PART.get(source, source)
     if name == "complex":
@@ -225,6 +227,32 @@ OPS |= {
     "top_k": lambda c, x: np.take_along_axis(x, _arg_top_k(c, x), c["axis"]),
     "mat_mul": lambda c, a, b: a @ b,
 }
+
+
+def scaled(x: np.ndarray, scales: np.ndarray) -> np.ndarray:
+    for axis, (extent, count) in enumerate(zip(x.shape, scales.shape, strict=True)):
+        scales = scales.repeat(extent // max(count, 1), axis)
+    return x * scales
+
+
+@_op("scaled_mat_mul")
+def _scaled_mat_mul(c, a, b, a_scales, b_scales):
+    return scaled(a, a_scales) @ scaled(b, b_scales)
+
+
+@_op("grouped_mat_mul")
+def _grouped_mat_mul(c, a, b, offsets):
+    edges = np.concatenate([[0], offsets.astype(np.int64)])
+    if (np.diff(edges) < 0).any() or edges[-1] > a.shape[3 - b.ndim]:
+        raise Fault(c["name"])
+    groups = list(map(slice, edges[:-1], edges[1:]))
+    if b.ndim == 2:
+        return np.stack([a[:, terms] @ b[terms] for terms in groups])
+    result = np.zeros((len(a), b.shape[-1]), a.dtype)
+    for rows, matrix in zip(groups, b, strict=True):
+        result[rows] = a[rows] @ matrix
+    return result
+
 
 # Layout
 

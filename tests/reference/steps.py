@@ -555,6 +555,68 @@ def _multiply(d: Draft, x: Value) -> Value:
     return d.add("mat_mul", a, b, to=(*batch, a.shape[-2], b.shape[-1]))
 
 
+@step(0.7, first=False)
+def gate(d: Draft, x: Value) -> Value:
+    """Two products of one left operand, or the halves of one, that meet."""
+    need(x.rank >= 2)
+    x = _as(d, _real(d, x), d.pick(["bf16", "f16"]))
+    *rows, cols = x.shape
+    width, flips = d.pick([3, 8, 24, 64, 136]), d.chance(0.5)
+    need(d.size(*x.shape) * width <= 5_000_000)
+
+    def product(n: int) -> Value:
+        w = d.input(x.dtype, (n, cols) if flips else (cols, n))
+        return d.add("mat_mul", x, d.add("transpose", w, to=(cols, n)) if flips else w, to=(*rows, n))
+
+    if d.chance(0.5):
+        sides = product(width), product(width)
+    else:
+        both, half = product(2 * width), {"to": (*rows, width), "axis": -1, "length": width}
+        sides = (d.add("slice", both, start=start, **half) for start in (0, width))
+    return d.add(d.pick(["mul", "sub"]), *sides)
+
+
+@step(1, first=False)
+def grouped_mat_mul(d: Draft, x: Value) -> Value:
+    need(x.rank == 2)
+    x = _float(d, x)
+    (rows, cols), free, groups = x.shape, d.extent(d.pick(SMALL + MEDIUM)), d.extent(d.pick(SMALL))
+    need(d.size(groups) > 0 and d.size(groups, rows, cols, free) <= 20_000_000)
+    if d.chance(0.5):
+        a, b, cut, to = x, d.input(x.dtype, (groups, cols, free)), rows, (rows, free)
+    elif d.chance(0.5):
+        a, b, cut, to = x, d.input(x.dtype, (cols, free)), cols, (groups, rows, free)
+    else:
+        a, b, cut, to = d.input(x.dtype, (free, rows)), x, rows, (groups, free, cols)
+    ends = d.size(cut) + 1
+    offsets = d.input(
+        d.pick(["i32", "i64", "u32"]), (groups,), lambda sizes: np.sort(d.numbers.integers(0, ends, sizes))
+    )
+    return d.add("grouped_mat_mul", a, b, offsets, to=to)
+
+
+@step(0.7, first=False)
+def scaled_mat_mul(d: Draft, x: Value) -> Value:
+    need(x.rank == 2)
+    fp8 = ["f8e4m3fn", "f8e5m2"]
+    x = _as(d, _real(d, x), d.pick(fp8))
+    (rows, depth), cols = x.shape, d.extent(d.pick(SMALL + MEDIUM))
+    need(d.size(rows, depth, cols) <= 20_000_000)
+
+    def scales(*blocks_by_axis) -> Value:
+        """Each axis comes with the sizes that its blocks may have."""
+        shape = [
+            d.pick([1, *(n // size for size in sizes if isinstance(n, int) and n and n % size == 0)])
+            for n, sizes in blocks_by_axis
+        ]
+        return d.input("f32", tuple(shape), lambda sizes: d.numbers.uniform(0.5, 2, sizes))
+
+    outer, summed = (1, 1, 8, 128), (128, 128, 256)
+    others = scales((rows, outer), (depth, summed)), scales((depth, summed), (cols, outer))
+    w = d.input(d.pick(fp8), (depth, cols))
+    return d.add("scaled_mat_mul", x, w, *others, to=(rows, cols), gives="f32")
+
+
 # Indexing
 
 

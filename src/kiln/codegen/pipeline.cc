@@ -158,6 +158,10 @@ void AddSteps(const Graph& graph, PlanBuilder& plan, Variant variant, int most_f
   run("fuse attention", FuseAttention);
   run("fold within steps",
       [&](LoweredProgram& it) { FoldWithinSteps(it, lowering.facts.contracts); });
+  run("turn products", TurnProducts);
+  run("pair products", PairProducts);
+  run("store operands in epilogues", StoreOperandsInEpilogues);
+  run("round stored products", RoundStoredProducts);
   run("use online softmax", UseOnlineSoftmax);
   run("use running variance", UseRunningVariance);
   run("reverse flipped scans", ReverseFlippedScans);

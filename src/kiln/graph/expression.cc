@@ -171,6 +171,16 @@ Value MatMul(Value a, Value b) {
   return Apply(Op::kMatMul, Promoted({a, b}, a));
 }
 
+Value GroupedMatMul(Value a, Value b, Value offsets) {
+  std::vector<Value> operands = Promoted({a, b}, a);
+  operands.push_back(offsets);
+  return Apply(Op::kGroupedMatMul, operands);
+}
+
+Value ScaledMatMul(Value a, Value b, Value a_scales, Value b_scales) {
+  return Apply(Op::kScaledMatMul, {a, b, a_scales, b_scales});
+}
+
 Value Softmax(Value x, int64_t axis) {
   return AlongLastAxis(Op::kFused, x, axis, {.kind = FusedKind::kSoftmaxLastDim});
 }

@@ -197,6 +197,10 @@ Value Argsort(Value x, int64_t axis, bool descending = false);
 Value TopK(Value x, Extent k, int64_t axis = -1, bool largest = true);
 Value ArgTopK(Value x, Extent k, int64_t axis = -1, bool largest = true);
 Value MatMul(Value a, Value b);
+// Group i ends at offsets[i]: among a's rows if b is [groups, k, n], or else among the sum's terms.
+Value GroupedMatMul(Value a, Value b, Value offsets);
+// Of fp8 matrices, whose f32 scales each cover a block. The result is f32.
+Value ScaledMatMul(Value a, Value b, Value a_scales, Value b_scales);
 Value Softmax(Value x, int64_t axis = -1);
 Value LogSoftmax(Value x, int64_t axis = -1);
 Value SoftmaxBackward(Value y, Value g);

@@ -26,10 +26,12 @@ bool Compares(const Attributes& attributes) {
          attributes.scatter == ScatterKind::kMin || attributes.scatter == ScatterKind::kMax;
 }
 
-// False for a mask, an index, and all of a scan's operands but the first.
+// False for a mask, an index, offsets, and all but the first operand of a scan or of a scaled
+// product.
 bool IsData(Op op, size_t operand) {
   if (op == Op::kWhere) return operand != 0;
-  if (op == Op::kScan) return operand == 0;
+  if (op == Op::kScan || op == Op::kScaledMatMul) return operand == 0;
+  if (op == Op::kGroupedMatMul) return operand != 2;
   return operand != 1 || !(op == Op::kMaskedFill || ReadsByIndex(op) || WritesByIndex(op));
 }
 
@@ -179,6 +181,7 @@ DType NodeChecker::InferDType() const {
   const DType data = DataDType();
   if (node_.op == Op::kComplex) return data == kF32 ? kC64 : kC128;
   if (node_.op == Op::kRandomBits) return kU32;
+  if (node_.op == Op::kScaledMatMul) return kF32;
   if (GivesPositions(node_.op)) return kI64;
   const DTypePolicy policy = Describe(node_.op).dtype_policy;
   if (policy == DTypePolicy::kCompareToBool) return kU8;
@@ -208,9 +211,19 @@ void NodeChecker::CheckDTypeRules() const {
   if (node_.op == Op::kReducedCount && IsComplex(dtype)) {
     Invalid("its dtype must be a float or an integer, not {}", NameOf(dtype));
   }
+  if (node_.op == Op::kScaledMatMul) {
+    if (!Describe(node_.op).dtypes.Contains(DTypeOf(1))) Invalid("{} must be fp8", ShowOperand(1));
+    for (const size_t scales : {2, 3}) {
+      if (DTypeOf(scales) != kF32) Invalid("the scales, {}, must be f32", ShowOperand(scales));
+    }
+  }
+  constexpr DTypeSet kIndices{kI32, kI64, kU32};
+  if (node_.op == Op::kGroupedMatMul && !kIndices.Contains(DTypeOf(2))) {
+    Invalid("the offsets, {}, must be i32, i64 or u32", ShowOperand(2));
+  }
   if (!ReadsByIndex(node_.op) && !WritesByIndex(node_.op)) return;
 
-  if (!DTypeSet{kI32, kI64, kU32}.Contains(DTypeOf(1))) {
+  if (!kIndices.Contains(DTypeOf(1))) {
     Invalid("the index, {}, must be i32, i64 or u32", ShowOperand(1));
   }
   const bool reads = ReadsByIndex(node_.op);

@@ -39,6 +39,8 @@ class NodeChecker {
   Shape FoldShape(std::vector<int> axes, bool keepdim);
   Shape FoldToShape();
   Shape MatMulShape() const;
+  Shape GroupedMatMulShape();
+  Shape ScaledMatMulShape() const;
   Shape SoftmaxShape() const;
   Shape PermuteShape();
   Shape ReshapeShape();

@@ -129,8 +129,10 @@ enum class Op : uint8_t {
   kTopK,
   kArgTopK,
   kRandomBits,
+  kGroupedMatMul,
+  kScaledMatMul,
 };
-inline constexpr int kOpCount = static_cast<int>(Op::kRandomBits) + 1;
+inline constexpr int kOpCount = static_cast<int>(Op::kScaledMatMul) + 1;
 
 // Every attribute that some op has.
 enum class Attribute : uint8_t {
@@ -266,6 +268,10 @@ std::string_view NameOf(OpCategory category);
 std::string_view NameOf(DTypePolicy policy);
 // Such as "float, integer" or "f32, f64".
 std::string ToString(DTypeSet dtypes);
+
+constexpr bool IsContraction(Op op) { return op == Op::kMatMul || op == Op::kGroupedMatMul || op == Op::kScaledMatMul; }
+// A scale of scaled_mat_mul covers the whole sum, or a multiple of so many terms.
+inline constexpr int kScaledTerms = 128;
 
 // True if each element of the result depends only on the operands' elements at its position, after
 // broadcasting.

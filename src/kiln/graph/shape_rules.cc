@@ -70,6 +70,10 @@ Shape NodeChecker::InferShape() {
       return NonNegative(*spec_.shape);
     case kMatMul:
       return MatMulShape();
+    case kGroupedMatMul:
+      return GroupedMatMulShape();
+    case kScaledMatMul:
+      return ScaledMatMulShape();
     case kLogSoftmaxLastDim:
     case kFused:
       return SoftmaxShape();
@@ -174,6 +178,44 @@ Shape NodeChecker::MatMulShape() const {
   Shape shape = Broadcast(a.first(a.size() - 2), b.first(b.size() - 2));
   shape.insert(shape.end(), {a[a.size() - 2], b.back()});
   return shape;
+}
+
+Shape NodeChecker::GroupedMatMulShape() {
+  const size_t rank = ShapeOf(1).size();
+  if (ShapeOf(0).size() != 2 || (rank != 2 && rank != 3)) {
+    Invalid("takes [m, k] by [groups, k, n] or by [k, n], not {} by {}", ShowOperand(0), ShowOperand(1));
+  }
+  if (ShapeOf(2).size() != 1) Invalid("the offsets, {}, must have one axis", ShowOperand(2));
+  const Shape product = MatMulShape();
+  const Extent& groups = ShapeOf(2)[0];
+  if (!Demand(groups - 1, "a grouped product has no groups")) Invalid("needs at least one group");
+  if (rank == 2) return {groups, product[0], product[1]};
+  if (product[0] != groups) {
+    Invalid("{} needs one offset for each of its matrices, not {}", ShowOperand(1), ShowOperand(2));
+  }
+  return {product[1], product[2]};
+}
+
+Shape NodeChecker::ScaledMatMulShape() const {
+  for (size_t i = 0; i < operands_.size(); ++i) {
+    if (ShapeOf(i).size() != 2) Invalid("{} must have two axes", ShowOperand(i));
+  }
+  for (const size_t side : {0, 1}) {
+    for (const size_t axis : {0, 1}) {
+      const Extent& extent = ShapeOf(side)[axis];
+      const Extent& scales = ShapeOf(side + 2)[axis];
+      const bool is_summed = axis != side;
+      if (scales == 1 || (scales == extent && (!is_summed || extent == 0))) continue;
+      const int64_t block = scales == 0 ? 0 : DivideExactly(extent, scales).value_or(0).AsConstant().value_or(0);
+      if (block < 1) {
+        Invalid("the scales, {}, must cut {} into equal blocks of a constant size", ShowOperand(side + 2), ShowOperand(side));
+      }
+      if (is_summed && block % kScaledTerms != 0) {
+        Invalid("each of the scales, {}, covers {} terms of the sum, but must cover all or a multiple of {}", ShowOperand(side + 2), block, kScaledTerms);
+      }
+    }
+  }
+  return MatMulShape();
 }
 
 Shape NodeChecker::SoftmaxShape() const {

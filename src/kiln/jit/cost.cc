@@ -28,10 +28,13 @@ double ProductFlops(const Graph& graph) {
   for (size_t i = 0; i < graph.nodes.size(); ++i) {
     const Node& node = graph.nodes[i];
     if (node.op == Op::kScan) steps = std::max(steps, ValueOf(node.attributes.bound, {}));
-    if (node.op != Op::kMatMul) continue;
+    if (!IsContraction(node.op)) continue;
     const Extent& depth = graph.TypeOf(node.operands[0]).shape.back();
+    // Groups share the rows or the terms of one product.
+    const std::span<const Extent> shape = node.type.shape;
+    const Extent results = ElementCount(node.op == Op::kMatMul ? shape : shape.last(2));
     (in_body[graph.inputs.size() + i] ? body_flops : flops) +=
-        2 * ValueOf(ElementCount(node.type.shape), {}) * ValueOf(depth, {});
+        2 * ValueOf(results, {}) * ValueOf(depth, {});
   }
   return flops + steps * body_flops;
 }

@@ -35,7 +35,7 @@ Action DecodeArithmetic(const ir::Instruction& pure, Register result,
                         std::span<const Register> operands);
 Action DecodeAccess(const ir::Instruction& access, Register result,
                     std::span<const Register> operands);
-// One for each statement of a kAssembly.
+// One for each statement of a kAssembly, or of the PTX that a matrix instruction becomes.
 std::vector<Action> DecodePtx(const ir::Kernel& kernel, const ir::Instruction& assembly,
                               Code& code);
 

@@ -142,6 +142,11 @@ class Decoder {
         });
       case kWarpShuffle:
         return Add(WarpShuffle(result, x[0], x[1]));
+      case kLoadMatrices:
+      case kStoreMatrices:
+      case kMultiplyFragments:
+      case kMultiplyTiles:
+      case kAwaitTiles:
       case kAssembly:
         if (instruction.text == cuda::kAssert) return;  // No launch here gives a text to assert.
         for (Action& action : DecodePtx(kernel_, instruction, code_)) Add(std::move(action));

@@ -62,6 +62,7 @@ class Grid {
       warp.has_met_cluster = false;
       warp.copy_groups.assign(1, {});
       warp.product_groups.assign(1, {});
+      warp.store_groups.assign(1, {});
       warp.product_steps.clear();
       passages_[warp.index] = {};
     }

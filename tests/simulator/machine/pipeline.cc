@@ -27,39 +27,47 @@ std::pair<int, uint64_t> KeyOf(const Warp& warp, Register number) {
   return {warp.rank, warp.Read(number)[0]};
 }
 
-// What lies outside the tensor is 0.
-std::vector<std::byte> ReadBox(const Warp& warp, int thread, const BoxCopy& copy) {
-  const MappedTensor& tensor = warp.tensors[warp.Read(copy.map)[thread]];
-  const auto [column, first_row, matrix] = [&] {
-    std::array<int64_t, 3> corner{};
-    for (int i = 0; i < 3; ++i) corner[i] = static_cast<int64_t>(warp.Read(copy.corner[i])[thread]);
-    return corner;
-  }();
-  if (column < 0) throw Offence{thread, "copies from a negative column"};
-  const int bytes =
-      std::clamp<int64_t>((tensor.shape[0] - column) * tensor.element_bytes, 0, kSwizzledRowBytes);
-  std::vector<std::byte> box(tensor.box_rows * kSwizzledRowBytes);
-  if (bytes == 0 || matrix < 0 || matrix >= tensor.shape[2]) return box;
-  const int64_t end_row = std::min(first_row + tensor.box_rows, tensor.shape[1]);
-  for (int64_t row = std::max<int64_t>(first_row, 0); row < end_row; ++row) {
-    const int64_t offset =
-        column * tensor.element_bytes + row * tensor.strides[0] + matrix * tensor.strides[1];
-    std::memcpy(&box[(row - first_row) * kSwizzledRowBytes],
-                warp.memories->Read(warp, {thread, tensor.memory, offset, bytes, kWidestGpuAccess}),
-                bytes);
-  }
-  return box;
-}
+// A thread's box, and the parts of it that lie within the tensor.
+struct PlacedBox {
+  struct Row {
+    int64_t start;  // In the box.
+    Access global;
+  };
 
-void WriteBox(const Warp& warp, std::span<const std::byte> box, Access to) {
-  const auto start = static_cast<int64_t>(warp.memories->AddressOf(to.memory));
-  const int64_t first = start + to.offset;
-  if (first % kSwizzledRowBytes != 0) throw Offence{to.thread, "copies into the middle of a row"};
-  for (int64_t byte = 0; byte < std::ssize(box); byte += to.bytes) {
-    to.offset = Swizzled(first + byte) - start;
-    warp.memories->Write(warp, to, &box[byte]);
+  PlacedBox(const Warp& warp, int thread, const Box& box) {
+    const MappedTensor& tensor = warp.tensors[warp.Read(box.map)[thread]];
+    const auto at = [&](int i) { return static_cast<int64_t>(warp.Read(box.corner[i])[thread]); };
+    const auto [column, first_row, matrix] = std::array{at(0), at(1), at(2)};
+    if (column < 0) throw Offence{thread, "copies at a negative column"};
+    const int bytes =
+        std::clamp<int64_t>((tensor.shape[0] - column) * tensor.element_bytes, 0, kSwizzledRowBytes);
+    contents.resize(tensor.box_rows * kSwizzledRowBytes);
+    starts_outside = first_row < 0 || matrix < 0;
+    if (bytes == 0 || matrix < 0 || matrix >= tensor.shape[2]) return;
+    const int64_t end_row = std::min(first_row + tensor.box_rows, tensor.shape[1]);
+    for (int64_t row = std::max<int64_t>(first_row, 0); row < end_row; ++row) {
+      const int64_t offset =
+          column * tensor.element_bytes + row * tensor.strides[0] + matrix * tensor.strides[1];
+      rows.push_back({(row - first_row) * kSwizzledRowBytes,
+                      {thread, tensor.memory, offset, bytes, kWidestGpuAccess}});
+    }
   }
-}
+
+  // Visits each chunk of the contents, with its place in shared memory.
+  void ForEachChunk(const Warp& warp, Access shared, auto visit) {
+    const auto start = static_cast<int64_t>(warp.memories->AddressOf(shared.memory));
+    const int64_t first = start + shared.offset;
+    if (first % kSwizzledRowBytes != 0) throw Offence{shared.thread, "copies at the middle of a row"};
+    for (int64_t byte = 0; byte < std::ssize(contents); byte += shared.bytes) {
+      shared.offset = Swizzled(first + byte) - start;
+      visit(shared, &contents[byte]);
+    }
+  }
+
+  std::vector<std::byte> contents;  // What lies outside the tensor is 0.
+  std::vector<Row> rows;
+  bool starts_outside = false;
+};
 
 }  // namespace
 
@@ -117,18 +125,48 @@ Action CopyBox(const BoxCopy& copy) {
     std::array<Access, kWarpSize> barriers{};
     ForEachAccess(warp, copy.barrier, kBarrierBytes,
                   [&](const Access& access) { barriers[access.thread] = access; });
-    ForEachAccess(warp, copy.to, kWidestGpuAccess, [&](Access to) {
-      const std::vector<std::byte> box = ReadBox(warp, to.thread, copy);
+    ForEachAccess(warp, copy.box.shared, kWidestGpuAccess, [&](Access to) {
+      PlacedBox box(warp, to.thread, copy.box);
+      for (const auto& [start, from] : box.rows) {
+        std::memcpy(&box.contents[start], warp.memories->Read(warp, from), from.bytes);
+      }
       Access barrier = barriers[to.thread];
       ForEachThread(copy.ranks ? warp.Read(*copy.ranks)[to.thread] : 1U << warp.rank,
                     [&](int rank) {
                       to.rank = barrier.rank = rank;
-                      WriteBox(warp, box, to);
+                      box.ForEachChunk(warp, to, [&](const Access& access, const std::byte* chunk) {
+ warp.memories->Write(warp, access, chunk); });
                       BarrierToChange(warp, barrier)
-                          .Receive(warp.memories->races(), warp.index, std::ssize(box));
+                          .Receive(warp.memories->races(), warp.index, std::ssize(box.contents));
                     });
     });
   };
+}
+
+Action StartBoxStore(const Box& box) {
+  return [=](Warp& warp) {
+    ForEachAccess(warp, box.shared, kWidestGpuAccess, [&](const Access& from) {
+      PlacedBox placed(warp, from.thread, box);
+      if (placed.starts_outside) throw Offence{from.thread, "stores a box at a negative position"};
+      placed.ForEachChunk(warp, from, [&](const Access& access, std::byte* chunk) {
+        std::memcpy(chunk, warp.memories->Read(warp, access), access.bytes);
+      });
+      warp.store_groups.back().emplace_back([=](Warp& waiting) mutable {
+        placed.ForEachChunk(waiting, from, [&](const Access& access, const std::byte* chunk) {
+          if (std::memcmp(chunk, waiting.memories->Read(waiting, access), access.bytes) != 0) {
+            throw Offence{from.thread, "waits for the store of a box that has been overwritten"};
+          }
+        });
+        for (const auto& [start, to] : placed.rows) waiting.memories->Write(waiting, to, &placed.contents[start]);
+      });
+    });
+  };
+}
+
+void CommitBoxStores(Warp& warp) { warp.store_groups.emplace_back(); }
+
+Action AwaitBoxStores(size_t pending_groups) {
+  return [=](Warp& warp) { warp.Finish(warp.store_groups, pending_groups); };
 }
 
 }  // namespace kiln::simulator

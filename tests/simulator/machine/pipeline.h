@@ -16,14 +16,23 @@ Action TestBarrier(Register has_passed, const Operand& barrier, Register parity)
 Action ArriveAtNamedBarrier(Register number, int threads);
 Action AwaitNamedBarrier(Register number);
 
-struct BoxCopy {
-  Operand to;
+struct Box {
+  Operand shared;
   Register map;
   std::array<Register, 3> corner;  // The column, the row and the matrix.
+};
+
+struct BoxCopy {
+  Box box;
   Operand barrier;
   std::optional<Register> ranks;  // A bit for each block that gets the box.
 };
 // The box lands at once. A reader that has not waited for the barrier races with it.
 Action CopyBox(const BoxCopy& copy);
+
+// The box is read both now and at the wait, and lands only then.
+Action StartBoxStore(const Box& box);
+void CommitBoxStores(Warp& warp);
+Action AwaitBoxStores(size_t pending_groups);
 
 }  // namespace kiln::simulator

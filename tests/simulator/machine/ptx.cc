@@ -1,4 +1,4 @@
-// The PTX of a kAssembly, statement by statement.
+// The PTX of a kAssembly or a matrix instruction, statement by statement.
 
 #include <algorithm>
 #include <cstring>
@@ -6,6 +6,7 @@
 #include <optional>
 #include <utility>
 
+#include "kiln/codegen/cuda/matrices.h"
 #include "kiln/codegen/ir/rules.h"
 #include "tests/simulator/machine/code.h"
 #include "tests/simulator/machine/pipeline.h"
@@ -187,6 +188,11 @@ void AwaitCopies(Warp& warp, size_t pending_groups) {
   }
 }
 
+void AwaitAllCopies(Warp& warp) {
+  CommitCopies(warp);
+  AwaitCopies(warp, 0);
+}
+
 // ldmatrix: each thread names a row of an 8 by 8 matrix, and gets two elements of each matrix.
 Action LoadMatrices(std::vector<Register> results, const Operand& address, bool transposes) {
   return [=, results = std::move(results)](Warp& warp) {
@@ -204,6 +210,21 @@ Action LoadMatrices(std::vector<Register> results, const Operand& address, bool 
         words[t] = at(t / 4, t % 4 * 2) | at(t / 4, t % 4 * 2 + 1) << 16;
       }
     }
+  };
+}
+
+// stmatrix, its inverse.
+Action StoreMatrices(const Operand& address, std::vector<Register> sources) {
+  return [=, sources = std::move(sources)](Warp& warp) {
+    warp.RequireAllThreads();
+    std::array<std::array<uint32_t, 4>, kWarpSize> rows;
+    for (size_t matrix = 0; matrix < sources.size(); ++matrix) {
+      const Words words = warp.Read(sources[matrix]);
+      for (int t = 0; t < kWarpSize; ++t) rows[8 * matrix + t / 4][t % 4] = words[t];
+    }
+    ForEachAccess(warp, address, sizeof(rows[0]), [&](const Access& access) {
+      warp.memories->Write(warp, access, &rows[access.thread]);
+    });
   };
 }
 
@@ -324,12 +345,7 @@ class PtxDecoder {
     if (name == "cp.async.wait_group") {
       return [pending = std::stoul(tokens_.at(1))](Warp& warp) { AwaitCopies(warp, pending); };
     }
-    if (name == "cp.async.wait_all") {
-      return [](Warp& warp) {
-        CommitCopies(warp);
-        AwaitCopies(warp, 0);
-      };
-    }
+    if (name == "cp.async.wait_all") return AwaitAllCopies;
     if (name.starts_with("ldmatrix.sync.aligned.m8n8.x4")) {
       return LoadMatrices(Values(5), Address(5), std::ranges::count(parts, "trans") > 0);
     }
@@ -367,9 +383,23 @@ class PtxDecoder {
       return TestBarrier(Value(1), Address(2), Value(3));
     }
     if (name.starts_with("cp.async.bulk.tensor.3d.shared::cluster.global")) {
-      BoxCopy copy{Address(1), Value(2), {Value(3), Value(4), Value(5)}, Address(6)};
+      BoxCopy copy{{Address(1), Value(2), {Value(3), Value(4), Value(5)}}, Address(6)};
       if (name.ends_with("multicast::cluster")) copy.ranks = Value(7);
       return CopyBox(copy);
+    }
+
+    if (name.starts_with("cp.async.bulk.tensor.3d.global.shared::cta")) {
+      return StartBoxStore({Address(5), Value(1), {Value(2), Value(3), Value(4)}});
+    }
+    if (name == "cp.async.bulk.commit_group") return CommitBoxStores;
+    if (name.starts_with("cp.async.bulk.wait_group")) return AwaitBoxStores(std::stoul(tokens_.at(1)));
+    if (name.starts_with("cp.async.mbarrier.arrive.noinc")) {
+      // The copies land here, and a reader that has not waited for the barrier races with them.
+      actions_.emplace_back(AwaitAllCopies);
+      return ArriveAtBarrier(Address(1), Named("0").value);
+    }
+    if (name == "stmatrix.sync.aligned.m8n8.x4.shared.b16") {
+      return StoreMatrices(Address(1), {Value(2), Value(3), Value(4), Value(5)});
     }
 
     if (name.starts_with("wgmma.mma_async")) {
@@ -392,7 +422,7 @@ class PtxDecoder {
 
 std::vector<Action> DecodePtx(const ir::Kernel& kernel, const ir::Instruction& assembly,
                               Code& code) {
-  return PtxDecoder(kernel, assembly, code).Run(assembly.text);
+  return PtxDecoder(kernel, assembly, code).Run(cuda::PtxOf(assembly));
 }
 
 }  // namespace kiln::simulator

@@ -22,6 +22,8 @@ constexpr int kRowThreads = 4;  // Neighbours that share a row of A or C, or a c
 using Matrix = std::array<std::array<double, kMostDepth>, kMostRows>;
 
 DType DTypeOf(std::string name) {
+  if (name == "e4m3") return kF8E4M3FN;
+  if (name == "e5m2") return kF8E5M2;
   if (name[0] == 's') name[0] = 'i';
   const std::optional<DType> dtype = ParseDType(name);
   if (!dtype) throw Unsupported("products of " + name);
@@ -189,9 +191,7 @@ void CommitGroupProducts(Warp& warp) {
 Action AwaitGroupProducts(size_t pending_groups) {
   return [=](Warp& warp) {
     warp.RequireAllThreads();
-    for (; warp.product_groups.size() > pending_groups + 1; warp.product_groups.pop_front()) {
-      for (const auto& product : warp.product_groups.front()) product(warp);
-    }
+    warp.Finish(warp.product_groups, pending_groups);
   };
 }
 

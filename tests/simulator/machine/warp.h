@@ -86,6 +86,9 @@ struct Warp {
     std::array<std::byte, kWidestGpuAccess> bytes;
   };
 
+  // Work that is put off until it is waited for.
+  using Groups = std::deque<std::vector<std::function<void(Warp&)>>>;
+
   template <typename T = std::byte>
   T* At(Register value) const {
     return reinterpret_cast<T*>(registers + value.offset);
@@ -97,6 +100,12 @@ struct Warp {
   // The active threads for which the predicate holds.
   Mask Where(Register predicate) const;
   void RequireAllThreads() const;
+  // Does all the committed groups but the last `pending`.
+  void Finish(Groups& groups, size_t pending) {
+    for (; groups.size() > pending + 1; groups.pop_front()) {
+      for (const auto& work : groups.front()) work(*this);
+    }
+  }
   // Lets the other warps run, and then takes the last steps again.
   void Retry(size_t steps) {
     next_step -= steps;
@@ -119,7 +128,8 @@ struct Warp {
   bool has_met_cluster = false;  // Until then, its other blocks may not have started.
   std::vector<Region> regions;
   std::deque<std::vector<Copy>> copy_groups;  // The last is not yet committed.
-  std::deque<std::vector<std::function<void(Warp&)>>> product_groups;  // Of wgmma, likewise.
+  Groups product_groups;  // Of wgmma, likewise.
+  Groups store_groups;  // Of the copy engine. One thread of a warp starts them all.
   std::vector<size_t> product_steps;  // Each wgmma so far. A warp group must agree on them.
   uint32_t arrival_phase = 0;         // Of the named barrier that it arrived at last.
 };

@@ -86,6 +86,14 @@ bool IsWorthChaining(const PlanBuilder& plan, const Stage& chain) {
          !plan.IsUsuallyBelow(chain.shape[keys - 2], width);
 }
 
+bool IsBoundByNeighbours(const Terms& terms, const PlanBuilder& plan, const Stage& product) {
+  return plan.target().is_cuda() && std::ranges::all_of(std::span(product.values).first(2), [&](TermId operand) {
+           return IsNarrow(terms[Narrowest(terms, operand)].dtype);
+         });
+}
+
+bool HasPairedProducts(const Target& target) { return target.is_cuda() && target.level == 90; }
+
 // A chain of dependent steps does the least work, but needs enough chains, side by side in memory.
 bool PrefersScan(const Terms& terms, const PlanBuilder& plan, const Stage& scan) {
   const int time = std::countr_zero(scan.folded);

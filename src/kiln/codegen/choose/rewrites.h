@@ -19,6 +19,11 @@ bool PrefersOnlineSoftmax(const Terms& terms, const PlanBuilder& plan, const Sta
 // Whether chained products are faster than storing what the first ones give.
 bool IsWorthChaining(const PlanBuilder& plan, const Stage& chain);
 
+// Whether a product is so quick beside memory that its neighbours should be arranged around it.
+bool IsBoundByNeighbours(const Terms& terms, const PlanBuilder& plan, const Stage& product);
+// Whether the target has a kernel for a product with a partner.
+bool HasPairedProducts(const Target& target);
+
 // Whether a scan of affine maps is faster than the recurrence that it stands for.
 bool PrefersScan(const Terms& terms, const PlanBuilder& plan, const Stage& scan);
 

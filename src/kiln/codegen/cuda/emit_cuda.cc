@@ -1,12 +1,12 @@
 #include "kiln/codegen/cuda/emit_cuda.h"
 
 #include <algorithm>
-#include <array>
 #include <utility>
 
 #include "kiln/base/error.h"
 #include "kiln/codegen/cuda/arithmetic.h"
 #include "kiln/codegen/cuda/assertion.h"
+#include "kiln/codegen/cuda/matrices.h"
 #include "kiln/codegen/cuda/memory.h"
 #include "kiln/codegen/cuda/resources.h"
 #include "kiln/codegen/ir/rules.h"
@@ -28,10 +28,7 @@ constexpr std::string_view kPrelude =
 constexpr int kMaxHeldBytes = 128;
 
 bool NeedsExactArchitecture(const ir::Instruction& instruction) {
-  constexpr auto kMarks = std::to_array<std::string_view>({"wgmma.", "setmaxnreg.", "tcgen05."});
-  return std::ranges::any_of(kMarks, [&](std::string_view mark) {
-    return instruction.text.find(mark) != std::string::npos;
-  });
+  return instruction.opcode == kMultiplyTiles || instruction.text.starts_with("setmaxnreg.");
 }
 
 std::set<std::string> ColdFunctions(const ir::Kernel& kernel) {
@@ -306,7 +303,7 @@ class Emitter {
                                           : PtxOperand(is_updated ? "+" : "", dtype, lane));
       }
     }
-    writer_.Effect(assembly.text, outputs, inputs, /*touches_any_memory=*/true);
+    writer_.Effect(PtxOf(assembly), outputs, inputs, /*touches_any_memory=*/true);
   }
 
   const ir::Kernel& kernel_;

@@ -114,7 +114,7 @@ struct Builder::State {
       return facts[instruction.operands[0]].content;
     }
     const Id id = Append(std::move(instruction));
-    if (opcode == kAssembly) ++stretch;
+    if (UpdatesVariables(opcode)) ++stretch;
     if (opcode == kVariable || opcode == kRead || opcode == kWrite) {
       const std::vector<Id>& operands = code[id].operands;
       Facts& variable = facts[opcode == kVariable ? id : operands.front()];
@@ -365,10 +365,20 @@ void Builder::Fence() { Emit({kFence}); }
 
 void Builder::Assembly(std::string text, std::span<const Variable> updated,
                        std::span<const Value> operands) {
-  Instruction assembly{.opcode = kAssembly, .immediate = updated.size(), .text = std::move(text)};
-  for (const Variable& variable : updated) assembly.operands.push_back(variable.declaration().id());
-  for (const Value& operand : operands) assembly.operands.push_back(operand.id());
-  Emit(std::move(assembly));
+  Update({.opcode = kAssembly, .text = std::move(text)}, updated, operands);
+}
+
+void Builder::Matrix(Opcode opcode, const Matrices& matrices, std::span<const Variable> updated,
+                     std::span<const Value> operands) {
+  Update({.opcode = opcode, .matrices = matrices}, updated, operands);
+}
+
+void Builder::Update(Instruction instruction, std::span<const Variable> updated,
+                     std::span<const Value> operands) {
+  instruction.immediate = updated.size();
+  for (const Variable& each : updated) instruction.operands.push_back(each.declaration().id());
+  for (const Value& operand : operands) instruction.operands.push_back(operand.id());
+  Emit(std::move(instruction));
 }
 
 Kernel Builder::Finish(int argument_count, const BlockShape& block) {

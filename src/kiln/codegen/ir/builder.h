@@ -127,10 +127,16 @@ class Builder {
   void Assembly(std::string text, std::span<const Variable> updated = {},
                 std::span<const Value> operands = {});
 
+  void Matrix(Opcode opcode, const Matrices& matrices, std::span<const Variable> updated,
+              std::span<const Value> operands = {});
+
   // Drops what nothing uses. The builder is spent.
   Kernel Finish(int argument_count, const BlockShape& block = {});
 
  private:
+  void Update(Instruction instruction, std::span<const Variable> updated,
+              std::span<const Value> operands);
+
   struct State;
   std::unique_ptr<State> state_;
 };

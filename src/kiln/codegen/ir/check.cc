@@ -135,7 +135,41 @@ class TypeChecker {
       case kWarpShuffle:
         return KILN_CHECK(IsCuda() && TypeOf(1) == Type{kI32});
       default:
-        return;
+        if (IsMatrixInstruction(instruction_.opcode)) CheckMatrices();
+    }
+  }
+
+  void CheckMatrices() const {
+    constexpr Type kFourWords{kU32, 4};
+    constexpr Type kWord{kU32};
+    const Matrices& matrices = instruction_.matrices;
+    const DType element = matrices.right.dtype;
+    const Type sums{element == kF64 ? kF64 : IsFloat(element) ? kF32 : kI32, 4};
+    const size_t updated = instruction_.immediate;
+    std::vector<Type> types;
+    for (size_t i = 0; i < instruction_.operands.size(); ++i) {
+      KILN_CHECK(i >= updated || Operand(i).opcode == kVariable);
+      types.push_back(TypeOf(i));
+    }
+    KILN_CHECK(IsCuda() && SizeOf(matrices.left.dtype) == SizeOf(element));
+    switch (instruction_.opcode) {
+      case kLoadMatrices:
+        return KILN_CHECK(updated == 1 && types == (std::vector{kFourWords, kWord}));
+      case kStoreMatrices:
+        return KILN_CHECK(updated == 0 && types == (std::vector{kWord, kFourWords}));
+      case kMultiplyFragments:
+        return KILN_CHECK(updated == 1 &&
+                          types == (element == kF64 ? std::vector{sums, {kF64, 2}, {kF64}}
+                                                    : std::vector{sums, kFourWords, {kU32, 2}}));
+      case kMultiplyTiles: {
+        KILN_CHECK(types.size() > updated + 1);
+        std::vector<Type> wanted(updated, sums);
+        wanted.push_back(kWord);
+        wanted.resize(types.size(), matrices.left.panel_bytes > 0 ? kWord : kFourWords);
+        return KILN_CHECK(types == wanted);
+      }
+      default:
+        return KILN_CHECK(types.size() == updated);
     }
   }
 

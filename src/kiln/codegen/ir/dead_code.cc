@@ -22,10 +22,9 @@ bool IsObservable(const Kernel& kernel, const Instruction& instruction) {
     case kAtomicAdd:
     case kBarrier:
     case kFence:
-    case kAssembly:
       return true;
     default:
-      return false;
+      return UpdatesVariables(instruction.opcode);
   }
 }
 

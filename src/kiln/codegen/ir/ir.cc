@@ -17,7 +17,8 @@ constexpr auto kOpcodeNames = std::to_array<std::string_view>({
     "popcount", "clz", "ctz", "eq", "ne", "lt", "le",
     "select", "convert", "convert_in_range", "bitcast", "call", "splat", "shuffle", "any_lane",
     "load", "store", "prefetch", "atomic_add", "address", "variable", "read", "write",
-    "for", "loop", "break_if", "if", "else", "end", "barrier", "fence", "warp_shuffle", "assembly",
+    "for", "loop", "break_if", "if", "else", "end", "barrier", "fence", "warp_shuffle",
+    "load_matrices", "store_matrices", "multiply_fragments", "multiply_tiles", "await_tiles", "assembly",
 });
 // clang-format on
 static_assert(kOpcodeNames.size() == static_cast<size_t>(Opcode::kAssembly) + 1);
@@ -35,6 +36,20 @@ std::string ToString(const Memory& memory) {
   }
   return Format("{} {}[{}]", memory.space == Space::kLocal ? "local" : "shared", dtype,
                 memory.size);
+}
+
+std::string ToString(const Matrices::Side& side) {
+  return Format("{}{}", NameOf(side.dtype), side.is_transposed ? " transposed" : "");
+}
+
+std::string ToString(Opcode opcode, const Matrices& matrices) {
+  using enum Opcode;
+  if (opcode == kAwaitTiles) return Format(" but {}", matrices.pending);
+  if (opcode != kMultiplyFragments && opcode != kMultiplyTiles) {
+    return matrices.left.is_transposed ? " transposed" : "";
+  }
+  return Format(" ({} by {}, {} deep{})", ToString(matrices.left), ToString(matrices.right),
+                matrices.depth, matrices.replaces ? ", from 0" : "");
 }
 
 std::string OperandText(const Kernel& kernel, Id id) {
@@ -60,6 +75,7 @@ std::string InstructionText(const Kernel& kernel, Id id) {
   if (DefinesValue(instruction.opcode)) text = Format("%{}: {} = ", id, ToString(instruction.type));
   text += kOpcodeNames[static_cast<size_t>(instruction.opcode)];
   if (!instruction.text.empty()) text += Format(" \"{}\"", instruction.text);
+  text += ToString(instruction.opcode, instruction.matrices);
   if (instruction.memory >= 0) text += Format(" m{}", instruction.memory);
   if (instruction.opcode == Opcode::kArgument) text += Format(" {}", instruction.immediate);
   for (const Id operand : instruction.operands) text += " " + OperandText(kernel, operand);

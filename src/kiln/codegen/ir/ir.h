@@ -124,7 +124,35 @@ enum class Opcode : uint8_t {
   kBarrier,  // CUDA: waits for the block, and orders its memory accesses.
   kFence,    // Makes this thread's earlier stores, streaming ones too, visible before its later.
   kWarpShuffle,  // CUDA. Value, i32 lane: that lane's value. The whole warp takes part.
-  kAssembly,  // CUDA: PTX in `text`. The first `immediate` operands are variables that it updates.
+
+  // CUDA, from here on. The first `immediate` operands are variables that the instruction updates.
+  // A whole warp takes part in a matrix instruction, whose details are in `matrices`. A fragment of
+  // sums is 16 rows by 8 columns, of which a thread has four lanes.
+  kLoadMatrices,   // Four words, shared address. Each thread names a row of one of four 8 by 8.
+  kStoreMatrices,  // Shared address, four words; likewise.
+  kMultiplyFragments,  // Sums, left words, right words.
+  // Starts a product by four warps. Sums, the right tile's descriptor, and then a left descriptor
+  // for each strip of the sums, or four left words for each 32 bytes of depth.
+  kMultiplyTiles,
+  kAwaitTiles,  // Waits for such products. Work on the variables stays on its side of the wait.
+  kAssembly,    // PTX in `text`.
+};
+
+struct Matrices {
+  struct Side {
+    DType dtype = kBF16;
+    bool is_transposed = false;
+    int panel_bytes = 0;  // Of a tile in shared memory; 0 for an operand in registers.
+    auto operator<=>(const Side&) const = default;
+  };
+
+  Side left;  // Also what kLoadMatrices loads.
+  Side right;
+  int rows = 16;  // Of one hardware instruction, in each warp.
+  int depth = 0;
+  bool replaces = false;  // The sums start from 0.
+  int pending = 0;        // How many of the latest products kAwaitTiles leaves running.
+  auto operator<=>(const Matrices&) const = default;
 };
 
 struct Instruction {
@@ -137,6 +165,7 @@ struct Instruction {
   Hint hint = Hint::kNone;
   std::vector<int> lanes;
   std::string text;
+  Matrices matrices;
   auto operator<=>(const Instruction&) const = default;
 };
 
@@ -158,6 +187,12 @@ struct Kernel {
   int64_t blocks_per_set = 0;
   auto operator<=>(const Kernel&) const = default;
 };
+
+constexpr bool IsMatrixInstruction(Opcode opcode) {
+  return opcode >= Opcode::kLoadMatrices && opcode < Opcode::kAssembly;
+}
+// These become PTX, which may touch any memory.
+constexpr bool UpdatesVariables(Opcode opcode) { return opcode >= Opcode::kLoadMatrices; }
 
 // The mask of a load or store, or -1.
 inline Id MaskOf(const Instruction& access) {

@@ -22,7 +22,7 @@ Family FamilyOf(Op op) {
       return Family::kReduction;
     case kSort: case kArgsort: case kTopK: case kArgTopK:
       return Family::kSort;
-    case kMatMul:
+    case kMatMul: case kGroupedMatMul: case kScaledMatMul:
       return Family::kMatMul;
     case kScan: case kScanPlaceholder: case kView:
       return Family::kRecurrence;

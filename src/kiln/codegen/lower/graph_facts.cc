@@ -75,6 +75,7 @@ GraphFacts::GraphFacts(const Graph& graph) {
   uses.resize(count);
   in_body = BodyValues(graph);
   rounded.resize(count);
+  multiplied.resize(count);
   may_cancel.resize(count);
   for (const ValueId output : graph.outputs) ++uses[output].count;
   for (ValueId value = graph.inputs.size(); value < count; ++value) {
@@ -102,9 +103,9 @@ GraphFacts::GraphFacts(const Graph& graph) {
     const Node& node = graph.NodeOf(value);
     const bool passes_on = rounded[value] && OnlyMoves(node.op);
     if (passes_on) rounded[value] = false;
-    if (!passes_on && node.op != Op::kMatMul) continue;
+    if (!passes_on && !IsContraction(node.op)) continue;
     for (const ValueId operand : node.operands) {
-      if (IsNarrow(graph.TypeOf(operand).dtype)) rounded[operand] = true;
+      if (IsNarrow(graph.TypeOf(operand).dtype)) rounded[operand] = multiplied[operand] = true;
     }
   }
 }

@@ -15,6 +15,7 @@ struct GraphFacts {
   std::vector<bool> in_body;  // It depends on a scan's placeholder.
   // A narrow value may keep f32 precision, but one that reaches a matrix unit is rounded for all.
   std::vector<bool> rounded;
+  std::vector<bool> multiplied;  // It is narrow and reaches a matrix unit, as it is or moved.
   // It is a product or a negation, or holds the elements of one.
   std::vector<bool> may_cancel;
   // It is a sum of products, which may be fused into it as multiply-adds.

@@ -35,6 +35,14 @@ bool TreatsPartsApart(const Node& node) {
          (family == Family::kScatter || (family == Family::kReduction && !multiplies));
 }
 
+// Whether each tensor follows from an earlier kernel's result, so that this kernel can store it.
+bool FollowKernels(const Lowering& lowering, Operands tensors) {
+  const auto is_input = [&](BufferId buffer) { return lowering.plan.IsInput(buffer); };
+  return std::ranges::none_of(tensors, [&](const Tensor& x) {
+    return std::ranges::all_of(Reads(lowering.terms, {.values = x.parts}), is_input);
+  });
+}
+
 Tensor LowerEachPart(Lowering& lowering, const Node& node, Operands operands) {
   const auto lower = FamilyOf(node.op) == Family::kScatter ? LowerScatter : LowerReduction;
   Tensor result{node.type.shape};
@@ -114,6 +122,9 @@ Tensor GraphLowering::LowerNode(ValueId value) {
     case Family::kSource:
       return LowerSource(lowering, node, operands);
     case Family::kLayout:
+      if (node.op == Op::kConcat && facts.multiplied[value] && FollowKernels(lowering, operands)) {
+        return CopyPieces(lowering, operands, node.type, node.attributes.axis);
+      }
       return LowerLayout(lowering, node, operands);
     case Family::kIndexedRead:
       return LowerIndexedRead(lowering, node, operands);

@@ -34,33 +34,6 @@ Tensor SelectPieces(Lowering& lowering, Operands pieces, const Shape& shape, int
   return result;
 }
 
-Tensor CopyPieces(Lowering& lowering, Operands pieces, const TensorType& type, int axis) {
-  Terms& terms = lowering.terms;
-  AxisSet axes = 0;
-  bool is_narrow = true;
-  for (const Tensor& piece : pieces) {
-    axes |= lowering.AxesOf(piece.parts);
-    is_narrow = is_narrow && terms[Narrowest(terms, piece.term())].dtype == type.dtype;
-  }
-  const DType dtype = is_narrow ? type.dtype : PartType(type.dtype);
-  Tensor result{type.shape};
-  for (size_t part = 0; part < pieces[0].parts.size(); ++part) {
-    const Store whole = lowering.Allocate(dtype, type.shape, axes);
-    Extent start;
-    for (const Tensor& piece : pieces) {
-      Point point = terms.Axes(piece.shape);
-      point[axis] = point[axis] + start;
-      const Index offset = Rewriter(terms, Substitution::Of(point))(whole.offset);
-      lowering.Emit({.shape = piece.shape,
-                     .values = {terms.Cast(piece.parts[part], dtype)},
-                     .stores = {{whole.buffer, offset}}});
-      start += piece.shape[axis];
-    }
-    result.parts.push_back(lowering.LoadFrom(whole));
-  }
-  return result;
-}
-
 // `length` elements from `start`, `step` apart.
 Tensor Slice(Lowering& lowering, const Tensor& x, int axis, const Extent& start,
              const Extent& length, int64_t step = 1) {
@@ -131,6 +104,33 @@ Tensor Triangle(Lowering& lowering, const Tensor& x, const Node& node) {
 }
 
 }  // namespace
+
+Tensor CopyPieces(Lowering& lowering, Operands pieces, const TensorType& type, int axis) {
+  Terms& terms = lowering.terms;
+  AxisSet axes = 0;
+  bool is_narrow = true;
+  for (const Tensor& piece : pieces) {
+    axes |= lowering.AxesOf(piece.parts);
+    is_narrow = is_narrow && terms[Narrowest(terms, piece.term())].dtype == type.dtype;
+  }
+  const DType dtype = is_narrow ? type.dtype : PartType(type.dtype);
+  Tensor result{type.shape};
+  for (size_t part = 0; part < pieces[0].parts.size(); ++part) {
+    const Store whole = lowering.Allocate(dtype, type.shape, axes);
+    Extent start;
+    for (const Tensor& piece : pieces) {
+      Point point = terms.Axes(piece.shape);
+      point[axis] = point[axis] + start;
+      const Index offset = Rewriter(terms, Substitution::Of(point))(whole.offset);
+      lowering.Emit({.shape = piece.shape,
+                     .values = {terms.Cast(piece.parts[part], dtype)},
+                     .stores = {{whole.buffer, offset}}});
+      start += piece.shape[axis];
+    }
+    result.parts.push_back(lowering.LoadFrom(whole));
+  }
+  return result;
+}
 
 Tensor LowerLayout(Lowering& lowering, const Node& node, Operands operands) {
   const Attributes& attributes = node.attributes;

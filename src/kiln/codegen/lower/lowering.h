@@ -88,6 +88,9 @@ Tensor LowerLayout(Lowering& lowering, const Node& node, Operands operands);
 Tensor LowerIndexedRead(Lowering& lowering, const Node& node, Operands operands);
 Tensor LowerReduction(Lowering& lowering, const Node& node, Operands operands);
 
+// A concat whose pieces are each stored in their place.
+Tensor CopyPieces(Lowering& lowering, Operands pieces, const TensorType& type, int axis);
+
 // A softmax that was spelled out, as the op would have been lowered. Any other tensor is returned
 // as it is.
 Tensor RespellSoftmax(Lowering& lowering, const Tensor& tensor);

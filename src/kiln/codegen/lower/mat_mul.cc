@@ -27,9 +27,13 @@ bool IsFreeToStore(const Lowering& lowering, const Tensor& x) {
   }
   const int bytes = SizeOf(terms[Narrowest(terms, x.term())].dtype);
   const std::vector<BufferId> reads = Reads(terms, {.values = x.parts});
+  const std::vector<TermId> loads = terms.Find(x.parts, TermKind::kLoad);
   return !std::ranges::all_of(reads, [&](BufferId buffer) { return plan.IsInput(buffer); }) &&
          std::ranges::any_of(reads, [&](BufferId buffer) {
-           return plan.ElementsOf(buffer) == count && SizeOf(plan.ElementType(buffer)) >= bytes;
+           // A gate is made from both halves of its buffer.
+           const int64_t parts = std::ranges::count(loads, buffer, [&](TermId load) { return terms[load].id; });
+           const Extent& elements = plan.ElementsOf(buffer);
+           return (elements == count || elements == count * parts) && SizeOf(plan.ElementType(buffer)) >= bytes;
          });
 }
 
@@ -75,47 +79,104 @@ std::optional<Tensor> WithCheckedIndices(Lowering& lowering, Tensor x) {
   }
 }
 
-Tensor MultiplyReals(GraphLowering& graph, Pair operands, const Shape& shape) {
-  Lowering& lowering = graph.lowering;
+// A product's operand cannot fault.
+Tensor Unfaulting(Lowering& lowering, const Tensor& x) {
+  if (lowering.terms.Find(x.parts, TermKind::kCheck).empty()) return x;
+  const std::optional<Tensor> checked = WithCheckedIndices(lowering, x);
+  return checked ? *checked : lowering.MaterializeAsRead(x);
+}
+
+// For a product that is sure to have a kernel of its own.
+Tensor AsOperand(Lowering& lowering, const Tensor& x) {
+  const Tensor safe = Unfaulting(lowering, x);
+  return IsFreeToStore(lowering, safe) ? lowering.MaterializeAsRead(safe) : safe;
+}
+
+Tensor EmitProduct(Lowering& lowering, Stage stage, const ProductAlgorithm& algorithm) {
+  const Shape shape = Restrict({stage.shape.begin(), stage.shape.end() - 1}, ~stage.folded);
+  const Store total =
+      lowering.Allocate(lowering.terms[stage.values[0]].dtype, shape, lowering.AxesOf(stage.values));
+  stage.totals = {total};
+  stage.algorithm = std::make_shared<ProductAlgorithm>(algorithm);
+  lowering.Emit(std::move(stage));
+  return {shape, {lowering.LoadFrom(total)}};
+}
+
+Tensor MultiplyReals(Lowering& lowering, Pair operands, const TensorType& type) {
   Terms& terms = lowering.terms;
-  Stage stage = StageOf(lowering, operands, shape);
-  const Extent depth = stage.shape.back();
-
-  const auto store = [&](int side) {
-    operands[side] = lowering.MaterializeAsRead(operands[side]);
-    stage.values[side] = Factor(lowering, stage, operands[side], side);
-  };
-  const auto store_if_it_faults = [&](int side) {
-    if (terms.Find(operands[side].parts, TermKind::kCheck).empty()) return;
-    const std::optional<Tensor> checked = WithCheckedIndices(lowering, operands[side]);
-    if (!checked) return store(side);
-    operands[side] = *checked;
-    stage.values[side] = Factor(lowering, stage, operands[side], side);
-  };
-  const auto emit = [&](Stage custom) {
-    const DType dtype = terms[custom.values[0]].dtype;
-    const Store total = lowering.Allocate(dtype, shape, lowering.AxesOf(custom.values));
-    custom.totals = {total};
-    lowering.Emit(std::move(custom));
-    return Tensor{shape, {lowering.LoadFrom(total)}};
-  };
-
-  if (depth != 0 && depth != 1) {
-    store_if_it_faults(1);
-    store_if_it_faults(0);
-    const bool is_taken = ProductAlgorithm::Takes(terms, lowering.plan, stage);
+  const Shape& shape = type.shape;
+  if (const Extent depth = operands[0].shape.back(); depth != 0 && depth != 1) {
+    for (const int side : {1, 0}) operands[side] = Unfaulting(lowering, operands[side]);
+    const bool is_taken = ProductAlgorithm::Takes(terms, lowering.plan, StageOf(lowering, operands, shape));
     for (const int side : {0, 1}) {
+      Tensor& x = operands[side];
       const bool is_reused = shape[shape.size() - 1 - side] != 1;
-      const bool is_costly = terms.Cost(operands[side].parts) > kLargestRecomputedCost;
-      if (is_taken ? IsFreeToStore(lowering, operands[side]) : is_reused && is_costly) store(side);
+      const bool is_costly = terms.Cost(x.parts) > kLargestRecomputedCost;
+      if (is_taken ? IsFreeToStore(lowering, x) : is_reused && is_costly) x = lowering.MaterializeAsRead(x);
     }
-    if (is_taken) {
-      stage.algorithm = std::make_shared<ProductAlgorithm>();
-      return emit(std::move(stage));
-    }
+    if (is_taken) return EmitProduct(lowering, StageOf(lowering, operands, shape), ProductAlgorithm(type.dtype));
   }
+  const Stage stage = StageOf(lowering, operands, shape);
   const TermId each = terms.Apply(Op::kMul, stage.values);
   return {shape, lowering.Fold(stage.shape, stage.folded, Monoid::kAdd, {each})};
+}
+
+Tensor MultiplyGroups(Lowering& lowering, Pair operands, Tensor ends, const TensorType& type) {
+  Terms& terms = lowering.terms;
+  if (operands[0].shape.back() == 0) return lowering.Fill(type, int64_t{0});
+  for (Tensor& x : operands) x = AsOperand(lowering, x);
+  if (terms[ends.term()].kind != TermKind::kLoad) ends = lowering.Materialize(ends);
+  const bool groups_rows = type.shape.size() == 2;
+  Stage stage = StageOf(lowering, operands, {ends.shape[0], operands[0].shape[0], type.shape.back()});
+  stage.values.push_back(terms.Cast(ends.term(), kI64));
+  if (groups_rows) stage.folded |= AxisBit(0);
+  return lowering.Reshape(
+      EmitProduct(lowering, std::move(stage), ProductAlgorithm(type.dtype, groups_rows ? kMSlot : kKSlot)),
+      type.shape);
+}
+
+// The scale of each element of a matrix.
+Tensor ScalesOf(Lowering& lowering, Tensor scales, const Shape& shape) {
+  Terms& terms = lowering.terms;
+  if (terms[scales.term()].kind != TermKind::kLoad && terms.AxesOf(scales.term()) != 0) scales = lowering.Materialize(scales);
+  Point point = terms.Axes(shape);
+  for (const int axis : {0, 1}) {
+    const Extent& count = scales.shape[axis];
+    point[axis] = count == 1 ? Index() : terms.FloorDiv(point[axis], *DivideExactly(shape[axis], count));
+  }
+  return lowering.Reindex(Unfaulting(lowering, scales), shape, point);
+}
+
+// Scales that cover the whole sum multiply its result. Others multiply a GPU's subtotals, or else
+// the operands.
+Tensor MultiplyScaled(Lowering& lowering, Pair operands, const Pair& given_scales, const TensorType& type) {
+  Terms& terms = lowering.terms;
+  const Extent depth = operands[0].shape.back();
+  if (depth == 0) return lowering.Fill(type, int64_t{0});
+  const Stage outline = StageOf(lowering, operands, type.shape);
+  const bool has_subtotals = lowering.plan.target().is_cuda() && ProductAlgorithm::Takes(terms, lowering.plan, outline);
+  const auto times = [&](std::optional<TermId> a, TermId b) { return a ? terms.Apply(Op::kMul, {*a, b}) : b; };
+  std::optional<TermId> inside;
+  std::optional<TermId> outside;
+  for (const int side : {0, 1}) {
+    const Tensor scales = ScalesOf(lowering, given_scales[side], operands[side].shape);
+    const TermId scale = Factor(lowering, outline, scales, side);
+    if ((terms.AxesOf(scale) & outline.folded) == 0) {
+      outside = times(outside, scale);
+    } else if (has_subtotals) {
+      inside = times(inside, scale);
+    } else {
+      operands[side].parts = {times(operands[side].term(), scales.term())};
+    }
+  }
+  const auto finish = [&](const Tensor& sums) { return Tensor{type.shape, {times(outside, sums.term())}}; };
+  if (!has_subtotals) return finish(MultiplyReals(lowering, operands, type));
+  for (Tensor& x : operands) x = AsOperand(lowering, x);
+  Stage stage = StageOf(lowering, operands, type.shape);
+  stage.values.push_back(inside.value_or(terms.Constant(kF32, 1.0)));
+  ProductAlgorithm algorithm(type.dtype);
+  algorithm.is_scaled = true;
+  return finish(EmitProduct(lowering, std::move(stage), algorithm));
 }
 
 // Two folds, which share their loads.
@@ -154,7 +215,7 @@ Tensor MultiplyComplex(GraphLowering& graph, const Pair& operands, const Shape& 
   const int rows = count(b.shape) <= count(shape) + count(a.shape) / 2 ? 1 : 2;
   const Pair reals = rows == 1 ? Pair{PartsAlongRows(lowering, a), AsRotations(lowering, b)}
                                : Pair{PartsAlongColumns(lowering, a), PartsAlongRows(lowering, b)};
-  const Tensor blocks = MultiplyReals(graph, reals, InBlocks(shape, {rows, 2}));
+  const Tensor blocks = MultiplyReals(lowering, reals, {terms[a.term()].dtype, InBlocks(shape, {rows, 2})});
   const auto entry = [&](int row, int column) {
     return EntryOfBlocks(lowering, blocks, shape, {rows, 2}, {row, column});
   };
@@ -170,7 +231,10 @@ Tensor LowerMatMul(GraphLowering& graph, ValueId product) {
   const Node& node = graph.graph.NodeOf(product);
   const Pair operands = {graph.tensors[node.operands[0]], graph.tensors[node.operands[1]]};
   if (IsComplex(node.type.dtype)) return MultiplyComplex(graph, operands, node.type.shape);
-  return MultiplyReals(graph, operands, node.type.shape);
+  if (node.op == Op::kMatMul) return MultiplyReals(graph.lowering, operands, node.type);
+  const Tensor& third = graph.tensors[node.operands[2]];
+  if (node.op == Op::kGroupedMatMul) return MultiplyGroups(graph.lowering, operands, third, node.type);
+  return MultiplyScaled(graph.lowering, operands, {third, graph.tensors[node.operands[3]]}, node.type);
 }
 
 }  // namespace kiln

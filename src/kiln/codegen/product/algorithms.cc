@@ -66,17 +66,23 @@ std::vector<TermId> ValuesOf(const Stage& stage, Rewriter rewrite) {
 }
 
 Product AsProduct(Terms& terms, const Stage& stage) {
+  const ProductAlgorithm* algorithm = ProductAlgorithm::Of(stage);
+  const std::optional<int> grouped_slot = algorithm ? algorithm->grouped_slot : std::nullopt;
   const Shape rows(stage.shape.begin(), stage.shape.end() - 2);
-  const Extent m = SharingRows(terms, rows, {&stage.values[1], 1});
+  const Extent m = grouped_slot ? rows.back() : SharingRows(terms, rows, {&stage.values[1], 1});
   const std::vector<TermId> values =
       ValuesOf(stage, ToSlots(terms, stage, rows, m, std::array{kNSlot, kKSlot}));
-  return {.batch = *DivideExactly(ElementCount(rows), m),
+  Product product{.batch = *DivideExactly(ElementCount(rows), m),
           .m = m,
           .n = stage.shape[rows.size()],
           .k = stage.shape.back(),
           .dtype = terms[values[0]].dtype,
           .a = values[0],
           .b = values[1]};
+  if (grouped_slot) product.groups = {*grouped_slot, rows[rows.size() - 2], values[2]};
+  if (algorithm && algorithm->is_scaled) product.scale = values[2];
+  if (stage.totals.size() == 2) product.partner = values.back();
+  return product;
 }
 
 Attention AsAttention(Terms& terms, const Stage& stage, const AttentionAlgorithm& algorithm) {
@@ -180,21 +186,26 @@ FusedKernel TakeJointMaps(Terms& terms, FusedKernel& kernel) {
   return later;
 }
 
-// `last` is the result's last axis. The first total also takes the maps that use none.
+// For `count` totals from number `first` on. `last` is their last axis. The first total also takes
+// the maps that use none.
 Epilogue EpilogueOf(Terms& terms, const FusedKernel& kernel, const Product& product,
-                    const SlotExtent& last, size_t number = 0) {
-  const Index row =
-      terms.Axis(kBatchSlot, product.batch) * product.m + terms.Axis(kMSlot, product.m);
+                    const SlotExtent& last, size_t first = 0, size_t count = 1) {
+  Index matrix = terms.Axis(kBatchSlot, product.batch);
+  if (product.groups && product.groups->slot == kMSlot) {
+    matrix = terms.FloorDiv(matrix, product.groups->count);
+  }
+  const Index row = matrix * product.m + terms.Axis(kMSlot, product.m);
   const Index position = row * last.extent + terms.Axis(last.slot, last.extent);
-  const Store& total = kernel.custom->totals[number];
-  Epilogue epilogue{total.buffer, kernel.row_stages};
+  const auto totals = std::span(kernel.custom->totals).subspan(first, count);
+  Epilogue epilogue{.result = totals[0].buffer, .maps = kernel.row_stages, .partner = totals.back().buffer};
   std::erase_if(epilogue.maps, [&](const Stage& map) {
     const std::vector<TermId> results = terms.Find(map.Roots(), TermKind::kResult);
-    return results.empty() ? number != 0 : terms[results[0]].id != total.buffer;
+    return results.empty() ? first != 0 : std::ranges::count(totals, terms[results[0]].id, &Store::buffer) == 0;
   });
   Rewriter rewrite(terms, {.axes = {{kRowSlot, position}}});
   for (Stage& map : epilogue.maps) map.Rewrite(rewrite);
-  if (total.needed) {
+  for (const Store& total : totals) {
+    if (!total.needed) continue;
     epilogue.maps.push_back({.shape = {kernel.rows(), 1},
                              .values = {terms.Result(total.buffer, product.dtype, position)},
                              .stores = {{total.buffer, position}}});
@@ -226,7 +237,7 @@ bool ProductAlgorithm::Takes(Terms& terms, PlanBuilder& plan, const Stage& stage
 
 void ProductAlgorithm::Schedule(Launcher& launcher, const FusedKernel& kernel) const {
   Product product = AsProduct(launcher.terms, *kernel.custom);
-  product.epilogue = EpilogueOf(launcher.terms, kernel, product, {kNSlot, product.n});
+  product.epilogue = EpilogueOf(launcher.terms, kernel, product, {kNSlot, product.n}, 0, kernel.custom->totals.size());
   ScheduleOnTarget(launcher, product);
 }
 

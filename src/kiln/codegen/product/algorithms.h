@@ -8,12 +8,25 @@
 // The custom stages of matrix products and attention. Each has its result's axes first.
 namespace kiln {
 
-// Then comes the folded axis k. The values are the two operands.
+// Then comes the folded axis k. The values are the two operands, then the scale or the groups' ends if there are
+// any, and last a partner of the right operand if there are two totals. The groups' axis comes
+// before m, and is folded if they are groups of rows.
 struct ProductAlgorithm final : Algorithm {
+  explicit ProductAlgorithm(DType node_type, std::optional<int> grouped_slot = {})
+      : node_type(node_type), grouped_slot(grouped_slot) {}
+
+  static const ProductAlgorithm* Of(const Stage& stage) {
+    return dynamic_cast<const ProductAlgorithm*>(stage.algorithm.get());
+  }
+  // Of a product without groups. Both targets take every one that has them.
   static bool Takes(Terms& terms, PlanBuilder& plan, const Stage& stage);
 
   bool TakesEpilogue() const override { return true; }
   void Schedule(Launcher& launcher, const FusedKernel& kernel) const override;
+
+  DType node_type;  // The graph allows the total to be rounded to this.
+  std::optional<int> grouped_slot;
+  bool is_scaled = false;
 };
 
 // Then come two folded axes: the keys, and the depth of a query. The values are the queries, the

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <optional>
 #include <span>
 #include <vector>
 
@@ -23,6 +24,16 @@ struct Epilogue {
   BufferId result = 0;         // Give the element to Scope::DefineResult under this name.
   std::vector<Stage> maps;     // Over the result's slots. One stores the result itself, if need be.
   std::vector<ValueId> nodes;  // For PlanBuilder::Launch.
+  BufferId partner = 0;  // The name of the second result, if the product has a partner.
+};
+
+// Each matrix of the batch takes only a run of the rows or of the terms, and `count` of them in a
+// row share that axis out. Groups of rows fill one matrix, whose rows past the last group are sums
+// of nothing.
+struct Groups {
+  int slot = kMSlot;  // Or kKSlot.
+  Extent count;       // At least 1.
+  TermId ends = 0;    // An i64 over the batch, not yet checked.
 };
 
 // result[batch, m, n] is the sum over k of a[batch, m, k] * b[batch, k, n]. Trailing batch axes
@@ -36,6 +47,12 @@ struct Product {
   TermId a = 0;
   TermId b = 0;
   Epilogue epilogue;
+  std::optional<Groups> groups;
+  // CUDA: another b, laid out alike. The epilogue has both results at hand, as a gate needs.
+  std::optional<TermId> partner;
+  // CUDA: a factor of each term, which is the same for kScaledTerms of them in a row. It may be 1.
+  // Only with one may the operands be multiplied as fp8.
+  std::optional<TermId> scale;
 };
 
 // Where attention stores, for each batch and m, its largest score or else the sum of

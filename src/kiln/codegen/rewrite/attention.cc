@@ -1,7 +1,6 @@
 #include "kiln/codegen/match/attention.h"
 
 #include <algorithm>
-#include <list>
 #include <map>
 #include <utility>
 
@@ -37,30 +36,6 @@ bool Covers(const Terms& terms, Index offset, const Extent& elements) {
   return offset.constant == 0 && covered == elements;
 }
 
-// Keeps the order, except that a stage waits for all that it reads. False if none is possible.
-bool PutWritersFirst(const Terms& terms, std::vector<Stage>& stages) {
-  std::map<BufferId, int> writers;
-  std::list<std::pair<Stage, std::vector<BufferId>>> waiting;
-  for (Stage& stage : std::exchange(stages, {})) {
-    std::vector<BufferId> reads = Reads(terms, stage);
-    for (const Store& store : stage.Writes()) {
-      ++writers[store.buffer];
-      std::erase(reads, store.buffer);  // A recurrence loads its own state.
-    }
-    waiting.emplace_back(std::move(stage), std::move(reads));
-  }
-  while (!waiting.empty()) {
-    const auto next = std::ranges::find_if(waiting, [&](const auto& entry) {
-      return std::ranges::all_of(entry.second, [&](BufferId id) { return writers[id] == 0; });
-    });
-    if (next == waiting.end()) return false;
-    for (const Store& store : next->first.Writes()) --writers[store.buffer];
-    stages.push_back(std::move(next->first));
-    waiting.erase(next);
-  }
-  return true;
-}
-
 class Fuser {
  public:
   Fuser(LoweredProgram& program, size_t section)
@@ -69,8 +44,7 @@ class Fuser {
         plan_(program.plan),
         section_(section),
         stages_(program.sections[section].stages),
-        may_reorder_(!program.sections[section].repeats &&
-                     std::ranges::none_of(stages_, &Stage::overwrites)) {}
+        may_reorder_(MayReorder(program.sections[section])) {}
 
   void Run() {
     for (size_t i = 0; i < stages_.size(); ++i) Match(i);

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <iterator>
+#include <list>
 #include <utility>
 
 namespace kiln {
@@ -26,6 +27,33 @@ void InlineMaps(LoweredProgram& program, const std::map<BufferId, Stage>& maps) 
       if (std::ranges::any_of(Reads(terms, stage), is_defined)) stage.Rewrite(rewrite);
     }
   }
+}
+
+bool MayReorder(const Section& section) {
+  return !section.repeats && std::ranges::none_of(section.stages, &Stage::overwrites);
+}
+
+bool PutWritersFirst(const Terms& terms, std::vector<Stage>& stages) {
+  std::map<BufferId, int> writers;
+  std::list<std::pair<Stage, std::vector<BufferId>>> waiting;
+  for (Stage& stage : std::exchange(stages, {})) {
+    std::vector<BufferId> reads = Reads(terms, stage);
+    for (const Store& store : stage.Writes()) {
+      ++writers[store.buffer];
+      std::erase(reads, store.buffer);  // A recurrence loads its own state.
+    }
+    waiting.emplace_back(std::move(stage), std::move(reads));
+  }
+  while (!waiting.empty()) {
+    const auto next = std::ranges::find_if(waiting, [&](const auto& entry) {
+      return std::ranges::all_of(entry.second, [&](BufferId id) { return writers[id] == 0; });
+    });
+    if (next == waiting.end()) return false;
+    for (const Store& store : next->first.Writes()) --writers[store.buffer];
+    stages.push_back(std::move(next->first));
+    waiting.erase(next);
+  }
+  return true;
 }
 
 void SectionEditor::Add(size_t replaced, Stage stage) {

@@ -50,6 +50,11 @@ class SectionEditor {
 
 void EditSections(LoweredProgram& program, const std::function<void(SectionEditor&)>& edit);
 
+// Whether only what its stages read binds their order.
+bool MayReorder(const Section& section);
+// Keeps the order, except that a stage waits for all that it reads. False if none is possible.
+bool PutWritersFirst(const Terms& terms, std::vector<Stage>& stages);
+
 // Has the readers of each map's buffer, which it writes densely, compute its value themselves.
 void InlineMaps(LoweredProgram& program, const std::map<BufferId, Stage>& maps);
 

@@ -18,6 +18,21 @@ void FuseAttention(LoweredProgram& program);
 // `contracts` tells by origin which sums may take their products as multiply-adds.
 void FoldWithinSteps(LoweredProgram& program, const std::vector<bool>& contracts);
 
+// Swaps the operands of a product whose result is only read transposed, so that its readers can
+// join its kernel.
+void TurnProducts(LoweredProgram& program);
+
+// Makes one stage of two products of the same left operand whose results meet in a map, as a gate's
+// do. The two may be the halves of one product's columns.
+void PairProducts(LoweredProgram& program);
+
+// Has a product's epilogue also store another's operand, if it loads all that the operand is made
+// from.
+void StoreOperandsInEpilogues(LoweredProgram& program);
+
+// Rounds a 16-bit product that must go to memory, as the graph allows, and does not store it in f32.
+void RoundStoredProducts(LoweredProgram& program);
+
 // Makes one fold of a maximum and the sum of exp(x - maximum), so that a long row is read once.
 void UseOnlineSoftmax(LoweredProgram& program);
 

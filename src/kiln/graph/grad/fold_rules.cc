@@ -138,11 +138,48 @@ Value ToSources(const Site& site, Value sources) {
                     OutOfBounds::kSkip);
 }
 
-Adjoint MatMulAdjoint(const Site& site, size_t operand) {
-  // A 16-bit product stays one, for the hardware that it runs on. 8 bits are too few for an
-  // adjoint.
+// A 16-bit product stays one, for the hardware that it runs on. 8 bits are too few for an adjoint.
+DType BackwardProductType(const Site& site) {
   const DType given = site.result.dtype();
-  const DType dtype = SizeOf(given) == 2 ? given : ComputeType(given);
+  return SizeOf(given) == 2 ? given : ComputeType(given);
+}
+
+Adjoint GroupedMatMulAdjoint(const Site& site, size_t operand) {
+  const DType dtype = BackwardProductType(site);
+  const Value g = As(site.Expanded(), dtype);
+  const Value other = Transpose(As(site.operand(1 - operand), dtype));
+  const auto times = [&](Value a, Value b) { return Widen(GroupedMatMul(a, b, site.operand(2))); };
+  if (operand == 1) return times(other, g);
+  // The terms of a grouped sum become grouped rows, which only a left operand can have.
+  return g.rank() == 2 ? times(g, other) : Transpose(times(Transpose(other), Transpose(g)));
+}
+
+// In f32, as the product of the scaled matrices.
+Adjoint ScaledMatMulAdjoint(const Site& site, size_t operand) {
+  // Each axis becomes its blocks, and the positions within one.
+  const auto in_blocks = [&](Value x, size_t side) {
+    Shape shape;
+    for (const size_t axis : {0, 1}) {
+      const Extent& blocks = site.operand(side + 2).shape()[axis];
+      const Extent& extent = x.shape()[axis];
+      shape.insert(shape.end(), {blocks, extent == blocks ? 1 : *DivideExactly(extent, blocks)});
+    }
+    return Reshape(Widen(x), shape);
+  };
+  const auto scaled = [&](Value x, size_t side) {
+    return Reshape(in_blocks(x, side) * in_blocks(site.operand(side + 2), side), x.shape());
+  };
+  const size_t side = operand % 2;
+  const Value other = Transpose(scaled(site.operand(1 - side), 1 - side));
+  const Value g = side == 0 ? MatMul(site.Expanded(), other) : MatMul(other, site.Expanded());
+  if (operand == side) return scaled(g, side);
+  const Value scales = site.operand(operand);
+  const Value terms = in_blocks(g * Widen(site.operand(side)), side);
+  return Reshape(ReduceSumTo(terms, in_blocks(scales, side).shape()), scales.shape());
+}
+
+Adjoint MatMulAdjoint(const Site& site, size_t operand) {
+  const DType dtype = BackwardProductType(site);
   Value g = As(site.Expanded(), dtype);
   Value other = Conj(As(site.operand(1 - operand), dtype));
   const Shape& shape = site.operand(operand).shape();
@@ -188,6 +225,10 @@ Adjoint FoldAdjoint(const Site& site, size_t operand) {
                        ArgTopK(site.operand(0), attributes.k, attributes.axis, attributes.largest));
     case Op::kMatMul:
       return MatMulAdjoint(site, operand);
+    case Op::kGroupedMatMul:
+      return GroupedMatMulAdjoint(site, operand);
+    case Op::kScaledMatMul:
+      return ScaledMatMulAdjoint(site, operand);
     case Op::kLogSoftmaxLastDim: {
       const Value g = site.Expanded();
       return g - Softmax(Widen(site.operand(0))) * Sum(g, -1, kKeepDim);

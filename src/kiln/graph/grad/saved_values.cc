@@ -20,6 +20,8 @@ bool SumsExponentials(const Graph& graph, const Node& fold) {
 bool IsCostly(const Graph& graph, const Node& node) {
   switch (node.op) {
     case Op::kMatMul:
+    case Op::kGroupedMatMul:
+    case Op::kScaledMatMul:
     case Op::kArgmax:
     case Op::kArgmin:
     case Op::kArgsort:

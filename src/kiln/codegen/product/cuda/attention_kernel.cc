@@ -22,31 +22,6 @@ struct PartStatistics {
   Index offset;
 };
 
-// Two warp groups take turns to start their products, so that one's softmax runs beside the
-// other's multiplications.
-class Turns {
- public:
-  Turns(ir::Builder& b, Value warp, int warps) : b_(b) {
-    if (warps <= kGroupWarps) return;
-    group_ = warp >> 2;
-    b.If(Eq(group_, 1), [&] { Pass(); });
-  }
-
-  void Await() const { Meet("bar.sync", 1); }
-  void Pass() const { Meet("bar.arrive", -1); }
-
- private:
-  // Group 0 waits on barrier 1, and group 1 on barrier 2.
-  void Meet(std::string_view instruction, int sign) const {
-    if (!group_) return;
-    const Value barrier = sign > 0 ? group_ + 1 : 2 - group_;
-    b_.Assembly(Format("{} %0, {};", instruction, 2 * kGroupWarps * 32), {}, {&barrier, 1});
-  }
-
-  ir::Builder& b_;
-  Value group_;
-};
-
 class AttentionKernel {
  public:
   AttentionKernel(Launcher& launcher, const Attention& attention, const AttentionTiling& tiling,

@@ -309,9 +309,9 @@ class ChainKernel {
     for (const TileCopier& copier : copiers) bytes += copier.bytes();
     auto [start, barrier] = ring.ClaimNext(bytes);
     for (size_t i = 0; i < copiers.size(); ++i) {
-      const auto [batch, outer, depth] = origin_of(i);
-      copiers[i].Copy({copiers[i].shape(), shared_, start}, copiers[i].MatrixOf(batch), outer,
-                      depth, barrier);
+      const TileOrigin at = origin_of(i);
+      copiers[i].Copy({copiers[i].shape(), shared_, start}, copiers[i].MatrixOf(at.batch), at.outer,
+ at.depth, barrier);
       start = start + copiers[i].shape().bytes();
     }
   }

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <functional>
+#include <string_view>
 
 #include "kiln/codegen/product/cuda/staged_copy.h"
 
@@ -19,9 +20,10 @@ class Ring {
     int stages = 0;
     int barriers = 0;  // Where they start.
   };
-  // Every thread of the block makes each ring, before RunRoles.
+  // Every thread of the block makes each ring, before Roles::Run. The `copying_threads` fill a part
+  // of each stage themselves.
   Ring(ir::Builder& b, const SharedBytes& shared, const Layout& layout, int reading_warps,
-       int cluster = 1);
+       int cluster = 1, int copying_threads = 0);
 
   struct Claim {
     Value start;
@@ -29,9 +31,16 @@ class Ring {
   };
   // The writer waits for the next stage, and says how many bytes will arrive in it.
   Claim ClaimNext(int bytes) const;
+  // The same in two steps, for several writers of which one says so.
+  Claim ClaimNext() const;
+  void Expect(const Claim& claim, int bytes) const;
+  // Each copying thread reports, once the asynchronous copies that it has started are done.
+  void ArriveAfterCopies(const Claim& claim) const;
 
   // A reader waits for the next stage, and gets where it starts.
   Value AwaitNext() const;
+  // Passes over stages that other readers take.
+  void Skip(Value stages) const;
   // Gives up the stage awaited last, or one that many before it.
   void Release(int before = 0, Value condition = {}) const;
 
@@ -74,7 +83,10 @@ class TileCopier {
   int bytes() const { return sharers_ * box_rows_ * shape_.panels() * kPanelBytes; }
   // What Copy needs to know of a batch.
   Value MatrixOf(Value batch) const;
+  // With a grouped depth, `matrix` is the group's first term, and those before it are 0.
   void Copy(const Tile& tile, Value matrix, Value outer, Value depth, Value barrier) const;
+  // The other way, for one panel. What lies outside the factor is left out.
+  void Store(const Tile& tile, Value matrix, Value row, Value column) const;
 
  private:
   KernelBuilder& b_;
@@ -82,14 +94,36 @@ class TileCopier {
   TileShape shape_;
   int sharers_;
   int box_rows_;
+  bool has_grouped_depth_;
   TermId matrix_ = 0;
   Value map_;
+};
+
+// Runs the body in one thread of a warp, always the same.
+void InOneThread(ir::Builder& b, const std::function<void()>& body);
+
+// Two warp groups take turns to start their products, so that one's other work runs beside the
+// other's multiplications. With one group, it does nothing.
+class Turns {
+ public:
+  Turns(ir::Builder& b, Value warp, int warps);
+
+  void Await() const { Meet("bar.sync", 1); }
+  void Pass() const { Meet("bar.arrive", -1); }
+
+ private:
+  void Meet(std::string_view instruction, int sign) const;
+
+  ir::Builder& b_;
+  Value group_;
 };
 
 // A block whose first warps read, and whose last ones each have a thread that writes.
 struct Roles {
   int reading_warps = kGroupWarps;
   int cluster = 1;
+  bool has_writing_group = false;  // All the threads of a warp group run the one writer.
+  int writer_registers = 40;  // The readers get the rest.
 
   ir::BlockShape Block() const;
   // A block stays to take one task after another, so that its copies run ahead of its results.

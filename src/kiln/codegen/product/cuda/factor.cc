@@ -49,9 +49,18 @@ Factor MakeFactor(Terms& terms, TermId value, DType dtype, const SlotExtent& out
 std::pair<Factor, Factor> FactorsOf(Terms& terms, const Target& target, const Product& product) {
   const auto make = [&](DType a, DType b) {
     const SlotExtent depth{kKSlot, product.k};
-    return std::pair(MakeFactor(terms, product.a, a, {kMSlot, product.m}, depth),
+    std::pair factors(MakeFactor(terms, product.a, a, {kMSlot, product.m}, depth),
                      MakeFactor(terms, product.b, b, {kNSlot, product.n}, depth));
+    const int grouped = product.groups ? product.groups->slot : -1;
+    for (Factor* factor : {&factors.first, &factors.second}) {
+      factor->is_grouped = grouped == kKSlot || grouped == factor->outer.slot;
+      if (factor->is_grouped) factor->is_transposed = grouped == kKSlot;
+    }
+    return factors;
   };
+  const DType a = terms[Unwidened(terms, product.a)].dtype;
+  const DType b = terms[Unwidened(terms, product.b)].dtype;
+  if (product.scale && HasFp8TensorCores(target) && IsFp8(a) && IsFp8(b)) return make(a, b);
   if (HasTensorCores(target) && product.dtype == kF32) {
     for (const DType dtype : {kBF16, kF16}) {
       if (FitsIn(terms, product.a, dtype) && FitsIn(terms, product.b, dtype)) {
@@ -60,8 +69,6 @@ std::pair<Factor, Factor> FactorsOf(Terms& terms, const Target& target, const Pr
     }
   }
   if (HasTensorCores(target) && IsInteger(product.dtype) && SizeOf(product.dtype) <= 4) {
-    const DType a = terms[Unwidened(terms, product.a)].dtype;
-    const DType b = terms[Unwidened(terms, product.b)].dtype;
     if ((a == kI8 || a == kU8) && (b == kI8 || b == kU8)) return make(a, b);
   }
   // Integers wrap, so the low bits of a wider sum are right.
@@ -90,6 +97,14 @@ std::optional<Index> ChunkOffset(Terms& terms, PlanBuilder& plan, const Factor& 
   return walk->start;
 }
 
+std::optional<Index> GatheredRow(Terms& terms, PlanBuilder& plan, const Factor& factor) {
+  if (!ChunkOffset(terms, plan, factor)) return std::nullopt;
+  const auto& [slot, extent] = factor.columns();
+  const Index row = terms[factor.value].index - terms.Axis(slot, extent);
+  const bool is_gathered = (terms.AxesOf(row) & AxisBit(slot)) == 0 && !StrideAlong(terms, row, factor.rows().slot);
+  return is_gathered ? std::optional(row) : std::nullopt;
+}
+
 std::optional<StridedMatrices> AsStrided(const Terms& terms, const Factor& factor) {
   if (!IsPlainLoad(terms, factor.value) || !factor.is_narrow()) return std::nullopt;
   const Term& load = terms[factor.value];
@@ -108,6 +123,8 @@ std::optional<StridedMatrices> AsStrided(const Terms& terms, const Factor& facto
       return std::nullopt;
     }
   }
+  // The engine's third axis is then taken, to say where a group begins.
+  if (factor.has_grouped_depth() && start != 0) return std::nullopt;
   matrices.unit = start == 0 ? lanes : start.KnownFactor();
   if (column_stride != 1 || matrices.row_stride == 0 || !matrices.row_stride.IsNonNegative() ||
       matrices.row_stride.KnownFactor() % lanes != 0 || matrices.unit % lanes != 0) {

@@ -21,6 +21,9 @@ inline bool IsHead(const Extent& extent) {
 // Turing's take other shapes, and no bf16.
 inline bool HasTensorCores(const Target& target) { return target.level >= 80; }
 
+inline bool HasFp8TensorCores(const Target& target) { return target.level >= 89; }
+inline bool IsFp8(DType dtype) { return IsFloat(dtype) && SizeOf(dtype) == 1; }
+
 // An operand, in the dtype in which it is multiplied.
 struct Factor {
   TermId value = 0;
@@ -28,12 +31,15 @@ struct Factor {
   SlotExtent outer;  // The axis that it shares with the result.
   SlotExtent depth;
   bool is_transposed = false;  // Its tiles' rows run along the outer axis.
+  // Groups cut an axis, which is then that of its tiles' rows, so that they can start anywhere.
+  bool is_grouped = false;
 
   const SlotExtent& rows() const { return is_transposed ? depth : outer; }
   const SlotExtent& columns() const { return is_transposed ? outer : depth; }
   TileShape Shape(int outer_size, int depth_size) const {
     return {dtype, outer_size, depth_size, is_transposed};
   }
+  bool has_grouped_depth() const { return is_grouped && is_transposed; }
   bool is_narrow() const { return SizeOf(dtype) < 4; }
 };
 
@@ -45,13 +51,16 @@ bool FitsIn(const Terms& terms, TermId term, DType dtype);
 // `value` must fit in `dtype`.
 Factor MakeFactor(Terms& terms, TermId value, DType dtype, const SlotExtent& outer,
                   const SlotExtent& depth);
-// The two operands, for tensor cores if the target has some that lose nothing.
+// The two operands, for tensor cores if the target has some that are precise enough.
 std::pair<Factor, Factor> FactorsOf(Terms& terms, const Target& target, const Product& product);
 DType SumType(const Factor& factor);
 Unit UnitFor(const Target& target, const Factor& factor, bool has_engine);
 
 // If a factor is a plain load of aligned chunks: the offset of chunk kChunkSlot of a row.
 std::optional<Index> ChunkOffset(Terms& terms, PlanBuilder& plan, const Factor& factor);
+
+// If it is such a load, of whole rows that an index picks: the offset of a row.
+std::optional<Index> GatheredRow(Terms& terms, PlanBuilder& plan, const Factor& factor);
 
 // A factor as the copy engine sees it: matrices that start at multiples of `unit` elements.
 struct StridedMatrices {

@@ -1,9 +1,6 @@
 #include "kiln/codegen/product/cuda/multiply.h"
 
 #include <array>
-#include <string>
-
-#include "kiln/base/format.h"
 
 namespace kiln::cuda {
 namespace {
@@ -12,16 +9,6 @@ namespace {
 constexpr int kInstructionBytes = 32;
 
 int InstructionDepth(DType dtype) { return kInstructionBytes / SizeOf(dtype); }
-
-std::string_view PtxName(DType dtype) { return dtype == kI8 ? "s8" : NameOf(dtype); }
-std::string_view PtxSum(DType element) { return IsFloat(element) ? "f32" : "s32"; }
-
-// {%first, %first + 1, ...}
-std::string RegisterList(int first, int count) {
-  std::string list = "{";
-  for (int i = 0; i < count; ++i) list += Format("{}%{}", i == 0 ? "" : ",", first + i);
-  return list + "}";
-}
 
 Value Pick(Value source, std::vector<int> lanes) {
   return ir::Shuffle({&source, 1}, std::move(lanes));
@@ -108,18 +95,13 @@ void AddDoubles(const Sums& sums, const std::vector<std::vector<Value>>& rows, c
                 Value depth, int depth_plus) {
   ir::Builder& b = depth.builder();
   const Value column = right.first + (b.LaneOfWarp() >> 2);
-  const std::string text =
-      b.target().level >= 90
-          ? "mma.sync.aligned.m16n8k4.row.col.f64.f64.f64.f64 {%0,%1,%2,%3}, {%4,%5}, {%6}, "
-            "{%0,%1,%2,%3};"
-          : "mma.sync.aligned.m8n8k4.row.col.f64.f64.f64.f64 {%0,%1}, {%4}, {%6}, {%0,%1}; "
-            "mma.sync.aligned.m8n8k4.row.col.f64.f64.f64.f64 {%2,%3}, {%5}, {%6}, {%2,%3};";
+  const ir::Matrices matrices{{kF64}, {kF64}, b.target().level >= 90 ? 16 : 8, /*depth=*/4};
   for (int fragment = 0; fragment < sums.fragments(); fragment += 2) {
     const std::vector<Value> columns = LoadPairs(right.tile, column, fragment * kFragmentColumns,
                                                  kFragmentColumns, depth, depth_plus);
     for (size_t k = 0; k < columns.size(); ++k) {
       for (int i = 0; i < 2 * sums.strips(); ++i) {
-        b.Assembly(text, {&sums.at(i / 2, fragment + i % 2), 1},
+        b.Matrix(ir::Opcode::kMultiplyFragments, matrices, {&sums.at(i / 2, fragment + i % 2), 1},
                    std::array{rows[i / 2][k], Lane(columns[k], i % 2)});
       }
     }
@@ -144,24 +126,28 @@ void MultiplyDoubles(const Sums& sums, std::span<const Value> left, const Tile& 
   }
 }
 
-// 16 positions by one instruction's depth, as four 8 by 8 matrices. A left operand wants them with
-// the outer axis fastest; a right one is two fragments, and wants the depth fastest.
-Value LoadMatrices(const Slice& slice, int outer_plus, int depth_plus, bool is_left) {
-  ir::Builder& b = slice.first.builder();
+// Where a thread's row is, of the four matrices that LoadMatrices takes.
+Value MatrixRow(const Slice& slice, int outer_plus, int depth_plus, bool is_left) {
   const Tile& tile = slice.tile;
-  const Value lane = b.LaneOfWarp();
+  const Value lane = slice.first.builder().LaneOfWarp();
   const Value fast = (lane >> 3) & 1;
   const Value slow = lane >> 4;
   const Value outer = slice.first + (is_left ? fast : slow) * 8;
   const int chunk_depth = kChunkBytes / SizeOf(tile.dtype);
   const Value depth = (is_left ? slow : fast) * chunk_depth;
-  const Value offset = tile.is_transposed
+  return tile.shared.Address(tile.is_transposed
                            ? tile.Offset(depth + (lane & 7), outer, depth_plus, outer_plus)
-                           : tile.Offset(outer + (lane & 7), depth, outer_plus, depth_plus);
+                           : tile.Offset(outer + (lane & 7), depth, outer_plus, depth_plus));
+}
+
+// 16 positions by one instruction's depth, as four 8 by 8 matrices. A left operand wants them with
+// the outer axis fastest; a right one is two fragments, and wants the depth fastest.
+Value LoadMatrices(const Slice& slice, int outer_plus, int depth_plus, bool is_left) {
+  ir::Builder& b = slice.first.builder();
+  const Value row = MatrixRow(slice, outer_plus, depth_plus, is_left);
   const ir::Variable words = b.Var(b.Bits({kU32, 4}, 0));
-  b.Assembly(Format("ldmatrix.sync.aligned.m8n8.x4{}.shared.b16 {}, [%4];",
-                    tile.is_transposed ? ".trans" : "", RegisterList(0, 4)),
-             {&words, 1}, std::array{tile.shared.Address(offset)});
+  b.Matrix(ir::Opcode::kLoadMatrices, {.left = {.is_transposed = slice.tile.is_transposed}},
+           {&words, 1}, {&row, 1});
   return words.Get();
 }
 
@@ -192,41 +178,8 @@ Value Descriptor(const Tile& tile, Value first) {
   return ((tile.shared.Address(tile.start + skipped) & 0x3ffff) >> 4) | (leading << 16);
 }
 
-// PTX that sets a descriptor, `depth` terms further on than that of operand number `low`.
-std::string SetDescriptor(std::string_view name, int low, const Tile& tile, int depth) {
-  // Groups of 8 rows lie 1024 bytes apart, and the swizzle is that of 128 bytes.
-  constexpr uint32_t kHighWord = 1U << 30 | 8 * kPanelBytes / kChunkBytes;
-  const int bytes = tile.is_transposed ? depth * kPanelBytes
-                                       : depth / tile.panel_columns() * tile.panel_bytes() +
-                                             depth % tile.panel_columns() * SizeOf(tile.dtype);
-  return Format("add.u32 low, %{}, {}; mov.b64 {}, {{low, {}}};\n", low, bytes / kChunkBytes, name,
-                kHighWord);
-}
-
-// `operands` are the right descriptor, and then the left one or, without `left`, the left words.
-void IssueGroup(const Sums& sums, const Tile* left, const Tile& right,
-                std::span<const Value> operands, bool replaces) {
-  const int count = 4 * sums.fragments();
-  const int step = InstructionDepth(right.dtype);
-  const std::string instruction = Format(
-      "wgmma.mma_async.sync.aligned.m64n{}k{}.{}.{}.{} {}", 2 * count, step, PtxSum(right.dtype),
-      PtxName(left ? left->dtype : right.dtype), PtxName(right.dtype), RegisterList(0, count));
-  std::string options;
-  if (IsFloat(right.dtype)) {
-    options = Format(", 1, 1{}, {:d}", left ? Format(", {:d}", left->is_transposed) : "",
-                     right.is_transposed);
-  }
-  std::string text =
-      "{.reg .b32 low; .reg .b64 a, b; .reg .pred adds;\nwgmma.fence.sync.aligned;\n";
-  for (int depth = 0; depth < right.depth; depth += step) {
-    text += SetDescriptor("b", count, right, depth);
-    if (left) text += SetDescriptor("a", count + 1, *left, depth);
-    text +=
-        Format("setp.ne.b32 adds, {:d}, 0; {}, {}, b, adds{};\n", depth > 0 || !replaces,
-               instruction, left ? "a" : RegisterList(count + 1 + depth / step * 4, 4), options);
-  }
-  right.start.builder().Assembly(text + "wgmma.commit_group.sync.aligned;}", sums.variables(),
-                                 operands);
+ir::Matrices::Side SideOf(const Tile& tile) {
+  return {tile.dtype, tile.is_transposed, tile.panel_bytes()};
 }
 
 }  // namespace
@@ -266,19 +219,31 @@ void Sums::MoveInto(const Sums& others) const {
 
 void MultiplyFragment(const ir::Variable& sum, Value left, DType left_type, Value right,
                       DType right_type) {
-  left.builder().Assembly(Format("mma.sync.aligned.m16n8k{0}.row.col.{1}.{2}.{3}.{1} "
-                                 "{{%0,%1,%2,%3}}, {{%4,%5,%6,%7}}, {{%8,%9}}, {{%0,%1,%2,%3}};",
-                                 InstructionDepth(left_type), PtxSum(left_type), PtxName(left_type),
-                                 PtxName(right_type)),
-                          {&sum, 1}, std::array{left, right});
+  left.builder().Matrix(ir::Opcode::kMultiplyFragments,
+                        {.left = {left_type}, .right = {right_type}, .depth = InstructionDepth(left_type)},
+                        {&sum, 1}, std::array{left, right});
+}
+
+Value LoadFragments(const Tile& strip, int column) {
+  const Slice slice{strip, Int32(strip.start.builder(), 0)};
+  return Bitcast(LoadMatrices(slice, 0, column, /*is_left=*/true), strip.dtype);
+}
+
+void StoreFragments(const Tile& strip, int column, Value lanes) {
+  ir::Builder& b = lanes.builder();
+  const Value row = MatrixRow({strip, Int32(b, 0)}, 0, column, /*is_left=*/true);
+  b.Matrix(ir::Opcode::kStoreMatrices, {}, {}, std::array{row, Bitcast(lanes, kU32)});
 }
 
 void Multiply(Unit unit, const Sums& sums, const Slice& left, const Slice& right, bool replaces) {
   if (unit == Unit::kWarpGroup) {
-    const Value group_first = left.first & -(kGroupWarps * kStripRows);
-    const std::array descriptors{Descriptor(right.tile, right.first),
-                                 Descriptor(left.tile, group_first)};
-    return IssueGroup(sums, &left.tile, right.tile, descriptors, replaces);
+    std::vector descriptors{Descriptor(right.tile, right.first)};
+    for (int strip = 0; strip < sums.strips(); ++strip) {
+      descriptors.push_back(Descriptor(left.tile, (left.first & -kGroupRows) + strip * kGroupRows));
+    }
+    return left.first.builder().Matrix(ir::Opcode::kMultiplyTiles,
+        {.left = SideOf(left.tile), .right = SideOf(right.tile), .depth = right.tile.depth, .replaces = replaces},
+        sums.variables(), descriptors);
   }
   if (replaces) sums.Clear();
   if (unit == Unit::kScalar) return MultiplyScalars(sums, left, right);
@@ -303,7 +268,9 @@ void Multiply(Unit unit, const Sums& sums, std::span<const Value> left, const Ti
       AddInstructionDepth(sums, {&operands.back(), 1}, right.dtype, {right, zero}, depth);
     }
   }
-  if (unit == Unit::kWarpGroup) IssueGroup(sums, nullptr, right, operands, /*replaces=*/false);
+  if (unit != Unit::kWarpGroup) return;
+  zero.builder().Matrix(ir::Opcode::kMultiplyTiles, {.left = {right.dtype}, .right = SideOf(right), .depth = right.depth},
+                        sums.variables(), operands);
 }
 
 void AddWeighted(Unit unit, const Sums& sums, std::span<const Value> left, const Tile& right) {
@@ -317,7 +284,7 @@ void AddWeighted(Unit unit, const Sums& sums, std::span<const Value> left, const
 }
 
 void AwaitProducts(ir::Builder& builder, int pending, std::span<const ir::Variable> variables) {
-  builder.Assembly(Format("wgmma.wait_group.sync.aligned {};", pending), variables);
+  builder.Matrix(ir::Opcode::kAwaitTiles, {.pending = pending}, variables);
 }
 
 }  // namespace kiln::cuda

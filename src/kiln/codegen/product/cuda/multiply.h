@@ -14,13 +14,14 @@ namespace kiln::cuda {
 enum class Unit : uint8_t {
   kScalar,     // Ordinary multiply-adds, on elements of 4 or 8 bytes.
   kWarp,       // mma.sync, on narrow elements or f64.
-  kWarpGroup,  // wgmma, by four warps of one strip each. It is asynchronous: see AwaitProducts.
+  kWarpGroup,  // wgmma, by four warps whose strips alternate. It is asynchronous: see AwaitProducts.
 };
 std::string_view NameOf(Unit unit);
 
 inline constexpr int kStripRows = 16;
 inline constexpr int kFragmentColumns = 8;
 inline constexpr int kGroupWarps = 4;
+inline constexpr int kGroupRows = kGroupWarps * kStripRows;
 
 // A warp's part of a result, in strips of 16 rows, each cut into fragments of 8 columns. Of each
 // fragment, thread 4 g + t holds (g, 2 t), (g, 2 t + 1), (g + 8, 2 t) and (g + 8, 2 t + 1).
@@ -41,6 +42,13 @@ class Sums {
     return variables_[strip * fragments_ + fragment];
   }
   std::span<const ir::Variable> variables() const { return variables_; }
+
+  // The same variables, of the first strip alone.
+  Sums FirstStrip() const {
+ Sums first = *this;
+ first.variables_.resize(fragments_);
+ return first;
+ }
 
   void Clear() const;
   void Change(const std::function<Value(Value)>& change) const;  // A fragment at a time.
@@ -74,6 +82,10 @@ void AddWeighted(Unit unit, const Sums& sums, std::span<const Value> left, const
 // One mma.sync, of four words by two.
 void MultiplyFragment(const ir::Variable& sum, Value left, DType left_type, Value right,
                       DType right_type);
+
+// Two fragments of a 16-bit tile that is one strip high, from `column` on: four lanes of each.
+Value LoadFragments(const Tile& strip, int column);
+void StoreFragments(const Tile& strip, int column, Value lanes);
 
 // Waits until at most `pending` of a warp group's calls to Multiply are unfinished. Work on the
 // variables stays on its side of the wait.

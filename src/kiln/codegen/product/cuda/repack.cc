@@ -59,20 +59,22 @@ bool PrepareFactors(Launcher& launcher, std::span<const Use> uses, const Extent&
   // Beside scalar multiply-adds, a few instructions for each element loaded are not felt.
   constexpr int kCheapBesideScalars = 16;
   Terms& terms = launcher.terms;
-  const auto is_strided = [&](const Use& use) { return AsStrided(terms, *use.factor).has_value(); };
+  const auto is_ready = [&](const Use& use) {
+    return AsStrided(terms, *use.factor) || (use.may_gather && GatheredRow(terms, launcher.plan, *use.factor));
+  };
   const bool has_engine =
       launcher.plan.target().level == kHopper && std::ranges::all_of(uses, [&](const Use& use) {
-        return use.factor->is_narrow() && (use.is_reused || is_strided(use));
+        return use.factor->is_narrow() && (use.is_reused || is_ready(use));
       });
   for (const Use& use : uses) {
     Factor& factor = *use.factor;
-    const bool is_cheap = has_engine ? is_strided(use)
+    const bool is_cheap = has_engine ? is_ready(use)
                                      : ChunkOffset(terms, launcher.plan, factor) ||
                                            (!factor.is_narrow() &&
                                             terms.Cost({&factor.value, 1}) <= kCheapBesideScalars);
     if (use.is_reused && !is_cheap) factor.value = Repack(launcher, factor, batch, enabled);
   }
-  return has_engine && std::ranges::all_of(uses, is_strided);
+  return has_engine && std::ranges::all_of(uses, is_ready);
 }
 
 }  // namespace kiln::cuda

@@ -13,12 +13,24 @@ namespace {
 
 constexpr int kSlabRowBytes = ResultWriter::kWarpBytes / kStripRows;
 
+std::vector<Stage> Vectorized(std::vector<Stage> maps, Rewriter& vectorize) {
+  for (Stage& map : maps) map.Rewrite(vectorize);
+  return maps;
+}
+
+// Spreads over the banks both the pairs that a fragment writes and the 32 bytes that a thread
+// reads.
+Value SlabOffset(Value row, Value byte) {
+  return row * kSlabRowBytes + (byte ^ ((row & 3) * 32) ^ ((byte >> 7) * kChunkBytes));
+}
+
+}  // namespace
+
 Rewriter Vectorizer(Terms& terms, PlanBuilder& plan, const Result& result, int lanes) {
   const auto& [slot, extent] = result.columns;
   return {terms, {.axes = {{slot, Chunked(terms, plan, extent, lanes)}}}};
 }
 
-// The most lanes at which every store is one aligned access.
 int StoreLanes(Terms& terms, PlanBuilder& plan, const Result& result, int most) {
   int lanes = std::gcd<int64_t>(result.columns.extent.KnownFactor(), most);
   for (const Stage& map : result.epilogue.maps) {
@@ -35,19 +47,6 @@ int StoreLanes(Terms& terms, PlanBuilder& plan, const Result& result, int most) 
   return lanes;
 }
 
-std::vector<Stage> Vectorized(std::vector<Stage> maps, Rewriter& vectorize) {
-  for (Stage& map : maps) map.Rewrite(vectorize);
-  return maps;
-}
-
-// Spreads over the banks both the pairs that a fragment writes and the 32 bytes that a thread
-// reads.
-Value SlabOffset(Value row, Value byte) {
-  return row * kSlabRowBytes + (byte ^ ((row & 3) * 32) ^ ((byte >> 7) * kChunkBytes));
-}
-
-}  // namespace
-
 std::vector<Store> NeededStores(const Epilogue& epilogue) {
   std::vector<Store> stores;
   for (const Stage& map : epilogue.maps) {
@@ -60,6 +59,43 @@ bool IsRounded(const PlanBuilder& plan, const Epilogue& epilogue) {
   return std::ranges::all_of(NeededStores(epilogue), [&](const Store& store) {
     return IsNarrow(plan.ElementType(store.buffer));
   });
+}
+
+FragmentScopes::FragmentScopes(const Scope& outer, const Result& result, const Sums& sums, const Corner& corner,
+                               std::span<const TermId> roots, int fragments, const std::function<void(Scope&, int)>& bind_columns)
+    : outer_(outer),
+      slot_(result.rows.slot),
+      row_(corner.row + sums.own_row()),
+      end_(corner.EndOfRows(outer.builder(), result)),
+      loads_(outer.terms().Find(roots, TermKind::kLoad)) {
+  for (int fragment = 0; fragment < fragments; ++fragment) {
+    bind_columns(columns_.emplace_back(outer.Nested()), fragment);
+    columns_.back().Preload(loads_);
+  }
+}
+
+void FragmentScopes::BindRow(Scope& scope, int down) const {
+  scope.Bind(slot_, row_, down);
+  scope.Restrict(row_ + down < end_);
+}
+
+const Scope& FragmentScopes::Row(int down) {
+  const auto [entry, is_new] = rows_.try_emplace(down, outer_.Nested());
+  if (is_new) {
+    BindRow(entry->second, down);
+    entry->second.Preload(loads_);
+  }
+  return entry->second;
+}
+
+Scope FragmentScopes::At(int down, int fragment) {
+  const Scope& row = Row(down);
+  Scope scope = columns_[fragment].Nested();
+  BindRow(scope, down);
+  for (const TermId load : loads_) {
+    if (const auto value = row.Find(load); value && !scope.Find(load)) scope.Define(load, *value);
+  }
+  return scope;
 }
 
 ResultWriter::ResultWriter(Terms& terms, PlanBuilder& plan, Result result, DType sum_type,
@@ -89,7 +125,7 @@ void ResultWriter::WriteSlab(KernelBuilder& b, const Corner& corner,
   for (int plus = 0; plus < kStripRows; plus += down) {
     Scope& visit = visits.emplace_back(columns.Nested());
     visit.Bind(result_.rows.slot, corner.row + row, plus);
-    visit.Restrict(corner.row + row + plus < b.Int(result_.rows.extent, kI32));
+    visit.Restrict(corner.row + row + plus < corner.EndOfRows(b, result_));
     visit.Preload(roots);
   }
   stage();
@@ -134,7 +170,7 @@ void ResultWriter::Write(KernelBuilder& b, const Sums& sums, const Corner& corne
     const auto stage_this = [&] {
       for (int i = 0; i < slabs; ++i) b.If(Eq(slab, i), [&] { stage(i); });
     };
-    b.If((at.row < b.Int(result_.rows.extent, kI32)) &
+    b.If((at.row < corner.EndOfRows(b, result_)) &
              (at.column < b.Int(result_.columns.extent, kI32)),
          [&] { WriteSlab(b, at, stage_this, read); });
   });

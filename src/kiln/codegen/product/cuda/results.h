@@ -1,6 +1,8 @@
 #pragma once
 
+#include <deque>
 #include <functional>
+#include <map>
 #include <vector>
 
 #include "kiln/codegen/product/cuda/factor.h"
@@ -26,6 +28,40 @@ struct Corner {
   Value part;
   Value row;
   Value column;
+  Value group_end;  // With groups of rows: the rows from this one on are another's.
+
+  Value EndOfRows(KernelBuilder& b, const Result& result) const {
+    return group_end ? group_end : b.Int(result.rows.extent, kI32);
+  }
+};
+
+// Puts so many lanes along the result's columns.
+Rewriter Vectorizer(Terms& terms, PlanBuilder& plan, const Result& result, int lanes);
+// The most lanes, up to `most`, at which every store is one aligned access.
+int StoreLanes(Terms& terms, PlanBuilder& plan, const Result& result, int most);
+
+// A scope for each pair of a thread's sums. What varies along one axis alone, as a bias does, is
+// loaded once.
+class FragmentScopes {
+ public:
+  // `bind_columns` gets a fragment's number.
+  FragmentScopes(const Scope& outer, const Result& result, const Sums& sums, const Corner& corner,
+                 std::span<const TermId> roots, int fragments, const std::function<void(Scope&, int)>& bind_columns);
+
+  // For the row so far below the thread's first.
+  const Scope& Row(int down);
+  Scope At(int down, int fragment);
+
+ private:
+  void BindRow(Scope& scope, int down) const;
+
+  const Scope& outer_;
+  int slot_;
+  Value row_;
+  Value end_;
+  std::vector<TermId> loads_;
+  std::deque<Scope> columns_;
+  std::map<int, Scope> rows_;
 };
 
 // Runs the epilogue on a warp's sums. They pass through shared memory a slab at a time, so that its

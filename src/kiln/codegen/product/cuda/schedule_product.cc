@@ -5,6 +5,7 @@
 #include <utility>
 #include <vector>
 
+#include "kiln/codegen/generate/sweep_state.h"
 #include "kiln/codegen/product/cuda/product_kernels.h"
 #include "kiln/codegen/product/cuda/repack.h"
 
@@ -14,26 +15,89 @@ namespace {
 // Enough multiply-adds to hide a launch.
 constexpr double kMuchWork = 1 << 24;
 
+// Past so many uses, an operand's rows are better gathered once, for the copy engine.
+constexpr int64_t kMostGatheredUses = 4096;
+
 // A product, for the launches in which `enabled` is 1. In the others it has no rows.
-struct Variant {
-  Factor left;
-  Factor right;
-  Result result;
+struct Variant : Multiplication {
   Extent enabled = 1;
-  int64_t rows = 0;  // Typical sizes.
-  int64_t columns = 0;
-  int64_t depth = 0;
+  Sizes sizes;
 
-  int64_t batch() const { return result.batch.IsConstant() ? Typical(result.batch) : 32; }
-
+  bool can_transpose() const { return !partner && !groups; }
   Variant Transposed() const {
     Variant transposed = *this;
     std::swap(transposed.left, transposed.right);
     std::swap(transposed.result.rows, transposed.result.columns);
-    std::swap(transposed.rows, transposed.columns);
+    std::swap(transposed.sizes.rows, transposed.sizes.columns);
     return transposed;
   }
 };
+
+Sizes SizesOf(const Product& product) {
+  Sizes sizes{product.batch.IsConstant() ? Typical(product.batch) : 32, Typical(product.m),
+              Typical(product.n), Typical(product.k)};
+  if (product.groups) {
+    int64_t& shared = product.groups->slot == kMSlot ? sizes.rows : sizes.depth;
+    shared = CeilDiv(shared, product.groups->count.AsConstant().value_or(sizes.batch));
+  }
+  return sizes;
+}
+
+void Launch(Launcher& launcher, Multiplication product, const Tiling& tiling) {
+  const auto launch = tiling.unit == Unit::kWarpGroup ? LaunchPipelined : LaunchTiled;
+  if (tiling.parts == 1) return launch(launcher, product, tiling);
+  const DType dtype = SumType(product.left);
+  const Partials partials(launcher.terms, launcher.plan, product.result, dtype, tiling.parts);
+  product.result = partials.partial();
+  launch(launcher, product, tiling);
+  partials.Combine([&](Scope& scope, TermId part) {
+    return partials.Fold(scope, FoldKind::kAdd, dtype, [&](Scope& each) { return each(part); });
+  });
+}
+
+// A partner's product, which only stores its result, and then the rest, which loads it.
+std::array<Variant, 2> Apart(Terms& terms, PlanBuilder& plan, const Variant& pair) {
+  std::array<Variant, 2> both{pair, pair};
+  auto& [first, second] = both;
+  first.right = *pair.partner;
+  first.partner = second.partner = std::nullopt;
+  const BufferId name = pair.result.epilogue.partner;
+  first.result.epilogue.result = name;
+  first.result.epilogue.maps.clear();
+  const BufferId buffer = plan.AddTemporary(pair.result.dtype, plan.ElementsOf(name) * pair.enabled);
+  Substitution loads;
+  for (const TermId id : terms.Find(RootsOf(pair.result.epilogue.maps), TermKind::kResult)) {
+    if (terms[id].id != name) continue;
+    loads.terms[id] = terms.Load(buffer, terms[id].dtype, terms[id].index);
+    first.result.epilogue.maps = {{.values = {id}, .stores = {{buffer, terms[id].index}}}};
+  }
+  Rewriter rewrite(terms, std::move(loads));
+  for (Stage& map : second.result.epilogue.maps) map.Rewrite(rewrite);
+  return both;
+}
+
+// Stores the gathers of an epilogue that vary along only its rows or its columns, and checks such
+// indices of larger ones, in kernels before the product. A FragmentWriter cannot fault.
+void TakeOutChecks(Launcher& launcher, Result& result) {
+  Terms& terms = launcher.terms;
+  const AxisSet both = AxisBit(kMSlot) | AxisBit(kNSlot);
+  const auto is_line = [&](TermId id) {
+    return (terms.AxesOf(id) & both) != both && terms.Find({&id, 1}, TermKind::kResult).empty();
+  };
+  const auto store = [&](TermId id) {
+    return StoreOperand(launcher, id, std::to_array<SlotExtent>({{kBatchSlot, result.batch}, result.rows, result.columns}));
+  };
+  for (const TermId check : terms.Find(RootsOf(result.epilogue.maps), TermKind::kCheck)) {
+    const TermId value = terms[check].operands[0];
+    const TermId fault = terms[check].operands[1];
+    if (!is_line(fault)) continue;
+    const bool is_stored = is_line(check) && terms[check].dtype != kBool;
+    const TermId stored = store(is_stored ? check : terms.Check(terms.Constant(kU8, int64_t{0}), fault));
+    Rewriter rewrite(terms, {.terms = {{check, is_stored ? stored : value}}});
+    for (Stage& map : result.epilogue.maps) map.Rewrite(rewrite);
+    return TakeOutChecks(launcher, result);
+  }
+}
 
 void ScheduleTiled(Launcher& launcher, Variant variant) {
   Terms& terms = launcher.terms;
@@ -42,39 +106,44 @@ void ScheduleTiled(Launcher& launcher, Variant variant) {
   const auto is_stored_along = [&](int slot) {
     return !stores.empty() && StrideAlong(terms, stores[0].offset, slot) == 1;
   };
-  if (is_stored_along(kMSlot) && !is_stored_along(kNSlot)) variant = variant.Transposed();
+  if (variant.can_transpose() && is_stored_along(kMSlot) && !is_stored_along(kNSlot)) variant = variant.Transposed();
 
-  auto& [left, right, result, enabled, rows, columns, depth] = variant;
-  const double work =
-      static_cast<double>(variant.batch() * rows) * static_cast<double>(columns * depth);
+  const auto [batch, rows, columns, depth] = variant.sizes;
+  const double work = static_cast<double>(batch * rows) * static_cast<double>(columns * depth);
   const auto use = [&](Factor& factor, int64_t others) {
-    if ((terms.AxesOf(factor.value) & AxisBit(kBatchSlot)) == 0) others *= variant.batch();
-    return Use{&factor, others >= kManyUses && work >= kMuchWork};
+    if ((terms.AxesOf(factor.value) & AxisBit(kBatchSlot)) == 0 && !factor.is_grouped) others *= batch;
+    return Use{&factor, others >= kManyUses && work >= kMuchWork, others <= kMostGatheredUses};
   };
-  const std::array uses{use(left, columns), use(right, rows)};
-  const bool has_engine = PrepareFactors(launcher, uses, result.batch, enabled);
-  const TilingRequest request{
-      .unit = UnitFor(plan.target(), left, has_engine),
-      .left = left,
-      .right = right,
-      .batch = variant.batch(),
-      .rows = rows,
-      .columns = columns,
-      .depth = depth,
-      .is_computed = !ChunkOffset(terms, plan, left) || !ChunkOffset(terms, plan, right),
-      .is_rounded = left.is_narrow() && IsRounded(plan, result.epilogue)};
-  LaunchTiled(launcher, left, right, result, ChooseTiling(plan.target().gpu(), request));
+  std::vector uses{use(variant.left, columns * (variant.partner ? 2 : 1)), use(variant.right, rows)};
+  if (variant.partner) uses.push_back(use(*variant.partner, rows));
+  const bool has_engine = PrepareFactors(launcher, uses, variant.result.batch, variant.enabled);
+  if (has_engine && work >= kMuchWork) TakeOutChecks(launcher, variant.result);
+  const auto choose = [&](const Variant& each) {
+    return ChooseTiling(terms, plan, each, UnitFor(plan.target(), each.left, has_engine), each.sizes);
+  };
+  const std::optional<Tiling> tiling = choose(variant);
+  if (variant.partner) {
+    const auto [first, second] = Apart(terms, plan, variant);
+    const std::array tilings{choose(first).value(), choose(second).value()};
+    if (!tiling || tilings[0].clocks + tilings[1].clocks + kClocksPerLaunch < tiling->clocks) {
+      Launch(launcher, first, tilings[0]);
+      return Launch(launcher, second, tilings[1]);
+    }
+  }
+  Launch(launcher, variant, tiling.value());
 }
 
-bool CanStream(Launcher& launcher, const Variant& variant) {
-  return CanStream(launcher.terms, launcher.plan.target(), variant.right, variant.batch());
+int MostStreamedRows(Launcher& launcher, const Variant& variant) {
+  if (variant.groups || variant.scale) return 0;
+  return MostStreamedRows(launcher.terms, launcher.plan.target(), variant.right, variant.sizes.batch);
 }
 
 void Schedule(Launcher& launcher, const Variant& variant) {
   for (const Variant& each : {variant, variant.Transposed()}) {
-    if (each.rows <= kMostStreamedRows && CanStream(launcher, each)) {
-      return LaunchStreamed(launcher, each.left, each.rows, each.right, each.result);
-    }
+    if (each.sizes.rows > MostStreamedRows(launcher, each)) continue;
+    if (!variant.partner) return LaunchStreamed(launcher, each.left, each.sizes.rows, each.right, each.result);
+    for (const Variant& half : Apart(launcher.terms, launcher.plan, variant)) Schedule(launcher, half);
+    return;
   }
   ScheduleTiled(launcher, variant);
 }
@@ -92,15 +161,15 @@ void ScheduleForAnyRows(Launcher& launcher, const Variant& general) {
   Extent served = 0;
   const auto serve = [&](const Extent& is_served, int64_t typical_rows) {
     Variant variant = Restricted(general, is_served - std::exchange(served, is_served));
-    variant.rows = typical_rows;
+    variant.sizes.rows = typical_rows;
     Schedule(launcher, variant);
   };
-  if (CanStream(launcher, general)) {
-    serve(launcher.plan.LessEqual(rows, kMostStreamedRows), kMostStreamedRows);
-  }
+  for (int most = kStripRows; most <= MostStreamedRows(launcher, general); most *= 2) {
+ serve(launcher.plan.LessEqual(rows, most), most);
+ }
   serve(launcher.plan.LessEqual(rows, 64), 64);
   serve(launcher.plan.LessEqual(rows, 1024), 512);
-  serve(1, general.rows);
+  serve(1, general.sizes.rows);
 }
 
 // Where only symbols stand in the way of aligned rows, a variant serves their usual values.
@@ -123,11 +192,14 @@ void ScheduleForAnyAlignment(Launcher& launcher, const Variant& general) {
 
   Rewriter rewrite(terms, std::move(multiples));
   Variant aligned = general;
-  for (Factor* factor : {&aligned.left, &aligned.right}) {
+  std::vector factors{&aligned.left, &aligned.right};
+  if (aligned.partner) factors.push_back(&*aligned.partner);
+  for (Factor* factor : factors) {
     factor->value = rewrite(factor->value);
     for (SlotExtent* axis : {&factor->outer, &factor->depth}) axis->extent = rewrite(axis->extent);
     if (!ChunkOffset(terms, plan, *factor)) return Schedule(launcher, general);
   }
+  if (aligned.scale) aligned.scale = rewrite(*aligned.scale);
   aligned.result.rows = aligned.left.outer;
   aligned.result.columns = aligned.right.outer;
   for (Stage& map : aligned.result.epilogue.maps) map.Rewrite(rewrite);
@@ -160,15 +232,19 @@ void ScheduleOnCuda(Launcher& launcher, const Product& product) {
     launcher.plan.Require(cuda::kLongestAxis - extent, "an axis of a product is longer than 2^30");
   }
   const auto [left, right] = cuda::FactorsOf(launcher.terms, launcher.plan.target(), product);
-  const cuda::Variant general{
-      .left = left,
-      .right = right,
-      .result = {product.batch, left.outer, right.outer, product.dtype, product.epilogue},
-      .rows = cuda::Typical(product.m),
-      .columns = cuda::Typical(product.n),
-      .depth = cuda::Typical(product.k)};
+  cuda::Variant general{
+      {.left = left,
+       .right = right,
+       .result = {product.batch, left.outer, right.outer, product.dtype, product.epilogue},
+       .groups = product.groups}, 1, cuda::SizesOf(product)};
+  if (product.scale != launcher.terms.Constant(kF32, 1.0)) general.scale = product.scale;
+  if (product.partner) {
+    Product other = product;
+    other.b = *product.partner;
+    general.partner = cuda::FactorsOf(launcher.terms, launcher.plan.target(), other).second;
+  }
   const Extent weights = product.n * product.k;
-  if (!product.m.IsConstant() && product.batch == 1 && weights.AsConstant() >= kLargeWeights) {
+  if (!product.m.IsConstant() && product.batch == 1 && !product.groups && weights.AsConstant() >= kLargeWeights) {
     cuda::ScheduleForAnyRows(launcher, general);
   } else {
     cuda::ScheduleForAnyAlignment(launcher, general);

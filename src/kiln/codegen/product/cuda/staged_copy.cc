@@ -22,8 +22,8 @@ struct HeldChunk {
 
 }  // namespace
 
-TileFiller::TileFiller(Terms& terms, PlanBuilder& plan, const Factor& factor, int threads)
-    : terms_(terms), factor_(factor), threads_(threads) {
+TileFiller::TileFiller(Terms& terms, PlanBuilder& plan, const Factor& factor, int threads, bool may_overhang)
+    : terms_(terms), factor_(factor), threads_(threads), may_overhang_(may_overhang || factor.is_grouped) {
   const std::optional<Index> offset = ChunkOffset(terms, plan, factor);
   if (offset && HasAsynchronousCopies(plan.target())) {
     chunk_offset_ = terms.ValueOf(*offset);
@@ -32,39 +32,35 @@ TileFiller::TileFiller(Terms& terms, PlanBuilder& plan, const Factor& factor, in
   }
 }
 
-// The instruction fills with zeros whatever it is not told to read.
-void TileFiller::CopyChunk(Scope& scope, const Tile& tile, Value offset, Value column,
-                           Value is_inside) const {
-  KernelBuilder& b = scope.builder();
-  const Extent& length = factor_.columns().extent;
-  const int size = SizeOf(tile.dtype);
+Value BytesOfChunk(KernelBuilder& b, const Factor& factor, Value column) {
+  const Extent& length = factor.columns().extent;
+  const int size = SizeOf(factor.dtype);
   const int lanes = kChunkBytes / size;
-  const Value elements = length.KnownFactor() % lanes == 0
-                             ? Int32(b, lanes)
-                             : Min(b.Int(length, kI32) - column, lanes);
+  if (length.KnownFactor() % lanes == 0) return Int32(b, kChunkBytes);
+  return Min(b.Int(length, kI32) - column, lanes) * size;
+}
+
+void CopyChunk(KernelBuilder& b, Value target, BufferId buffer, Value offset, Value bytes, Value is_wanted) {
   const Value source = b.Emit({.opcode = ir::Opcode::kAddress,
                                .type = {kU64},
-                               .operands = {scope(chunk_offset_).id()},
-                               .memory = b.Bind(terms_[factor_.value].id).index,
+                               .operands = {offset.id()},
+                               .memory = b.Bind(buffer).index,
                                .alignment = kChunkBytes});
-  const std::array operands{tile.shared.Address(offset), source,
-                            Select(scope.Mask(), elements * size, 0),
-                            is_inside ? is_inside : b.Bits({kBool}, 1)};
   b.Assembly(
       "{.reg .pred p; setp.ne.u32 p, %3, 0; @p cp.async.cg.shared.global [%0], [%1], 16, %2;}", {},
-      operands);
+      std::array{target, source, bytes, is_wanted ? is_wanted : b.Bits({kBool}, 1)});
 }
 
 Remainder TileFiller::Fill(KernelBuilder& b, const Tile& tile, const TileOrigin& origin,
                            Value is_wanted) const {
   const int lanes = kChunkBytes / SizeOf(tile.dtype);
   const int rows_at_once = threads_ / kPanelChunks;
-  const Value row = b.Thread() / kPanelChunks;
+  const Value row = b.Thread() % threads_ / kPanelChunks;
   const Value chunk = b.Thread() % kPanelChunks;
   const Value first_row = (tile.is_transposed ? origin.depth : origin.outer) + row;
   const Value first_chunk = (tile.is_transposed ? origin.outer : origin.depth) / lanes + chunk;
   const auto within = [&](Value position, const Extent& extent, int tile_size) {
-    return extent.KnownFactor() % tile_size == 0 ? Value() : position < b.Int(extent, kI32);
+    return !may_overhang_ && extent.KnownFactor() % tile_size == 0 ? Value() : position < b.Int(extent, kI32);
   };
 
   const auto held = std::make_shared<std::vector<HeldChunk>>();
@@ -83,16 +79,18 @@ Remainder TileFiller::Fill(KernelBuilder& b, const Tile& tile, const TileOrigin&
       scope.Restrict(within(first_row + rows, factor_.rows().extent, tile.rows()));
       scope.Restrict(within(column, factor_.columns().extent, tile.columns()));
       scope.Restrict(Both(is_wanted, is_inside));
+      if (origin.group_begin) scope.Restrict(first_row + rows >= origin.group_begin);
       const Value offset = tile.Offset(row, chunk * lanes, rows, columns);
       if (run_) {
         Run::Loaded loaded = run_->Load(scope);
         held->push_back({std::move(scope), std::move(loaded), offset, is_inside});
       } else {
-        CopyChunk(scope, tile, offset, column, is_inside);
+        const Value bytes = Select(scope.Mask(), BytesOfChunk(b, factor_, column), 0);
+        CopyChunk(b, tile.shared.Address(offset), terms_[factor_.value].id, scope(chunk_offset_), bytes, is_inside);
       }
     }
   }
-  const bool is_ragged = factor_.depth.extent.KnownFactor() % tile.depth != 0;
+  const bool is_ragged = factor_.has_grouped_depth() || factor_.depth.extent.KnownFactor() % tile.depth != 0;
   return [this, held, is_ragged, shared = tile.shared] {
     for (auto& [scope, loaded, offset, is_inside] : *held) {
       const Value words = run_->Words(scope, loaded);

@@ -13,7 +13,13 @@ struct TileOrigin {
   Value batch;
   Value outer;
   Value depth;
+  Value group_begin;  // With a grouped depth: terms before this one are 0.
 };
+
+// How much of the chunk at a column lies within the factor, given that its start does.
+Value BytesOfChunk(KernelBuilder& b, const Factor& factor, Value column);
+// Starts to copy so many bytes of a chunk to a shared address. The rest of it becomes 0.
+void CopyChunk(KernelBuilder& b, Value target, BufferId buffer, Value offset, Value bytes, Value is_wanted = {});
 
 // What is left to do of a fill, once its loads have had time to arrive.
 using Remainder = std::function<void()>;
@@ -22,18 +28,18 @@ using Remainder = std::function<void()>;
 // Terms past the end of the sum are 0.
 class TileFiller {
  public:
-  TileFiller(Terms& terms, PlanBuilder& plan, const Factor& factor, int threads);
+  // Unless it `may_overhang`, a tile starts within the factor, at multiples of its own size.
+  TileFiller(Terms& terms, PlanBuilder& plan, const Factor& factor, int threads, bool may_overhang = false);
 
   // Unless `is_wanted`, which may be absent, nothing is read.
   Remainder Fill(KernelBuilder& b, const Tile& tile, const TileOrigin& origin,
                  Value is_wanted) const;
 
  private:
-  void CopyChunk(Scope& scope, const Tile& tile, Value offset, Value column, Value is_inside) const;
-
   const Terms& terms_;
   Factor factor_;
   int threads_;
+  bool may_overhang_;
   TermId chunk_offset_ = 0;
   std::optional<Run> run_;
 };

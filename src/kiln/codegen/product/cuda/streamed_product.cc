@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <array>
 #include <deque>
+#include <numeric>
 
 #include "kiln/base/format.h"
 #include "kiln/codegen/generate/sweep_state.h"
@@ -15,12 +16,13 @@ namespace kiln::cuda {
 namespace {
 
 constexpr int kLongestRun = 32;  // 16 bytes of 4-bit levels.
+constexpr int kShortestRun = 8;
 constexpr int kRunsPerStep = 4;
 
-// The longest run that still takes about one wide load.
+// The longest run that divides the sum, and still takes about one wide load.
 int RunLength(Terms& terms, PlanBuilder& plan, const Factor& weights) {
-  int length = kLongestRun;
-  while (length > 8 &&
+  int length = std::gcd<int64_t>(weights.depth.extent.KnownFactor(), kLongestRun);
+  while (length > kShortestRun &&
          Run(terms, plan, weights.value, weights.depth, length).loaded_bytes() >= 2 * kChunkBytes) {
     length /= 2;
   }
@@ -45,7 +47,7 @@ class StreamedProduct {
     const int64_t enough = plan_.target().gpu().multiprocessors * 9 / 10;
     const int64_t all = Typical(result.batch) * Typical(weights.outer.extent);
     while (columns_ > kStripRows && all / columns_ < enough) columns_ /= 2;
-    warps_ = std::min<int64_t>(all / columns_ > 2 * enough ? 8 : 16, Typical(steps_));
+    warps_ = std::min<int64_t>(all / columns_ > 2 * enough ? 8 : resident_warps(), Typical(steps_));
   }
 
   void Launch() {
@@ -53,13 +55,21 @@ class StreamedProduct {
     const Value batch = b_.Block() / Max(b_.Int(tiles, kI32), 1);
     const Value first = (b_.Block() - batch * b_.Int(tiles, kI32)) * columns_;
     const Sums sums(b_.LaneOfWarp(), kF32, columns_, rows_);
+    const Value own_run = b_.LaneOfWarp() & 3;
     b_.For(b_.Thread() >> 5, b_.Int(steps_, kI32), warps_,
-           [&](Value step) { AddStep(sums, batch, first, step); });
+           [&](Value step) { AddStep(sums, batch, first, step * kRunsPerStep + own_run); });
+    if (weights_.depth.extent.KnownFactor() % (kRunsPerStep * length_) != 0) {
+      // In a last, short step, some threads have no run.
+      const Value runs = b_.Int(*DivideExactly(weights_.depth.extent, length_), kI32);
+      const Value whole = b_.Int(steps_, kI32) * kRunsPerStep;
+      b_.If(Eq(b_.Thread() >> 5, warps_ - 1) & (whole < runs),
+            [&] { AddStep(sums, batch, first, Min(whole + own_run, runs - 1), whole + own_run < runs); });
+    }
     Finish(sums, batch, first);
     plan_.AddLaunch(b_, {.schedule = Format("product, mma.sync on {} streamed {} columns a block",
                                             NameOf(few_.dtype), columns_),
                          .tasks = result_.batch * tiles * plan_.Min(result_.rows.extent, 1),
-                         .block = {32 * warps_, columns_ == kStripRows ? 0 : 16 / warps_},
+                         .block = {32 * warps_, columns_ == kStripRows ? 0 : resident_warps() / warps_},
                          .nodes = result_.epilogue.nodes});
   }
 
@@ -69,8 +79,11 @@ class StreamedProduct {
     Run::Loaded loaded;
   };
 
+  // The sums of many rows take most of a thread's registers.
+  int resident_warps() const { return rows_ > 2 * kFragmentColumns ? 8 : 16; }
+
   // This thread's run of every eighth line. Lines past the end repeat the last one.
-  std::deque<Line> Lines(const Factor& factor, Value batch, Value first, int count, Value step) {
+  std::deque<Line> Lines(const Factor& factor, Value batch, Value first, int count, Value run) {
     std::deque<Line> lines;
     for (int plus = 0; plus < count; plus += 8) {
       const auto& [slot, extent] = factor.outer;
@@ -82,26 +95,28 @@ class StreamedProduct {
       } else {
         scope.Bind(slot, Min(line + plus, b_.Int(extent, kI32) - 1));
       }
-      scope.Bind(kChunkSlot, step * kRunsPerStep + (b_.LaneOfWarp() & 3));
+      scope.Bind(kChunkSlot, run);
     }
     return lines;
   }
 
-  void AddStep(const Sums& sums, Value batch, Value first, Value step) {
+  void AddStep(const Sums& sums, Value batch, Value first, Value run, Value has_run = {}) {
+    const auto words_of = [&](const Run& of, Line& line) {
+ const Value words = of.Words(line.scope, line.loaded);
+ return has_run ? Select(has_run, words, 0) : words;
+};
     const Run weight_run(terms_, plan_, weights_.value, weights_.depth, length_);
     const Run few_run(terms_, plan_, few_.value, few_.depth, length_);
-    std::deque<Line> weights = Lines(weights_, batch, first, columns_, step);
+    std::deque<Line> weights = Lines(weights_, batch, first, columns_, run);
     for (Line& line : weights) line.loaded = weight_run.Load(line.scope);
     std::vector<Value> few;
-    for (Line& line : Lines(few_, batch, Int32(b_, 0), rows_, step)) {
-      few.push_back(few_run.Words(line.scope, few_run.Load(line.scope)));
+    for (Line& line : Lines(few_, batch, Int32(b_, 0), rows_, run)) {
+ line.loaded = few_run.Load(line.scope);
+ few.push_back(words_of(few_run, line));
     }
     const int words = length_ / 2;
     for (int strip = 0; strip < sums.strips(); ++strip) {
-      auto& [upper, upper_loaded] = weights[2 * strip];
-      auto& [lower, lower_loaded] = weights[2 * strip + 1];
-      const std::array halves{weight_run.Words(upper, upper_loaded),
-                              weight_run.Words(lower, lower_loaded)};
+      const std::array halves{words_of(weight_run, weights[2 * strip]), words_of(weight_run, weights[2 * strip + 1])};
       for (int i = 0; i < words; i += 2) {
         const Value left = Shuffle(halves, {i, words + i, i + 1, words + i + 1});
         for (int fragment = 0; fragment < sums.fragments(); ++fragment) {
@@ -160,12 +175,14 @@ class StreamedProduct {
 
 }  // namespace
 
-bool CanStream(const Terms& terms, const Target& target, const Factor& weights, int64_t batch) {
+int MostStreamedRows(const Terms& terms, const Target& target, const Factor& weights, int64_t batch) {
   // With fewer columns than this, the sum must be shared among blocks.
   const int fewest = target.gpu().multiprocessors * kStripRows / 4;
-  return IsNarrow(weights.dtype) && !weights.is_transposed &&
-         weights.depth.extent.KnownFactor() % (kRunsPerStep * kLongestRun) == 0 &&
-         batch * Typical(weights.outer.extent) >= fewest;
+  if (!IsNarrow(weights.dtype) || IsFp8(weights.dtype) || weights.is_transposed || weights.depth.extent.KnownFactor() % kShortestRun != 0 ||
+      batch * Typical(weights.outer.extent) < fewest) {
+    return 0;
+  }
+  return IsPlainLoad(terms, weights.value) ? kStripRows : 2 * kStripRows;
 }
 
 void LaunchStreamed(Launcher& launcher, const Factor& few, int most_rows, const Factor& weights,

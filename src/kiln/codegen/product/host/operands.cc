@@ -76,9 +76,9 @@ TermId ReadableLeftOperand(Launcher& launcher, const Product& product, const Ext
           {{kBatchSlot, product.batch}, {kMSlot, product.m * runs}, {kKSlot, product.k}}));
 }
 
-Scope AtRow(const Scope& outer, const SlotExtent& axis, Value first, int row, int tile_rows) {
+Scope AtRow(const Scope& outer, const SlotExtent& axis, Value first, int row, int tile_rows, bool starts_anywhere) {
   Scope scope = outer.Nested();
-  if (axis.extent.KnownFactor() % tile_rows == 0) {
+  if (!starts_anywhere && axis.extent.KnownFactor() % tile_rows == 0) {
     scope.Bind(axis.slot, first, row);
   } else {
     scope.Bind(axis.slot, Min(first + row, scope.builder().Int(axis.extent - 1)));

@@ -5,6 +5,7 @@
 
 #include "kiln/base/format.h"
 #include "kiln/codegen/generate/accesses.h"
+#include "kiln/codegen/product/groups.h"
 #include "kiln/codegen/product/host/operands.h"
 #include "kiln/codegen/product/host/result_writer.h"
 #include "kiln/codegen/product/host/schedules.h"
@@ -48,14 +49,15 @@ class PackedProduct {
         strips_(plan_.CeilDiv(product.m, tile_.rows)),
         panels_(plan_.CeilDiv(product.n, tile_.columns())),
         bands_(plan_.CeilDiv(product.m, kBandRows)),
+        matrices_(product.groups ? NumberedGroups(*product.groups, product.batch) : product.batch),
         b_(plan_) {
     const Extent most_row_blocks = plan_.CeilDiv(product.m, kShortestBlockRows);
     // Each part stores a whole result, which a small machine would pay for in vain.
     const int enough = plan_.target().cpu().cores / 4;
-    parts_ =
+    parts_ = product.groups ? DepthParts{1, product.k} :
         DepthParts::Of(plan_, product.k, product.batch * panels_ * most_row_blocks, enough, 1024);
     ChooseBlocks();
-    const Extent others = parts_.count * product.batch * bands_ * column_blocks_;
+    const Extent others = parts_.count * matrices_ * bands_ * column_blocks_;
     row_blocks_ = plan_.Max(plan_.Min(plan_.CeilDiv(kEnoughTasks, plan_.Max(others, 1)),
                                       plan_.FloorDiv(most_row_blocks, plan_.Max(bands_, 1))),
                             1);
@@ -63,7 +65,7 @@ class PackedProduct {
   }
 
   void Schedule() {
-    const ResultWriter writer(launcher_, product_.epilogue, product_.batch, product_.m * runs_,
+    const ResultWriter writer(launcher_, product_.epilogue, IsGrouped(kMSlot) ? 1 : product_.batch, product_.m * runs_,
                               {kNSlot, product_.n}, tile_.lanes, parts_.count);
     // Sums wait in memory for the next block of k, if there is one.
     const Extent keeps_sums = plan_.LessEqual(depth_ + 1, parts_.length);
@@ -79,14 +81,18 @@ class PackedProduct {
       b_.BreakIf(task >= b_.LastTask());
       const Value block = task % b_.Int(row_blocks_);
       const Value count = Min(b_.Int(row_blocks_) - block, b_.LastTask() - task);
-      Multiply(writer, task / b_.Int(row_blocks_), {block, block + count});
+      const Value number = task / b_.Int(row_blocks_);
+      const Place here = PlaceOf(number);
+      const Span strips = StripsOf(here, {block, block + count});
+      b_.If(strips.begin < strips.end, [&] { Multiply(writer, here, PlaceOf(number + 1), strips); });
       next.Set(task + count);
     });
-    writer.Launch(b_, Format("packed product, tiles of {}x{}", tile_.rows, tile_.columns()), tasks_,
+    writer.Launch(b_, Format("packed product, tiles of {}x{}{}", tile_.rows, tile_.columns(), product_.groups ? ", in groups" : ""), tasks_,
                   product_.k, runs_);
   }
 
  private:
+  bool IsGrouped(int slot) const { return product_.groups && product_.groups->slot == slot; }
   int64_t Width() const { return block_panels_ * tile_.columns(); }
 
   // Whether a step of a tile is long enough to hide the arithmetic of a prefetch.
@@ -118,6 +124,7 @@ class PackedProduct {
     Value batch;
     Value part;
     Span depth;
+    Span rows;
   };
 
   Place PlaceOf(Value number) {
@@ -127,10 +134,33 @@ class PackedProduct {
     const Value panel = take(column_blocks_) * block_panels_;
     Place place{.panels = {panel, Min(panel + block_panels_, b_.Int(panels_))},
                 .band = take(bands_),
-                .batch = take(product_.batch),
+                .batch = take(matrices_),
                 .part = number};
     place.depth = parts_.Range(b_, place.part, product_.k);
+    place.rows = {b_.Int(0), b_.Int(product_.m)};
+    if (!product_.groups) return place;
+    const bool of_rows = IsGrouped(kMSlot);
+    const GroupAt group = FindGroup(b_, launcher_.terms, *product_.groups, of_rows ? product_.m : product_.k, place.batch);
+    place.batch = group.batch;
+    (of_rows ? place.rows : place.depth) = {group.begin, group.end};
+    place.depth.end = Select(group.has_terms, place.depth.end, 0);
     return place;
+  }
+
+  // Every group of rows has the bands that all the rows would need. Those that it fills share its
+  // strips evenly, and the others are empty.
+  Span StripsOf(const Place& place, Span row_blocks) {
+    Value strips = b_.Int(strips_);
+    Value bands = b_.Int(bands_);
+    if (IsGrouped(kMSlot)) {
+      strips = (place.rows.end - place.rows.begin + (tile_.rows - 1)) / tile_.rows;
+      bands = Max((strips * bands + b_.Int(strips_ - 1)) / b_.Int(strips_), 1);
+    }
+    const Value blocks = b_.Int(row_blocks_);
+    const auto strip_of = [&](Value block) {
+      return Min((place.band * blocks + block) * strips / (bands * blocks), strips);
+    };
+    return {strip_of(row_blocks.begin), strip_of(row_blocks.end)};
   }
 
   // While the last few strips pass over a panel, each asks for some columns of the panel that will
@@ -159,23 +189,18 @@ class PackedProduct {
     };
   }
 
-  void Multiply(const ResultWriter& writer, Value number, Span row_blocks) {
-    const Place here = PlaceOf(number);
-    const Place next = PlaceOf(number + 1);
+  void Multiply(const ResultWriter& writer, const Place& here, const Place& next, Span strips) {
     const Span panels = here.panels;
     const Span depth = here.depth;
-    const auto strip_of = [&](Value block) {
-      return (here.band * b_.Int(row_blocks_) + block) * b_.Int(strips_) /
-             b_.Int(bands_ * row_blocks_);
-    };
-    const Span strips{strip_of(row_blocks.begin), strip_of(row_blocks.end)};
+    // A group may begin within a step of the packer.
+    const Value packed_from = IsGrouped(kKSlot) ? depth.begin / packer_.step() * packer_.step() : depth.begin;
     Scope scope(b_, launcher_.terms, tile_.lanes);
     scope.Bind(kBatchSlot, here.batch);
 
-    ForBlocks(b_, depth, depth_, [&](Span block) {
+    ForBlocks(b_, {packed_from, depth.end}, depth_, [&](Span block) {
       packer_.Pack(scope, packed_, depth_, panels, block);
       b_.For(strips.begin, strips.end, 1, [&](Value strip) {
-        const Value row = strip * tile_.rows;
+        const Value row = here.rows.begin + strip * tile_.rows;
         const Value sums = (strip - strips.begin) * b_.Int(strip_pitch_);
         b_.For(b_.Int(0), panels.end - panels.begin, 1, [&](Value panel) {
           b_.If(Eq(block.end, depth.end), [&] {
@@ -183,7 +208,7 @@ class PackedProduct {
                             tile_.vectors);
           });
           const auto lookahead = Lookahead(here, next, block, strips.end - 1 - strip, panel);
-          ForBlocks(b_, block, kLongestChain, [&](Span chain) {
+          ForBlocks(b_, {Max(block.begin, depth.begin), block.end}, kLongestChain, [&](Span chain) {
             const Value origin = (panel * b_.Int(depth_) - block.begin) * tile_.columns();
             SumTile(scope, row, chain, origin, lookahead)
                 .Flush(sums_, sums + panel * tile_.columns(), Width(),
@@ -196,7 +221,7 @@ class PackedProduct {
             const Value offset = (at - row) * Width() + (chunk - chunks.begin) * tile_.lanes;
             return b_.Load(sums_, sums + offset, tile_.lanes);
           };
-          writer.Write(scope, {row, row + tile_.rows}, chunks, sum, here.part);
+          writer.Write(scope, {row, Min(row + tile_.rows, here.rows.end)}, chunks, sum, here.part);
         });
       });
     });
@@ -222,7 +247,7 @@ class PackedProduct {
         right.push_back(
             b_.Load(packed_, origin + k * tile_.columns() + j * tile_.lanes, tile_.lanes));
       }
-      tile.Add([&](int i) { return AtRow(step, {kMSlot, product_.m}, row, i, tile_.rows)(a_); },
+      tile.Add([&](int i) { return AtRow(step, {kMSlot, product_.m}, row, i, tile_.rows, IsGrouped(kMSlot))(a_); },
                right);
     });
     return tile;
@@ -240,6 +265,7 @@ class PackedProduct {
   const Extent strips_;
   const Extent panels_;
   const Extent bands_;
+  const Extent matrices_;
   KernelBuilder b_;
   DepthParts parts_;
   Extent depth_;  // Of a packed block.

@@ -58,6 +58,7 @@ bool HostTakes(const Terms& terms, const Product& product) {
 void ScheduleOnHost(Launcher& launcher, const Product& original) {
   PlanBuilder& plan = launcher.plan;
   Product product = Widened(launcher.terms, original);
+  if (product.groups) return MultiplyPacked(launcher, product, 1);
   if (IsBetterTransposed(launcher, product)) product = Transposed(launcher.terms, product);
 
   // With symbolic rows, the launch picks.

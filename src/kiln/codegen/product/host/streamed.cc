@@ -24,7 +24,7 @@ constexpr int64_t kLongestPart = 2048;
 
 void MultiplyStreamed(Launcher& launcher, const Product& product, const Extent& runs) {
   PlanBuilder& plan = launcher.plan;
-  const auto& [batch, m, n, k, dtype, left, right, epilogue] = product;
+  const auto& [batch, m, n, k, dtype, left, right, epilogue, groups, partner, scale] = product;
   const int rows = EvenTileRows(m, kTileRows);
   const int lanes = LanesFor(plan.target(), dtype, n);
   const TileShape tile{
