@@ -115,7 +115,7 @@ def test_a_batch_sends_a_hit_while_a_compile_is_under_way(cluster):
 def test_ops_health_and_reflection(cluster, v1):
     server = cluster.serve()
     ops = v1("ListOpsResponse").FromString(call(server, "ListOps", b"")[0]).ops
-    assert (len(ops), sum(bool(op.tag) for op in ops)) == (116, 80)
+    assert (len(ops), sum(bool(op.tag) for op in ops)) == (118, 80)
     serving = call(server, "Check", field(1, b"kiln.v1.Compiler"), "grpc.health.v1.Health")
     assert serving == [b"\x08\x01"]
     reflection = "grpc.reflection.v1.ServerReflection"

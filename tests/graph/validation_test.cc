@@ -31,7 +31,7 @@ TEST_CASE("every op is found by its name, and Fuel's 80 by their tags") {
     if (op.has_tag) CHECK(ParseTag(TagOf(op.kind)) == op.kind);
     tags += op.has_tag ? 1 : 0;
   }
-  CHECK(AllOps().size() == 116);
+  CHECK(AllOps().size() == 118);
   CHECK(tags == 80);
 }
 

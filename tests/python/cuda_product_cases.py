@@ -100,7 +100,9 @@ def gate(c, m, k, n, layout="nt", to="bf16"):
     x, a = c.matrix("bf16", (), m, k, layout[0] == "t")
     (v, b), (w, d) = (c.matrix("bf16", (), k, n, layout[1] == "t") for _ in range(2))
     g, u = x @ v, x @ w
-    c.output((g.relu().cast("f32") * u.cast("f32")).cast(to), lambda: np.maximum(a @ b, 0) * (a @ d))
+    c.output(
+        (g.relu().cast("f32") * u.cast("f32")).cast(to), lambda: np.maximum(a @ b, 0) * (a @ d)
+    )
     c.output(g, lambda: a @ b)
     c.output(u, lambda: a @ d)
 
@@ -160,7 +162,9 @@ def grouped_rows(c, sizes, rows, k, n, dtype="bf16", layout="t", gathers=False, 
     def times():
         w, b = c.matrix(dtype, (len(sizes),), k, n, layout == "t")
         parts = [a[group] @ matrix for group, matrix in zip(groups, b, strict=True)]
-        return x.grouped_mat_mul(w, offsets), np.concatenate([*parts, np.zeros((rows - sum(sizes), n))])
+        return x.grouped_mat_mul(w, offsets), np.concatenate(
+            [*parts, np.zeros((rows - sum(sizes), n))]
+        )
 
     (y, ys), (scale, scales) = times(), c.whole(dtype, rows, 1)
     u, us = times() if gated else c.whole(dtype, rows, n)
@@ -180,8 +184,12 @@ def scaled(c, m, k, n, left, right, layout="nt", to="bf16"):
     """`left` and `right` are the shapes of the scales, which are powers of two."""
     x, a = c.matrix("f8e4m3fn", (), m, k, layout[0] == "t")
     w, b = c.matrix("f8e5m2", (), k, n, layout[1] == "t")
-    (s, sa), (t, sb) = (c.input("f32", 2.0 ** c.rng.integers(-1, 2, shape)) for shape in (left, right))
-    a, b = (y * np.kron(z, np.ones(np.floor_divide(y.shape, z.shape))) for y, z in ((a, sa), (b, sb)))
+    (s, sa), (t, sb) = (
+        c.input("f32", 2.0 ** c.rng.integers(-1, 2, shape)) for shape in (left, right)
+    )
+    a, b = (
+        y * np.kron(z, np.ones(np.floor_divide(y.shape, z.shape))) for y, z in ((a, sa), (b, sb))
+    )
     c.output(x.scaled_mat_mul(w, s, t).cast(to), lambda: a @ b)
 
 
@@ -294,8 +302,8 @@ CASES = {
     "clusters_nt": wgmma(product, 2560, 520, 2440),
     "clusters_tn": wgmma(product, 2296, 512, 1792, "f16", "tn"),
     "batched": wgmma(product, 72, 40, 56, "f16", "nn", batch=(5, 70)),
-    "one_row": wgmma(product, 1, 1024, 1032),
-    "few_columns": wgmma(product, 3000, 256, 5),
+    "one_row": case("rows", product, 1, 1024, 1032),
+    "few_columns": streamed(product, 3000, 256, 5),
     "split": case("parts", product, 16, 9000, 136, layout="tn"),
     "layer": wgmma(layer, 1300, 136, 2104),
     "odd_layer": wgmma(layer, 301, 259, 263),
@@ -324,7 +332,9 @@ CASES = {
     "long_sum": grouped(long_sum, 33000),
     **{f"grouped_rows_{x}": grouped(grouped_rows, SIZES, 400, 72, 136, layout=x) for x in "nt"},
     "grouped_rows_gathered": grouped(grouped_rows, SIZES, 384, 136, 200, gathers=True, gated=True),
-    "grouped_rows_large": grouped(grouped_rows, SIZES * 9, 3400, 512, 768, gathers=True, gated=True),
+    "grouped_rows_large": grouped(
+        grouped_rows, SIZES * 9, 3400, 512, 768, gathers=True, gated=True
+    ),
     "grouped_rows_clusters": grouped(grouped_rows, SIZES * 9, 3400, 512, 1536),
     "grouped_rows_many": grouped(grouped_rows, (1, 0, 2) * 100, 310, 16, 24),
     "grouped_rows_odd": grouped(grouped_rows, SIZES, 384, 35, 21, layout="n"),

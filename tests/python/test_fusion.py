@@ -226,3 +226,12 @@ def test_many_tensors_are_clipped_in_a_few_launches(backend):
     kiln.compile(g, backend.target)(*placed, out=placed)
     for result, value in zip(placed, values, strict=True):
         np.testing.assert_allclose(backend.get(result), value / norm, rtol=1e-5)
+
+
+def test_a_map_joins_the_epilogue_that_loads_its_operands():
+    g = kiln.GraphBuilder()
+    dy, w = g.input("dy", "bf16", [1024, 512]), g.input("w", "bf16", [512, 2048])
+    gate, up = (g.input(name, "bf16", [1024, 2048]) for name in ("gate", "up"))
+    g.output("h", gate.relu() * up)
+    g.output("d_gate", (dy @ w) * up * gate.op("step"))
+    assert kernel_count(g, "cuda:sm_90") == 1

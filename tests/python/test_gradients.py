@@ -15,6 +15,7 @@ from tests.reference.tensors import Tensor
 
 NAN, INF = math.nan, math.inf
 SEEDS = 300
+STEP = 1e-7
 # Differences see through a stopped gradient.
 DIFFERENTIABLE = {step: weight for step, weight in STEPS.items() if step is not stop_gradient}
 
@@ -36,7 +37,11 @@ def compare_with_differences(graph, inputs, scalars, random):
     outputs = {name: y for name, y in evaluate(graph, inputs, scalars).items() if y.dtype == "f64"}
     if not wrt or not outputs or not all(np.isfinite(y.data).all() for y in outputs.values()):
         return 0
-    cotangents = {f"d_{name}": random.standard_normal(y.shape) for name, y in outputs.items()}
+    # Differences cannot see a step that is lost, on both sides, in an output's rounding.
+    cotangents = {
+        f"d_{name}": random.standard_normal(y.shape) * (np.spacing(abs(y.data)) < STEP)
+        for name, y in outputs.items()
+    }
     gradients = evaluate(kiln.grad(graph, wrt), inputs | cotangents, scalars)
 
     def change(name, step):
@@ -47,7 +52,7 @@ def compare_with_differences(graph, inputs, scalars, random):
 
     compared = 0
     for name in wrt:
-        step = 1e-7 * random.standard_normal(np.shape(inputs[name]))
+        step = STEP * random.standard_normal(np.shape(inputs[name]))
         ahead, behind = change(name, step), -change(name, -step)
         exact = np.sum(gradients[f"grad_{name}"].data * step)
         # The two sides disagree across a kink or a jump, and where rounding swamps the step.

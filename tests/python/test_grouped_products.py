@@ -93,3 +93,36 @@ def test_each_step_of_a_scan_has_its_own_groups(backend, b):
 def test_what_is_refused(arguments, message):
     with pytest.raises(kiln.InvalidError, match=message):
         kiln.explain(grouped(*arguments))
+
+
+def test_offsets_after_an_early_exit_are_not_checked():
+    g = kiln.GraphBuilder()
+    w, xs = g.input("w", "f32", [2, 8, 8]), g.input("xs", "f32", [3, 8, 8])
+    ends = g.input("ends", "i32", [3, 2])
+    x, end, count = (
+        g.op("scan_placeholder", role=role, index=index, dtype=dtype, shape=shape)
+        for role, index, dtype, shape in [
+            ("elem", 0, "f32", [8, 8]),
+            ("elem", 1, "i32", [2]),
+            ("carry", 0, "i32", []),
+        ]
+    )
+    body = count + 1, x.grouped_mat_mul(w, end), count >= 1
+    g.output(
+        "y", g.op("scan", g.const(0, "i32"), xs, ends, *body, n_xs=2, bound=3, early_exit=True)
+    )
+    ones = np.ones((3, 8, 8), np.float32)
+    (y,) = kiln.compile(g, "host")(ones[:2], ones, np.int32([[1, 8], [2, 8], [-1, -1]]))
+    assert y[:, 0, 0].tolist() == [8, 8, 0]
+
+
+def test_a_scans_states_as_the_matrices():
+    g = kiln.GraphBuilder()
+    a, ends = g.input("a", "f32", [1, 8]), g.input("ends", "i32", [4])
+    states = g.scan(
+        lambda h, x: (h + x, h), g.input("h", "f32", [8, 8]), [g.input("x", "f32", [4, 8, 8])]
+    )[0]
+    g.output("y", a.grouped_mat_mul(states, ends))
+    ones = np.ones((4, 8, 8), np.float32)
+    (y,) = kiln.compile(g, "host")(ones[0, :1], np.int32([0, 0, 1, 1]), ones[0], ones)
+    assert y.tolist() == [[24] * 8]

@@ -36,7 +36,9 @@ def test_small_terms_beside_a_large_one_stay_within_the_bound():
     g = kiln.GraphBuilder()
     x, w = g.input("x", "f8e4m3fn", a.shape), g.input("w", "f8e4m3fn", b.shape)
     g.output("y", x.scaled_mat_mul(w.T, *[g.const(1, "f32", [1, 1])] * 2))
-    (got,) = kiln.compile(g, "cuda")(*(kiln.to_gpu(y.astype(ml_dtypes.float8_e4m3fn)) for y in (a, b)))
+    (got,) = kiln.compile(g, "cuda")(
+        *(kiln.to_gpu(y.astype(ml_dtypes.float8_e4m3fn)) for y in (a, b))
+    )
     np.testing.assert_allclose(kiln.to_numpy(got), a @ b.T, rtol=2.0**-6)
 
 

@@ -120,3 +120,24 @@ def test_heads_with_time_along_memory(backend):
     assert "steps tile" in kiln.explain(g, "cuda:sm_90")
     (y,) = kiln.compile(g, backend.target)(*map(backend.put, xs))
     np.testing.assert_array_equal(backend.get(y), expected)
+
+
+def test_a_narrow_product_feeds_the_steps(backend):
+    g = kiln.GraphBuilder()
+    x, w, b = (
+        g.input(*each)
+        for each in [("x", "f16", [9, 64]), ("w", "f16", [64, 192]), ("b", "f16", [9, 4])]
+    )
+
+    def step(h, u, b):
+        h = h * 0.5 + u.unsqueeze(1) * b
+        return h, h.sum(1)
+
+    g.output("y", g.scan(step, g.input("h", "f16", [192, 4]), (x @ w, b))[0])
+    random = np.random.default_rng(0)
+    shapes = (9, 64), (64, 192), (9, 4), (192, 4)
+    arrays = [random.standard_normal(shape).astype(np.float16) for shape in shapes]
+    (got,) = kiln.compile(g, backend.target)(*map(backend.put, arrays))
+    x, w, b, h = (each.astype(np.float64) for each in arrays)
+    want = [(h := h * 0.5 + u[:, None] * row).sum(1) for u, row in zip(x @ w, b, strict=True)]
+    np.testing.assert_allclose(backend.get(got), want, atol=0.2)

@@ -299,7 +299,7 @@ class _Step:
         y, size = self._at("data").data, self._over_terms(lambda x: np.abs(x.data))
         _require(size < float(self.limits.max) / 2)
         for scales in self.operands[2:]:  # No order of the factors may overflow or underflow.
-            _require((2.0**-40 < np.abs(scales.data)) & (np.abs(scales.data) < 2.0**40))
+            _require((np.abs(scales.data) > 2.0**-40) & (np.abs(scales.data) < 2.0**40))
         error = (2.0**-6 + (8 + 2 * self.operands[0].shape[1] ** 0.5) * self.eps) * size
         return _either_zero(*self._widened(y, y, error))
 

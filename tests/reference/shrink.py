@@ -53,7 +53,7 @@ def _simpler(case: Case) -> Iterator[Case]:
         yield _edited(case, outputs=[node["name"]])
     viewed = {node["inputs"][0] for node in nodes if node["op"] == "view"}
     for node in reversed(nodes):
-        if node["name"] not in outputs and node["name"] not in viewed:
+        if node["name"] in case.shapes.keys() - {*outputs, *viewed}:
             yield _frozen(case, node["name"], values[node["name"]])
 
 

@@ -566,7 +566,9 @@ def gate(d: Draft, x: Value) -> Value:
 
     def product(n: int) -> Value:
         w = d.input(x.dtype, (n, cols) if flips else (cols, n))
-        return d.add("mat_mul", x, d.add("transpose", w, to=(cols, n)) if flips else w, to=(*rows, n))
+        return d.add(
+            "mat_mul", x, d.add("transpose", w, to=(cols, n)) if flips else w, to=(*rows, n)
+        )
 
     if d.chance(0.5):
         sides = product(width), product(width)
@@ -590,7 +592,9 @@ def grouped_mat_mul(d: Draft, x: Value) -> Value:
         a, b, cut, to = d.input(x.dtype, (free, rows)), x, rows, (groups, free, cols)
     ends = d.size(cut) + 1
     offsets = d.input(
-        d.pick(["i32", "i64", "u32"]), (groups,), lambda sizes: np.sort(d.numbers.integers(0, ends, sizes))
+        d.pick(["i32", "i64", "u32"]),
+        (groups,),
+        lambda sizes: np.sort(d.numbers.integers(0, ends, sizes)),
     )
     return d.add("grouped_mat_mul", a, b, offsets, to=to)
 
@@ -606,7 +610,9 @@ def scaled_mat_mul(d: Draft, x: Value) -> Value:
     def scales(*blocks_by_axis) -> Value:
         """Each axis comes with the sizes that its blocks may have."""
         shape = [
-            d.pick([1, *(n // size for size in sizes if isinstance(n, int) and n and n % size == 0)])
+            d.pick(
+                [1, *(n // size for size in sizes if isinstance(n, int) and n and n % size == 0)]
+            )
             for n, sizes in blocks_by_axis
         ]
         return d.input("f32", tuple(shape), lambda sizes: d.numbers.uniform(0.5, 2, sizes))

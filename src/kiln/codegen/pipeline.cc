@@ -160,7 +160,7 @@ void AddSteps(const Graph& graph, PlanBuilder& plan, Variant variant, int most_f
       [&](LoweredProgram& it) { FoldWithinSteps(it, lowering.facts.contracts); });
   run("turn products", TurnProducts);
   run("pair products", PairProducts);
-  run("store operands in epilogues", StoreOperandsInEpilogues);
+  run("fill epilogues", FillEpilogues);
   run("round stored products", RoundStoredProducts);
   run("use online softmax", UseOnlineSoftmax);
   run("use running variance", UseRunningVariance);

@@ -265,7 +265,7 @@ void PlanBuilder::AddLaunch(KernelBuilder& kernel, const Launch& launch) {
 
 void PlanBuilder::AddLaunches(size_t count,
                               const std::function<Launch(KernelBuilder&, size_t)>& write) {
-  constexpr size_t kMostArguments = 2048;
+  constexpr size_t kMostArguments = 512;  // Drivers before 530 take only 4 KiB of parameters.
   std::vector<Written> launches;
   for (size_t i = 0; i < count; ++i) {
     KernelBuilder kernel(*this);
@@ -275,7 +275,7 @@ void PlanBuilder::AddLaunches(size_t count,
       return x.code.blocks_per_set == blocks && x.code.code == next.code.code &&
              x.code.memories == next.code.memories && x.code.block == next.code.block &&
              x.code.argument_count == next.code.argument_count &&
-             x.step.arguments.size() < kMostArguments &&
+             x.step.arguments.size() + next.step.arguments.size() <= kMostArguments &&
              (x.code.argument_sets + 1) * blocks <= INT32_MAX;
     });
     if (like == launches.end()) {

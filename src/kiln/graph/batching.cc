@@ -144,7 +144,8 @@ std::optional<Graph> Batch(const Program& program, const std::vector<bool>& is_b
     }
     if (std::ranges::none_of(operands, &Entry::is_batched)) {
       entries.push_back({Value(batched, batched.AddNode(node.op, ids, SpecOf(node))), false});
-    } else if (node.op == Op::kScan || node.op == Op::kRandomBits || (IsContraction(node.op) && node.op != Op::kMatMul)) {
+    } else if (node.op == Op::kScan || node.op == Op::kRandomBits ||
+               (IsContraction(node.op) && node.op != Op::kMatMul)) {
       return std::nullopt;
     } else {
       entries.push_back(batcher.Apply(node, operands));

@@ -285,9 +285,12 @@ constexpr std::array<PrimitiveOpDescriptor, kOpCount> kOps = {
         {kU64}, "Of (seed, offset, stream): the u32 words of Philox4x32-10.", {kShape}),
     Row(Op::kGroupedMatMul, "grouped_mat_mul", kOwn, Category::kContraction, Policy::kSameFloat,
         {3, 3}, kFloats,
-        "Of (a, b, offsets): groups of a's rows by [groups, k, n], or a product for each group of the terms of [m, k] by [k, n]."),
-    Row(Op::kScaledMatMul, "scaled_mat_mul", kOwn, Category::kContraction, Policy::kConvert, {4, 4}, {kF8E4M3FN, kF8E5M2},
-        "Of (a, b, a's scales, b's scales): the f32 product of the scaled matrices, to the precision of fp8 hardware."),
+        "Of (a, b, offsets): groups of a's rows by [groups, k, n], or a product for each group of "
+        "the terms of [m, k] by [k, n]."),
+    Row(Op::kScaledMatMul, "scaled_mat_mul", kOwn, Category::kContraction, Policy::kConvert, {4, 4},
+        {kF8E4M3FN, kF8E5M2},
+        "Of (a, b, a's scales, b's scales): the f32 product of the scaled matrices, to the "
+        "precision of fp8 hardware."),
 };
 
 constexpr bool IsIndexedByKind() {
@@ -312,7 +315,7 @@ std::string ToString(DTypeSet dtypes) {
   if (dtypes.Contains(kF32)) text += ", float";
   if (dtypes.Contains(kI32)) text += ", integer";
   if (dtypes.Contains(kC64)) text += ", complex";
-  return text.erase(0, 2);
+  return text.empty() ? "fp8" : text.erase(0, 2);
 }
 
 }  // namespace kiln

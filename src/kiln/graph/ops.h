@@ -269,7 +269,9 @@ std::string_view NameOf(DTypePolicy policy);
 // Such as "float, integer" or "f32, f64".
 std::string ToString(DTypeSet dtypes);
 
-constexpr bool IsContraction(Op op) { return op == Op::kMatMul || op == Op::kGroupedMatMul || op == Op::kScaledMatMul; }
+constexpr bool IsContraction(Op op) {
+  return op == Op::kMatMul || op == Op::kGroupedMatMul || op == Op::kScaledMatMul;
+}
 // A scale of scaled_mat_mul covers the whole sum, or a multiple of so many terms.
 inline constexpr int kScaledTerms = 128;
 

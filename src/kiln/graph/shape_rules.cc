@@ -183,7 +183,8 @@ Shape NodeChecker::MatMulShape() const {
 Shape NodeChecker::GroupedMatMulShape() {
   const size_t rank = ShapeOf(1).size();
   if (ShapeOf(0).size() != 2 || (rank != 2 && rank != 3)) {
-    Invalid("takes [m, k] by [groups, k, n] or by [k, n], not {} by {}", ShowOperand(0), ShowOperand(1));
+    Invalid("takes [m, k] by [groups, k, n] or by [k, n], not {} by {}", ShowOperand(0),
+            ShowOperand(1));
   }
   if (ShapeOf(2).size() != 1) Invalid("the offsets, {}, must have one axis", ShowOperand(2));
   const Shape product = MatMulShape();
@@ -206,12 +207,17 @@ Shape NodeChecker::ScaledMatMulShape() const {
       const Extent& scales = ShapeOf(side + 2)[axis];
       const bool is_summed = axis != side;
       if (scales == 1 || (scales == extent && (!is_summed || extent == 0))) continue;
-      const int64_t block = scales == 0 ? 0 : DivideExactly(extent, scales).value_or(0).AsConstant().value_or(0);
+      const int64_t block =
+          scales == 0 ? 0 : DivideExactly(extent, scales).value_or(0).AsConstant().value_or(0);
       if (block < 1) {
-        Invalid("the scales, {}, must cut {} into equal blocks of a constant size", ShowOperand(side + 2), ShowOperand(side));
+        Invalid("the scales, {}, must cut {} into equal blocks of a constant size",
+                ShowOperand(side + 2), ShowOperand(side));
       }
       if (is_summed && block % kScaledTerms != 0) {
-        Invalid("each of the scales, {}, covers {} terms of the sum, but must cover all or a multiple of {}", ShowOperand(side + 2), block, kScaledTerms);
+        Invalid(
+            "each of the scales, {}, covers {} terms of the sum, but must cover all or a multiple "
+            "of {}",
+            ShowOperand(side + 2), block, kScaledTerms);
       }
     }
   }

@@ -39,8 +39,8 @@ struct PlacedBox {
     const auto at = [&](int i) { return static_cast<int64_t>(warp.Read(box.corner[i])[thread]); };
     const auto [column, first_row, matrix] = std::array{at(0), at(1), at(2)};
     if (column < 0) throw Offence{thread, "copies at a negative column"};
-    const int bytes =
-        std::clamp<int64_t>((tensor.shape[0] - column) * tensor.element_bytes, 0, kSwizzledRowBytes);
+    const int bytes = std::clamp<int64_t>((tensor.shape[0] - column) * tensor.element_bytes, 0,
+                                          kSwizzledRowBytes);
     contents.resize(tensor.box_rows * kSwizzledRowBytes);
     starts_outside = first_row < 0 || matrix < 0;
     if (bytes == 0 || matrix < 0 || matrix >= tensor.shape[2]) return;
@@ -57,7 +57,8 @@ struct PlacedBox {
   void ForEachChunk(const Warp& warp, Access shared, auto visit) {
     const auto start = static_cast<int64_t>(warp.memories->AddressOf(shared.memory));
     const int64_t first = start + shared.offset;
-    if (first % kSwizzledRowBytes != 0) throw Offence{shared.thread, "copies at the middle of a row"};
+    if (first % kSwizzledRowBytes != 0)
+      throw Offence{shared.thread, "copies at the middle of a row"};
     for (int64_t byte = 0; byte < std::ssize(contents); byte += shared.bytes) {
       shared.offset = Swizzled(first + byte) - start;
       visit(shared, &contents[byte]);
@@ -135,7 +136,8 @@ Action CopyBox(const BoxCopy& copy) {
                     [&](int rank) {
                       to.rank = barrier.rank = rank;
                       box.ForEachChunk(warp, to, [&](const Access& access, const std::byte* chunk) {
- warp.memories->Write(warp, access, chunk); });
+                        warp.memories->Write(warp, access, chunk);
+                      });
                       BarrierToChange(warp, barrier)
                           .Receive(warp.memories->races(), warp.index, std::ssize(box.contents));
                     });
@@ -157,7 +159,8 @@ Action StartBoxStore(const Box& box) {
             throw Offence{from.thread, "waits for the store of a box that has been overwritten"};
           }
         });
-        for (const auto& [start, to] : placed.rows) waiting.memories->Write(waiting, to, &placed.contents[start]);
+        for (const auto& [start, to] : placed.rows)
+          waiting.memories->Write(waiting, to, &placed.contents[start]);
       });
     });
   };

@@ -392,7 +392,8 @@ class PtxDecoder {
       return StartBoxStore({Address(5), Value(1), {Value(2), Value(3), Value(4)}});
     }
     if (name == "cp.async.bulk.commit_group") return CommitBoxStores;
-    if (name.starts_with("cp.async.bulk.wait_group")) return AwaitBoxStores(std::stoul(tokens_.at(1)));
+    if (name.starts_with("cp.async.bulk.wait_group"))
+      return AwaitBoxStores(std::stoul(tokens_.at(1)));
     if (name.starts_with("cp.async.mbarrier.arrive.noinc")) {
       // The copies land here, and a reader that has not waited for the barrier races with them.
       actions_.emplace_back(AwaitAllCopies);

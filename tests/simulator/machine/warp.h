@@ -128,8 +128,8 @@ struct Warp {
   bool has_met_cluster = false;  // Until then, its other blocks may not have started.
   std::vector<Region> regions;
   std::deque<std::vector<Copy>> copy_groups;  // The last is not yet committed.
-  Groups product_groups;  // Of wgmma, likewise.
-  Groups store_groups;  // Of the copy engine. One thread of a warp starts them all.
+  Groups product_groups;                      // Of wgmma, likewise.
+  Groups store_groups;                // Of the copy engine. One thread of a warp starts them all.
   std::vector<size_t> product_steps;  // Each wgmma so far. A warp group must agree on them.
   uint32_t arrival_phase = 0;         // Of the named barrier that it arrived at last.
 };

@@ -87,7 +87,8 @@ bool IsWorthChaining(const PlanBuilder& plan, const Stage& chain) {
 }
 
 bool IsBoundByNeighbours(const Terms& terms, const PlanBuilder& plan, const Stage& product) {
-  return plan.target().is_cuda() && std::ranges::all_of(std::span(product.values).first(2), [&](TermId operand) {
+  return plan.target().is_cuda() &&
+         std::ranges::all_of(std::span(product.values).first(2), [&](TermId operand) {
            return IsNarrow(terms[Narrowest(terms, operand)].dtype);
          });
 }

@@ -68,7 +68,7 @@ std::string MultiplyTiles(const ir::Instruction& instruction) {
   std::string options = IsFloat(right.dtype) ? ", 1, 1" : "";
   if (SizeOf(right.dtype) == 2) {
     options += Format("{}, {:d}", is_left_shared ? Format(", {:d}", left.is_transposed) : "",
-                     right.is_transposed);
+                      right.is_transposed);
   }
   std::string text =
       "{.reg .b32 low; .reg .b64 a, b; .reg .pred adds;\nwgmma.fence.sync.aligned;\n";

@@ -128,8 +128,8 @@ enum class Opcode : uint8_t {
   // CUDA, from here on. The first `immediate` operands are variables that the instruction updates.
   // A whole warp takes part in a matrix instruction, whose details are in `matrices`. A fragment of
   // sums is 16 rows by 8 columns, of which a thread has four lanes.
-  kLoadMatrices,   // Four words, shared address. Each thread names a row of one of four 8 by 8.
-  kStoreMatrices,  // Shared address, four words; likewise.
+  kLoadMatrices,       // Four words, shared address. Each thread names a row of one of four 8 by 8.
+  kStoreMatrices,      // Shared address, four words; likewise.
   kMultiplyFragments,  // Sums, left words, right words.
   // Starts a product by four warps. Sums, the right tile's descriptor, and then a left descriptor
   // for each strip of the sums, or four left words for each 32 bytes of depth.

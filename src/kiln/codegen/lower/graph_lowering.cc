@@ -22,9 +22,6 @@ bool AreAllLoadsTurned(const Terms& terms, const Shape& shape, std::span<const T
   });
 }
 
-}  // namespace
-namespace {
-
 // Whether a complex result's parts each follow from that part of the operands alone, by a stage
 // that takes only reals.
 bool TreatsPartsApart(const Node& node) {

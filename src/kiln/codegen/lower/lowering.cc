@@ -221,6 +221,10 @@ Tensor Lowering::MaterializeAsRead(const Tensor& x) {
     const Extent stride = StrideAlong(terms, terms[largest].index, slot).value_or(0);
     return stride == 0 ? HUGE_VAL : std::abs(Nominal(stride));
   });
+  return MaterializeInOrder(x, order);
+}
+
+Tensor Lowering::MaterializeInOrder(const Tensor& x, std::span<const int> order) {
   Shape shape;
   Point there(order.size());
   Point back;

@@ -53,6 +53,8 @@ class Lowering {
   // Writes the tensor to memory, so that its uses load it. Fusion removes the memory again where
   // all of them join its kernel.
   Tensor Materialize(const Tensor& x);
+  // The same, with its axes in this order, from the outermost.
+  Tensor MaterializeInOrder(const Tensor& x, std::span<const int> order);
   // The same, with its axes in the order of the largest buffer that it reads.
   Tensor MaterializeAsRead(const Tensor& x);
   // The results keep the slots of the axes that are not folded.

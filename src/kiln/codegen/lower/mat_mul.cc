@@ -31,9 +31,11 @@ bool IsFreeToStore(const Lowering& lowering, const Tensor& x) {
   return !std::ranges::all_of(reads, [&](BufferId buffer) { return plan.IsInput(buffer); }) &&
          std::ranges::any_of(reads, [&](BufferId buffer) {
            // A gate is made from both halves of its buffer.
-           const int64_t parts = std::ranges::count(loads, buffer, [&](TermId load) { return terms[load].id; });
+           const int64_t parts =
+               std::ranges::count(loads, buffer, [&](TermId load) { return terms[load].id; });
            const Extent& elements = plan.ElementsOf(buffer);
-           return (elements == count || elements == count * parts) && SizeOf(plan.ElementType(buffer)) >= bytes;
+           return (elements == count || elements == count * parts) &&
+                  SizeOf(plan.ElementType(buffer)) >= bytes;
          });
 }
 
@@ -94,8 +96,8 @@ Tensor AsOperand(Lowering& lowering, const Tensor& x) {
 
 Tensor EmitProduct(Lowering& lowering, Stage stage, const ProductAlgorithm& algorithm) {
   const Shape shape = Restrict({stage.shape.begin(), stage.shape.end() - 1}, ~stage.folded);
-  const Store total =
-      lowering.Allocate(lowering.terms[stage.values[0]].dtype, shape, lowering.AxesOf(stage.values));
+  const Store total = lowering.Allocate(lowering.terms[stage.values[0]].dtype, shape,
+                                        lowering.AxesOf(stage.values));
   stage.totals = {total};
   stage.algorithm = std::make_shared<ProductAlgorithm>(algorithm);
   lowering.Emit(std::move(stage));
@@ -107,14 +109,18 @@ Tensor MultiplyReals(Lowering& lowering, Pair operands, const TensorType& type) 
   const Shape& shape = type.shape;
   if (const Extent depth = operands[0].shape.back(); depth != 0 && depth != 1) {
     for (const int side : {1, 0}) operands[side] = Unfaulting(lowering, operands[side]);
-    const bool is_taken = ProductAlgorithm::Takes(terms, lowering.plan, StageOf(lowering, operands, shape));
+    const bool is_taken =
+        ProductAlgorithm::Takes(terms, lowering.plan, StageOf(lowering, operands, shape));
     for (const int side : {0, 1}) {
       Tensor& x = operands[side];
       const bool is_reused = shape[shape.size() - 1 - side] != 1;
       const bool is_costly = terms.Cost(x.parts) > kLargestRecomputedCost;
-      if (is_taken ? IsFreeToStore(lowering, x) : is_reused && is_costly) x = lowering.MaterializeAsRead(x);
+      if (is_taken ? IsFreeToStore(lowering, x) : is_reused && is_costly)
+        x = lowering.MaterializeAsRead(x);
     }
-    if (is_taken) return EmitProduct(lowering, StageOf(lowering, operands, shape), ProductAlgorithm(type.dtype));
+    if (is_taken)
+      return EmitProduct(lowering, StageOf(lowering, operands, shape),
+                         ProductAlgorithm(type.dtype));
   }
   const Stage stage = StageOf(lowering, operands, shape);
   const TermId each = terms.Apply(Op::kMul, stage.values);
@@ -127,35 +133,42 @@ Tensor MultiplyGroups(Lowering& lowering, Pair operands, Tensor ends, const Tens
   for (Tensor& x : operands) x = AsOperand(lowering, x);
   if (terms[ends.term()].kind != TermKind::kLoad) ends = lowering.Materialize(ends);
   const bool groups_rows = type.shape.size() == 2;
-  Stage stage = StageOf(lowering, operands, {ends.shape[0], operands[0].shape[0], type.shape.back()});
+  Stage stage =
+      StageOf(lowering, operands, {ends.shape[0], operands[0].shape[0], type.shape.back()});
   stage.values.push_back(terms.Cast(ends.term(), kI64));
   if (groups_rows) stage.folded |= AxisBit(0);
-  return lowering.Reshape(
-      EmitProduct(lowering, std::move(stage), ProductAlgorithm(type.dtype, groups_rows ? kMSlot : kKSlot)),
-      type.shape);
+  return lowering.Reshape(EmitProduct(lowering, std::move(stage),
+                                      ProductAlgorithm(type.dtype, groups_rows ? kMSlot : kKSlot)),
+                          type.shape);
 }
 
 // The scale of each element of a matrix.
 Tensor ScalesOf(Lowering& lowering, Tensor scales, const Shape& shape) {
   Terms& terms = lowering.terms;
-  if (terms[scales.term()].kind != TermKind::kLoad && terms.AxesOf(scales.term()) != 0) scales = lowering.Materialize(scales);
+  if (terms[scales.term()].kind != TermKind::kLoad && terms.AxesOf(scales.term()) != 0)
+    scales = lowering.Materialize(scales);
   Point point = terms.Axes(shape);
   for (const int axis : {0, 1}) {
     const Extent& count = scales.shape[axis];
-    point[axis] = count == 1 ? Index() : terms.FloorDiv(point[axis], *DivideExactly(shape[axis], count));
+    point[axis] =
+        count == 1 ? Index() : terms.FloorDiv(point[axis], *DivideExactly(shape[axis], count));
   }
   return lowering.Reindex(Unfaulting(lowering, scales), shape, point);
 }
 
 // Scales that cover the whole sum multiply its result. Others multiply a GPU's subtotals, or else
 // the operands.
-Tensor MultiplyScaled(Lowering& lowering, Pair operands, const Pair& given_scales, const TensorType& type) {
+Tensor MultiplyScaled(Lowering& lowering, Pair operands, const Pair& given_scales,
+                      const TensorType& type) {
   Terms& terms = lowering.terms;
   const Extent depth = operands[0].shape.back();
   if (depth == 0) return lowering.Fill(type, int64_t{0});
   const Stage outline = StageOf(lowering, operands, type.shape);
-  const bool has_subtotals = lowering.plan.target().is_cuda() && ProductAlgorithm::Takes(terms, lowering.plan, outline);
-  const auto times = [&](std::optional<TermId> a, TermId b) { return a ? terms.Apply(Op::kMul, {*a, b}) : b; };
+  const bool has_subtotals =
+      lowering.plan.target().is_cuda() && ProductAlgorithm::Takes(terms, lowering.plan, outline);
+  const auto times = [&](std::optional<TermId> a, TermId b) {
+    return a ? terms.Apply(Op::kMul, {*a, b}) : b;
+  };
   std::optional<TermId> inside;
   std::optional<TermId> outside;
   for (const int side : {0, 1}) {
@@ -169,9 +182,15 @@ Tensor MultiplyScaled(Lowering& lowering, Pair operands, const Pair& given_scale
       operands[side].parts = {times(operands[side].term(), scales.term())};
     }
   }
-  const auto finish = [&](const Tensor& sums) { return Tensor{type.shape, {times(outside, sums.term())}}; };
+  const auto finish = [&](const Tensor& sums) {
+    return Tensor{type.shape, {times(outside, sums.term())}};
+  };
   if (!has_subtotals) return finish(MultiplyReals(lowering, operands, type));
-  for (Tensor& x : operands) x = AsOperand(lowering, x);
+  for (const int side : {0, 1}) {
+    // fp8 instructions need both contiguous along the sum.
+    Tensor& x = operands[side] = Unfaulting(lowering, operands[side]);
+    if (IsFreeToStore(lowering, x)) x = lowering.MaterializeInOrder(x, std::array{side, 1 - side});
+  }
   Stage stage = StageOf(lowering, operands, type.shape);
   stage.values.push_back(inside.value_or(terms.Constant(kF32, 1.0)));
   ProductAlgorithm algorithm(type.dtype);
@@ -215,7 +234,8 @@ Tensor MultiplyComplex(GraphLowering& graph, const Pair& operands, const Shape& 
   const int rows = count(b.shape) <= count(shape) + count(a.shape) / 2 ? 1 : 2;
   const Pair reals = rows == 1 ? Pair{PartsAlongRows(lowering, a), AsRotations(lowering, b)}
                                : Pair{PartsAlongColumns(lowering, a), PartsAlongRows(lowering, b)};
-  const Tensor blocks = MultiplyReals(lowering, reals, {terms[a.term()].dtype, InBlocks(shape, {rows, 2})});
+  const Tensor blocks =
+      MultiplyReals(lowering, reals, {terms[a.term()].dtype, InBlocks(shape, {rows, 2})});
   const auto entry = [&](int row, int column) {
     return EntryOfBlocks(lowering, blocks, shape, {rows, 2}, {row, column});
   };
@@ -233,8 +253,10 @@ Tensor LowerMatMul(GraphLowering& graph, ValueId product) {
   if (IsComplex(node.type.dtype)) return MultiplyComplex(graph, operands, node.type.shape);
   if (node.op == Op::kMatMul) return MultiplyReals(graph.lowering, operands, node.type);
   const Tensor& third = graph.tensors[node.operands[2]];
-  if (node.op == Op::kGroupedMatMul) return MultiplyGroups(graph.lowering, operands, third, node.type);
-  return MultiplyScaled(graph.lowering, operands, {third, graph.tensors[node.operands[3]]}, node.type);
+  if (node.op == Op::kGroupedMatMul)
+    return MultiplyGroups(graph.lowering, operands, third, node.type);
+  return MultiplyScaled(graph.lowering, operands, {third, graph.tensors[node.operands[3]]},
+                        node.type);
 }
 
 }  // namespace kiln

@@ -139,10 +139,11 @@ class Recurrence {
       if (ElementCount(shape) == 0 || std::ranges::any_of(cycle, differs)) return false;
     }
     return std::ranges::none_of(body_, [&](ValueId value) {
-      const Family family = FamilyOf(graph_.graph.NodeOf(value).op);
+      const Op op = graph_.graph.NodeOf(value).op;
+      const Family family = FamilyOf(op);
       // Some steps after an early exit are still computed here, and must not fault.
       return family == Family::kScatter || family == Family::kSort ||
-             (stop_ && family == Family::kIndexedRead);
+             (stop_ && (family == Family::kIndexedRead || op == Op::kGroupedMatMul));
     });
   }
 

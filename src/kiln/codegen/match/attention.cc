@@ -22,7 +22,7 @@ std::optional<Pair> FactorsOf(const Producers& producers, const Stage& stage) {
       !IsFloat(producers.terms[stage.values[0]].dtype)) {
     return std::nullopt;
   }
-  if (const auto* product = ProductAlgorithm::Of(stage); product && stage.values.size() == 2) {
+  if (ProductAlgorithm::IsPlain(stage)) {
     return Pair{stage.values[0], stage.values[1]};
   }
   if (stage.kind != Stage::Kind::kFold || stage.monoid != Monoid::kAdd) return std::nullopt;

@@ -74,7 +74,7 @@ TermId Sorted(Terms& terms, TermId id, std::map<TermId, TermId>& done) {
 bool IsCandidate(const Stage& stage) {
   if (stage.kind == kFold) return stage.monoid <= Monoid::kXor && stage.initial.empty();
   return stage.kind == kMap || (stage.kind == kRecurrence && stage.folded == AxisBit(0)) ||
-         dynamic_cast<const ProductAlgorithm*>(stage.algorithm.get()) != nullptr;
+         ProductAlgorithm::IsPlain(stage);
 }
 
 }  // namespace

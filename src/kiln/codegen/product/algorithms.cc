@@ -67,19 +67,19 @@ std::vector<TermId> ValuesOf(const Stage& stage, Rewriter rewrite) {
 
 Product AsProduct(Terms& terms, const Stage& stage) {
   const ProductAlgorithm* algorithm = ProductAlgorithm::Of(stage);
-  const std::optional<int> grouped_slot = algorithm ? algorithm->grouped_slot : std::nullopt;
+  const bool is_grouped = algorithm != nullptr && algorithm->grouped_slot;
   const Shape rows(stage.shape.begin(), stage.shape.end() - 2);
-  const Extent m = grouped_slot ? rows.back() : SharingRows(terms, rows, {&stage.values[1], 1});
+  const Extent m = is_grouped ? rows.back() : SharingRows(terms, rows, {&stage.values[1], 1});
   const std::vector<TermId> values =
       ValuesOf(stage, ToSlots(terms, stage, rows, m, std::array{kNSlot, kKSlot}));
   Product product{.batch = *DivideExactly(ElementCount(rows), m),
-          .m = m,
-          .n = stage.shape[rows.size()],
-          .k = stage.shape.back(),
-          .dtype = terms[values[0]].dtype,
-          .a = values[0],
-          .b = values[1]};
-  if (grouped_slot) product.groups = {*grouped_slot, rows[rows.size() - 2], values[2]};
+                  .m = m,
+                  .n = stage.shape[rows.size()],
+                  .k = stage.shape.back(),
+                  .dtype = terms[values[0]].dtype,
+                  .a = values[0],
+                  .b = values[1]};
+  if (is_grouped) product.groups = {*algorithm->grouped_slot, rows[rows.size() - 2], values[2]};
   if (algorithm && algorithm->is_scaled) product.scale = values[2];
   if (stage.totals.size() == 2) product.partner = values.back();
   return product;
@@ -197,10 +197,12 @@ Epilogue EpilogueOf(Terms& terms, const FusedKernel& kernel, const Product& prod
   const Index row = matrix * product.m + terms.Axis(kMSlot, product.m);
   const Index position = row * last.extent + terms.Axis(last.slot, last.extent);
   const auto totals = std::span(kernel.custom->totals).subspan(first, count);
-  Epilogue epilogue{.result = totals[0].buffer, .maps = kernel.row_stages, .partner = totals.back().buffer};
+  Epilogue epilogue{
+      .result = totals[0].buffer, .maps = kernel.row_stages, .partner = totals.back().buffer};
   std::erase_if(epilogue.maps, [&](const Stage& map) {
     const std::vector<TermId> results = terms.Find(map.Roots(), TermKind::kResult);
-    return results.empty() ? first != 0 : std::ranges::count(totals, terms[results[0]].id, &Store::buffer) == 0;
+    return results.empty() ? first != 0
+                           : std::ranges::count(totals, terms[results[0]].id, &Store::buffer) == 0;
   });
   Rewriter rewrite(terms, {.axes = {{kRowSlot, position}}});
   for (Stage& map : epilogue.maps) map.Rewrite(rewrite);
@@ -237,7 +239,8 @@ bool ProductAlgorithm::Takes(Terms& terms, PlanBuilder& plan, const Stage& stage
 
 void ProductAlgorithm::Schedule(Launcher& launcher, const FusedKernel& kernel) const {
   Product product = AsProduct(launcher.terms, *kernel.custom);
-  product.epilogue = EpilogueOf(launcher.terms, kernel, product, {kNSlot, product.n}, 0, kernel.custom->totals.size());
+  product.epilogue = EpilogueOf(launcher.terms, kernel, product, {kNSlot, product.n}, 0,
+                                kernel.custom->totals.size());
   ScheduleOnTarget(launcher, product);
 }
 

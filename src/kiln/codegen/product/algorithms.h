@@ -8,15 +8,19 @@
 // The custom stages of matrix products and attention. Each has its result's axes first.
 namespace kiln {
 
-// Then comes the folded axis k. The values are the two operands, then the scale or the groups' ends if there are
-// any, and last a partner of the right operand if there are two totals. The groups' axis comes
-// before m, and is folded if they are groups of rows.
+// Then comes the folded axis k. The values are the two operands, then the scale or the groups' ends
+// if there are any, and last a partner of the right operand if there are two totals. The groups'
+// axis comes before m, and is folded if they are groups of rows.
 struct ProductAlgorithm final : Algorithm {
   explicit ProductAlgorithm(DType node_type, std::optional<int> grouped_slot = {})
       : node_type(node_type), grouped_slot(grouped_slot) {}
 
   static const ProductAlgorithm* Of(const Stage& stage) {
     return dynamic_cast<const ProductAlgorithm*>(stage.algorithm.get());
+  }
+  // Whether the stage is one product, with no groups and no scales.
+  static bool IsPlain(const Stage& stage) {
+    return Of(stage) != nullptr && stage.values.size() == 2;
   }
   // Of a product without groups. Both targets take every one that has them.
   static bool Takes(Terms& terms, PlanBuilder& plan, const Stage& stage);

@@ -30,12 +30,15 @@ GroupAt FindGroup(KernelBuilder& b, const Terms& terms, const Groups& groups, co
   const Value begin = Select(own > 0, end_of(first + Max(own - 1, 0)), 0);
   const Value end = Select(own < count, end_of(batch), all);
   if (checks) {
-    b.FaultIf((end < begin) | (end > all),
-              Format("the offsets of grouped_mat_mul must not fall, and must lie from 0 to the number of {}",
-                     groups.slot == kMSlot ? "rows" : "terms"));
+    b.FaultIf(
+        (end < begin) | (end > all),
+        Format(
+            "the offsets of grouped_mat_mul must not fall, and must lie from 0 to the number of {}",
+            groups.slot == kMSlot ? "rows" : "terms"));
   }
   const Value safe_begin = Min(Max(begin, 0), all);
-  return {batch, Convert(safe_begin, dtype), Convert(Min(Max(end, safe_begin), all), dtype), own < count};
+  return {batch, Convert(safe_begin, dtype), Convert(Min(Max(end, safe_begin), all), dtype),
+          own < count};
 }
 
 }  // namespace kiln

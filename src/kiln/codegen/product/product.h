@@ -24,7 +24,7 @@ struct Epilogue {
   BufferId result = 0;         // Give the element to Scope::DefineResult under this name.
   std::vector<Stage> maps;     // Over the result's slots. One stores the result itself, if need be.
   std::vector<ValueId> nodes;  // For PlanBuilder::Launch.
-  BufferId partner = 0;  // The name of the second result, if the product has a partner.
+  BufferId partner = 0;        // The name of the second result, if the product has a partner.
 };
 
 // Each matrix of the batch takes only a run of the rows or of the terms, and `count` of them in a

@@ -26,11 +26,12 @@ void TurnProducts(LoweredProgram& program);
 // do. The two may be the halves of one product's columns.
 void PairProducts(LoweredProgram& program);
 
-// Has a product's epilogue also store another's operand, if it loads all that the operand is made
-// from.
-void StoreOperandsInEpilogues(LoweredProgram& program);
+// Has a product's epilogue also store a map, or another product's operand, if it loads all that
+// this is made from.
+void FillEpilogues(LoweredProgram& program);
 
-// Rounds a 16-bit product that must go to memory, as the graph allows, and does not store it in f32.
+// Rounds a 16-bit product that must go to memory, as the graph allows, and does not store it in
+// f32.
 void RoundStoredProducts(LoweredProgram& program);
 
 // Makes one fold of a maximum and the sum of exp(x - maximum), so that a long row is read once.

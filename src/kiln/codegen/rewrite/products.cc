@@ -8,6 +8,8 @@
 #include <utility>
 
 #include "kiln/codegen/choose/rewrites.h"
+#include "kiln/codegen/generate/indexing/algorithms.h"
+#include "kiln/codegen/memory_order.h"
 #include "kiln/codegen/product/algorithms.h"
 #include "kiln/codegen/rewrite/passes.h"
 
@@ -40,7 +42,8 @@ void ChangeProducts(LoweredProgram& program, Change change) {
     std::set<BufferId> seen;
     for (size_t i = 0; i < section.stages.size();) {
       const Stage& stage = section.stages[i];
-      const bool is_due = ProductAlgorithm::Of(stage) && seen.insert(stage.totals[0].buffer).second &&
+      const bool is_due = ProductAlgorithm::Of(stage) &&
+                          seen.insert(stage.totals[0].buffer).second &&
                           IsBoundByNeighbours(program.terms, program.plan, stage);
       i = is_due && change(section.stages, i) ? 0 : i + 1;
     }
@@ -66,7 +69,7 @@ std::vector<Stage*> ReadersOf(LoweredProgram& program, BufferId buffer) {
 
 // The positions of the maps that can follow a product in its kernel.
 std::set<size_t> EpilogueMaps(Terms& terms, const PlanBuilder& plan, std::span<const Stage> stages,
-                            size_t product) {
+                              size_t product) {
   std::set<size_t> maps;
   std::set<BufferId> at_hand;
   std::set<BufferId> later;
@@ -76,7 +79,8 @@ std::set<size_t> EpilogueMaps(Terms& terms, const PlanBuilder& plan, std::span<c
     const bool joins =
         std::ranges::any_of(reads, [&](BufferId id) { return at_hand.contains(id); }) &&
         std::ranges::all_of(reads, [&](BufferId id) {
-          return at_hand.contains(id) ? MapsEachOf(terms, plan, stages[i], id) : !later.contains(id);
+          return at_hand.contains(id) ? MapsEachOf(terms, plan, stages[i], id)
+                                      : !later.contains(id);
         });
     if (joins) maps.insert(i);
     for (const Store& store : stages[i].Writes()) (joins ? at_hand : later).insert(store.buffer);
@@ -84,10 +88,10 @@ std::set<size_t> EpilogueMaps(Terms& terms, const PlanBuilder& plan, std::span<c
   return maps;
 }
 
-// Attention and chains were accepted for the dtypes that their operands have.
-bool HasFixedTypes(const Stage* stage) {
-  const Algorithm* algorithm = stage->algorithm.get();
-  return dynamic_cast<const AttentionAlgorithm*>(algorithm) != nullptr || dynamic_cast<const ChainAlgorithm*>(algorithm) != nullptr;
+// Other algorithms have accepted their operands as they are.
+bool MayLoadOtherwise(const Stage* stage) {
+  return stage->kind != Stage::Kind::kCustom || ProductAlgorithm::Of(*stage) != nullptr ||
+         dynamic_cast<const ScatterAlgorithm*>(stage->algorithm.get()) != nullptr;
 }
 
 // Whether two right operands are loads that differ only in where they start.
@@ -98,13 +102,43 @@ bool AreLaidOutAlike(const Terms& terms, TermId first, TermId second) {
          a.operands == b.operands && a.index.addends == b.index.addends;
 }
 
-bool CanPair(const Terms& terms, const Stage& first, Stage second) {
+bool CanPair(const Terms& terms, const Stage& first, const Stage& second) {
   const ProductAlgorithm* algorithm = ProductAlgorithm::Of(second);
-  if (!algorithm || first.totals.size() + second.totals.size() != 2) return false;
-  const TermId partner = std::exchange(second.values[1], first.values[1]);
-  return first.shape == second.shape && first.folded == second.folded &&
-         first.values == second.values && ProductAlgorithm::Of(first)->node_type == algorithm->node_type &&
+  if (!algorithm || first.totals.size() + second.totals.size() != 2 ||
+      first.values[0] != second.values[0]) {
+    return false;
+  }
+  std::vector<TermId> values = second.values;
+  const TermId partner = std::exchange(values[1], first.values[1]);
+  return first.shape == second.shape && first.folded == second.folded && first.values == values &&
+         ProductAlgorithm::Of(first)->node_type == algorithm->node_type &&
          AreLaidOutAlike(terms, first.values[1], partner);
+}
+
+// Whether these maps of an epilogue make all the large loads of values that have their shape.
+bool LoadAllOf(const Terms& terms, std::span<const Stage> stages, const std::set<size_t>& maps,
+               std::span<const TermId> values) {
+  const std::vector<TermId> loads = FullLoads(terms, stages[*maps.rbegin()].shape, values);
+  std::vector<TermId> roots;
+  for (const size_t i : maps) std::ranges::copy(stages[i].values, std::back_inserter(roots));
+  return !loads.empty() && std::ranges::includes(terms.Find(roots, TermKind::kLoad), loads);
+}
+
+// A map can join only a kernel that has already loaded what it loads.
+bool PutSiblingsAfterEpilogue(LoweredProgram& program, std::vector<Stage>& stages, size_t product) {
+  const std::set<size_t> maps = EpilogueMaps(program.terms, program.plan, stages, product);
+  if (maps.empty()) return false;
+  std::vector<Stage> edited;
+  std::vector<Stage> siblings;
+  const size_t last = *maps.rbegin();
+  for (size_t i = 0; i < stages.size(); ++i) {
+    const bool is_sibling = i < last && !maps.contains(i) && stages[i].kind == Stage::Kind::kMap &&
+                            stages[i].shape == stages[last].shape &&
+                            LoadAllOf(program.terms, stages, maps, stages[i].values);
+    (is_sibling ? siblings : edited).push_back(stages[i]);
+    if (i == last) std::ranges::copy(siblings, std::back_inserter(edited));
+  }
+  return !siblings.empty() && Adopt(program.terms, stages, std::move(edited));
 }
 
 // Stores an operand as a matrix along these two slots, in an epilogue that makes its main loads.
@@ -116,24 +150,27 @@ bool StoreInEpilogue(LoweredProgram& program, std::vector<Stage>& stages, size_t
   for (size_t other = 0; other < stages.size(); ++other) {
     if (!ProductAlgorithm::Of(stages[other])) continue;
     const std::set<size_t> maps = EpilogueMaps(terms, program.plan, stages, other);
-    if (maps.empty() || ElementCount(stages[*maps.rbegin()].shape) != ElementCount(matrix)) continue;
+    if (maps.empty() || ElementCount(stages[*maps.rbegin()].shape) != ElementCount(matrix))
+      continue;
     const Stage& last = stages[*maps.rbegin()];
     const Index dense = DenseOffset(terms, last.shape);
     const Point digits = terms.Digits(dense, matrix);
-    const TermId value = Rewriter(terms, {.axes = {{slots[0], digits[0]}, {slots[1], digits[1]}}})(Narrowest(terms, operand));
-    std::vector<TermId> loads = terms.Find({&value, 1}, TermKind::kLoad);
-    std::erase_if(loads, [&](TermId load) { return terms.AxesOf(load) != terms.AxesOf(dense); });
-    std::vector<TermId> roots;
-    for (const size_t i : maps) std::ranges::copy(stages[i].values, std::back_inserter(roots));
-    if (loads.empty() || !std::ranges::includes(terms.Find(roots, TermKind::kLoad), loads)) continue;
+    const TermId value = Rewriter(
+        terms, {.axes = {{slots[0], digits[0]}, {slots[1], digits[1]}}})(Narrowest(terms, operand));
+    if (!LoadAllOf(terms, stages, maps, {&value, 1})) continue;
 
     const DType dtype = terms[value].dtype;
     const BufferId buffer = program.plan.AddTemporary(dtype, ElementCount(matrix));
-    const Index offset = terms.Axis(slots[0], matrix[0]) * matrix[1] + terms.Axis(slots[1], matrix[1]);
+    const Index offset =
+        terms.Axis(slots[0], matrix[0]) * matrix[1] + terms.Axis(slots[1], matrix[1]);
     std::vector<Stage> edited = stages;
-    edited[position].values[side] = terms.Cast(terms.Load(buffer, dtype, offset), terms[operand].dtype);
+    edited[position].values[side] =
+        terms.Cast(terms.Load(buffer, dtype, offset), terms[operand].dtype);
     edited.insert(edited.begin() + static_cast<ptrdiff_t>(*maps.rbegin()) + 1,
-                  {.shape = last.shape, .values = {value}, .stores = {{buffer, dense}}, .origin = last.origin});
+                  {.shape = last.shape,
+                   .values = {value},
+                   .stores = {{buffer, dense}},
+                   .origin = last.origin});
     if (Adopt(terms, stages, std::move(edited))) return true;
   }
   return false;
@@ -160,7 +197,8 @@ bool PairHalves(LoweredProgram& program, std::vector<Stage>& stages, size_t posi
   const Shape shape = TotalShape(pair);
   pair.totals.clear();
   for (int which = 0; which < 2; ++which) {
-    pair.totals.push_back({plan.AddTemporary(plan.ElementType(total), ElementCount(shape)), DenseOffset(terms, shape)});
+    pair.totals.push_back({plan.AddTemporary(plan.ElementType(total), ElementCount(shape)),
+                           DenseOffset(terms, shape)});
   }
 
   std::vector<Stage> edited;
@@ -174,7 +212,8 @@ bool PairHalves(LoweredProgram& program, std::vector<Stage>& stages, size_t posi
     for (const TermId id : loads) {
       const Term& load = terms[id];
       if (load.index != first && load.index != first + *half) return false;
-      halves.terms[id] = terms.Load(pair.totals[load.index == first ? 0 : 1].buffer, load.dtype, dense, load.operands[0]);
+      halves.terms[id] = terms.Load(pair.totals[load.index == first ? 0 : 1].buffer, load.dtype,
+                                    dense, load.operands[0]);
     }
     has_gate |= loads.size() == 2;
     Rewriter rewrite(terms, std::move(halves));
@@ -226,7 +265,8 @@ void TurnProducts(LoweredProgram& program) {
     const Shape shape = TotalShape(product);
     const AxisSet batches = AxesIn(shape) & (AxisBit(n - 1) - 1);
     const std::optional<int> grouped_slot = ProductAlgorithm::Of(product)->grouped_slot;
-    if ((grouped_slot ? grouped_slot == kMSlot : (batches & ~terms.AxesOf(product.values[1])) != 0) ||
+    if ((grouped_slot ? grouped_slot == kMSlot
+                      : (batches & ~terms.AxesOf(product.values[1])) != 0) ||
         program.plan.IsOutput(total) || shape[n] == 1 ||
         !std::ranges::all_of(ReadersOf(program, total), reads_down_columns)) {
       return false;
@@ -239,10 +279,12 @@ void TurnProducts(LoweredProgram& program) {
     std::swap(product.values[0], product.values[1]);
     const Shape turned = TotalShape(product);
     const DType dtype = program.plan.ElementType(total);
-    product.totals = {{program.plan.AddTemporary(dtype, ElementCount(shape)), DenseOffset(terms, turned)}};
+    product.totals = {
+        {program.plan.AddTemporary(dtype, ElementCount(shape)), DenseOffset(terms, turned)}};
     point = terms.Axes(shape);
     std::swap(point[n - 1], point[n]);
-    const TermId element = terms.Load(product.totals[0].buffer, dtype, Dot(point, DenseStrides(turned)));
+    const TermId element =
+        terms.Load(product.totals[0].buffer, dtype, Dot(point, DenseStrides(turned)));
     InlineMaps(program, {{total, Stage{.shape = shape, .values = {element}}}});
     return false;
   });
@@ -258,7 +300,8 @@ void PairProducts(LoweredProgram& program) {
         return MapsEachOf(terms, program.plan, map, stages[first].totals[0].buffer) &&
                MapsEachOf(terms, program.plan, map, stages[second].totals[0].buffer);
       };
-      if (!CanPair(terms, stages[first], stages[second]) || std::ranges::none_of(stages, is_gate)) continue;
+      if (!CanPair(terms, stages[first], stages[second]) || std::ranges::none_of(stages, is_gate))
+        continue;
       std::vector<Stage> edited = stages;
       edited[second] = stages[first];
       edited[second].values.push_back(stages[second].values[1]);
@@ -270,7 +313,10 @@ void PairProducts(LoweredProgram& program) {
   });
 }
 
-void StoreOperandsInEpilogues(LoweredProgram& program) {
+void FillEpilogues(LoweredProgram& program) {
+  ChangeProducts(program, [&](std::vector<Stage>& stages, size_t position) {
+    return PutSiblingsAfterEpilogue(program, stages, position);
+  });
   for (const int side : {0, 1}) {
     ChangeProducts(program, [&](std::vector<Stage>& stages, size_t position) {
       const TermId operand = Narrowest(program.terms, stages[position].values[side]);
@@ -295,9 +341,11 @@ void RoundStoredProducts(LoweredProgram& program) {
     for (const Store& total : product.totals) {
       std::vector<Stage*> readers = ReadersOf(program, total.buffer);
       std::set<const Stage*> joining;
-      for (const size_t i : EpilogueMaps(terms, program.plan, stages, position)) joining.insert(&stages[i]);
-      if (program.plan.IsOutput(total.buffer) || std::ranges::any_of(readers, HasFixedTypes) ||
-          std::ranges::all_of(readers, [&](const Stage* reader) { return joining.contains(reader); })) {
+      for (const size_t i : EpilogueMaps(terms, program.plan, stages, position))
+        joining.insert(&stages[i]);
+      if (program.plan.IsOutput(total.buffer) || !std::ranges::all_of(readers, MayLoadOtherwise) ||
+          std::ranges::all_of(readers,
+                              [&](const Stage* reader) { return joining.contains(reader); })) {
         continue;
       }
       const BufferId rounded = program.plan.AddTemporary(dtype, ElementCount(shape));

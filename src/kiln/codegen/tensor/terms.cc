@@ -93,12 +93,26 @@ void Terms::Walk(std::span<const TermId> roots, const std::function<bool(TermId)
 }
 
 std::vector<TermId> Terms::Find(std::span<const TermId> roots, TermKind kind) const {
+  // Many roots may share most of their terms, which one walk then visits only once.
+  constexpr size_t kMostRememberedRoots = 16;
   std::vector<TermId> found;
-  Walk(roots, [&](TermId term) {
-    if ((*this)[term].kind == kind) found.push_back(term);
-    return true;
-  });
+  const auto collect = [&](std::span<const TermId> from, std::vector<TermId>& into) {
+    Walk(from, [&](TermId term) {
+      if ((*this)[term].kind == kind) into.push_back(term);
+      return true;
+    });
+  };
+  if (kind == TermKind::kLoad && roots.size() <= kMostRememberedRoots) {
+    for (const TermId root : roots) {
+      const auto [loads, is_new] = loads_.try_emplace(root);
+      if (is_new) collect({&root, 1}, loads->second);
+      found.insert(found.end(), loads->second.begin(), loads->second.end());
+    }
+  } else {
+    collect(roots, found);
+  }
   std::ranges::sort(found);
+  found.erase(std::ranges::unique(found).begin(), found.end());
   return found;
 }
 

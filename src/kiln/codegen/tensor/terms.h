@@ -127,6 +127,8 @@ class Terms {
 
   std::deque<Entry> entries_;
   std::unordered_multimap<size_t, TermId> by_hash_;
+  // By root. Passes ask again and again what each stage loads.
+  mutable std::unordered_map<TermId, std::vector<TermId>> loads_;
 };
 
 }  // namespace kiln

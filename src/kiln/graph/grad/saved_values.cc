@@ -9,8 +9,8 @@
 namespace kiln::grad {
 namespace {
 
-// A transformer's hidden layer is this much wider than its input.
-constexpr int64_t kMostGrowth = 4;
+// A transformer's gate and hidden layer together can be this much wider than their input.
+constexpr int64_t kMostGrowth = 12;
 
 // As an output it would keep the forward pass from taking a softmax in running form.
 bool SumsExponentials(const Graph& graph, const Node& fold) {

@@ -311,7 +311,7 @@ class ChainKernel {
     for (size_t i = 0; i < copiers.size(); ++i) {
       const TileOrigin at = origin_of(i);
       copiers[i].Copy({copiers[i].shape(), shared_, start}, copiers[i].MatrixOf(at.batch), at.outer,
- at.depth, barrier);
+                      at.depth, barrier);
       start = start + copiers[i].shape().bytes();
     }
   }

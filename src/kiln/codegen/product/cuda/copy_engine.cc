@@ -11,7 +11,8 @@ namespace {
 
 constexpr int kMostWriters = 2;
 
-// Several reading groups need more than their share of the registers, and only whole groups can trade.
+// Several reading groups need more than their share of the registers, and only whole groups can
+// trade.
 bool TradesRegisters(const Roles& roles) { return roles.reading_warps > kGroupWarps; }
 
 // Registers are dealt out 8 at a time.
@@ -118,7 +119,12 @@ Ring RingPlacer::Add(int stage_bytes, int stages) {
 
 TileCopier::TileCopier(KernelBuilder& b, Terms& terms, const Factor& factor, const TileShape& shape,
                        int sharers)
-    : b_(b), terms_(terms), shape_(shape), sharers_(sharers), box_rows_(shape.rows() / sharers), has_grouped_depth_(factor.has_grouped_depth()) {
+    : b_(b),
+      terms_(terms),
+      shape_(shape),
+      sharers_(sharers),
+      box_rows_(shape.rows() / sharers),
+      has_grouped_depth_(factor.has_grouped_depth()) {
   PlanBuilder& plan = b.plan();
   const StridedMatrices matrices = *AsStrided(terms, factor);
   const Extent& rows = factor.rows().extent;
@@ -131,9 +137,10 @@ TileCopier::TileCopier(KernelBuilder& b, Terms& terms, const Factor& factor, con
   Extent count = matrices.last_start.IsConstant() ? matrices.last_start + 1 : INT32_MAX;
   // A matrix then starts at every row, and the engine gives 0 for its rows of negative number.
   if (has_grouped_depth_) count = rows;
-  map_ = b.MapTensor(matrices.buffer,
-                     {plan.Max(factor.columns().extent, 1), plan.Max(rows, 1), plan.Max(count, 1)},
-                     {matrices.row_stride, has_grouped_depth_ ? matrices.row_stride : matrices.unit}, box_rows_);
+  map_ = b.MapTensor(
+      matrices.buffer,
+      {plan.Max(factor.columns().extent, 1), plan.Max(rows, 1), plan.Max(count, 1)},
+      {matrices.row_stride, has_grouped_depth_ ? matrices.row_stride : matrices.unit}, box_rows_);
 }
 
 Value TileCopier::MatrixOf(Value batch) const {
@@ -166,7 +173,8 @@ void TileCopier::Store(const Tile& tile, Value matrix, Value row, Value column) 
 }
 
 ir::BlockShape Roles::Block() const {
-  const int warps = reading_warps + (TradesRegisters(*this) || has_writing_group ? kGroupWarps : kMostWriters);
+  const int warps =
+      reading_warps + (TradesRegisters(*this) || has_writing_group ? kGroupWarps : kMostWriters);
   return {32 * warps, 1, cluster};
 }
 
@@ -195,7 +203,8 @@ void Roles::Run(ir::Builder& b, std::span<const std::function<void()>> writers,
     if (cluster > 1) MeetCluster(b);
   };
   const auto write = [&] {
-    if (TradesRegisters(*this)) b.Assembly(Format("setmaxnreg.dec.sync.aligned.u32 {};", writer_registers));
+    if (TradesRegisters(*this))
+      b.Assembly(Format("setmaxnreg.dec.sync.aligned.u32 {};", writer_registers));
     if (has_writing_group) writers[0]();
     for (int i = 0; !has_writing_group && i < std::ssize(writers); ++i) {
       b.If(Eq(warp, reading_warps + i), [&] { InOneThread(b, writers[i]); });
@@ -203,7 +212,8 @@ void Roles::Run(ir::Builder& b, std::span<const std::function<void()>> writers,
     finish();
   };
   b.If(warp >= reading_warps, write, [&] {
-    if (TradesRegisters(*this)) b.Assembly(Format("setmaxnreg.inc.sync.aligned.u32 {};", ReaderRegisters(*this)));
+    if (TradesRegisters(*this))
+      b.Assembly(Format("setmaxnreg.inc.sync.aligned.u32 {};", ReaderRegisters(*this)));
     read(warp);
     finish();
   });

@@ -123,7 +123,7 @@ struct Roles {
   int reading_warps = kGroupWarps;
   int cluster = 1;
   bool has_writing_group = false;  // All the threads of a warp group run the one writer.
-  int writer_registers = 40;  // The readers get the rest.
+  int writer_registers = 40;       // The readers get the rest.
 
   ir::BlockShape Block() const;
   // A block stays to take one task after another, so that its copies run ahead of its results.

@@ -50,7 +50,7 @@ std::pair<Factor, Factor> FactorsOf(Terms& terms, const Target& target, const Pr
   const auto make = [&](DType a, DType b) {
     const SlotExtent depth{kKSlot, product.k};
     std::pair factors(MakeFactor(terms, product.a, a, {kMSlot, product.m}, depth),
-                     MakeFactor(terms, product.b, b, {kNSlot, product.n}, depth));
+                      MakeFactor(terms, product.b, b, {kNSlot, product.n}, depth));
     const int grouped = product.groups ? product.groups->slot : -1;
     for (Factor* factor : {&factors.first, &factors.second}) {
       factor->is_grouped = grouped == kKSlot || grouped == factor->outer.slot;
@@ -101,7 +101,8 @@ std::optional<Index> GatheredRow(Terms& terms, PlanBuilder& plan, const Factor& 
   if (!ChunkOffset(terms, plan, factor)) return std::nullopt;
   const auto& [slot, extent] = factor.columns();
   const Index row = terms[factor.value].index - terms.Axis(slot, extent);
-  const bool is_gathered = (terms.AxesOf(row) & AxisBit(slot)) == 0 && !StrideAlong(terms, row, factor.rows().slot);
+  const bool is_gathered =
+      (terms.AxesOf(row) & AxisBit(slot)) == 0 && !StrideAlong(terms, row, factor.rows().slot);
   return is_gathered ? std::optional(row) : std::nullopt;
 }
 

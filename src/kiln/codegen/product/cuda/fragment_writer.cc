@@ -36,13 +36,15 @@ std::optional<EpilogueMatrices> EpilogueMatrices::Of(Terms& terms, PlanBuilder& 
   constexpr size_t kMostMatrices = 4;
   const auto as_matrix = [&](TermId load) -> std::optional<Factor> {
     const Factor matrix{load, terms[load].dtype, result.rows, result.columns};
-    const bool fits = IsNarrow(matrix.dtype) && SizeOf(matrix.dtype) == 2 && ChunkOffset(terms, plan, matrix);
+    const bool fits =
+        IsNarrow(matrix.dtype) && SizeOf(matrix.dtype) == 2 && ChunkOffset(terms, plan, matrix);
     return fits ? std::optional(matrix) : std::nullopt;
   };
   const std::vector<TermId> values = StoredValues(result.epilogue);
   EpilogueMatrices matrices{.cost = terms.Cost(values, AxisBit(result.columns.slot))};
   for (const Store& store : NeededStores(result.epilogue)) {
-    const auto matrix = as_matrix(terms.Load(store.buffer, plan.ElementType(store.buffer), store.offset));
+    const auto matrix =
+        as_matrix(terms.Load(store.buffer, plan.ElementType(store.buffer), store.offset));
     if (!matrix) return std::nullopt;
     matrices.stores.push_back(*matrix);
   }
@@ -50,7 +52,8 @@ std::optional<EpilogueMatrices> EpilogueMatrices::Of(Terms& terms, PlanBuilder& 
     if ((terms.AxesOf(load) & AxisBit(result.rows.slot)) == 0) continue;
     if (const auto matrix = as_matrix(load)) matrices.loads.push_back(*matrix);
   }
-  if (result.columns.extent.KnownFactor() % kChunkLanes != 0 || matrices.cost > kLargestCost || !terms.Find(values, TermKind::kCheck).empty() ||
+  if (result.columns.extent.KnownFactor() % kChunkLanes != 0 || matrices.cost > kLargestCost ||
+      !terms.Find(values, TermKind::kCheck).empty() ||
       std::max(matrices.loads.size(), matrices.stores.size()) > kMostMatrices) {
     return std::nullopt;
   }
@@ -58,7 +61,8 @@ std::optional<EpilogueMatrices> EpilogueMatrices::Of(Terms& terms, PlanBuilder& 
 }
 
 FragmentWriter::FragmentWriter(KernelBuilder& b, Terms& terms, const Result& result,
-                               EpilogueMatrices matrices, const Layout& layout, bool has_grouped_rows)
+                               EpilogueMatrices matrices, const Layout& layout,
+                               bool has_grouped_rows)
     : b_(b), terms_(terms), result_(result), matrices_(std::move(matrices)), layout_(layout) {
   for (int strip = 0; strip < layout.strips; ++strip) {
     for (int first = 0; first < layout.columns; first += kSlabColumns) {
@@ -83,8 +87,10 @@ Corner FragmentWriter::CornerOf(const Place& place, const Slab& slab) {
   return corner;
 }
 
-Tile FragmentWriter::Buffer(const Place& place, const Slab& slab, const Factor& matrix, int number) {
-  return {matrix.Shape(kStripRows, slab.columns), place.shared, place.staging + number * kSlabBytes};
+Tile FragmentWriter::Buffer(const Place& place, const Slab& slab, const Factor& matrix,
+                            int number) {
+  return {matrix.Shape(kStripRows, slab.columns), place.shared,
+          place.staging + number * kSlabBytes};
 }
 
 void FragmentWriter::Fetch(const Place& place, const Slab& slab) const {
@@ -98,14 +104,18 @@ void FragmentWriter::Fetch(const Place& place, const Slab& slab) const {
   }
 }
 
-std::vector<std::vector<Value>> FragmentWriter::Evaluate(const Place& place, size_t number, const Sums& sums) const {
+std::vector<std::vector<Value>> FragmentWriter::Evaluate(const Place& place, size_t number,
+                                                         const Sums& sums) const {
   const Slab& slab = slabs_[number];
   const Corner at = CornerOf(place, slab);
   Scope matrix(b_, terms_, 2);
   matrix.Bind(kBatchSlot, at.batch);
-  FragmentScopes scopes(matrix, result_, sums, at, values_, slab.columns / kFragmentColumns, [&](Scope& scope, int fragment) {
-    scope.BindChunk((place.corner.column + sums.own_column()) / 2, (slab.first + fragment * kFragmentColumns) / 2, result_.columns.extent);
-  });
+  FragmentScopes scopes(matrix, result_, sums, at, values_, slab.columns / kFragmentColumns,
+                        [&](Scope& scope, int fragment) {
+                          scope.BindChunk((place.corner.column + sums.own_column()) / 2,
+                                          (slab.first + fragment * kFragmentColumns) / 2,
+                                          result_.columns.extent);
+                        });
   for (const int down : {0, 8}) scopes.Row(down);
   if (!loads_.empty()) {
     b_.Assembly("cp.async.wait_all;");
@@ -138,14 +148,17 @@ std::vector<std::vector<Value>> FragmentWriter::Evaluate(const Place& place, siz
       const int half = pair % 2;
       const int fragment = first / kFragmentColumns + pair / 2;
       Scope scope = scopes.At(8 * half, fragment);
-      for (size_t i = 0; i < loads_.size(); ++i) scope.Define(loads_[i], Lanes(loaded[i], 2 * pair, 2));
+      for (size_t i = 0; i < loads_.size(); ++i)
+        scope.Define(loads_[i], Lanes(loaded[i], 2 * pair, 2));
       const auto define = [&](BufferId name, int start) {
-        const Value four = sums.at(slab.strip, (start + slab.first) / kFragmentColumns + fragment).Get();
+        const Value four =
+            sums.at(slab.strip, (start + slab.first) / kFragmentColumns + fragment).Get();
         scope.DefineResult(name, Convert(Lanes(four, 2 * half, 2), result_.dtype));
       };
       if (sums.columns() > layout_.columns) define(result_.epilogue.partner, layout_.columns);
       define(result_.epilogue.result, 0);
-      for (size_t i = 0; i < values_.size(); ++i) pairs[i][pair] = Bitcast(Splat(scope(values_[i]), 2), kU32);
+      for (size_t i = 0; i < values_.size(); ++i)
+        pairs[i][pair] = Bitcast(Splat(scope(values_[i]), 2), kU32);
     }
     for (size_t i = 0; i < values_.size(); ++i) results[i].push_back(ir::Concat(pairs[i]));
   }
@@ -160,7 +173,8 @@ void FragmentWriter::AwaitStores(int pending) const {
   MeetWarp(b_);
 }
 
-void FragmentWriter::StoreByThreads(const Corner& corner, const Slab& slab, const Factor& matrix, const Tile& buffer) const {
+void FragmentWriter::StoreByThreads(const Corner& corner, const Slab& slab, const Factor& matrix,
+                                    const Tile& buffer) const {
   const TermId offset = terms_.ValueOf(*ChunkOffset(terms_, b_.plan(), matrix));
   const int across = std::bit_ceil<unsigned>(slab.columns / kChunkLanes);
   const Value row = b_.LaneOfWarp() / across;
@@ -176,13 +190,16 @@ void FragmentWriter::StoreByThreads(const Corner& corner, const Slab& slab, cons
     Scope scope = columns.Nested();
     scope.Bind(result_.rows.slot, corner.row + row, down);
     scope.Restrict(corner.EndOfRows(b_, result_) - (corner.row + row) > down);
-    const Value lanes = buffer.shared.Load(buffer.Offset(row, column, plus), matrix.dtype, kChunkLanes);
-    b_.Store(b_.Bind(terms_[matrix.value].id), scope(offset), lanes, {.mask = scope.Mask(), .alignment = kChunkBytes});
+    const Value lanes =
+        buffer.shared.Load(buffer.Offset(row, column, plus), matrix.dtype, kChunkLanes);
+    b_.Store(b_.Bind(terms_[matrix.value].id), scope(offset), lanes,
+             {.mask = scope.Mask(), .alignment = kChunkBytes});
   }
 }
 
 // Every slab closes a group of the engine's stores, even an empty one, so that they can be counted.
-void FragmentWriter::Send(const Place& place, const Slab& slab, size_t store, const Tile& buffer) const {
+void FragmentWriter::Send(const Place& place, const Slab& slab, size_t store,
+                          const Tile& buffer) const {
   const std::optional<TileCopier>& copier = copiers_[store];
   if (copier && slab.columns == kSlabColumns) {
     const Corner at = CornerOf(place, slab);
@@ -206,7 +223,8 @@ void FragmentWriter::Write(const Place& place, const Sums& sums) const {
     for (size_t store = 0; store < results.size(); ++store, ++sent) {
       if (sent == 0 || sent >= ring) AwaitStores(sent == 0 ? 0 : ring - 1);
       const Tile buffer = Buffer(place, slab, matrices_.stores[store], loads + sent % ring);
-      for (int i = 0; i < std::ssize(results[store]); ++i) StoreFragments(buffer, i * kPairColumns, results[store][i]);
+      for (int i = 0; i < std::ssize(results[store]); ++i)
+        StoreFragments(buffer, i * kPairColumns, results[store][i]);
       Send(place, slab, store, buffer);
     }
   }

@@ -58,14 +58,18 @@ class FragmentWriter {
     int columns;
   };
 
-  bool uses_engine() const { return std::ranges::any_of(copiers_, &std::optional<TileCopier>::has_value); }
+  bool uses_engine() const {
+    return std::ranges::any_of(copiers_, &std::optional<TileCopier>::has_value);
+  }
   static Corner CornerOf(const Place& place, const Slab& slab);
   static Tile Buffer(const Place& place, const Slab& slab, const Factor& matrix, int number);
   void Fetch(const Place& place, const Slab& slab) const;
   // By store, the lanes of each two fragments. It also fetches the next slab.
-  std::vector<std::vector<Value>> Evaluate(const Place& place, size_t number, const Sums& sums) const;
+  std::vector<std::vector<Value>> Evaluate(const Place& place, size_t number,
+                                           const Sums& sums) const;
   void Send(const Place& place, const Slab& slab, size_t store, const Tile& buffer) const;
-  void StoreByThreads(const Corner& corner, const Slab& slab, const Factor& matrix, const Tile& buffer) const;
+  void StoreByThreads(const Corner& corner, const Slab& slab, const Factor& matrix,
+                      const Tile& buffer) const;
   void AwaitStores(int pending) const;
 
   KernelBuilder& b_;

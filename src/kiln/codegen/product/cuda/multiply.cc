@@ -102,7 +102,7 @@ void AddDoubles(const Sums& sums, const std::vector<std::vector<Value>>& rows, c
     for (size_t k = 0; k < columns.size(); ++k) {
       for (int i = 0; i < 2 * sums.strips(); ++i) {
         b.Matrix(ir::Opcode::kMultiplyFragments, matrices, {&sums.at(i / 2, fragment + i % 2), 1},
-                   std::array{rows[i / 2][k], Lane(columns[k], i % 2)});
+                 std::array{rows[i / 2][k], Lane(columns[k], i % 2)});
       }
     }
   }
@@ -136,8 +136,8 @@ Value MatrixRow(const Slice& slice, int outer_plus, int depth_plus, bool is_left
   const int chunk_depth = kChunkBytes / SizeOf(tile.dtype);
   const Value depth = (is_left ? slow : fast) * chunk_depth;
   return tile.shared.Address(tile.is_transposed
-                           ? tile.Offset(depth + (lane & 7), outer, depth_plus, outer_plus)
-                           : tile.Offset(outer + (lane & 7), depth, outer_plus, depth_plus));
+                                 ? tile.Offset(depth + (lane & 7), outer, depth_plus, outer_plus)
+                                 : tile.Offset(outer + (lane & 7), depth, outer_plus, depth_plus));
 }
 
 // 16 positions by one instruction's depth, as four 8 by 8 matrices. A left operand wants them with
@@ -219,9 +219,10 @@ void Sums::MoveInto(const Sums& others) const {
 
 void MultiplyFragment(const ir::Variable& sum, Value left, DType left_type, Value right,
                       DType right_type) {
-  left.builder().Matrix(ir::Opcode::kMultiplyFragments,
-                        {.left = {left_type}, .right = {right_type}, .depth = InstructionDepth(left_type)},
-                        {&sum, 1}, std::array{left, right});
+  left.builder().Matrix(
+      ir::Opcode::kMultiplyFragments,
+      {.left = {left_type}, .right = {right_type}, .depth = InstructionDepth(left_type)}, {&sum, 1},
+      std::array{left, right});
 }
 
 Value LoadFragments(const Tile& strip, int column) {
@@ -242,8 +243,11 @@ void Multiply(Unit unit, const Sums& sums, const Slice& left, const Slice& right
       descriptors.push_back(Descriptor(left.tile, (left.first & -kGroupRows) + strip * kGroupRows));
     }
     return left.first.builder().Matrix(ir::Opcode::kMultiplyTiles,
-        {.left = SideOf(left.tile), .right = SideOf(right.tile), .depth = right.tile.depth, .replaces = replaces},
-        sums.variables(), descriptors);
+                                       {.left = SideOf(left.tile),
+                                        .right = SideOf(right.tile),
+                                        .depth = right.tile.depth,
+                                        .replaces = replaces},
+                                       sums.variables(), descriptors);
   }
   if (replaces) sums.Clear();
   if (unit == Unit::kScalar) return MultiplyScalars(sums, left, right);
@@ -269,7 +273,8 @@ void Multiply(Unit unit, const Sums& sums, std::span<const Value> left, const Ti
     }
   }
   if (unit != Unit::kWarpGroup) return;
-  zero.builder().Matrix(ir::Opcode::kMultiplyTiles, {.left = {right.dtype}, .right = SideOf(right), .depth = right.depth},
+  zero.builder().Matrix(ir::Opcode::kMultiplyTiles,
+                        {.left = {right.dtype}, .right = SideOf(right), .depth = right.depth},
                         sums.variables(), operands);
 }
 

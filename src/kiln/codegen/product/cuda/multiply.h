@@ -14,7 +14,8 @@ namespace kiln::cuda {
 enum class Unit : uint8_t {
   kScalar,     // Ordinary multiply-adds, on elements of 4 or 8 bytes.
   kWarp,       // mma.sync, on narrow elements or f64.
-  kWarpGroup,  // wgmma, by four warps whose strips alternate. It is asynchronous: see AwaitProducts.
+  kWarpGroup,  // wgmma, by four warps whose strips alternate. It is asynchronous: see
+               // AwaitProducts.
 };
 std::string_view NameOf(Unit unit);
 
@@ -45,10 +46,10 @@ class Sums {
 
   // The same variables, of the first strip alone.
   Sums FirstStrip() const {
- Sums first = *this;
- first.variables_.resize(fragments_);
- return first;
- }
+    Sums first = *this;
+    first.variables_.resize(fragments_);
+    return first;
+  }
 
   void Clear() const;
   void Change(const std::function<Value(Value)>& change) const;  // A fragment at a time.

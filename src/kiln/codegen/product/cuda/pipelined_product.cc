@@ -41,17 +41,20 @@ class PipelinedProduct {
               tiling.cluster, roles_.has_writing_group ? kGroupThreads : 0) {
     AddSource(product.left, tiling.rows, 0);
     AddSource(product.right, tiling.columns, left_shape_.bytes());
-    if (product.partner) AddSource(*product.partner, tiling.columns, left_shape_.bytes() + right_shape_.bytes() / 2);
+    if (product.partner)
+      AddSource(*product.partner, tiling.columns, left_shape_.bytes() + right_shape_.bytes() / 2);
     if (tiling.slabs > 0) {
-      fragments_.emplace(b_, terms_, product.result, *EpilogueMatrices::Of(terms_, plan_, product.result),
-                         FragmentWriter::Layout{tiling.warp_rows / kStripRows, tiling.columns, tiling.slabs},
-                         product.IsGrouped(kMSlot));
+      fragments_.emplace(
+          b_, terms_, product.result, *EpilogueMatrices::Of(terms_, plan_, product.result),
+          FragmentWriter::Layout{tiling.warp_rows / kStripRows, tiling.columns, tiling.slabs},
+          product.IsGrouped(kMSlot));
     }
   }
 
   void Launch() {
     const std::function<void()> writer = [&] {
-      roles_.ForEachTask(b_, tasks_.count(), [&](Value number) { Copy(tasks_.Locate(b_, number)); });
+      roles_.ForEachTask(b_, tasks_.count(),
+                         [&](Value number) { Copy(tasks_.Locate(b_, number)); });
     };
     roles_.Run(b_, {&writer, 1}, [&](Value warp) { Read(warp); });
     plan_.AddLaunch(b_, tasks_.Describe(blocks(), roles_.Block()));
@@ -77,7 +80,9 @@ class PipelinedProduct {
   }
 
   void Copy(const ProductTask& task) {
-    const auto outer = [&](size_t source) { return source == 0 ? task.corner.row : task.corner.column; };
+    const auto outer = [&](size_t source) {
+      return source == 0 ? task.corner.row : task.corner.column;
+    };
     int bytes = 0;
     std::map<size_t, Value> matrices;
     std::map<size_t, RowGatherer> gatherers;
@@ -87,17 +92,22 @@ class PipelinedProduct {
         bytes += copier->bytes();
         matrices[i] = task.group_begin ? task.group_begin : copier->MatrixOf(task.corner.batch);
       } else {
-        gatherers.try_emplace(i, b_, terms_, factor, shape, TileOrigin{task.corner.batch, outer(i), task.first_term, task.group_begin});
+        gatherers.try_emplace(
+            i, b_, terms_, factor, shape,
+            TileOrigin{task.corner.batch, outer(i), task.first_term, task.group_begin});
       }
     }
     const Value warp = gatherers.empty() ? Value() : WarpOfBlock(b_);
     b_.For(0, task.steps, 1, [&](Value step) {
       const Ring::Claim claim = ring_.ClaimNext();
       const Value term = task.DepthAt(step, depth_);
-      const auto tile = [&](size_t i) { return Tile(sources_[i].shape, shared_, claim.start + sources_[i].start); };
+      const auto tile = [&](size_t i) {
+        return Tile(sources_[i].shape, shared_, claim.start + sources_[i].start);
+      };
       const auto start_engine = [&] {
         ring_.Expect(claim, bytes);
-        for (const auto& [i, matrix] : matrices) sources_[i].copier->Copy(tile(i), matrix, outer(i), term, claim.barrier);
+        for (const auto& [i, matrix] : matrices)
+          sources_[i].copier->Copy(tile(i), matrix, outer(i), term, claim.barrier);
       };
       if (gatherers.empty()) return start_engine();
       b_.If(Eq(warp, roles_.reading_warps), [&] { InOneThread(b_, start_engine); });
@@ -108,7 +118,8 @@ class PipelinedProduct {
 
   void Read(Value warp) {
     const Turns turns(b_, warp, tiling_.takes_turns ? tiling_.warps() : 0);
-    const ir::Variable is_own = b_.Var(tiling_.takes_turns ? warp < kGroupWarps : b_.Bits({kBool}, 1));
+    const ir::Variable is_own =
+        b_.Var(tiling_.takes_turns ? warp < kGroupWarps : b_.Bits({kBool}, 1));
     roles_.ForEachTask(b_, tasks_.count(), [&](Value number) {
       // The assembler gives code that may fault no more registers than the block starts with.
       const ProductTask task = tasks_.Locate(b_, number, /*checks=*/false);
@@ -121,20 +132,26 @@ class PipelinedProduct {
 
   void Run(const ProductTask& task, Value warp, const Turns& turns) {
     const Value group = warp % tiling_.task_warps() / kGroupWarps;
-    const Value own_row = group * (kGroupWarps * tiling_.warp_rows) + warp % kGroupWarps * kStripRows;
+    const Value own_row =
+        group * (kGroupWarps * tiling_.warp_rows) + warp % kGroupWarps * kStripRows;
     FragmentWriter::Place place{task.corner, shared_, warp * tiling_.staging_bytes() + staging_};
     place.corner.row = place.corner.row + own_row;
     // The list of a product's groups ends in tiles that have no rows.
-    const Value has_rows = place.corner.group_end ? place.corner.row < place.corner.group_end : Value();
+    const Value has_rows =
+        place.corner.group_end ? place.corner.row < place.corner.group_end : Value();
     if (fragments_) b_.If(has_rows, [&] { fragments_->Prepare(place); });
 
     const Sums totals = NewSums();
     const int period = tiling_.steps_per_subtotal;
     turns.Await();
-    const auto sum_all = [&](const Sums& sums) { SumSteps(sums, own_row, task.steps, [&] { turns.Pass(); }); };
+    const auto sum_all = [&](const Sums& sums) {
+      SumSteps(sums, own_row, task.steps, [&] { turns.Pass(); });
+    };
     if (period == 0 && tiling_.takes_turns && task.corner.group_end) {
       // Half of all groups end in the first strip of a tile.
-      b_.If(task.corner.group_end - task.corner.row > kGroupRows, [&] { sum_all(totals); }, [&] { sum_all(totals.FirstStrip()); });
+      b_.If(
+          task.corner.group_end - task.corner.row > kGroupRows, [&] { sum_all(totals); },
+          [&] { sum_all(totals.FirstStrip()); });
     } else if (period == 0) {
       sum_all(totals);
     } else if (period == 1) {
@@ -143,10 +160,13 @@ class PipelinedProduct {
       b_.For(0, Max(task.steps, 1), period, [&](Value first) {
         const Value is_last = task.steps - first <= period;
         const Sums sums = tiling_.stores_subtotals ? totals : NewSums();
-        SumSteps(sums, own_row, Min(task.steps - first, period), [&] { b_.If(is_last, [&] { turns.Pass(); }); });
+        SumSteps(sums, own_row, Min(task.steps - first, period),
+                 [&] { b_.If(is_last, [&] { turns.Pass(); }); });
         if (tiling_.stores_subtotals) return AddInMemory(sums, first > 0, ~is_last);
         b_.If(product_.scale ? task.steps > 0 : Value(), [&] {
-          Subtotal(b_, terms_, product_, sums, place.corner, kGroupRows, task.DepthAt(first, depth_)).AddTo(totals);
+          Subtotal(b_, terms_, product_, sums, place.corner, kGroupRows,
+                   task.DepthAt(first, depth_))
+              .AddTo(totals);
         });
       });
     }
@@ -160,7 +180,9 @@ class PipelinedProduct {
         .Write(b_, totals, place.corner, shared_, place.staging);
   }
 
-  Sums NewSums() { return {b_.LaneOfWarp(), SumType(product_.left), tiling_.warp_rows, tiling_.warp_columns}; }
+  Sums NewSums() {
+    return {b_.LaneOfWarp(), SumType(product_.left), tiling_.warp_rows, tiling_.warp_columns};
+  }
 
   void StartStep(const Sums& sums, Value own_row, bool replaces) {
     const Value start = ring_.AwaitNext();
@@ -169,7 +191,8 @@ class PipelinedProduct {
   }
 
   // Every step is a subtotal, whose scales arrive while it is multiplied.
-  void SumEachStep(const Sums& totals, Value own_row, const ProductTask& task, const Corner& corner) {
+  void SumEachStep(const Sums& totals, Value own_row, const ProductTask& task,
+                   const Corner& corner) {
     const Sums sums = NewSums();
     b_.For(0, task.steps, 1, [&](Value step) {
       Subtotal subtotal(b_, terms_, product_, sums, corner, kGroupRows, task.DepthAt(step, depth_));
@@ -181,7 +204,8 @@ class PipelinedProduct {
   }
 
   // Each step's multiplication is under way before the stage of the one before is given up.
-  void SumSteps(const Sums& sums, Value own_row, Value steps, const std::function<void()>& during_last) {
+  void SumSteps(const Sums& sums, Value own_row, Value steps,
+                const std::function<void()>& during_last) {
     b_.For(0, steps, 1, [&](Value step) {
       StartStep(sums, own_row, /*replaces=*/false);
       AwaitProducts(b_, 1);
@@ -199,7 +223,8 @@ class PipelinedProduct {
     const ir::MemoryId memory = b_.Bind(plan_.AddTemporary(sums.dtype(), blocks() * per_block));
     const auto for_each = [&](const std::function<void(const ir::Variable&, Value)>& visit) {
       const Value first = Convert(b_.Block() * per_block + b_.Thread() * 4, kI64);
-      for (int i = 0; i < std::ssize(sums.variables()); ++i) visit(sums.variables()[i], first + 4 * threads * i);
+      for (int i = 0; i < std::ssize(sums.variables()); ++i)
+        visit(sums.variables()[i], first + 4 * threads * i);
     };
     b_.If(has_earlier, [&] {
       for_each([&](const ir::Variable& four, Value offset) {
@@ -207,7 +232,9 @@ class PipelinedProduct {
       });
     });
     b_.If(has_later, [&] {
-      for_each([&](const ir::Variable& four, Value offset) { b_.Store(memory, offset, four.Get(), {.alignment = kChunkBytes}); });
+      for_each([&](const ir::Variable& four, Value offset) {
+        b_.Store(memory, offset, four.Get(), {.alignment = kChunkBytes});
+      });
       sums.Clear();
     });
   }

@@ -11,7 +11,8 @@ void LaunchPipelined(Launcher& launcher, const Multiplication& product, const Ti
 
 // A product of so few rows that computed weights go from memory to the tensor cores through
 // registers alone. The result's columns are the weights' outer axis.
-int MostStreamedRows(const Terms& terms, const Target& target, const Factor& weights, int64_t batch);  // Or 0.
+int MostStreamedRows(const Terms& terms, const Target& target, const Factor& weights,
+                     int64_t batch);  // Or 0.
 void LaunchStreamed(Launcher& launcher, const Factor& few, int most_rows, const Factor& weights,
                     const Result& result);
 

@@ -17,7 +17,8 @@ enum Field : uint8_t { kBatch, kFirstRow, kEndRow, kHasTerms, kFields };
 
 }  // namespace
 
-ProductTasks::ProductTasks(Terms& terms, PlanBuilder& plan, const Multiplication& product, const Tiling& tiling)
+ProductTasks::ProductTasks(Terms& terms, PlanBuilder& plan, const Multiplication& product,
+                           const Tiling& tiling)
     : terms_(terms),
       plan_(plan),
       product_(product),
@@ -55,14 +56,17 @@ void ProductTasks::ListRowTiles() {
   const ir::Variable listed = b.Var(b.Bits({kU32}, 0));
   b.For(0, per_run, kThreads, [&](Value first) {
     const Value own = first + b.Thread();
-    const GroupAt group = FindGroup(b, terms_, groups, rows, b.Block() * per_run + Min(own, per_run - 1));
-    const Value tiles = Convert(Select(own < per_run, (group.end - group.begin + (height_ - 1)) / height_, 0), kU32);
+    const GroupAt group =
+        FindGroup(b, terms_, groups, rows, b.Block() * per_run + Min(own, per_run - 1));
+    const Value tiles = Convert(
+        Select(own < per_run, (group.end - group.begin + (height_ - 1)) / height_, 0), kU32);
     Value through = tiles;
     for (int distance = 1; distance < kWarpSize; distance *= 2) {
       const Value earlier = WarpShuffle(through, Max(b.LaneOfWarp() - distance, 0));
       through = through + Select(b.LaneOfWarp() >= distance, earlier, 0);
     }
-    b.Store(warp_totals, b.Thread() / kWarpSize, through, {.mask = Eq(b.LaneOfWarp(), kWarpSize - 1)});
+    b.Store(warp_totals, b.Thread() / kWarpSize, through,
+            {.mask = Eq(b.LaneOfWarp(), kWarpSize - 1)});
     b.Barrier();
     Value start = listed.Get() + through - tiles;
     for (int warp = 0; warp < kThreads / kWarpSize; ++warp) {
@@ -72,12 +76,16 @@ void ProductTasks::ListRowTiles() {
     }
     b.Barrier();
     b.For(start, Min(start + tiles, room), 1, [&](Value tile) {
-      write(tile, {group.batch, group.begin + Convert(tile - start, kI32) * height_, group.end, Convert(group.has_terms, kI32)});
+      write(tile, {group.batch, group.begin + Convert(tile - start, kI32) * height_, group.end,
+                   Convert(group.has_terms, kI32)});
     });
   });
   const Value zero = Int32(b, 0);
-  b.For(Min(listed.Get(), room) + Convert(b.Thread(), kU32), room, kThreads, [&](Value tile) { write(tile, {zero, zero, zero, zero}); });
-  plan_.AddLaunch(b, {.schedule = "the tiles of a product's groups", .tasks = runs * plan_.Min(rows, 1), .block = {kThreads},
+  b.For(Min(listed.Get(), room) + Convert(b.Thread(), kU32), room, kThreads,
+        [&](Value tile) { write(tile, {zero, zero, zero, zero}); });
+  plan_.AddLaunch(b, {.schedule = "the tiles of a product's groups",
+                      .tasks = runs * plan_.Min(rows, 1),
+                      .block = {kThreads},
                       .nodes = product_.result.epilogue.nodes});
 }
 
@@ -99,13 +107,13 @@ ProductTask ProductTasks::Locate(KernelBuilder& b, Value number, bool checks) co
   const Extent steps = plan_.CeilDiv(terms, depth);
   const Value length = b.Int(plan_.CeilDiv(steps, tiling_.parts), kI32);
   const Value part = matrix % tiling_.parts;
-  ProductTask task{
-      .corner = {matrix / tiling_.parts, part, row_tile * height_ + own_row,
-                 in_band / height * tiling_.columns},
-      .steps = Max(Min(b.Int(steps, kI32) - part * length, length), 0),
-      .first_term = part * length * depth};
+  ProductTask task{.corner = {matrix / tiling_.parts, part, row_tile * height_ + own_row,
+                              in_band / height * tiling_.columns},
+                   .steps = Max(Min(b.Int(steps, kI32) - part * length, length), 0),
+                   .first_term = part * length * depth};
   if (product_.IsGrouped(kMSlot)) {
-    const Value entry = b.Load(b.Bind(row_list_), Convert(row_tile, kI64) * int{kFields}, kFields, {.alignment = kChunkBytes});
+    const Value entry = b.Load(b.Bind(row_list_), Convert(row_tile, kI64) * int{kFields}, kFields,
+                               {.alignment = kChunkBytes});
     task.corner.batch = Lane(entry, kBatch);
     task.corner.row = Lane(entry, kFirstRow) + own_row;
     task.corner.group_end = Lane(entry, kEndRow);
@@ -119,14 +127,19 @@ ProductTask ProductTasks::Locate(KernelBuilder& b, Value number, bool checks) co
   return task;
 }
 
-PlanBuilder::Launch ProductTasks::Describe(const Extent& blocks, const ir::BlockShape& block) const {
+PlanBuilder::Launch ProductTasks::Describe(const Extent& blocks,
+                                           const ir::BlockShape& block) const {
   std::string schedule = Format("product, {} on {} in tiles of {} by {}", NameOf(tiling_.unit),
                                 NameOf(product_.left.dtype), tiling_.rows, tiling_.columns);
   if (product_.partner) schedule += ", paired";
   if (product_.groups) schedule += ", in groups";
   if (tiling_.takes_turns) schedule += ", in turns";
+  if (tiling_.unit == Unit::kWarpGroup && tiling_.slabs == 0) schedule += ", through shared memory";
   if (tiling_.parts > 1) schedule += Format(", in {} parts", tiling_.parts);
-  return {.schedule = schedule, .tasks = blocks, .block = block, .nodes = product_.result.epilogue.nodes};
+  return {.schedule = schedule,
+          .tasks = blocks,
+          .block = block,
+          .nodes = product_.result.epilogue.nodes};
 }
 
 }  // namespace kiln::cuda

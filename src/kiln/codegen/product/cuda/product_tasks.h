@@ -20,7 +20,8 @@ struct ProductTask {
 class ProductTasks {
  public:
   // For groups of rows, this launches the kernel that lists their tiles.
-  ProductTasks(Terms& terms, PlanBuilder& plan, const Multiplication& product, const Tiling& tiling);
+  ProductTasks(Terms& terms, PlanBuilder& plan, const Multiplication& product,
+               const Tiling& tiling);
 
   const Extent& count() const { return count_; }
   // Some thread must check the groups of each task.

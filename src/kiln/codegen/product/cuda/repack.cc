@@ -23,6 +23,12 @@ TermId Repack(Launcher& launcher, const Factor& factor, const Extent& batch,
   const int alignment = Typical(columns) > 256 ? kPanelBytes / SizeOf(factor.dtype) : lanes;
   const Extent pitch = plan.CeilDiv(columns, alignment) * alignment;
   const Extent matrices = (terms.AxesOf(factor.value) & AxisBit(kBatchSlot)) != 0 ? batch : 1;
+  const bool turns = RunsAlongOuter(terms, factor) != factor.is_transposed;
+  // An ordinary kernel transposes through shared memory, but leaves no gaps between rows.
+  if (turns && enabled == 1 && columns.KnownFactor() % lanes == 0) {
+    const std::array axes{SlotExtent{kBatchSlot, batch}, factor.rows(), factor.columns()};
+    return StoreOperand(launcher, factor.value, axes);
+  }
   const BufferId buffer = plan.AddTemporary(factor.dtype, matrices * rows * pitch * enabled);
   const Index line = terms.Axis(kBatchSlot, matrices) * rows + terms.Axis(row_slot, rows);
   const Extent chunks = plan.CeilDiv(columns, lanes);
@@ -35,7 +41,7 @@ TermId Repack(Launcher& launcher, const Factor& factor, const Extent& batch,
   Value position = Convert(b.Block(), dtype) * kThreads + Convert(b.Thread(), dtype);
   b.If(position < b.Int(count, dtype), [&] {
     std::array<SlotExtent, 2> axes{{{kChunkSlot, chunks}, factor.rows()}};
-    if (RunsAlongOuter(terms, factor) != factor.is_transposed) std::swap(axes[0], axes[1]);
+    if (turns) std::swap(axes[0], axes[1]);
     for (const auto& [slot, extent] : axes) {
       const Value length = Max(b.Int(extent, dtype), 1);
       scope.Bind(slot, position % length);
@@ -60,7 +66,8 @@ bool PrepareFactors(Launcher& launcher, std::span<const Use> uses, const Extent&
   constexpr int kCheapBesideScalars = 16;
   Terms& terms = launcher.terms;
   const auto is_ready = [&](const Use& use) {
-    return AsStrided(terms, *use.factor) || (use.may_gather && GatheredRow(terms, launcher.plan, *use.factor));
+    return AsStrided(terms, *use.factor) ||
+           (use.may_gather && GatheredRow(terms, launcher.plan, *use.factor));
   };
   const bool has_engine =
       launcher.plan.target().level == kHopper && std::ranges::all_of(uses, [&](const Use& use) {

@@ -61,8 +61,9 @@ bool IsRounded(const PlanBuilder& plan, const Epilogue& epilogue) {
   });
 }
 
-FragmentScopes::FragmentScopes(const Scope& outer, const Result& result, const Sums& sums, const Corner& corner,
-                               std::span<const TermId> roots, int fragments, const std::function<void(Scope&, int)>& bind_columns)
+FragmentScopes::FragmentScopes(const Scope& outer, const Result& result, const Sums& sums,
+                               const Corner& corner, std::span<const TermId> roots, int fragments,
+                               const std::function<void(Scope&, int)>& bind_columns)
     : outer_(outer),
       slot_(result.rows.slot),
       row_(corner.row + sums.own_row()),
@@ -170,9 +171,9 @@ void ResultWriter::Write(KernelBuilder& b, const Sums& sums, const Corner& corne
     const auto stage_this = [&] {
       for (int i = 0; i < slabs; ++i) b.If(Eq(slab, i), [&] { stage(i); });
     };
-    b.If((at.row < corner.EndOfRows(b, result_)) &
-             (at.column < b.Int(result_.columns.extent, kI32)),
-         [&] { WriteSlab(b, at, stage_this, read); });
+    b.If(
+        (at.row < corner.EndOfRows(b, result_)) & (at.column < b.Int(result_.columns.extent, kI32)),
+        [&] { WriteSlab(b, at, stage_this, read); });
   });
 }
 

@@ -46,7 +46,8 @@ class FragmentScopes {
  public:
   // `bind_columns` gets a fragment's number.
   FragmentScopes(const Scope& outer, const Result& result, const Sums& sums, const Corner& corner,
-                 std::span<const TermId> roots, int fragments, const std::function<void(Scope&, int)>& bind_columns);
+                 std::span<const TermId> roots, int fragments,
+                 const std::function<void(Scope&, int)>& bind_columns);
 
   // For the row so far below the thread's first.
   const Scope& Row(int down);

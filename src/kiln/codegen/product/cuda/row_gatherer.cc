@@ -10,7 +10,8 @@ constexpr int kRowsAtOnce = kWarpSize / kPanelChunks;
 
 }  // namespace
 
-RowGatherer::RowGatherer(KernelBuilder& b, Terms& terms, const Factor& factor, const TileShape& shape, const TileOrigin& first)
+RowGatherer::RowGatherer(KernelBuilder& b, Terms& terms, const Factor& factor,
+                         const TileShape& shape, const TileOrigin& first)
     : b_(b),
       terms_(terms),
       factor_(factor),
@@ -18,7 +19,8 @@ RowGatherer::RowGatherer(KernelBuilder& b, Terms& terms, const Factor& factor, c
       start_(terms.ValueOf(*GatheredRow(terms, b.plan(), factor))),
       warp_rows_(RoundUp(CeilDiv(shape.rows(), kGroupWarps), 8)),
       own_first_(b.Thread() / kWarpSize % kGroupWarps * warp_rows_) {
-  for (Scope& scope : RowScopes(factor.is_transposed ? first.depth : first.outer)) starts_.push_back(b.Var(StartOfRow(scope)));
+  for (Scope& scope : RowScopes(factor.is_transposed ? first.depth : first.outer))
+    starts_.push_back(b.Var(StartOfRow(scope)));
 }
 
 // Rows outside the factor stand for the nearest one.
@@ -53,12 +55,16 @@ void RowGatherer::Copy(const Tile& tile, Value depth) const {
     Value is_term;
     if (is_transposed) {
       const Value term = depth + own_first_ + row + plus;
-      is_term = origin_.group_begin ? term >= origin_.group_begin : term < b_.Int(factor_.depth.extent, kI32);
+      is_term = origin_.group_begin ? term >= origin_.group_begin
+                                    : term < b_.Int(factor_.depth.extent, kI32);
     }
-    const Value is_inside = kGroupWarps * warp_rows_ > tile.rows() ? own_first_ + row + plus < tile.rows() : Value();
+    const Value is_inside =
+        kGroupWarps * warp_rows_ > tile.rows() ? own_first_ + row + plus < tile.rows() : Value();
     for (int across = 0; across < tile.columns(); across += tile.panel_columns()) {
-      const Value exists = Both(is_term, first_column < b_.Int(factor_.columns().extent, kI32) - across);
-      CopyChunk(b_, tile.shared.Address(tile.Offset(own_first_ + row, column, plus, across)), terms_[factor_.value].id,
+      const Value exists =
+          Both(is_term, first_column < b_.Int(factor_.columns().extent, kI32) - across);
+      CopyChunk(b_, tile.shared.Address(tile.Offset(own_first_ + row, column, plus, across)),
+                terms_[factor_.value].id,
                 Convert(start + Convert(first_column, start.dtype()), kI64) + across,
                 Select(exists, BytesOfChunk(b_, factor_, first_column + across), 0), is_inside);
     }

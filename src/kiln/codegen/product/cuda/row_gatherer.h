@@ -9,7 +9,8 @@ namespace kiln::cuda {
 class RowGatherer {
  public:
   // For the tiles of one task, of which this is the first.
-  RowGatherer(KernelBuilder& b, Terms& terms, const Factor& factor, const TileShape& shape, const TileOrigin& first);
+  RowGatherer(KernelBuilder& b, Terms& terms, const Factor& factor, const TileShape& shape,
+              const TileOrigin& first);
 
   // Starts the copies of the next tile along the depth.
   void Copy(const Tile& tile, Value depth) const;

@@ -64,7 +64,8 @@ std::array<Variant, 2> Apart(Terms& terms, PlanBuilder& plan, const Variant& pai
   const BufferId name = pair.result.epilogue.partner;
   first.result.epilogue.result = name;
   first.result.epilogue.maps.clear();
-  const BufferId buffer = plan.AddTemporary(pair.result.dtype, plan.ElementsOf(name) * pair.enabled);
+  const BufferId buffer =
+      plan.AddTemporary(pair.result.dtype, plan.ElementsOf(name) * pair.enabled);
   Substitution loads;
   for (const TermId id : terms.Find(RootsOf(pair.result.epilogue.maps), TermKind::kResult)) {
     if (terms[id].id != name) continue;
@@ -85,14 +86,17 @@ void TakeOutChecks(Launcher& launcher, Result& result) {
     return (terms.AxesOf(id) & both) != both && terms.Find({&id, 1}, TermKind::kResult).empty();
   };
   const auto store = [&](TermId id) {
-    return StoreOperand(launcher, id, std::to_array<SlotExtent>({{kBatchSlot, result.batch}, result.rows, result.columns}));
+    return StoreOperand(
+        launcher, id,
+        std::to_array<SlotExtent>({{kBatchSlot, result.batch}, result.rows, result.columns}));
   };
   for (const TermId check : terms.Find(RootsOf(result.epilogue.maps), TermKind::kCheck)) {
     const TermId value = terms[check].operands[0];
     const TermId fault = terms[check].operands[1];
     if (!is_line(fault)) continue;
     const bool is_stored = is_line(check) && terms[check].dtype != kBool;
-    const TermId stored = store(is_stored ? check : terms.Check(terms.Constant(kU8, int64_t{0}), fault));
+    const TermId stored =
+        store(is_stored ? check : terms.Check(terms.Constant(kU8, int64_t{0}), fault));
     Rewriter rewrite(terms, {.terms = {{check, is_stored ? stored : value}}});
     for (Stage& map : result.epilogue.maps) map.Rewrite(rewrite);
     return TakeOutChecks(launcher, result);
@@ -106,20 +110,24 @@ void ScheduleTiled(Launcher& launcher, Variant variant) {
   const auto is_stored_along = [&](int slot) {
     return !stores.empty() && StrideAlong(terms, stores[0].offset, slot) == 1;
   };
-  if (variant.can_transpose() && is_stored_along(kMSlot) && !is_stored_along(kNSlot)) variant = variant.Transposed();
+  if (variant.can_transpose() && is_stored_along(kMSlot) && !is_stored_along(kNSlot))
+    variant = variant.Transposed();
 
   const auto [batch, rows, columns, depth] = variant.sizes;
   const double work = static_cast<double>(batch * rows) * static_cast<double>(columns * depth);
   const auto use = [&](Factor& factor, int64_t others) {
-    if ((terms.AxesOf(factor.value) & AxisBit(kBatchSlot)) == 0 && !factor.is_grouped) others *= batch;
+    if ((terms.AxesOf(factor.value) & AxisBit(kBatchSlot)) == 0 && !factor.is_grouped)
+      others *= batch;
     return Use{&factor, others >= kManyUses && work >= kMuchWork, others <= kMostGatheredUses};
   };
-  std::vector uses{use(variant.left, columns * (variant.partner ? 2 : 1)), use(variant.right, rows)};
+  std::vector uses{use(variant.left, columns * (variant.partner ? 2 : 1)),
+                   use(variant.right, rows)};
   if (variant.partner) uses.push_back(use(*variant.partner, rows));
   const bool has_engine = PrepareFactors(launcher, uses, variant.result.batch, variant.enabled);
   if (has_engine && work >= kMuchWork) TakeOutChecks(launcher, variant.result);
   const auto choose = [&](const Variant& each) {
-    return ChooseTiling(terms, plan, each, UnitFor(plan.target(), each.left, has_engine), each.sizes);
+    return ChooseTiling(terms, plan, each, UnitFor(plan.target(), each.left, has_engine),
+                        each.sizes);
   };
   const std::optional<Tiling> tiling = choose(variant);
   if (variant.partner) {
@@ -135,14 +143,17 @@ void ScheduleTiled(Launcher& launcher, Variant variant) {
 
 int MostStreamedRows(Launcher& launcher, const Variant& variant) {
   if (variant.groups || variant.scale) return 0;
-  return MostStreamedRows(launcher.terms, launcher.plan.target(), variant.right, variant.sizes.batch);
+  return MostStreamedRows(launcher.terms, launcher.plan.target(), variant.right,
+                          variant.sizes.batch);
 }
 
 void Schedule(Launcher& launcher, const Variant& variant) {
   for (const Variant& each : {variant, variant.Transposed()}) {
     if (each.sizes.rows > MostStreamedRows(launcher, each)) continue;
-    if (!variant.partner) return LaunchStreamed(launcher, each.left, each.sizes.rows, each.right, each.result);
-    for (const Variant& half : Apart(launcher.terms, launcher.plan, variant)) Schedule(launcher, half);
+    if (!variant.partner)
+      return LaunchStreamed(launcher, each.left, each.sizes.rows, each.right, each.result);
+    for (const Variant& half : Apart(launcher.terms, launcher.plan, variant))
+      Schedule(launcher, half);
     return;
   }
   ScheduleTiled(launcher, variant);
@@ -165,8 +176,8 @@ void ScheduleForAnyRows(Launcher& launcher, const Variant& general) {
     Schedule(launcher, variant);
   };
   for (int most = kStripRows; most <= MostStreamedRows(launcher, general); most *= 2) {
- serve(launcher.plan.LessEqual(rows, most), most);
- }
+    serve(launcher.plan.LessEqual(rows, most), most);
+  }
   serve(launcher.plan.LessEqual(rows, 64), 64);
   serve(launcher.plan.LessEqual(rows, 1024), 512);
   serve(1, general.sizes.rows);
@@ -236,7 +247,9 @@ void ScheduleOnCuda(Launcher& launcher, const Product& product) {
       {.left = left,
        .right = right,
        .result = {product.batch, left.outer, right.outer, product.dtype, product.epilogue},
-       .groups = product.groups}, 1, cuda::SizesOf(product)};
+       .groups = product.groups},
+      1,
+      cuda::SizesOf(product)};
   if (product.scale != launcher.terms.Constant(kF32, 1.0)) general.scale = product.scale;
   if (product.partner) {
     Product other = product;
@@ -244,7 +257,8 @@ void ScheduleOnCuda(Launcher& launcher, const Product& product) {
     general.partner = cuda::FactorsOf(launcher.terms, launcher.plan.target(), other).second;
   }
   const Extent weights = product.n * product.k;
-  if (!product.m.IsConstant() && product.batch == 1 && !product.groups && weights.AsConstant() >= kLargeWeights) {
+  if (!product.m.IsConstant() && product.batch == 1 && !product.groups &&
+      weights.AsConstant() >= kLargeWeights) {
     cuda::ScheduleForAnyRows(launcher, general);
   } else {
     cuda::ScheduleForAnyAlignment(launcher, general);

@@ -22,8 +22,12 @@ struct HeldChunk {
 
 }  // namespace
 
-TileFiller::TileFiller(Terms& terms, PlanBuilder& plan, const Factor& factor, int threads, bool may_overhang)
-    : terms_(terms), factor_(factor), threads_(threads), may_overhang_(may_overhang || factor.is_grouped) {
+TileFiller::TileFiller(Terms& terms, PlanBuilder& plan, const Factor& factor, int threads,
+                       bool may_overhang)
+    : terms_(terms),
+      factor_(factor),
+      threads_(threads),
+      may_overhang_(may_overhang || factor.is_grouped) {
   const std::optional<Index> offset = ChunkOffset(terms, plan, factor);
   if (offset && HasAsynchronousCopies(plan.target())) {
     chunk_offset_ = terms.ValueOf(*offset);
@@ -40,7 +44,8 @@ Value BytesOfChunk(KernelBuilder& b, const Factor& factor, Value column) {
   return Min(b.Int(length, kI32) - column, lanes) * size;
 }
 
-void CopyChunk(KernelBuilder& b, Value target, BufferId buffer, Value offset, Value bytes, Value is_wanted) {
+void CopyChunk(KernelBuilder& b, Value target, BufferId buffer, Value offset, Value bytes,
+               Value is_wanted) {
   const Value source = b.Emit({.opcode = ir::Opcode::kAddress,
                                .type = {kU64},
                                .operands = {offset.id()},
@@ -60,7 +65,8 @@ Remainder TileFiller::Fill(KernelBuilder& b, const Tile& tile, const TileOrigin&
   const Value first_row = (tile.is_transposed ? origin.depth : origin.outer) + row;
   const Value first_chunk = (tile.is_transposed ? origin.outer : origin.depth) / lanes + chunk;
   const auto within = [&](Value position, const Extent& extent, int tile_size) {
-    return !may_overhang_ && extent.KnownFactor() % tile_size == 0 ? Value() : position < b.Int(extent, kI32);
+    return !may_overhang_ && extent.KnownFactor() % tile_size == 0 ? Value()
+                                                                   : position < b.Int(extent, kI32);
   };
 
   const auto held = std::make_shared<std::vector<HeldChunk>>();
@@ -86,11 +92,13 @@ Remainder TileFiller::Fill(KernelBuilder& b, const Tile& tile, const TileOrigin&
         held->push_back({std::move(scope), std::move(loaded), offset, is_inside});
       } else {
         const Value bytes = Select(scope.Mask(), BytesOfChunk(b, factor_, column), 0);
-        CopyChunk(b, tile.shared.Address(offset), terms_[factor_.value].id, scope(chunk_offset_), bytes, is_inside);
+        CopyChunk(b, tile.shared.Address(offset), terms_[factor_.value].id, scope(chunk_offset_),
+                  bytes, is_inside);
       }
     }
   }
-  const bool is_ragged = factor_.has_grouped_depth() || factor_.depth.extent.KnownFactor() % tile.depth != 0;
+  const bool is_ragged =
+      factor_.has_grouped_depth() || factor_.depth.extent.KnownFactor() % tile.depth != 0;
   return [this, held, is_ragged, shared = tile.shared] {
     for (auto& [scope, loaded, offset, is_inside] : *held) {
       const Value words = run_->Words(scope, loaded);

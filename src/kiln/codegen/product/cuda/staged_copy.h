@@ -19,7 +19,8 @@ struct TileOrigin {
 // How much of the chunk at a column lies within the factor, given that its start does.
 Value BytesOfChunk(KernelBuilder& b, const Factor& factor, Value column);
 // Starts to copy so many bytes of a chunk to a shared address. The rest of it becomes 0.
-void CopyChunk(KernelBuilder& b, Value target, BufferId buffer, Value offset, Value bytes, Value is_wanted = {});
+void CopyChunk(KernelBuilder& b, Value target, BufferId buffer, Value offset, Value bytes,
+               Value is_wanted = {});
 
 // What is left to do of a fill, once its loads have had time to arrive.
 using Remainder = std::function<void()>;
@@ -29,7 +30,8 @@ using Remainder = std::function<void()>;
 class TileFiller {
  public:
   // Unless it `may_overhang`, a tile starts within the factor, at multiples of its own size.
-  TileFiller(Terms& terms, PlanBuilder& plan, const Factor& factor, int threads, bool may_overhang = false);
+  TileFiller(Terms& terms, PlanBuilder& plan, const Factor& factor, int threads,
+             bool may_overhang = false);
 
   // Unless `is_wanted`, which may be absent, nothing is read.
   Remainder Fill(KernelBuilder& b, const Tile& tile, const TileOrigin& origin,

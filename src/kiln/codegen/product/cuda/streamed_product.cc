@@ -62,15 +62,17 @@ class StreamedProduct {
       // In a last, short step, some threads have no run.
       const Value runs = b_.Int(*DivideExactly(weights_.depth.extent, length_), kI32);
       const Value whole = b_.Int(steps_, kI32) * kRunsPerStep;
-      b_.If(Eq(b_.Thread() >> 5, warps_ - 1) & (whole < runs),
-            [&] { AddStep(sums, batch, first, Min(whole + own_run, runs - 1), whole + own_run < runs); });
+      b_.If(Eq(b_.Thread() >> 5, warps_ - 1) & (whole < runs), [&] {
+        AddStep(sums, batch, first, Min(whole + own_run, runs - 1), whole + own_run < runs);
+      });
     }
     Finish(sums, batch, first);
-    plan_.AddLaunch(b_, {.schedule = Format("product, mma.sync on {} streamed {} columns a block",
-                                            NameOf(few_.dtype), columns_),
-                         .tasks = result_.batch * tiles * plan_.Min(result_.rows.extent, 1),
-                         .block = {32 * warps_, columns_ == kStripRows ? 0 : resident_warps() / warps_},
-                         .nodes = result_.epilogue.nodes});
+    plan_.AddLaunch(b_,
+                    {.schedule = Format("product, mma.sync on {} streamed {} columns a block",
+                                        NameOf(few_.dtype), columns_),
+                     .tasks = result_.batch * tiles * plan_.Min(result_.rows.extent, 1),
+                     .block = {32 * warps_, columns_ == kStripRows ? 0 : resident_warps() / warps_},
+                     .nodes = result_.epilogue.nodes});
   }
 
  private:
@@ -102,21 +104,22 @@ class StreamedProduct {
 
   void AddStep(const Sums& sums, Value batch, Value first, Value run, Value has_run = {}) {
     const auto words_of = [&](const Run& of, Line& line) {
- const Value words = of.Words(line.scope, line.loaded);
- return has_run ? Select(has_run, words, 0) : words;
-};
+      const Value words = of.Words(line.scope, line.loaded);
+      return has_run ? Select(has_run, words, 0) : words;
+    };
     const Run weight_run(terms_, plan_, weights_.value, weights_.depth, length_);
     const Run few_run(terms_, plan_, few_.value, few_.depth, length_);
     std::deque<Line> weights = Lines(weights_, batch, first, columns_, run);
     for (Line& line : weights) line.loaded = weight_run.Load(line.scope);
     std::vector<Value> few;
     for (Line& line : Lines(few_, batch, Int32(b_, 0), rows_, run)) {
- line.loaded = few_run.Load(line.scope);
- few.push_back(words_of(few_run, line));
+      line.loaded = few_run.Load(line.scope);
+      few.push_back(words_of(few_run, line));
     }
     const int words = length_ / 2;
     for (int strip = 0; strip < sums.strips(); ++strip) {
-      const std::array halves{words_of(weight_run, weights[2 * strip]), words_of(weight_run, weights[2 * strip + 1])};
+      const std::array halves{words_of(weight_run, weights[2 * strip]),
+                              words_of(weight_run, weights[2 * strip + 1])};
       for (int i = 0; i < words; i += 2) {
         const Value left = Shuffle(halves, {i, words + i, i + 1, words + i + 1});
         for (int fragment = 0; fragment < sums.fragments(); ++fragment) {
@@ -175,10 +178,12 @@ class StreamedProduct {
 
 }  // namespace
 
-int MostStreamedRows(const Terms& terms, const Target& target, const Factor& weights, int64_t batch) {
+int MostStreamedRows(const Terms& terms, const Target& target, const Factor& weights,
+                     int64_t batch) {
   // With fewer columns than this, the sum must be shared among blocks.
   const int fewest = target.gpu().multiprocessors * kStripRows / 4;
-  if (!IsNarrow(weights.dtype) || IsFp8(weights.dtype) || weights.is_transposed || weights.depth.extent.KnownFactor() % kShortestRun != 0 ||
+  if (!IsNarrow(weights.dtype) || IsFp8(weights.dtype) || weights.is_transposed ||
+      weights.depth.extent.KnownFactor() % kShortestRun != 0 ||
       batch * Typical(weights.outer.extent) < fewest) {
     return 0;
   }

@@ -21,10 +21,12 @@ void LaunchTiled(Launcher& launcher, const Multiplication& product, const Tiling
   const int threads = kWarpSize * tiling.warps();
 
   KernelBuilder b(plan);
-  const SharedBytes shared(b, std::max(tiling.stages * stage_bytes, tiling.warps() * ResultWriter::kWarpBytes));
+  const SharedBytes shared(
+      b, std::max(tiling.stages * stage_bytes, tiling.warps() * ResultWriter::kWarpBytes));
   const auto tiles_of = [&](Value stage) {
     const Value start = stage * stage_bytes;
-    return std::array<Tile, 2>{{{left_shape, shared, start}, {right_shape, shared, start + left_shape.bytes()}}};
+    return std::array<Tile, 2>{
+        {{left_shape, shared, start}, {right_shape, shared, start + left_shape.bytes()}}};
   };
   const TileFiller left(terms, plan, product.left, threads);
   const TileFiller right(terms, plan, product.right, threads);
@@ -45,8 +47,9 @@ void LaunchTiled(Launcher& launcher, const Multiplication& product, const Tiling
     const auto [x, y] = tiles_of(stage);
     const Corner& at = task.corner;
     const Value term = task.DepthAt(step, depth);
-    const std::array remainders{left.Fill(b, x, {at.batch, at.row, term, task.group_begin}, exists),
-                                right.Fill(b, y, {at.batch, at.column, term, task.group_begin}, exists)};
+    const std::array remainders{
+        left.Fill(b, x, {at.batch, at.row, term, task.group_begin}, exists),
+        right.Fill(b, y, {at.batch, at.column, term, task.group_begin}, exists)};
     return [remainders] {
       for (const Remainder& remainder : remainders) remainder();
     };
@@ -56,7 +59,8 @@ void LaunchTiled(Launcher& launcher, const Multiplication& product, const Tiling
     Multiply(tiling.unit, sums, {x, own_row}, {y, own_column});
     if (period == 0) return;
     b.If(Eq(step % period, period - 1), [&] {
-      Subtotal(b, terms, product, sums, corner, kStripRows, task.DepthAt(step, depth)).AddTo(totals);
+      Subtotal(b, terms, product, sums, corner, kStripRows, task.DepthAt(step, depth))
+          .AddTo(totals);
       sums.Clear();
     });
   };

@@ -40,11 +40,13 @@ constexpr auto kWarpTilings = std::to_array<std::array<int, 4>>({{128, 256, 64, 
                                                                  {64, 16, 16, 16}});
 
 // For wgmma: a task's rows, a warp's strips, and whether the warp groups take turns.
-constexpr auto kGroupTilings = std::to_array<std::array<int, 3>>({{128, 1, 0}, {64, 1, 0}, {128, 2, 1}, {192, 1, 0}, {256, 2, 0}});
+constexpr auto kGroupTilings = std::to_array<std::array<int, 3>>(
+    {{128, 1, 0}, {64, 1, 0}, {128, 2, 1}, {192, 1, 0}, {256, 2, 0}});
 
 class Chooser {
  public:
-  Chooser(Terms& terms, PlanBuilder& plan, const Multiplication& product, Unit unit, const Sizes& sizes)
+  Chooser(Terms& terms, PlanBuilder& plan, const Multiplication& product, Unit unit,
+          const Sizes& sizes)
       : limits_(plan.target().gpu()),
         product_(product),
         unit_(unit),
@@ -52,17 +54,23 @@ class Chooser {
         depth_(kPanelBytes / SizeOf(product.left.dtype)),
         steps_(CeilDiv(sizes.depth, depth_)),
         sides_(product.partner ? 2 : 1),
-        is_computed_(!ChunkOffset(terms, plan, product.left) || !ChunkOffset(terms, plan, product.right)),
+        is_computed_(!ChunkOffset(terms, plan, product.left) ||
+                     !ChunkOffset(terms, plan, product.right)),
         is_rounded_(product.left.is_narrow() && IsRounded(plan, product.result.epilogue)),
         gathers_(!AsStrided(terms, product.left) || !AsStrided(terms, product.right)),
-        has_known_tiles_((product.result.batch * product.result.rows.extent * product.result.columns.extent).IsConstant() && !product.IsGrouped(kMSlot)),
+        has_known_tiles_(
+            (product.result.batch * product.result.rows.extent * product.result.columns.extent)
+                .IsConstant() &&
+            !product.IsGrouped(kMSlot)),
         matrices_(EpilogueMatrices::Of(terms, plan, product.result)) {}
 
   std::optional<Tiling> Choose() const {
     std::vector<Tiling> tilings;
     for (Tiling tiling : Shapes()) {
       const int64_t idle = limits_.multiprocessors * Resident(tiling) / Tiles(tiling);
-      const int64_t most = product_.groups || product_.partner || product_.scale ? 1 : std::max<int64_t>(steps_ / 4, 1);
+      const int64_t most = product_.groups || product_.partner || product_.scale
+                               ? 1
+                               : std::max<int64_t>(steps_ / 4, 1);
       for (const int64_t parts : {int64_t{1}, idle / 2, idle}) {
         tiling.parts = std::clamp<int64_t>(parts, 1, most);
         if (!Complete(tiling)) continue;
@@ -97,14 +105,13 @@ class Chooser {
     return shapes;
   }
 
-  int64_t RowTiles(const Tiling& tiling) const {
-    return CeilDiv(sizes_.rows, tiling.rows);
-  }
+  int64_t RowTiles(const Tiling& tiling) const { return CeilDiv(sizes_.rows, tiling.rows); }
   // A group leaves half a tile empty, on average.
   int64_t Tiles(const Tiling& tiling) const {
-    const int64_t down = product_.IsGrouped(kMSlot)
-                             ? std::max(sizes_.batch * sizes_.rows / tiling.rows + sizes_.batch / 2, sizes_.batch)
-                             : sizes_.batch * RowTiles(tiling);
+    const int64_t down =
+        product_.IsGrouped(kMSlot)
+            ? std::max(sizes_.batch * sizes_.rows / tiling.rows + sizes_.batch / 2, sizes_.batch)
+            : sizes_.batch * RowTiles(tiling);
     return down * CeilDiv(sizes_.columns, tiling.columns);
   }
 
@@ -126,7 +133,8 @@ class Chooser {
       return;
     }
     // One group may have all the terms.
-    const int64_t steps = product_.groups ? CeilDiv(Typical(left.depth.extent), depth_) : CeilDiv(steps_, tiling.parts);
+    const int64_t steps = product_.groups ? CeilDiv(Typical(left.depth.extent), depth_)
+                                          : CeilDiv(steps_, tiling.parts);
     const int most = (is_rounded_ ? kLongestRoundedSum : left.is_narrow() ? 1024 : 128) / depth_;
     tiling.steps_per_subtotal = IsFloat(left.dtype) && steps > most ? most : 0;
     tiling.stores_subtotals = tiling.steps_per_subtotal > 0 && is_rounded_ && is_wgmma();
@@ -156,31 +164,46 @@ class Chooser {
   bool CompletePipeline(Tiling& tiling, int sum_registers, int stage_bytes) const {
     const bool keeps_fragments = matrices_ && tiling.parts == 1 && tiling.columns % 16 == 0;
     const bool has_whole_panels = tiling.columns % 64 == 0;
-    if (!keeps_fragments && (product_.partner || tiling.warp_rows > kStripRows || (tiling.columns > 128 && !has_whole_panels))) {
+    if (!keeps_fragments && (product_.partner || tiling.warp_rows > kStripRows ||
+                             (tiling.columns > 128 && !has_whole_panels))) {
       return false;
     }
-    if (product_.right.is_transposed && !has_whole_panels && (product_.partner || tiling.columns < 128)) return false;
+    if (product_.right.is_transposed && !has_whole_panels &&
+        (product_.partner || tiling.columns < 128))
+      return false;
     // A tile within one block of scales needs only one for each row.
     if (product_.scale && kScaledTerms % tiling.columns != 0) return false;
     // The epilogue, and threads that gather, need registers too.
-    const bool is_plain = keeps_fragments && matrices_->cost < 8 && !gathers_ && tiling.steps_per_subtotal == 0;
-    const int most = tiling.warps() > 2 * kGroupWarps ? 96 : is_plain ? 208 : keeps_fragments ? 192 : 128;
+    const bool is_plain =
+        keeps_fragments && matrices_->cost < 8 && !gathers_ && tiling.steps_per_subtotal == 0;
+    const int most = tiling.warps() > 2 * kGroupWarps ? 96
+                     : is_plain                       ? 208
+                     : keeps_fragments                ? 192
+                                                      : 128;
     // Each step's own sums are waited for, so only another warp group can fill the gap.
-    if (sum_registers > most || (tiling.takes_turns && tiling.steps_per_subtotal == 1)) return false;
+    if (sum_registers > most || (tiling.takes_turns && tiling.steps_per_subtotal == 1))
+      return false;
 
     // Four stages matter more than a second slab to store from.
     const int stage = stage_bytes + Ring::kBarrierBytes;
-    const auto room = [&] { return limits_.shared_bytes_per_block - tiling.warps() * tiling.staging_bytes(); };
+    const auto room = [&] {
+      return limits_.shared_bytes_per_block - tiling.warps() * tiling.staging_bytes();
+    };
     tiling.slabs = keeps_fragments ? std::ssize(matrices_->loads) + 2 : 0;
     if (keeps_fragments && room() < 4 * stage) --tiling.slabs;
     tiling.stages = std::min(room() / stage, 12);
-    if (keeps_fragments) tiling.slabs += (room() - tiling.stages * stage) / (tiling.warps() * FragmentWriter::kSlabBytes);
+    if (keeps_fragments)
+      tiling.slabs +=
+          (room() - tiling.stages * stage) / (tiling.warps() * FragmentWriter::kSlabBytes);
 
     // A cluster costs a little, and pays only where the cache cannot keep up.
-    const bool is_busy = tiling.rows == 128 && tiling.warp_columns >= 128 && CeilDiv(steps_, tiling.parts) >= 8 &&
+    const bool is_busy = tiling.rows == 128 && tiling.warp_columns >= 128 &&
+                         CeilDiv(steps_, tiling.parts) >= 8 &&
                          Tiles(tiling) * tiling.parts > limits_.multiprocessors / 2;
-    const bool can_share = !gathers_ && !product_.IsGrouped(kMSlot) && (RowTiles(tiling) % 2 == 0 || RowTiles(tiling) > 64);
-    const bool is_starved = ClocksOfLoading(tiling, /*is_shared=*/false) > 1.1 * ClocksOfMultiplying(tiling);
+    const bool can_share = !gathers_ && !product_.IsGrouped(kMSlot) &&
+                           (RowTiles(tiling) % 2 == 0 || RowTiles(tiling) > 64);
+    const bool is_starved =
+        ClocksOfLoading(tiling, /*is_shared=*/false) > 1.1 * ClocksOfMultiplying(tiling);
     tiling.cluster = is_busy && can_share && is_starved ? 2 : 1;
     return tiling.stages >= 3;
   }
@@ -204,7 +227,8 @@ class Chooser {
 
   // Where the count of tiles is a guess, so is how full the last wave is.
   double Waves(const Tiling& tiling) const {
-    const double waves = static_cast<double>(Tiles(tiling)) * tiling.parts / limits_.multiprocessors;
+    const double waves =
+        static_cast<double>(Tiles(tiling)) * tiling.parts / limits_.multiprocessors;
     return has_known_tiles_ || !is_wgmma() || waves <= 1 ? std::ceil(waves) : waves + 0.5;
   }
 
@@ -215,23 +239,29 @@ class Chooser {
   // The engine copies whole panels, whose rows straddle cache lines unless all tiles are whole
   // panels wide.
   double ClocksOfLoading(const Tiling& tiling, bool is_shared) const {
-    const int copied = is_wgmma() && product_.right.is_transposed ? RoundUp(tiling.columns, 64) : tiling.columns;
+    const int copied =
+        is_wgmma() && product_.right.is_transposed ? RoundUp(tiling.columns, 64) : tiling.columns;
     const double rows = std::min<int64_t>(tiling.rows, sizes_.rows);
     const double columns = std::min<int64_t>(copied, sizes_.columns) * sides_;
     const bool is_split = copied != tiling.columns && !is_shared;
-    return (rows + columns * (is_split ? kCostOfSplitLines : 1)) * kPanelBytes / kCacheBytesPerClock;
+    return (rows + columns * (is_split ? kCostOfSplitLines : 1)) * kPanelBytes /
+           kCacheBytesPerClock;
   }
 
   double ClocksOfStep(const Tiling& tiling) const {
     const double multiplying = ClocksOfMultiplying(tiling);
-    const double shared_rows = is_wgmma() ? tiling.rows / 64 * (64 + tiling.warp_columns)
-                                          : tiling.warps() * (tiling.warp_rows + tiling.warp_columns);
-    const double sharing = shared_rows * (unit_ == Unit::kScalar ? 3 : 1) * kPanelBytes / kSharedBytesPerClock;
+    const double shared_rows = is_wgmma()
+                                   ? tiling.rows / 64 * (64 + tiling.warp_columns)
+                                   : tiling.warps() * (tiling.warp_rows + tiling.warp_columns);
+    const double sharing =
+        shared_rows * (unit_ == Unit::kScalar ? 3 : 1) * kPanelBytes / kSharedBytesPerClock;
     const double loading = ClocksOfLoading(tiling, tiling.cluster > 1);
-    const double latency = is_computed_ ? 2 * kClocksOfLatency : kClocksOfLatency / (tiling.stages - 1);
+    const double latency =
+        is_computed_ ? 2 * kClocksOfLatency : kClocksOfLatency / (tiling.stages - 1);
     const double together = std::min<double>(Waves(tiling), Resident(tiling));
-    return std::max({multiplying, sharing, loading, latency / together}) + (multiplying + sharing) * kShareNotHidden +
-                        loading * (is_wgmma() ? kShareOfCopiesNotHidden : kShareNotHidden) + kClocksPerStep;
+    return std::max({multiplying, sharing, loading, latency / together}) +
+           (multiplying + sharing) * kShareNotHidden +
+           loading * (is_wgmma() ? kShareOfCopiesNotHidden : kShareNotHidden) + kClocksPerStep;
   }
 
   double ClocksOfEpilogue(const Tiling& tiling, double results) const {
@@ -241,13 +271,15 @@ class Chooser {
   }
 
   double Clocks(const Tiling& tiling) const {
-    const double results = std::min<int64_t>(tiling.rows, sizes_.rows) * std::min<int64_t>(tiling.columns, sizes_.columns);
+    const double results = std::min<int64_t>(tiling.rows, sizes_.rows) *
+                           std::min<int64_t>(tiling.columns, sizes_.columns);
     const double sum = ClocksOfStep(tiling) * static_cast<double>(CeilDiv(steps_, tiling.parts));
     const double epilogue = ClocksOfEpilogue(tiling, results);
     // In turns, only the last epilogue runs alone.
-    const double busy = tiling.takes_turns
-                            ? Waves(tiling) * std::max(sum + epilogue * kShareOfTurnsNotHidden, epilogue) + epilogue
-                            : Waves(tiling) * (sum + epilogue);
+    const double busy =
+        tiling.takes_turns
+            ? Waves(tiling) * std::max(sum + epilogue * kShareOfTurnsNotHidden, epilogue) + epilogue
+            : Waves(tiling) * (sum + epilogue);
     const double partials = static_cast<double>(Tiles(tiling)) * tiling.parts * results;
     return busy + std::max(ClocksOfMemory() - busy, 0.0) * kShareLostToMemory +
            (tiling.parts > 1 ? kClocksPerLaunch + partials / kPartialsPerClock : 0);

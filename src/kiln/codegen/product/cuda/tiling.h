@@ -32,7 +32,7 @@ struct Tiling {
   int stages = 0;
   int parts = 1;
   int cluster = 1;  // Blocks, one above another, that share their right tiles.
-  int slabs = 0;  // For each warp's FragmentWriter; 0 for a ResultWriter.
+  int slabs = 0;    // For each warp's FragmentWriter; 0 for a ResultWriter.
   // After so many steps the sums are set aside, so that their error grows slowly. 0 for never.
   int steps_per_subtotal = 0;
   bool stores_subtotals = false;  // They are so rare that they need no registers.

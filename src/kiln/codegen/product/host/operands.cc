@@ -76,7 +76,8 @@ TermId ReadableLeftOperand(Launcher& launcher, const Product& product, const Ext
           {{kBatchSlot, product.batch}, {kMSlot, product.m * runs}, {kKSlot, product.k}}));
 }
 
-Scope AtRow(const Scope& outer, const SlotExtent& axis, Value first, int row, int tile_rows, bool starts_anywhere) {
+Scope AtRow(const Scope& outer, const SlotExtent& axis, Value first, int row, int tile_rows,
+            bool starts_anywhere) {
   Scope scope = outer.Nested();
   if (!starts_anywhere && axis.extent.KnownFactor() % tile_rows == 0) {
     scope.Bind(axis.slot, first, row);

@@ -24,7 +24,8 @@ bool IsStridedLoad(const Terms& terms, TermId term, int slot);
 TermId ReadableLeftOperand(Launcher& launcher, const Product& product, const Extent& runs);
 
 // Scopes for the parts of a tile. Past the end of the axis, they repeat its last row or chunk.
-Scope AtRow(const Scope& outer, const SlotExtent& axis, ir::Value first, int row, int tile_rows, bool starts_anywhere = false);
+Scope AtRow(const Scope& outer, const SlotExtent& axis, ir::Value first, int row, int tile_rows,
+            bool starts_anywhere = false);
 Scope AtChunk(const Scope& outer, const Extent& length, ir::Value first, int vector,
               int tile_vectors);
 

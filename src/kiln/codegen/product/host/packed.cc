@@ -54,8 +54,10 @@ class PackedProduct {
     const Extent most_row_blocks = plan_.CeilDiv(product.m, kShortestBlockRows);
     // Each part stores a whole result, which a small machine would pay for in vain.
     const int enough = plan_.target().cpu().cores / 4;
-    parts_ = product.groups ? DepthParts{1, product.k} :
-        DepthParts::Of(plan_, product.k, product.batch * panels_ * most_row_blocks, enough, 1024);
+    parts_ = product.groups
+                 ? DepthParts{1, product.k}
+                 : DepthParts::Of(plan_, product.k, product.batch * panels_ * most_row_blocks,
+                                  enough, 1024);
     ChooseBlocks();
     const Extent others = parts_.count * matrices_ * bands_ * column_blocks_;
     row_blocks_ = plan_.Max(plan_.Min(plan_.CeilDiv(kEnoughTasks, plan_.Max(others, 1)),
@@ -65,8 +67,8 @@ class PackedProduct {
   }
 
   void Schedule() {
-    const ResultWriter writer(launcher_, product_.epilogue, IsGrouped(kMSlot) ? 1 : product_.batch, product_.m * runs_,
-                              {kNSlot, product_.n}, tile_.lanes, parts_.count);
+    const ResultWriter writer(launcher_, product_.epilogue, IsGrouped(kMSlot) ? 1 : product_.batch,
+                              product_.m * runs_, {kNSlot, product_.n}, tile_.lanes, parts_.count);
     // Sums wait in memory for the next block of k, if there is one.
     const Extent keeps_sums = plan_.LessEqual(depth_ + 1, parts_.length);
     const Extent kept_strips = plan_.CeilDiv(strips_, plan_.Max(bands_, 1)) * keeps_sums + 1;
@@ -84,11 +86,14 @@ class PackedProduct {
       const Value number = task / b_.Int(row_blocks_);
       const Place here = PlaceOf(number);
       const Span strips = StripsOf(here, {block, block + count});
-      b_.If(strips.begin < strips.end, [&] { Multiply(writer, here, PlaceOf(number + 1), strips); });
+      b_.If(strips.begin < strips.end,
+            [&] { Multiply(writer, here, PlaceOf(number + 1), strips); });
       next.Set(task + count);
     });
-    writer.Launch(b_, Format("packed product, tiles of {}x{}{}", tile_.rows, tile_.columns(), product_.groups ? ", in groups" : ""), tasks_,
-                  product_.k, runs_);
+    writer.Launch(b_,
+                  Format("packed product, tiles of {}x{}{}", tile_.rows, tile_.columns(),
+                         product_.groups ? ", in groups" : ""),
+                  tasks_, product_.k, runs_);
   }
 
  private:
@@ -140,7 +145,8 @@ class PackedProduct {
     place.rows = {b_.Int(0), b_.Int(product_.m)};
     if (!product_.groups) return place;
     const bool of_rows = IsGrouped(kMSlot);
-    const GroupAt group = FindGroup(b_, launcher_.terms, *product_.groups, of_rows ? product_.m : product_.k, place.batch);
+    const GroupAt group = FindGroup(b_, launcher_.terms, *product_.groups,
+                                    of_rows ? product_.m : product_.k, place.batch);
     place.batch = group.batch;
     (of_rows ? place.rows : place.depth) = {group.begin, group.end};
     place.depth.end = Select(group.has_terms, place.depth.end, 0);
@@ -193,7 +199,8 @@ class PackedProduct {
     const Span panels = here.panels;
     const Span depth = here.depth;
     // A group may begin within a step of the packer.
-    const Value packed_from = IsGrouped(kKSlot) ? depth.begin / packer_.step() * packer_.step() : depth.begin;
+    const Value packed_from =
+        IsGrouped(kKSlot) ? depth.begin / packer_.step() * packer_.step() : depth.begin;
     Scope scope(b_, launcher_.terms, tile_.lanes);
     scope.Bind(kBatchSlot, here.batch);
 
@@ -247,8 +254,11 @@ class PackedProduct {
         right.push_back(
             b_.Load(packed_, origin + k * tile_.columns() + j * tile_.lanes, tile_.lanes));
       }
-      tile.Add([&](int i) { return AtRow(step, {kMSlot, product_.m}, row, i, tile_.rows, IsGrouped(kMSlot))(a_); },
-               right);
+      tile.Add(
+          [&](int i) {
+            return AtRow(step, {kMSlot, product_.m}, row, i, tile_.rows, IsGrouped(kMSlot))(a_);
+          },
+          right);
     });
     return tile;
   }

@@ -6,7 +6,8 @@
 // launches that do nothing unless `runs`, which is 0 or 1, is 1.
 namespace kiln {
 
-// Packs b into panels that stay in the cache, and passes strips of a over them. It alone takes groups.
+// Packs b into panels that stay in the cache, and passes strips of a over them. It alone takes
+// groups.
 void MultiplyPacked(Launcher& launcher, const Product& product, const Extent& runs);
 
 // For few rows, with b contiguous along n: reads b once, in long runs, where it lies.
