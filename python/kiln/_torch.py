@@ -162,6 +162,9 @@ class _TransformedLaunch(torch.autograd.Function):  # type: ignore[misc]
         if batched := program.batched([axis is not None for _, axis in pairs]):
             moved = [x if axis is None else x.movedim(axis, 0) for x, axis in pairs]
             return launch(batched, moved, scalars), 0
+        if info.batch_size == 0:
+            entry = [x if axis is None else x.sum(axis, dtype=x.dtype) for x, axis in pairs]
+            return tuple(y.expand(0, *y.shape) for y in launch(program, entry, scalars)), 0
         entries = (
             [x if axis is None else x.select(axis, i) for x, axis in pairs]
             for i in range(info.batch_size)

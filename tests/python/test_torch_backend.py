@@ -1,6 +1,7 @@
 """torch.compile(backend="kiln") keeps PyTorch's meaning."""
 
 import copy
+import functools
 import os
 import re
 import subprocess
@@ -306,7 +307,7 @@ def test_what_kiln_lacks_runs_in_aten(device):
         torch.testing.assert_close(compiled(function)(x), function(x))
     assert in_aten()["_fft_r2c"] == "no translation"
     assert in_aten()["abs"] == "a tensor of torch.complex64"
-    assert in_aten()["exp"] == "a size that depends on data"
+    assert in_aten()["add"] == "an empty tensor"
     assert "ATen  1 _fft_r2c: no translation" in str(kiln.torch.report())
 
 
@@ -482,3 +483,20 @@ def test_a_flipped_prefix_scan_takes_one_pass(device):
     for graph in (graph for entry in kiln.torch.report() for graph in entry.graphs):
         assert kiln.explain(graph).count("\nkernel ") == 1
     check(lambda x: x.cumprod(0).flip(0, 1), x.detach()[:5])
+
+
+def test_the_report_explains_a_kernel_at_its_strides(device):
+    compiled(lambda x: (x + 1).contiguous())(torch.randn(256, 256, device=device).T)
+    (entry,) = kiln.torch.report()
+    assert entry.keys[0] in entry.explain(0)
+
+
+@pytest.mark.parametrize("approximate", ["none", "tanh"])
+def test_the_slope_of_gelu_at_every_magnitude(device, approximate):
+    sizes = torch.cat([torch.logspace(-44, 12, 500), torch.linspace(0, 12, 500)]).to(device)
+    x = torch.cat([sizes, -sizes]).requires_grad_()
+    wide = x.detach().double().requires_grad_()
+    function = functools.partial(torch.nn.functional.gelu, approximate=approximate)
+    compiled(function)(x).sum().backward()
+    function(wide).sum().backward()
+    torch.testing.assert_close(x.grad.double(), wide.grad, rtol=0, atol=3e-6)

@@ -48,11 +48,13 @@ def a_written_input(x, w):
         (a_written_input, False),
     ],
 )
-def test_the_caller_sees_no_difference(device, monkeypatch, function, dynamic):
-    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+def test_the_caller_sees_no_difference(device, function, dynamic):
     x, w = torch.randn(2, 8, 10, 6, device=device), torch.randn(8, 8, 3, 3, device=device) / 8
     inputs = x.requires_grad_(), w.requires_grad_()
-    actual, expected = (outcome(f, inputs) for f in (compiled(function, dynamic=dynamic), function))
+    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+        actual, expected = (
+            outcome(f, inputs) for f in (compiled(function, dynamic=dynamic), function)
+        )
     torch.testing.assert_close(actual, expected, rtol=1e-3, atol=1e-3)
 
     def layouts(results):

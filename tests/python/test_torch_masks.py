@@ -100,9 +100,9 @@ def test_dropout_draws_the_same_with_a_mask_that_is_folded(device, dtype):
 
 
 def masked_traces():
-    """For each graph that attends, whether it takes a mask."""
+    """For each graph that attends, whether it takes a mask, and not `is_causal`."""
     sources = (graph.source for graph in kiln.torch.report() if "backward" not in graph.name)
-    return ["attn_mask" in source for source in sources if "attention" in source]
+    return ["0.0, True" not in source for source in sources if "attention" in source]
 
 
 def attend(q, mask):
@@ -168,3 +168,54 @@ def test_a_mask_that_is_broadcast_along_the_keys(device, is_constant):
     torch.testing.assert_close(actual, expected, rtol=0.05, atol=0.05)
     assert actual[0].stride() == expected[0].stride()
     assert any("attention" in op for op, _ in kiln.torch.report()[0].aten_ops)
+
+
+def test_masks_under_vmap_and_grad(device):
+    def loss(q):
+        return attention(q, q, q, causal(q)).sum()
+
+    def function(q):
+        return torch.vmap(torch.func.grad(loss))(q), causal(q)
+
+    q = torch.randn(2, 3, T, T, device=device)
+    torch.testing.assert_close(compiled(function)(q), function(q))
+
+
+@pytest.mark.parametrize("kind", ["foreach", "library", "batch_norm"])
+def test_a_write_that_leaves_the_version_alone(device, kind):
+    def function(q):
+        mask = torch.zeros(T, T, device=device)
+        if kind == "foreach":
+            torch._foreach_add_([mask], [q[0, 0]])
+        elif kind == "library":
+            torch.ops.kiln_masks.add(mask, q[0, 0])
+        else:
+            torch.nn.functional.batch_norm(q[0, 0], mask[0], mask[1], training=True)
+        return attention(q, q, q, mask)
+
+    def add(mask, x):
+        mask.add_(x)
+
+    with torch.library._scoped_library("kiln_masks", "DEF") as library:
+        library.define("add(Tensor(a!) mask, Tensor x) -> ()")
+        library.impl("add", add, device.upper())
+        library.impl("add", lambda *_: None, "Meta")
+        q = torch.randn(2, 3, T, T, device=device)
+        torch.testing.assert_close(compiled(function)(q), function(q))
+
+
+@pytest.mark.parametrize(
+    ("queries", "repeat"),
+    [
+        ((1, 4, 3, T), lambda k: k[:1, :, None].expand(2, 2, 1, 5, T).reshape(1, 4, 5, T)),
+        ((2, 1, 3, T), lambda k: k[:, :1].repeat_interleave(4, 1)),
+        ((3, T), lambda k: k.repeat_interleave(4, 1)),
+        ((1, 1, 3, T), lambda k: k[0, 0, 0, :1].expand(5 * T).reshape(1, 1, 5, T)),
+    ],
+)
+def test_repeats_that_are_no_groups_of_heads(device, queries, repeat):
+    def function(q, k):
+        return attention(q, repeat(k), repeat(k))
+
+    inputs = torch.randn(queries, device=device), torch.randn(2, 2, 5, T, device=device)
+    torch.testing.assert_close(compiled(function)(*inputs), function(*inputs))

@@ -10,7 +10,7 @@ from kiln.torch._aliasing import same_overlaps
 from kiln.torch._arithmetic import exact_arithmetic
 from kiln.torch._assumptions import guarded
 from kiln.torch._grad_dtypes import guard_grad_dtypes
-from kiln.torch._masks import causal_results, fold_attention_masks, noting
+from kiln.torch._masks import fold_attention_masks, noting, pattern_results
 from kiln.torch._replay import replay, wants_replay
 from kiln.torch._report import history
 from kiln.torch._streams import split_at_barriers, uses_streams
@@ -34,7 +34,7 @@ def backend(
     with _phases.timed() as seconds:
         fold_attention_masks(module, example_inputs)
         # CUDA graphs manage the storage of their results, and so it cannot take a note.
-        masks = {} if is_replayed else causal_results(module)
+        masks = {} if is_replayed else pattern_results(module)
         compiled, programs, story, key = load_or_trace(module, example_inputs)
     reports = [program.report for program in programs if program.report]
     for first in [x for x in reports if not x.name.endswith("body")][:1]:

@@ -9,7 +9,7 @@ from kiln.torch._placement import is_view
 def wait_late(graph: fx.Graph) -> None:
     """A trace may wait at once, where eager mode waits at the first use that is not a view."""
     for wait in [node for node in graph.nodes if _private.is_wait(node)]:
-        moved, uses, stack = [], [], [wait]
+        moved, uses, stack = [], list[fx.Node](), [wait]
         while stack:
             moved.append(node := stack.pop())
             for user in node.users:

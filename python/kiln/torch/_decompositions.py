@@ -18,7 +18,7 @@ aten = torch.ops.aten
 
 _PYTORCHS_OWN = """
     _softmax _softmax_backward_data _safe_softmax _log_softmax _log_softmax_backward_data logsumexp
-    elu elu_backward celu gelu_backward glu glu_backward hardshrink hardsigmoid hardsigmoid_backward
+    elu elu_backward celu glu glu_backward hardshrink hardsigmoid hardsigmoid_backward
     hardswish hardswish_backward hardtanh hardtanh_backward leaky_relu leaky_relu_backward
     log_sigmoid_forward log_sigmoid_backward mish mish_backward _prelu_kernel _prelu_kernel_backward
     sigmoid_backward silu_backward softplus softplus_backward softshrink tanh_backward threshold

@@ -1,5 +1,6 @@
 """Translations of elementwise ops, casts and constants."""
 
+import math
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -165,6 +166,22 @@ translates(aten.clamp_max)(lambda c, x, max: _clamp(c, x, max=max))
 @translates(aten.gelu)
 def _gelu(c: Call, x: Tensor, approximate: str = "none") -> Value:
     return c.widen(x).op("gelu_tanh" if approximate == "tanh" else "gelu")
+
+
+@translates(aten.gelu_backward)
+def _gelu_backward(c: Call, grad: Tensor, x: Tensor, approximate: str = "none") -> Value:
+    wide = c.widen(x)
+    square = wide.sqr()
+    if approximate == "tanh":
+        scale, cubic = math.sqrt(8 / math.pi), 0.044715
+        gate = (wide * (square * (scale * cubic) + scale)).sigmoid()
+        slope = gate * (1 - gate) * (square * (3 * scale * cubic) + scale)
+    else:
+        # The activation costs less than erf, and the same kernel often makes it again.
+        ratio = _gelu(c, x).abs() * square.rsqrt()
+        gate = c.g.where(square < 1e-32, c.widen(0.5), c.g.where(wide > 40, c.widen(1.0), ratio))
+        slope = (square * -0.5).exp() * math.sqrt(0.5 / math.pi)
+    return c.widen(grad) * (gate + wide * slope)
 
 
 @translates(aten.logical_not)

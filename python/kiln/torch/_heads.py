@@ -41,10 +41,11 @@ def _unrepeated(heads: fx.Node, call: fx.Node) -> fx.Node | None:
     if source.target != "expand" or len(after) != 4:
         return None
     base = source.all_input_nodes[0]
-    wanted = (after[0], _shape(source)[1], 1, *after[2:])
     if len(_shape(base)) != 5 or len(_shape(source)) != 5:
         return None
-    if not all(map(same, (*_shape(base), *_shape(source)[3:]), (*wanted, *after[2:]))):
+    _, shared, repeats, _, _ = _shape(source)
+    wanted = (size for n in (1, repeats) for size in (after[0], shared, n, *after[2:]))
+    if not all(map(same, (*_shape(base), *_shape(source)), wanted)):
         return None
     with call.graph.inserting_before(call):
         return add_method(base, "squeeze", 2)

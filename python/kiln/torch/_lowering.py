@@ -60,26 +60,26 @@ class Lowering:
         self._returned: set[fx.Node] = set()  # A view among these has a variable.
 
         inputs, output = module.graph.find_nodes(op="placeholder"), module.graph.output_node()
-        self._start(inputs)
+        self._symbols = defaultdict(list)
+        for symbol, (node, query) in (placement.symbols | placement.late_symbols).items():
+            self._symbols[node].append((symbol, query))
+        for node in dict.fromkeys([*inputs, *placement.prologue]):
+            self._run(node)
         for item in schedule:
             if isinstance(item, Region):
                 self._launch(item)
             elif item is not output:
-                self._call(item)
+                self._run(item)
         result = self._result(output)
         self.body = Pass(tuple(map(_variable, inputs)), tuple(self._steps), result)
 
-    def _start(self, inputs: Sequence[fx.Node]) -> None:
-        symbols = defaultdict(list)
-        for symbol, (node, query) in self._placement.symbols.items():
-            symbols[node].append((symbol, query))
-        for node in dict.fromkeys([*inputs, *self._placement.prologue]):
-            if node.op != "placeholder":
-                self._call(node)
-            for symbol, query in symbols[node]:
-                source = _variable(node)
-                value = Formula(query[0], (source, *query[1:])) if query else source
-                self._steps.append(Assign(Symbol(str(symbol)), value))
+    def _run(self, node: fx.Node) -> None:
+        if node.op != "placeholder":
+            self._call(node)
+        for symbol, query in self._symbols[node]:
+            source = _variable(node)
+            value = Formula(query[0], (source, *query[1:])) if query else source
+            self._steps.append(Assign(Symbol(str(symbol)), value))
 
     def _call(self, node: fx.Node) -> None:
         if node.target in _STRIDED:

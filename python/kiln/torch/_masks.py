@@ -11,7 +11,7 @@ from torch import fx
 
 from kiln.torch import _private
 from kiln.torch._aliasing import dense_storage
-from kiln.torch._causal import Causal, could_be_causal, noted, read
+from kiln.torch._mask_patterns import Pattern, could_have_pattern, noted, read
 from kiln.torch._sdpa_calls import add_method, attention_calls, change_call
 from kiln.torch._sizes import same
 
@@ -29,10 +29,10 @@ def fold_attention_masks(module: fx.GraphModule, inputs: Sequence[Any]) -> None:
     if not calls:
         return
     constants = _Constants(module, inputs)
-    causal = functools.cache(constants.causal)
+    pattern = functools.cache(constants.pattern)
     for node, given in calls:
         mask = given["attn_mask"]
-        if not (found := causal(mask)):
+        if not (found := pattern(mask)):
             continue
         is_causal = found.hides_future or given.get("is_causal", False)
         changes = {"attn_mask": None, "is_causal": is_causal}
@@ -42,21 +42,23 @@ def fold_attention_masks(module: fx.GraphModule, inputs: Sequence[Any]) -> None:
     module.recompile()
 
 
-def causal_results(module: fx.GraphModule) -> dict[int, Causal]:
+def pattern_results(module: fx.GraphModule) -> dict[int, Pattern]:
     """The masks that a graph builds for later ones, by their positions among its results."""
     results = module.graph.output_node().args[0]
     candidates = {
         position: x
         for position, x in enumerate(results if isinstance(results, tuple | list) else ())
-        if isinstance(x, fx.Node) and could_be_causal(_private.example_value(x))
+        if isinstance(x, fx.Node) and could_have_pattern(_private.example_value(x))
     }
     if not candidates:
         return {}
     constants = _Constants(module, ())
-    return {position: found for position, x in candidates.items() if (found := constants.causal(x))}
+    return {
+        position: found for position, x in candidates.items() if (found := constants.pattern(x))
+    }
 
 
-def noting(compiled: Callable[..., Any], masks: Mapping[int, Causal]) -> Callable[..., Any]:
+def noting(compiled: Callable[..., Any], masks: Mapping[int, Pattern]) -> Callable[..., Any]:
     def run(*arguments: Any) -> Any:
         results = compiled(*arguments)
         for position, mask in masks.items():
@@ -107,13 +109,13 @@ class _Constants:
         self._given = {
             node: (x, note)
             for node, x in zip(placeholders, () if is_writing else inputs, strict=False)
-            if could_be_causal(_private.example_value(node))
+            if could_have_pattern(_private.example_value(node))
             and _private.can_guard(node)
             and (note := noted(x))
         }
         self._guarded: set[fx.Node] = set()
 
-    def causal(self, wanted: fx.Node) -> Causal | None:
+    def pattern(self, wanted: fx.Node) -> Pattern | None:
         if wanted in self._given:
             return self._given[wanted][1] if self._needed(wanted) else None
         value = self._evaluate(wanted)
@@ -152,7 +154,7 @@ class _Constants:
     def guard(self, wanted: fx.Node) -> None:
         """Has Dynamo check the arguments that it comes from."""
         for node in (self._given.keys() & self._needed(wanted)) - self._guarded:
-            _private.guard_argument(node, self._given[node][1].describes, "is a causal mask")
+            _private.guard_argument(node, self._given[node][1].describes, "is the same mask")
             self._guarded.add(node)
 
     def _needed(self, wanted: fx.Node) -> list[fx.Node]:
@@ -169,4 +171,4 @@ class _Constants:
 
 
 def _storage_of(node: fx.Node) -> int | None:
-    return dense_storage(_private.example_value(node))
+    return dense_storage(_private.unwrapped(_private.example_value(node)))

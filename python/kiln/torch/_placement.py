@@ -2,12 +2,13 @@
 
 import operator
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import sympy
 import torch
 from torch import fx
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
 from kiln.builder import Value
 from kiln.torch import (  # noqa: F401 (they fill TABLE)
@@ -32,6 +33,7 @@ from kiln.torch._sizes import (
     symbols_of,
 )
 from kiln.torch._table import (
+    CASTS,
     DTYPES,
     TABLE,
     VIEWS,
@@ -47,9 +49,10 @@ from kiln.torch._table import (
 aten = torch.ops.aten
 
 _MAX_RANK = 8
-_CASTS = (aten._to_copy.default, torch.ops.prims.convert_element_type.default)
-_COPIES = (*_CASTS, aten.clone.default)
+_COPIES = (*CASTS, aten.clone.default)
 _VENDORS_OPS = re.compile(r"mm$|convolution|attention")
+
+type Symbols = dict[sympy.Symbol, tuple[fx.Node, tuple[Any, ...]]]
 
 
 def fake(node: fx.Node) -> Any:
@@ -94,7 +97,9 @@ class Placement:
             size for node in self.nodes for x in tensors_of(node) for size in x.shape
         )
         # Each with the node that shows it, and what to ask of that node, such as ("size", 1).
-        self.symbols: dict[sympy.Symbol, tuple[fx.Node, tuple[Any, ...]]] = {}
+        self.symbols: Symbols = {}
+        # The same for sizes that depend on data, which are known only once their node has run.
+        self.late_symbols: Symbols = {}
         self.floats: dict[sympy.Expr, fx.Node] = {}  # The first node of each float that varies.
         self.prologue: dict[fx.Node, None] = {}  # Arithmetic on floats, which runs before all else.
         self.values: dict[fx.Node, Value] = {}
@@ -105,7 +110,7 @@ class Placement:
         self._tuples: dict[fx.Node, tuple[Value | None, ...]] = {}
 
         for node in graph.find_nodes(op="placeholder"):
-            self._bind_symbols(node)
+            self._bind_symbols(node, self.symbols)
         for node in self.nodes:
             if self._is_float_of_inputs(node):
                 self._add_float(node)
@@ -116,6 +121,10 @@ class Placement:
                     self._translate(node)
                 except Unsupported as reason:
                     self.reasons[node] = str(reason)
+                except GuardOnDataDependentSymNode:
+                    self.reasons[node] = "its translation depends on data"
+                if node in self.reasons and isinstance(fake(node), torch.Tensor | torch.SymInt):
+                    self._bind_symbols(node, self.late_symbols)
         self._keep_sparse_layouts()
         self.barriers = {node for node in self.reasons if _private.mutates(node.target)} | writes
         self._repeated = {node for node in self.values if self._is_cheaper_to_repeat(node)}
@@ -161,7 +170,7 @@ class Placement:
             return self.sketch.definitions[value][1]
         return [self.values[value.node]] if self.is_inlined(value.node) else []
 
-    def _bind_symbols(self, node: fx.Node) -> None:
+    def _bind_symbols(self, node: fx.Node, symbols: Symbols) -> None:
         value = fake(node)
         sources: list[tuple[Any, tuple[Any, ...]]] = []
         if isinstance(value, SYMBOLIC):
@@ -170,8 +179,12 @@ class Placement:
             queries = [(name, axis) for name in ("size", "stride") for axis in range(value.dim())]
             sources = list(zip(geometry(value), [*queries, ("storage_offset",)], strict=True))
         for number, query in sources:
-            if isinstance(number, SYMBOLIC) and expression(number).is_Symbol:
-                self.symbols.setdefault(expression(number), (node, query))
+            is_symbol = isinstance(number, SYMBOLIC) and expression(number).is_Symbol
+            if is_symbol and not self._is_known([number]):
+                symbols[expression(number)] = node, query
+
+    def _is_known(self, numbers: Iterable[Any]) -> bool:
+        return all(x in self.symbols or x in self.late_symbols for x in symbols_of(numbers))
 
     def _is_float_of_inputs(self, node: fx.Node) -> bool:
         """Dynamo passes a float that varies as a tensor on the host, which the graph reads back."""
@@ -187,7 +200,7 @@ class Placement:
         """Python works these out, since SymPy would reorder the arithmetic."""
         self.prologue[node] = None
         self.floats.setdefault(expression(fake(node)), node)
-        self._bind_symbols(node)
+        self._bind_symbols(node, self.symbols)
 
     def _translate(self, node: fx.Node) -> None:
         if node.target is operator.getitem and node.args[0] in self._tuples:
@@ -232,12 +245,13 @@ class Placement:
         require(tensor.device.type in ("cpu", "cuda"), f"a tensor on {tensor.device.type}")
         require(tensor.dtype in DTYPES, f"a tensor of {tensor.dtype}")
         require(tensor.dim() <= _MAX_RANK, f"more than {_MAX_RANK} axes")
-        require(symbols_of(geometry(tensor)) <= self.symbols.keys(), "a size that depends on data")
+        require(self._is_known(geometry(tensor)), "a size that no tensor shows")
         require(not any(same(size, 0) for size in tensor.shape), "an empty tensor")
 
     def _operand(self, node: fx.Node, call: Call) -> Any:
         if isinstance(fake(node), SYMBOLIC):
-            require(self.is_number(node), "a number that depends on data")
+            is_size = isinstance(fake(node), torch.SymInt) and self._is_known([fake(node)])
+            require(is_size or self.is_number(node), "a number that depends on data")
             if not symbols_of([fake(node)]) and fake(node).node.hint is not None:
                 return fake(node).node.hint  # A guard has fixed it.
         if isinstance(fake(node), (*SYMBOLIC, int, float)):
@@ -271,7 +285,7 @@ class Placement:
     def _is_cheaper_to_repeat(self, node: fx.Node) -> bool:
         if TRANSIENT in node.meta:
             return True
-        if node.target in _CASTS and not self.barriers:
+        if node.target in CASTS and not self.barriers:
             source, result = fake(node.all_input_nodes[0]), fake(node)
             return bool(source.itemsize < result.itemsize and source.device == result.device)
         parts = post_order([self.values[node]], self._own_parts)

@@ -1,10 +1,13 @@
 """All that is kept of a traced pass."""
 
+import json
 from collections import Counter
 from dataclasses import dataclass
 
 import torch
 
+from kiln import _agent, _kiln
+from kiln._source import Source
 from kiln.torch._gates import Gates
 from kiln.torch._steps import Pass
 
@@ -16,6 +19,13 @@ class Request:
     graph: bytes
     examples: str  # As JSON, to be hashable.
     device: torch.device
+
+    def job(self) -> _agent.Job:
+        return _agent.Job(Source(self.graph), json.loads(self.examples))
+
+    def target(self) -> str:
+        kind = "cuda" if self.device.type == "cuda" else "host"
+        return _kiln.resolve_target(kind, self.device.index or 0)
 
 
 @dataclass(frozen=True)

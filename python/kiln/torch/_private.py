@@ -11,6 +11,7 @@ import dataclasses
 import functools
 import math
 import operator
+import re
 import sys
 import threading
 import time
@@ -752,11 +753,53 @@ def ops_called_by[T](function: Callable[[], T]) -> tuple[list[str], T]:
         return names, function()
 
 
+_UNSEEN_WRITERS = re.compile(r"^_.*[^_]_$|batch_norm|instance_norm|fake_quant")
+
+
+def is_plain_fake(value: Any) -> bool:
+    """Not a subclass's stand-in, nor one that `vmap` or `grad` has wrapped."""
+    return isinstance(value, torch._subclasses.FakeTensor)
+
+
+def unwrapped(value: Any) -> Any:
+    """Without the wrappers of `vmap` and `grad`, which have no storage."""
+    while isinstance(value, torch.Tensor) and torch._C._functorch.is_functorch_wrapped_tensor(
+        value
+    ):
+        value = torch._C._functorch.get_unwrapped(value)
+    return value
+
+
 def may_be_written(node: fx.Node) -> bool:
     """Whether Dynamo's graph may write the tensor. A write through `data` shows only on that."""
     tensor = example_value(node)
-    is_hidden = any("triton" in str(user.target) for user in node.users)
+    is_hidden = unwrapped(tensor) is not tensor or any(map(_may_write_unseen, node.users))
     return bool(is_hidden or tensor.is_inference() or tensor._version)
+
+
+def _may_write_unseen(call: fx.Node) -> bool:
+    """Whether a call in Dynamo's graph may write an argument and leave its version as it was."""
+    target = call.target
+    if call.op != "call_function":
+        return bool(call.op == "call_module")
+    if is_higher_order(target):
+        owner, names = (
+            call.graph.owning_module,
+            (x.target for x in call.all_input_nodes if x.op == "get_attr"),
+        )
+        bodies = (x for name in names if isinstance(x := getattr(owner, name), fx.GraphModule))
+        return "triton" in str(target) or any(
+            _may_write_unseen(x) for body in bodies for x in body.graph.nodes
+        )
+    if isinstance(target, torch._ops.OpOverloadPacket):
+        return any(mutates(getattr(target, name)) for name in target.overloads())
+    home = (getattr(target, "__module__", None) or "torch").partition(".")[0]
+    is_foreign = home not in ("torch", "_operator", "builtins", "math")
+    return (
+        is_foreign
+        or mutates(target)
+        or bool(_UNSEEN_WRITERS.search(getattr(target, "__name__", "")))
+    )
 
 
 def run_if_repeatable(function: Callable[[], Any]) -> Any:

@@ -1,22 +1,34 @@
 """Translations of matrix products, where kiln's are faster than the vendor's library."""
 
+import math
+import operator
+from collections.abc import Iterator
+
 import torch
 from torch import fx
 
 from kiln.builder import Value
-from kiln.torch._sizes import surely
-from kiln.torch._table import Call, Operand, Tensor, require, translates
+from kiln.torch._sizes import example, surely
+from kiln.torch._table import CASTS, VIEWS, Call, Operand, Tensor, require, translates
 
 aten = torch.ops.aten
 
-PRODUCTS = (aten.mm.default, aten.bmm.default, aten.addmm.default)
+PRODUCTS = (aten.mm.default, aten.bmm.default, aten.addmm.default, aten._grouped_mm.default)
 LEFT_TO_VENDOR = "left to the vendor's library"
 
 # With so few rows, as in decoding, a product takes the time of reading its weights.
 FEW_ROWS = 16
+# The fast kernels, kiln's and the vendor's, need rows that start on such a boundary.
+ALIGNMENT_BYTES = 16
 
 TRANSIENT = "kiln_transient"
 """Marks a node within attention, which must not be stored."""
+
+_NARROW = (torch.float16, torch.bfloat16)
+# A smaller product would not repay its compile.
+_LEAST_OPERATIONS = 1e10
+# Writing a result and reading it back must take this share of the product's time.
+_LEAST_GAIN = 0.1
 
 
 def is_product(node: fx.Node) -> bool:
@@ -25,14 +37,76 @@ def is_product(node: fx.Node) -> bool:
 
 
 def is_faster_in_kiln(a: torch.Tensor) -> bool:
-    """Whether a product with this left operand is, once its neighbours have joined it."""
+    """Whether any product with this left operand is."""
     if a.is_cpu:
-        return a.dtype == torch.float32
-    return a.dtype in (torch.float16, torch.bfloat16) and surely(a.shape[-2] <= FEW_ROWS)
+        return bool(a.dtype == torch.float32)
+    return a.dtype in _NARROW and surely(a.shape[-2] <= FEW_ROWS)
+
+
+def operation_count(a: torch.Tensor, b: torch.Tensor) -> int:
+    return int(2 * math.prod(map(example, (*a.shape, b.shape[-1]))))
+
+
+def operations_per_byte(tensor: torch.Tensor) -> int:
+    """How many a product does in the time that memory takes to move a byte."""
+    if not tensor.is_cuda:
+        return 8
+    return 230 if tensor.itemsize <= 2 else 20
+
+
+def _has_pipeline(device: torch.device) -> bool:
+    return bool(device.type == "cuda" and torch.cuda.get_device_capability(device) == (9, 0))
+
+
+def _is_pipelined(a: torch.Tensor, b: torch.Tensor) -> bool:
+    """Whether kiln has its fastest kernel for these, which matches the vendor's."""
+    if not _has_pipeline(a.device):
+        return False
+    step = ALIGNMENT_BYTES // a.itemsize
+    strides = (*a.stride(), *b.stride(), b.shape[-1])
+    is_fixed = all(isinstance(x, int) for x in (*a.shape, *b.shape, *strides))
+    is_aligned = is_fixed and all(x == 1 or (x > 0 and x % step == 0) for x in strides)
+    return a.dtype in _NARROW and is_aligned and operation_count(a, b) >= _LEAST_OPERATIONS
+
+
+def _readers(node: fx.Node) -> Iterator[fx.Node]:
+    """Through any views."""
+    for user in node.users:
+        is_view = user.target in VIEWS or getattr(user.target, "overloadpacket", None) in VIEWS
+        yield from _readers(user) if is_view or user.target is operator.getitem else [user]
+
+
+def _suits_epilogue(readers: list[fx.Node]) -> bool:
+    """Whether they are elementwise, and only narrow matrices need be loaded and stored for them."""
+    seen, stack = set(readers), list(readers)
+    while stack:
+        node = stack.pop()
+        if node.target not in CASTS and torch.Tag.pointwise not in getattr(node.target, "tags", ()):
+            return False
+        if not isinstance(result := node.meta["val"], torch.Tensor):
+            return False
+        wide = {x for x in node.all_input_nodes if _is_wide(x.meta["val"], result)}
+        related = wide.union(_readers(node) if result.dtype not in _NARROW else ())
+        stack += related - seen
+        seen |= related
+    return True
+
+
+def _is_wide(operand: object, result: torch.Tensor) -> bool:
+    if not isinstance(operand, torch.Tensor):
+        return False
+    return operand.dtype not in _NARROW and surely(operand.numel() == result.numel())
+
+
+def _gains_from_epilogue(node: fx.Node, a: torch.Tensor) -> bool:
+    readers = [x for x in _readers(node) if x.op != "output"]
+    gain = a.itemsize * operations_per_byte(a) / a.shape[-1]
+    return gain >= _LEAST_GAIN and bool(readers) and _suits_epilogue(readers)
 
 
 def _unrounded(c: Call, a: Tensor, b: Tensor) -> Value:
-    require(is_faster_in_kiln(a.fake) or not is_product(c.node), LEFT_TO_VENDOR)
+    gains = _is_pipelined(a.fake, b.fake) and _gains_from_epilogue(c.node, a.fake)
+    require(gains or is_faster_in_kiln(a.fake) or not is_product(c.node), LEFT_TO_VENDOR)
     return a.op("mat_mul", b)
 
 
@@ -45,3 +119,18 @@ def _product(c: Call, a: Tensor, b: Tensor) -> Value:
 def _addmm(c: Call, bias: Tensor, a: Tensor, b: Tensor, **factors: Operand) -> Value:
     require(all(isinstance(x, int | float) and x == 1 for x in factors.values()), LEFT_TO_VENDOR)
     return (_unrounded(c, a, b) + bias).cast(a.dtype)
+
+
+@translates(aten._grouped_mm.default)
+def _grouped_product(
+    c: Call,
+    a: Tensor,
+    b: Tensor,
+    offs: Tensor | None = None,
+    bias: Tensor | None = None,
+    out_dtype: torch.dtype | None = None,
+) -> Value:
+    is_plain = a.rank == 2 and bias is None and c.dtype == a.fake.dtype
+    require(offs is not None and is_plain and _is_pipelined(a.fake, b.fake), LEFT_TO_VENDOR)
+    assert offs is not None
+    return a.op("grouped_mat_mul", b, offs).cast(a.dtype)

@@ -1,16 +1,14 @@
 """A pass that can run, and the one request that fetches the kernels of several."""
 
 import functools
-import json
 import time
 from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from types import CodeType
 from typing import Any
 
-from kiln import _agent, _kiln, errors
+from kiln import _agent, errors
 from kiln._compiler import Kernel
-from kiln._source import Source
 from kiln.torch import _private
 from kiln.torch._codegen import Code
 from kiln.torch._phases import phase
@@ -57,7 +55,7 @@ class Program(_private.OutputCode):  # type: ignore[misc]
             plan.kiln_ops,
             plan.aten_ops,
             regions=sum(isinstance(step, Launch) for step in plan.body.steps),
-            graphs=[request.graph for request in plan.requests],
+            _requests=list(plan.requests),
             source=code.source,
             keys=[kernel.key for kernel in kernels],
             origins=Counter(kernel.origin for kernel in kernels),
@@ -122,11 +120,10 @@ def _fetch(requests: Sequence[Request]) -> Outcomes:
     """One batch for each target."""
     batches = defaultdict(list)
     for request in requests:
-        kind = "cuda" if request.device.type == "cuda" else "host"
-        batches[_kiln.resolve_target(kind, request.device.index or 0)].append(request)
+        batches[request.target()].append(request)
     outcomes: Outcomes = {}
     for target, batch in batches.items():
-        jobs = [_agent.Job(Source(x.graph), json.loads(x.examples)) for x in batch]
+        jobs = [request.job() for request in batch]
         options = {"target": target, "server": None, "cache": True}
         replies = _agent.ask_each("compile", jobs, **options)
         for request, job, reply in zip(batch, jobs, replies, strict=True):

@@ -15,19 +15,15 @@ from torch import fx
 
 from kiln.torch import _private
 from kiln.torch._placement import fake, is_view, storage_of, tensors_of
+from kiln.torch._products import operation_count, operations_per_byte
 from kiln.torch._rewrites import add_node
-from kiln.torch._sizes import byte_count, example, same, surely
+from kiln.torch._sizes import byte_count, same, surely
+from kiln.torch._table import CASTS
 
 aten = torch.ops.aten
 
 _PRODUCTS = (aten.mm.default, aten.bmm.default, aten._grouped_mm.default)
-_CHEAP = (
-    aten._to_copy.default,
-    aten.clone.default,
-    aten.index.Tensor,
-    aten.native_layer_norm.default,
-    torch.ops.prims.convert_element_type.default,
-)
+_CHEAP = (*CASTS, aten.clone.default, aten.index.Tensor, aten.native_layer_norm.default)
 _NORMALIZING = (aten.sub.Tensor, aten.mul.Tensor, aten.mul.Tensor, aten.add.Tensor)
 # Writing a value again may take this share of the time of the products that read it.
 _MOST_SLOWDOWN = 1 / 6
@@ -89,20 +85,8 @@ def _readers(nodes: Iterable[fx.Node]) -> set[fx.Node]:
 def _pays(views: list[fx.Node]) -> bool:
     products = [x for x in _readers(views) if x.target in _PRODUCTS and _private.is_backward(x)]
     tensor = fake(views[0])
-    operations = sum(map(_operations, products))
-    return byte_count(tensor) * _operations_per_byte(tensor) <= _MOST_SLOWDOWN * operations
-
-
-def _operations(product: fx.Node) -> int:
-    a, b = (fake(x) for x in product.args[:2])
-    return int(2 * math.prod(map(example, (*a.shape, b.shape[-1]))))
-
-
-def _operations_per_byte(tensor: torch.Tensor) -> int:
-    """How many a product does in the time that memory takes to move a byte."""
-    if not tensor.is_cuda:
-        return 8
-    return 230 if tensor.itemsize <= 2 else 20
+    operations = sum(operation_count(*map(fake, x.args[:2])) for x in products)
+    return byte_count(tensor) * operations_per_byte(tensor) <= _MOST_SLOWDOWN * operations
 
 
 def _sources(views: list[fx.Node], at_hand: set[int | None]) -> list[fx.Node] | None:

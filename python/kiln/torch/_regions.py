@@ -81,10 +81,12 @@ class _Scheduler:
         """The pending nodes, by the position of the last boundary that they must follow."""
         waits: dict[fx.Node, int] = {}
         grouped, barrier = defaultdict(list), -1
+        sizers = {node for node, _ in self._placement.late_symbols.values()}
         for position, node in enumerate(self._placement.nodes):
             if self._is_boundary(node):
                 waits[node] = position
-                barrier = position if node in self._placement.barriers else barrier
+                if node in self._placement.barriers or node in sizers:
+                    barrier = position
             elif node in self._pending:
                 waits[node] = max([barrier, *(waits.get(x, -1) for x in self._reads[node])])
             if node in self._pending:

@@ -3,6 +3,9 @@
 from collections import Counter
 from dataclasses import dataclass, field
 
+from kiln import _agent
+from kiln.torch._plan import Request
+
 
 @dataclass
 class GraphReport:
@@ -14,8 +17,7 @@ class GraphReport:
     aten_ops: Counter[tuple[str, str]]
     """By op and reason."""
     regions: int
-    graphs: list[bytes]
-    """Each kernel's graph, as JSON for `kiln explain`."""
+    _requests: list[Request] = field(repr=False)
     source: str
     """The Python code that calls the kernels and ATen."""
     keys: list[str] = field(default_factory=list)
@@ -30,9 +32,19 @@ class GraphReport:
     """The trace's key in the caches, if it has one."""
     phases: dict[str, float] = field(default_factory=dict)
     """Seconds in each phase of the compile, for both passes. A backward pass has none."""
-
     cuda_graphs: str = ""
     """If the mode asks for them, whether both passes are replayed, or why not."""
+
+    @property
+    def graphs(self) -> list[bytes]:
+        """Each kernel's graph, as JSON."""
+        return [request.graph for request in self._requests]
+
+    def explain(self, number: int, target: str | None = None) -> str:
+        """What `kiln.explain` says of one of those graphs, at the strides that it is given."""
+        request = self._requests[number]
+        reply = _agent.ask("explain", request.job(), target=target or request.target(), server=None)
+        return reply.payload.decode()
 
     def __str__(self) -> str:
         origins = ", ".join(f"{count} {origin}" for origin, count in self.origins.most_common())

@@ -8,6 +8,7 @@ from torch import fx
 
 from kiln.torch import _private
 from kiln.torch._placement import fake
+from kiln.torch._products import ALIGNMENT_BYTES
 from kiln.torch._sizes import example
 from kiln.torch._table import overflows
 
@@ -26,8 +27,6 @@ _PER_TENSOR = {
 
 _MASKED_FILLS = ("masked_fill", "masked_fill_", torch.masked_fill)
 
-# cuBLAS has fast kernels only for rows that start on such a boundary.
-_ALIGNMENT_BYTES = 16
 # Below this many uses of each element, copying an operand costs more than alignment gains.
 _LEAST_PADDED_EXTENT = 128
 
@@ -112,7 +111,7 @@ def align_products(graph: fx.Graph) -> None:
         sizes, result = (*fake(a).shape, fake(b).shape[1]), fake(node)
         if not result.is_cuda or result.dtype not in (torch.float16, torch.bfloat16):
             continue
-        step = _ALIGNMENT_BYTES // result.itemsize
+        step = ALIGNMENT_BYTES // result.itemsize
         # Only the extents that some matrix is contiguous along matter.
         inner = {1 - _is_transposed(a), 2 - _is_transposed(b), 2}
         m, k, n = (

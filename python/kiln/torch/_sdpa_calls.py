@@ -15,8 +15,12 @@ _PARAMETERS = ("query", "key", "value", "attn_mask", "dropout_p", "is_causal")
 
 
 def attention_calls(module: fx.GraphModule) -> Iterator[tuple[fx.Node, Arguments]]:
+    """Those on plain tensors with heads."""
     for node in module.graph.find_nodes(op="call_function", target=_ATTENTION):
-        yield node, dict(zip(_PARAMETERS, node.args, strict=False)) | node.kwargs
+        given = dict(zip(_PARAMETERS, node.args, strict=False)) | node.kwargs
+        tensors = [_private.example_value(given[x]) for x in _PARAMETERS[:4] if given.get(x)]
+        if all(map(_private.is_plain_fake, tensors)) and tensors[0].dim() > 2:
+            yield node, given
 
 
 def change_call(node: fx.Node, given: Arguments, changes: Arguments, redraws: bool = False) -> bool:
@@ -30,7 +34,7 @@ def change_call(node: fx.Node, given: Arguments, changes: Arguments, redraws: bo
     except RuntimeError:  # No kernel that the program allows takes these arguments.
         return False
     may_differ = new and (given.get("dropout_p", 0) == 0 or (redraws and not old))
-    if not (old == new or may_differ):
+    if not (old == new or may_differ) or str(result.shape) != str(traced.shape):
         return False
     if str(result.stride()) != str(traced.stride()) and not _is_laid_out_afresh(node):
         if not traced.is_contiguous():

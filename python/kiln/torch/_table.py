@@ -27,6 +27,8 @@ DTYPES = {
     torch.bool: "u8",
 }
 
+CASTS = (torch.ops.aten._to_copy.default, torch.ops.prims.convert_element_type.default)
+
 
 class Unsupported(Exception):
     """The op runs in ATen. The message says why."""

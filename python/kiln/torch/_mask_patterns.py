@@ -1,4 +1,4 @@
-"""Tells whether a tensor is a causal mask, without reading one that a graph is known to have made.
+"""Tells whether a mask is causal or idle, without reading one that a graph is known to have made.
 
 The note on such a mask counts only while its storage is marked copy-on-write. Whatever asks to
 write there clears that mark, even `data` and NumPy, which a tensor's version does not see.
@@ -10,9 +10,11 @@ import torch
 
 from kiln.torch import _private
 
+_DTYPES = (torch.bool, torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
-class Causal(NamedTuple):
-    """All that two causal masks can differ in."""
+
+class Pattern(NamedTuple):
+    """All that two such masks can differ in."""
 
     layout: tuple[Any, ...]
     fill: bool | float  # Above the diagonal.
@@ -25,7 +27,7 @@ class Causal(NamedTuple):
     def note_on(self, mask: torch.Tensor) -> None:
         if type(mask) is torch.Tensor:
             _private.mark_unwritten(mask)
-            mask.untyped_storage().kiln_causal = self, mask.storage_offset()
+            mask.untyped_storage().kiln_pattern = self, mask.storage_offset()
 
     def describes(self, mask: Any) -> bool:
         """It depends on the values alone, so a checkpoint's replay gets the same answer."""
@@ -37,14 +39,14 @@ class Causal(NamedTuple):
         return not is_capturing and read(mask) == self
 
 
-def noted(mask: Any) -> Causal | None:
-    note = _note(mask) if type(mask) is torch.Tensor and could_be_causal(mask) else None
+def noted(mask: Any) -> Pattern | None:
+    note = _note(mask) if type(mask) is torch.Tensor and could_have_pattern(mask) else None
     return note if note and note.layout == _layout(mask) else None
 
 
-def read(mask: torch.Tensor) -> Causal | None:
+def read(mask: torch.Tensor) -> Pattern | None:
     """On a GPU, this waits for the values."""
-    if not could_be_causal(mask):
+    if not could_have_pattern(mask):
         return None
     with _private.real_tensors():
         values = mask[tuple(slice(None if stride else 1) for stride in mask.stride()[:-2])]
@@ -52,20 +54,20 @@ def read(mask: torch.Tensor) -> Causal | None:
         fill, is_bool = values[(0,) * (mask.dim() - 1)][-1].item(), mask.dtype == torch.bool
         is_causal = torch.where(kept, values == is_bool, values == fill).all()
         is_all_or_nothing = is_bool or fill == 0 or fill <= torch.finfo(mask.dtype).min
-        return Causal(_layout(mask), fill) if is_all_or_nothing and is_causal else None
+        return Pattern(_layout(mask), fill) if is_all_or_nothing and is_causal else None
 
 
-def could_be_causal(x: Any) -> bool:
+def could_have_pattern(x: Any) -> bool:
     if not isinstance(x, torch.Tensor) or x.layout != torch.strided or x.is_nested:
         return False
     is_static = all(type(size) is int and size for size in x.shape)
     is_square = is_static and x.dim() > 1 and 1 < x.shape[-1] == x.shape[-2]
     has_values = not (x.requires_grad or x.is_meta)
-    return is_square and has_values and (x.dtype == torch.bool or x.is_floating_point())
+    return is_square and has_values and x.dtype in _DTYPES
 
 
-def _note(mask: torch.Tensor) -> Causal | None:
-    note, offset = getattr(mask.untyped_storage(), "kiln_causal", (None, None))
+def _note(mask: torch.Tensor) -> Pattern | None:
+    note, offset = getattr(mask.untyped_storage(), "kiln_pattern", (None, None))
     return note if offset == mask.storage_offset() and _private.is_unwritten(mask) else None
 
 
