@@ -3,6 +3,7 @@
 A GPU gets real widths in bf16, and batches that fill it. The host gets a small copy in f32.
 """
 
+import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -60,7 +61,7 @@ def build(name: str, device: str) -> Job:
     sizes = batch if device == "cuda" or name.endswith("token") else None
     torch.manual_seed(0)
     if library == "hf":
-        return _from_transformers(kind, changes, device, sizes)
+        return from_config(_config(kind, changes, device), device, sizes)
     with torch.device(device):
         make = timm.create_model if library == "timm" else torchvision.models.get_model
         model = make(kind).to(DTYPES[device]).train()
@@ -103,6 +104,23 @@ def decoder(job: Job, forward: Callable[..., Any]) -> Callable[[], torch.Tensor]
     return step
 
 
+def seconds_each(step: Callable[[], object], device: str, count: int = 1) -> float:
+    module = torch.get_device_module(device)
+    module.synchronize()
+    start = time.perf_counter()
+    for _ in range(count):
+        step()
+    module.synchronize()
+    return (time.perf_counter() - start) / count
+
+
+def turn(step: Callable[[], object], device: str, count: int) -> float:
+    """The same, for steps in several processes that take turns."""
+    if device == "cpu":
+        time.sleep(0.3)  # The last process's OpenMP threads spin for 0.2 s.
+    return seconds_each(step, device, count)
+
+
 def _classifiers_loss(model: Callable[..., Any], batch: Batch) -> torch.Tensor:
     return torch.nn.functional.cross_entropy(model(batch["pixel_values"]), batch["labels"])
 
@@ -117,10 +135,9 @@ def _images(rows: int, side: int, device: str) -> Batch:
     return {"pixel_values": images, "labels": torch.randint(_CLASSES, [rows], device=device)}
 
 
-def _from_transformers(
-    kind: str, changes: dict[str, Any], device: str, sizes: tuple[int, int] | None
-) -> Job:
-    config = _config(kind, changes, device)
+def from_config(config: Any, device: str, sizes: tuple[int, int] | None) -> Job:
+    """A model of transformers. `sizes` are the rows of a batch, and their length."""
+    kind = config.model_type
     is_image = kind in modeling_auto.MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING_NAMES
     is_masked = kind in modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES
     if is_image:

@@ -75,7 +75,12 @@ def experts(
     rows = tokens * taken
 
     def leaves(g: GraphBuilder) -> list[Value]:
-        shapes = [tokens, width], [count, 2 * hidden, width], [count, width, hidden], [tokens, taken]
+        shapes = (
+            [tokens, width],
+            [count, 2 * hidden, width],
+            [count, width, hidden],
+            [tokens, taken],
+        )
         names = "x", "gate_up", "down", "shares"
         return [g.input(name, "bf16", shape) for name, shape in zip(names, shapes, strict=True)]
 
@@ -84,9 +89,13 @@ def experts(
 
     forward = g = GraphBuilder()
     x, gate_up, down, shares = leaves(g)
-    choices = g.input("choices", "i64", [tokens, taken]).flatten().cast("u8" if count < 256 else "i16")
+    choices = (
+        g.input("choices", "i64", [tokens, taken]).flatten().cast("u8" if count < 256 else "i16")
+    )
     order = choices.argsort()
-    ends = (choices.cast("i32").unsqueeze(0) <= g.iota(count, "i32").unsqueeze(1)).cast("i32").sum(1)
+    ends = (
+        (choices.cast("i32").unsqueeze(0) <= g.iota(count, "i32").unsqueeze(1)).cast("i32").sum(1)
+    )
     numbers = g.iota(rows, "i32")
     places = numbers.scatter(order, numbers, 0)
     both = x.index_select(order // taken, 0).grouped_mat_mul(gate_up.transpose(), ends)

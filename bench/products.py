@@ -196,7 +196,9 @@ def _draw(kind: str, rng: random.Random) -> Iterator[Case]:
                 sizes = sizes[:2]
             elif kind != "experts":
                 width, hidden, attention = sizes
-                sizes = rng.choice([(width, hidden), (hidden, width), (width, attention), (width, width)])
+                sizes = rng.choice(
+                    [(width, hidden), (hidden, width), (width, attention), (width, width)]
+                )
             yield Case(kind, model, (rng.choice((4096, 6144, 8192, 12288, 16384)), *sizes))
 
 
@@ -204,7 +206,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--kinds", nargs="+", choices=KINDS, default=KINDS)
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--counts", type=int, nargs="+", default=[12], help="cases of each kind, in turn")
+    parser.add_argument(
+        "--counts", type=int, nargs="+", default=[12], help="cases of each kind, in turn"
+    )
     parser.add_argument("--jobs", type=int, default=1, help="processes that compile side by side")
     options = parser.parse_args()
     rng, context = random.Random(options.seed), multiprocessing.get_context("spawn")

@@ -28,17 +28,18 @@ from typing import Any
 # Asking whether there is a GPU must not start CUDA, which a forked trainer could then not use.
 os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
 
+import architectures
 import torch
-import training_models as models
 from training_processes import Remote, shared_caches, use_local_caches, use_shared_cache
-from transformers import LlamaConfig, LlamaForCausalLM, ViTConfig, ViTForImageClassification
+from transformers import LlamaConfig, ViTConfig
 from transformers.models.llama.modeling_llama import LlamaMLP
 
 type Figures = dict[str, float]
 
 DEPTHS = {"llama": 32, "moe": 12, "vit": 12}
-# Tokens in a batch, and in one sequence.
-SIZES = {"cpu": (512, 128), "cuda": (8192, 512)}
+# Rows in a batch, and their length. An image counts as a row.
+SIZES = {"cpu": (4, 128), "cuda": (16, 512)}
+STEPS_IN_A_TURN = {"cpu": 1, "cuda": 3}
 # The numbers of heads to draw from, and their width.
 HEADS = {"cpu": ((4, 6, 8), 32), "cuda": ((12, 16, 20), 64)}
 WAYS = ("kiln blocks", "kiln whole", "inductor whole", "inductor blocks")
@@ -89,19 +90,16 @@ class Experts(torch.nn.Module):
         return y.view_as(x)
 
 
-def mixture(config: LlamaConfig) -> LlamaForCausalLM:
-    model = LlamaForCausalLM(config)
-    for layer in model.model.layers:
-        layer.mlp = Experts(config)
-    return model
-
-
-def build(name: str, sizes: dict[str, int], device: str) -> Any:
-    if name == "vit":
-        config = ViTConfig(**sizes, num_labels=1000, problem_type="single_label_classification")
-        return models.build_from(ViTForImageClassification, config, device)
-    kind = LlamaForCausalLM if name == "llama" else mixture
-    return models.build_from(kind, LlamaConfig(**sizes), device)
+def build(name: str, options: argparse.Namespace) -> architectures.Job:
+    torch.manual_seed(0)
+    kind, (rows, length) = ViTConfig if name == "vit" else LlamaConfig, SIZES[options.device]
+    config = kind(**draw_sizes(name, options), use_cache=False)
+    job = architectures.from_config(config, options.device, (options.rows or rows, length))
+    if name == "moe":
+        model: Any = job.model
+        for layer in model.model.layers:
+            layer.mlp = Experts(config).to(model.device, model.dtype)
+    return job
 
 
 class Worker:
@@ -113,41 +111,37 @@ class Worker:
             work / (self._backend if start == "first" else f"{self._backend}-{self._scope}")
         )
         use_shared_cache(self._backend, work)
-        self._model = build(name, draw_sizes(name, options), options.device)
-        tokens, length = SIZES[options.device]
-        self._batch = models.batch_for(
-            self._model, options.device, options.tokens or tokens, length
-        )
+        self._device, self._job = options.device, build(name, options)
         torch.get_device_module(options.device).synchronize()
 
     def start(self) -> Figures:
         start = time.perf_counter()
-        if self._scope == "blocks":
-            self._compile_blocks()
-        backend = self._backend if self._scope == "whole" else "eager"
-        self._trainer = models.Trainer(self._model, backend, fused=True)
-        self._trainer.time(self._batch)
+        self._step = architectures.trainer(self._job, self._compile(self._job.model))
+        loss = float(self._step())
+        torch.get_device_module(self._device).synchronize()
         seconds = time.perf_counter() - start
         counters = torch._dynamo.utils.counters
         return {
             "seconds": seconds,
-            "loss": float(self._trainer.loss),
+            "loss": loss,
             "graphs": counters["stats"]["unique_graphs"],
             "traces from Redis": counters["aot_autograd"]["autograd_cache_hit"],
         }
 
     def turn(self) -> float:
-        return self._trainer.turn(self._batch)
+        return architectures.turn(self._step, self._device, STEPS_IN_A_TURN[self._device])
 
-    def _compile_blocks(self) -> None:
+    def _compile(self, model: torch.nn.Module) -> Any:
+        if self._scope == "whole":
+            return torch.compile(model, backend=self._backend)
         if self._backend == "kiln":
             import kiln.torch
 
-            kiln.torch.compile(self._model)
+            kiln.torch.compile(model)
         else:
-            lists = (x for x in self._model.modules() if isinstance(x, torch.nn.ModuleList))
-            for layer in next(lists):
+            for layer in next(x for x in model.modules() if isinstance(x, torch.nn.ModuleList)):
                 layer.compile()
+        return model
 
 
 def measure(name: str, options: argparse.Namespace, work: Path) -> Figures:
@@ -209,9 +203,7 @@ def main() -> None:
     add("--ways", nargs="+", choices=WAYS, default=WAYS)
     add("--seed", type=int, default=0, help="draws the widths")
     add("--depth", type=int, help=f"in place of {DEPTHS}")
-    add(
-        "--tokens", type=int, help="in a batch; the more there are, the less a block's call matters"
-    )
+    add("--rows", type=int, help="in a batch; the more there are, the less a block's call matters")
     add("--turns", type=int, default=10, help="at timed steps")
     add("--json", type=Path, help="receives the figures after each model")
     options = parser.parse_args()

@@ -40,8 +40,8 @@ SECONDS_IN_A_TURN = 0.1
 
 class Worker:
     def __init__(self, name: str, engine: str, device: str, compiled: Any, go: Any) -> None:
-        self._name, self._engine, self._device = name, engine, torch.get_device_module(device)
-        self._kind, self._compiled, self._go = device, compiled, go
+        self._name, self._engine, self._device = name, engine, device
+        self._compiled, self._go = compiled, go
 
     def _pause(self, _: Any = None) -> None:
         """Between compiling and running, which needs most of a GPU's memory."""
@@ -61,7 +61,7 @@ class Worker:
         return {"first_loss": first}
 
     def _build(self) -> None:
-        job = architectures.build(self._name, self._kind)
+        job = architectures.build(self._name, self._device)
         backend, _, mode = self._engine.partition(":")
         forward: Callable[..., Any] = job.model
         if backend == "eager":
@@ -74,21 +74,14 @@ class Worker:
         self._step = make(job, forward)
 
     def _time(self, steps: int) -> float:
-        self._device.synchronize()
-        start = time.perf_counter()
-        for _ in range(steps):
-            self._step()
-        self._device.synchronize()
-        return (time.perf_counter() - start) / steps
+        return architectures.seconds_each(self._step, self._device, steps)
 
     def turn(self) -> float:
-        if self._kind == "cpu":
-            time.sleep(0.3)  # The last engine's OpenMP threads spin for 0.2 s.
-        return self._time(self._count)
+        return architectures.turn(self._step, self._device, self._count)
 
     def memory(self) -> Figures:
         """The peak over what lasts between steps. A CUDA graph's pool does not show in it."""
-        if self._kind == "cpu" or ":" in self._engine:
+        if self._device == "cpu" or ":" in self._engine:
             return {}
         torch.cuda.reset_peak_memory_stats()
         lasting = torch.cuda.memory_allocated()
@@ -107,7 +100,7 @@ class Worker:
             is_kernel = event.device_type == torch.autograd.DeviceType.CUDA
             if is_kernel or event.name.startswith(("aten::", "kiln::", "triton_")):
                 key = "kernels" if is_kernel else "ops", event.name[:100]
-                spent[key] += event.cpu_time if self._kind == "cpu" else event.device_time
+                spent[key] += event.cpu_time if self._device == "cpu" else event.device_time
                 calls[key] += 1
             else:
                 pending += event.cpu_children
@@ -118,7 +111,11 @@ class Worker:
             import kiln.torch
 
             figures["passes"] = [
-                {"report": str(x), "source": x.source, "graphs": [g.decode() for g in x.graphs]}
+                {
+                    "report": str(x),
+                    "source": x.source,
+                    "kernels": [*map(x.explain, range(len(x.keys)))],
+                }
                 for x in kiln.torch.report()
             ]
         return figures
