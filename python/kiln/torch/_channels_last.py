@@ -11,11 +11,11 @@ import torch
 from torch import fx
 
 from kiln.torch import _private
-from kiln.torch._placement import fake, is_update, is_view, table_key, tensors_of
+from kiln.torch._placement import fake, is_update, tensors_of
 from kiln.torch._products import PRODUCTS
 from kiln.torch._rewrites import add_node
 from kiln.torch._sizes import memory_order, same
-from kiln.torch._table import TABLE
+from kiln.torch._table import TABLE, is_view, table_key
 
 aten = torch.ops.aten
 

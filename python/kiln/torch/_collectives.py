@@ -3,7 +3,7 @@
 from torch import fx
 
 from kiln.torch import _private
-from kiln.torch._placement import is_view
+from kiln.torch._table import is_view
 
 
 def wait_late(graph: fx.Graph) -> None:

@@ -44,6 +44,7 @@ from kiln.torch._table import (
     post_order,
     require,
     retyped,
+    table_key,
 )
 
 aten = torch.ops.aten
@@ -61,14 +62,6 @@ def fake(node: fx.Node) -> Any:
 
 def is_update(node: fx.Node) -> bool:
     return node.target is aten.copy_.default
-
-
-def table_key(node: fx.Node) -> Any:
-    return node.target if node.target in TABLE else getattr(node.target, "overloadpacket", None)
-
-
-def is_view(node: fx.Node) -> bool:
-    return table_key(node) in VIEWS
 
 
 def storage_of(node: fx.Node) -> int | None:

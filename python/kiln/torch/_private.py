@@ -783,14 +783,10 @@ def _may_write_unseen(call: fx.Node) -> bool:
     if call.op != "call_function":
         return bool(call.op == "call_module")
     if is_higher_order(target):
-        owner, names = (
-            call.graph.owning_module,
-            (x.target for x in call.all_input_nodes if x.op == "get_attr"),
-        )
-        bodies = (x for name in names if isinstance(x := getattr(owner, name), fx.GraphModule))
-        return "triton" in str(target) or any(
-            _may_write_unseen(x) for body in bodies for x in body.graph.nodes
-        )
+        names = (x.target for x in call.all_input_nodes if x.op == "get_attr")
+        parts = (getattr(call.graph.owning_module, name) for name in names)
+        inner = (x for part in parts if isinstance(part, fx.GraphModule) for x in part.graph.nodes)
+        return "triton" in str(target) or any(map(_may_write_unseen, inner))
     if isinstance(target, torch._ops.OpOverloadPacket):
         return any(mutates(getattr(target, name)) for name in target.overloads())
     home = (getattr(target, "__module__", None) or "torch").partition(".")[0]

@@ -1,15 +1,13 @@
 """Translations of matrix products, where kiln's are faster than the vendor's library."""
 
 import math
-import operator
-from collections.abc import Iterator
 
 import torch
 from torch import fx
 
 from kiln.builder import Value
 from kiln.torch._sizes import example, surely
-from kiln.torch._table import CASTS, VIEWS, Call, Operand, Tensor, require, translates
+from kiln.torch._table import CASTS, Call, Operand, Tensor, readers_of, require, translates
 
 aten = torch.ops.aten
 
@@ -69,13 +67,6 @@ def _is_pipelined(a: torch.Tensor, b: torch.Tensor) -> bool:
     return a.dtype in _NARROW and is_aligned and operation_count(a, b) >= _LEAST_OPERATIONS
 
 
-def _readers(node: fx.Node) -> Iterator[fx.Node]:
-    """Through any views."""
-    for user in node.users:
-        is_view = user.target in VIEWS or getattr(user.target, "overloadpacket", None) in VIEWS
-        yield from _readers(user) if is_view or user.target is operator.getitem else [user]
-
-
 def _suits_epilogue(readers: list[fx.Node]) -> bool:
     """Whether they are elementwise, and only narrow matrices need be loaded and stored for them."""
     seen, stack = set(readers), list(readers)
@@ -86,7 +77,7 @@ def _suits_epilogue(readers: list[fx.Node]) -> bool:
         if not isinstance(result := node.meta["val"], torch.Tensor):
             return False
         wide = {x for x in node.all_input_nodes if _is_wide(x.meta["val"], result)}
-        related = wide.union(_readers(node) if result.dtype not in _NARROW else ())
+        related = wide.union(readers_of([node]) if result.dtype not in _NARROW else ())
         stack += related - seen
         seen |= related
     return True
@@ -99,7 +90,7 @@ def _is_wide(operand: object, result: torch.Tensor) -> bool:
 
 
 def _gains_from_epilogue(node: fx.Node, a: torch.Tensor) -> bool:
-    readers = [x for x in _readers(node) if x.op != "output"]
+    readers = [x for x in readers_of([node]) if x.op != "output"]
     gain = a.itemsize * operations_per_byte(a) / a.shape[-1]
     return gain >= _LEAST_GAIN and bool(readers) and _suits_epilogue(readers)
 

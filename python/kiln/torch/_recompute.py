@@ -8,17 +8,16 @@ their own gradient can write them on the side.
 import math
 import operator
 from collections import defaultdict
-from collections.abc import Iterable
 
 import torch
 from torch import fx
 
 from kiln.torch import _private
-from kiln.torch._placement import fake, is_view, storage_of, tensors_of
+from kiln.torch._placement import fake, storage_of, tensors_of
 from kiln.torch._products import operation_count, operations_per_byte
 from kiln.torch._rewrites import add_node
 from kiln.torch._sizes import byte_count, same, surely
-from kiln.torch._table import CASTS
+from kiln.torch._table import CASTS, is_view, readers_of
 
 aten = torch.ops.aten
 
@@ -75,15 +74,8 @@ def _is_node(value: object) -> bool:
     return isinstance(value, fx.Node)
 
 
-def _readers(nodes: Iterable[fx.Node]) -> set[fx.Node]:
-    """Through any views."""
-    users = {user for node in nodes for user in node.users}
-    views = set(filter(is_view, users))
-    return (users - views) | (_readers(views) if views else set())
-
-
 def _pays(views: list[fx.Node]) -> bool:
-    products = [x for x in _readers(views) if x.target in _PRODUCTS and _private.is_backward(x)]
+    products = [x for x in readers_of(views) if x.target in _PRODUCTS and _private.is_backward(x)]
     tensor = fake(views[0])
     operations = sum(operation_count(*map(fake, x.args[:2])) for x in products)
     return byte_count(tensor) * operations_per_byte(tensor) <= _MOST_SLOWDOWN * operations
@@ -150,9 +142,9 @@ def _delay_weight_gradients(backward: fx.Graph) -> None:
     for value in [x for x in backward.nodes if _RECOMPUTED in x.meta]:
         made = _recomputation(value)
         large = (x for x in made if _MOST_TRADED * byte_count(fake(value)) < _size(x))
-        others = [x for x in _readers(large) if _private.is_backward(x)]
+        others = [x for x in readers_of(large) if _private.is_backward(x)]
         first = min((x for x in others if x.target not in _PRODUCTS), default=None)
-        for product in sorted(x for x in _readers([value]) if x.target in _PRODUCTS):
+        for product in sorted(x for x in readers_of([value]) if x.target in _PRODUCTS):
             if first is not None and product < first:
                 _delay(product, first)
 

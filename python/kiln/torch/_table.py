@@ -182,3 +182,18 @@ def translates[F: Entry](*ops: Any, view: bool = False) -> Callable[[F], F]:
         return entry
 
     return register
+
+
+def table_key(node: fx.Node) -> Any:
+    return node.target if node.target in TABLE else getattr(node.target, "overloadpacket", None)
+
+
+def is_view(node: fx.Node) -> bool:
+    return table_key(node) in VIEWS
+
+
+def readers_of(nodes: Iterable[fx.Node]) -> set[fx.Node]:
+    """Through any views."""
+    users = {user for node in nodes for user in node.users}
+    views = set(filter(is_view, users))
+    return (users - views) | (readers_of(views) if views else set())
