@@ -43,6 +43,7 @@ _CACHED_POSITIONS = 1024
 # Of a model that is not in NAMED, and of any on the host.
 _MOST_LAYERS = 4
 _HOSTS_WIDTH = 512
+_DEPTHS = "num_hidden_layers decoder_layers num_decoder_layers"
 _WIDTHS = """hidden_size intermediate_size moe_intermediate_size shared_expert_intermediate_size
     ffn_dim d_ff dim hidden_dim num_attention_heads num_key_value_heads"""
 
@@ -165,8 +166,9 @@ def from_config(config: Any, device: str, sizes: tuple[int, int] | None) -> Job:
 def _config(kind: str, changes: dict[str, Any], device: str) -> Any:
     usual = transformers.AutoConfig.for_model(kind, **changes)
     sizes = {}
-    if (device == "cpu" or not changes) and "num_hidden_layers" in _settable(usual):
-        sizes["num_hidden_layers"] = min(usual.num_hidden_layers, _MOST_LAYERS)
+    if device == "cpu" or not changes:
+        for name in _settable(usual) & set(_DEPTHS.split()):
+            sizes[name] = min(getattr(usual, name), _MOST_LAYERS)
     if device == "cpu" and (ratio := getattr(usual, "hidden_size", 0) // _HOSTS_WIDTH) > 1:
         for name in _settable(usual) & {*_WIDTHS.split(), "vocab_size"}:
             if isinstance(size := getattr(usual, name), int):

@@ -37,7 +37,7 @@ from transformers.models.llama.modeling_llama import LlamaMLP
 type Figures = dict[str, float]
 
 DEPTHS = {"llama": 32, "moe": 12, "vit": 12}
-# Rows in a batch, and their length. An image counts as a row.
+# Rows in a batch of text, and their length.
 SIZES = {"cpu": (4, 128), "cuda": (16, 512)}
 STEPS_IN_A_TURN = {"cpu": 1, "cuda": 3}
 # The numbers of heads to draw from, and their width.
@@ -94,7 +94,8 @@ def build(name: str, options: argparse.Namespace) -> architectures.Job:
     torch.manual_seed(0)
     kind, (rows, length) = ViTConfig if name == "vit" else LlamaConfig, SIZES[options.device]
     config = kind(**draw_sizes(name, options), use_cache=False)
-    job = architectures.from_config(config, options.device, (options.rows or rows, length))
+    sizes = None if name == "vit" else (rows, length)
+    job = architectures.from_config(config, options.device, sizes)
     if name == "moe":
         model: Any = job.model
         for layer in model.model.layers:
@@ -203,7 +204,6 @@ def main() -> None:
     add("--ways", nargs="+", choices=WAYS, default=WAYS)
     add("--seed", type=int, default=0, help="draws the widths")
     add("--depth", type=int, help=f"in place of {DEPTHS}")
-    add("--rows", type=int, help="in a batch; the more there are, the less a block's call matters")
     add("--turns", type=int, default=10, help="at timed steps")
     add("--json", type=Path, help="receives the figures after each model")
     options = parser.parse_args()

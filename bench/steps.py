@@ -3,20 +3,23 @@
 ./dev -e bench python bench/steps.py [--device cuda] [--models NAME...] [--engines NAME...]
 
 An engine is `eager`, or a backend with an optional mode, as in `inductor:reduce-overhead`.
-Each model runs on each engine in a process of its own, with eager mode's fused AdamW. On a GPU all
-of them compile at once, and then run one at a time. On the host a model's engines take turns.
+Each model runs on each engine in a process of its own, with eager mode's fused AdamW. On a GPU
+many compile at once, and one runs at a time. On the host a model's engines take turns.
 """
 
 import argparse
+import fcntl
+import gc
 import itertools
 import json
-import multiprocessing
 import os
 import statistics
+import tempfile
 import time
 import traceback
 from collections import Counter
 from collections.abc import Callable, Iterator
+from multiprocessing.connection import wait
 from pathlib import Path
 from typing import Any
 
@@ -39,14 +42,22 @@ SECONDS_IN_A_TURN = 0.1
 
 
 class Worker:
-    def __init__(self, name: str, engine: str, device: str, compiled: Any, go: Any) -> None:
-        self._name, self._engine, self._device = name, engine, device
-        self._compiled, self._go = compiled, go
+    def __init__(self, name: str, engine: str, options: argparse.Namespace) -> None:
+        self._name, self._engine, self._options = name, engine, options
+        self._device = options.device
+        self._lock = open(options.lock, "a")  # noqa: SIM115 - Held until the process ends.
 
-    def _pause(self, _: Any = None) -> None:
-        """Between compiling and running, which needs most of a GPU's memory."""
-        self._compiled.set()
-        self._go.wait()
+    def _hold_gpu(self, operation: int, event: Any = None) -> None:
+        """Running needs the GPU to itself, and most of its memory. Compiling does not."""
+        if self._device == "cuda" and (not event or event.callback_trigger.name == "DYNAMO"):
+            fcntl.flock(self._lock, operation)
+
+    def run(self) -> Figures:
+        figures = self.warm_up()
+        if "error" in figures:
+            return figures
+        figures["step_ms"] = 1000 * statistics.median(self.turn() for _ in range(TURNS))
+        return figures | self.memory() | self.profile()
 
     def warm_up(self) -> Figures:
         try:
@@ -56,8 +67,6 @@ class Worker:
             self._count = max(round(SECONDS_IN_A_TURN / self._time(1)), 1)
         except Exception:  # The other trials go on.
             return {"error": traceback.format_exc()}
-        finally:
-            self._compiled.set()
         return {"first_loss": first}
 
     def _build(self) -> None:
@@ -65,10 +74,11 @@ class Worker:
         backend, _, mode = self._engine.partition(":")
         forward: Callable[..., Any] = job.model
         if backend == "eager":
-            self._pause()
+            self._hold_gpu(fcntl.LOCK_EX)
         else:
             torch._functorch.config.force_non_lazy_backward_lowering = True
-            torch._dynamo.callback.on_compile_end(self._pause)
+            torch._dynamo.callback.on_compile_start(lambda x: self._hold_gpu(fcntl.LOCK_UN, x))
+            torch._dynamo.callback.on_compile_end(lambda x: self._hold_gpu(fcntl.LOCK_EX, x))
             forward = torch.compile(job.model, backend=backend, mode=mode or None)
         make = architectures.decoder if self._name.endswith("token") else architectures.trainer
         self._step = make(job, forward)
@@ -90,8 +100,14 @@ class Worker:
 
     def profile(self) -> Figures:
         """Milliseconds and calls in a step, by outermost op and, on a GPU, by kernel."""
+        if not self._options.json:
+            return {}
         with torch.profiler.profile() as profile:
             self._time(1)
+        self._step = lambda: torch.empty(0)
+        gc.collect()
+        torch.cuda.empty_cache()
+        self._hold_gpu(fcntl.LOCK_UN)
         spent: Counter[tuple[str, str]] = Counter()
         calls: Counter[tuple[str, str]] = Counter()
         pending = [event for event in profile.events() if event.cpu_parent is None]
@@ -107,6 +123,9 @@ class Worker:
         figures: Figures = {"ops": {}, "kernels": {}}
         for (table, name), microseconds in spent.most_common():
             figures[table][name] = [round(microseconds / 1000, 3), calls[table, name]]
+        figures["busy_ms"] = sum(
+            x for name, (x, _) in figures["kernels"].items() if "#" not in name
+        )
         if self._engine.startswith("kiln"):
             import kiln.torch
 
@@ -121,30 +140,39 @@ class Worker:
         return figures
 
 
-def measure(trials: list[str], device: str, profiled: bool) -> Iterator[tuple[str, Figures]]:
-    go = {trial: multiprocessing.Event() for trial in trials}
-    compiled = {trial: multiprocessing.Event() for trial in trials}
-    workers = {x: Remote(Worker, *x.split(), device, compiled[x], go[x]) for x in trials}
-    for worker in workers.values():
-        worker.begin("warm_up")
-    for event in compiled.values():
-        event.wait()
-    figures = {}
-    for group in [[trial] for trial in trials] if device == "cuda" else [trials]:
-        for trial in group:
-            go[trial].set()
-            figures[trial] = workers[trial].result()
-        running = [trial for trial in group if "error" not in figures[trial]]
+def measure_on_gpu(trials: list[str], options: argparse.Namespace) -> Iterator[tuple[str, Figures]]:
+    waiting, running = list(trials), dict[Any, str]()
+    while waiting or running:
+        while waiting and len(running) < options.jobs:
+            worker = Remote(Worker, *waiting[0].split(), options)
+            worker.begin("run")
+            running[worker] = waiting.pop(0)
+        for worker in wait(list(running)):
+            assert isinstance(worker, Remote)
+            try:
+                figures = worker.result()
+            except EOFError:
+                figures = {"error": "its process ended"}
+            worker.kill()
+            yield running.pop(worker), figures
+
+
+def measure_on_host(
+    trials: list[str], options: argparse.Namespace
+) -> Iterator[tuple[str, Figures]]:
+    for _, group in itertools.groupby(trials, key=lambda trial: trial.split()[0]):
+        workers = {trial: Remote(Worker, *trial.split(), options) for trial in group}
+        for worker in workers.values():
+            worker.begin("warm_up")
+        figures = {trial: worker.result() for trial, worker in workers.items()}
+        running = [trial for trial in workers if "error" not in figures[trial]]
         turns = [[workers[trial].ask("turn") for trial in running] for _ in range(TURNS)]
         for trial, seconds in zip(running, zip(*turns, strict=True), strict=True):
             figures[trial]["step_ms"] = 1000 * statistics.median(seconds)
-            figures[trial] |= workers[trial].ask("memory")
-        for trial in group:
-            print(time.strftime("%X"), trial, figures[trial], flush=True)
-            if profiled and trial in running:
-                figures[trial] |= workers[trial].ask("profile")
-            workers[trial].close()
-            yield trial, figures[trial]
+            figures[trial] |= workers[trial].ask("profile")
+        for worker in workers.values():
+            worker.kill()
+        yield from figures.items()
 
 
 def summarize(figures: Figures, names: list[str]) -> None:
@@ -174,16 +202,22 @@ def main() -> None:
     add("--device", choices=ENGINES, default="cpu")
     add("--models", nargs="+", default=list(architectures.NAMED), help="see architectures.build")
     add("--engines", nargs="+")
+    add("--jobs", type=int, default=max(os.cpu_count() or 1, 3) - 2, help="compiles at once")
+    add("--lock", help="a file that is locked while the GPU runs a step")
     add("--json", type=Path, help="receives every figure, with the time in each op")
     options = parser.parse_args()
     engines = options.engines or ENGINES[options.device]
 
     # A model may name its own engine, as in "bert kiln".
     groups = [[x] if " " in x else [f"{x} {engine}" for engine in engines] for x in options.models]
+    measure = measure_on_gpu if options.device == "cuda" else measure_on_host
     figures: Figures = {}
-    for trials in [[*itertools.chain(*groups)]] if options.device == "cuda" else groups:
-        for trial, found in measure(trials, options.device, profiled=bool(options.json)):
+    with tempfile.NamedTemporaryFile() as lock:
+        options.lock = options.lock or lock.name
+        for trial, found in measure([*itertools.chain(*groups)], options):
             figures[trial] = found
+            brief = {key: x for key, x in found.items() if not isinstance(x, dict | list)}
+            print(time.strftime("%X"), trial, brief, flush=True)
             if options.json:
                 options.json.write_text(json.dumps(figures))
     summarize(figures, list(dict.fromkeys(x.split()[0] for x in options.models)))

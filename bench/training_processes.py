@@ -46,6 +46,13 @@ class Remote:
         self.begin(method)
         return self.result()
 
+    def fileno(self) -> int:
+        """Ready to read once there is a result."""
+        return self._pipe.fileno()
+
+    def kill(self) -> None:
+        self._process.kill()
+
     def close(self) -> None:
         with contextlib.suppress(BrokenPipeError):
             self._pipe.send(None)

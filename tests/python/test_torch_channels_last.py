@@ -31,6 +31,18 @@ def dropout_and_channels_moved(x, w):
     return torch.cat([z, x], 1), F.adaptive_avg_pool2d(y, 3), z * 2
 
 
+def patches_and_single_pixels(x, w):
+    y = F.conv2d(x, w[:, :, :2, :2], w[0, :, 0, 0], stride=2).tanh()
+    z = F.conv2d(y, w[:, :, :1, :1], w[1, :, 0, 0])
+    return z, F.conv2d(z.mean((2, 3), keepdim=True), w[:, :, 1:2, 2:]), F.conv2d(x, w, stride=3)
+
+
+def depthwise_with_a_bias(x, w):
+    y = F.conv2d(x.sin(), w[:, :1], w[0, :, 0, 0], padding=(1, 0), groups=8).contiguous()
+    line = F.conv1d(y.flatten(2), w[:, :, 0], w[1, :, 0, 0])
+    return F.avg_pool2d(F.group_norm(y.clone(), 2), 3, 1, 1), line
+
+
 def a_written_input(x, w):
     with torch.no_grad():
         x.copy_(F.conv2d(x, w, padding=1))
@@ -46,6 +58,9 @@ def a_written_input(x, w):
         (results_that_share_memory, False),
         (dropout_and_channels_moved, False),
         (a_written_input, False),
+        (patches_and_single_pixels, False),
+        (patches_and_single_pixels, True),
+        (depthwise_with_a_bias, False),
     ],
 )
 def test_the_caller_sees_no_difference(device, function, dynamic):
@@ -69,3 +84,19 @@ def test_only_the_ends_of_a_net_change_their_layout(device):
     outcome(compiled(residual_block), (x, w.requires_grad_()))
     assert kiln.torch.report()[0].kiln_ops["clone"] == 3  # The image, the filter and the result.
     assert kiln.torch.report()[1].kiln_ops["clone"] <= 2
+
+
+def test_filters_that_tile_an_image_are_products(device):
+    dtype = torch.float32 if device == "cpu" else torch.bfloat16
+    x, w = (torch.randn(n, 8, 10, 6, device=device, dtype=dtype) / 4 for n in (2, 8))
+    inputs = x.requires_grad_(), w[:, :, :3, :3].clone().requires_grad_()
+    tiled = lambda x, w: patches_and_single_pixels(x, w)[:2]  # noqa: E731
+    actual, expected = (outcome(f, inputs) for f in (compiled(tiled), tiled))
+    torch.testing.assert_close(actual, expected, rtol=0.03, atol=0.001 if device == "cpu" else 0.3)
+    assert not any("conv" in op for graph in kiln.torch.report() for op, _ in graph.aten_ops)
+
+
+def test_a_pool_saves_only_its_narrow_positions(device):
+    x = torch.randn(2, 8, 10, 6, device=device, requires_grad=True)
+    y = compiled(lambda x: F.avg_pool2d(F.max_pool2d(x + 1, 2), 2))(x)
+    assert [saved.dtype for saved in y.grad_fn.saved_tensors] == [torch.int16]

@@ -14,7 +14,7 @@ from kiln.torch import _private
 from kiln.torch._placement import fake, is_update, tensors_of
 from kiln.torch._products import PRODUCTS
 from kiln.torch._rewrites import add_node
-from kiln.torch._sizes import memory_order, same
+from kiln.torch._sizes import has_order, inverse, memory_order, same
 from kiln.torch._table import TABLE, is_view, table_key
 
 aten = torch.ops.aten
@@ -48,6 +48,11 @@ class _Twins:
             count = _CONVOLUTIONS[node.target]
             images = map(self._image, node.args[:count])
             self._add(node, (*images, *node.args[count:]), self._layouts(node, []))
+        elif self._is_needless_copy(node):
+            # Some ops, such as `group_norm` on a GPU, ask for a copy that kiln does not need.
+            self._twins[node] = self._twins.get(node.args[0], node.args[0])
+            node.update_arg(0, self._twins[node])
+            node.kwargs = {"memory_format": torch.contiguous_format}
         elif not (changed := [self._twins[x] for x in node.all_input_nodes if x in self._twins]):
             return
         elif node.target is operator.getitem:
@@ -66,6 +71,12 @@ class _Twins:
         for node, copy in self._copies.items():
             node.replace_all_uses_with(copy)
 
+    def _is_needless_copy(self, node: fx.Node) -> bool:
+        if node.target is not aten.clone.default or fake(node).dim() != 4:
+            return False
+        source = fake(self._twins.get(node.args[0], node.args[0]))
+        return has_order(source, _CHANNELS_LAST) and has_order(fake(node), [0, 1, 2, 3])
+
     def _swapped(self, operands: Any) -> Any:
         return fx.map_arg(operands, lambda x: self._twins.get(x, x))
 
@@ -77,7 +88,7 @@ class _Twins:
         twin.meta["val"] = value
         if isinstance(value, torch.Tensor):
             order = memory_order(fake(node)) or []
-            is_alike = _private.is_backward(node) and _has_order(value, order)
+            is_alike = _private.is_backward(node) and has_order(value, order)
             self._copies[node] = twin if is_alike else _copy(twin, order)
 
     def _add_view(self, node: fx.Node) -> None:
@@ -95,7 +106,7 @@ class _Twins:
     def _image(self, node: fx.Node) -> fx.Node:
         source = self._twins.get(node, node)
         if source not in self._images:
-            is_ready = _has_order(fake(source), _CHANNELS_LAST)
+            is_ready = has_order(fake(source), _CHANNELS_LAST)
             with node.graph.inserting_before(_after(source)):
                 self._images[source] = source if is_ready else _copy(source, _CHANNELS_LAST)
         return self._images[source]
@@ -109,7 +120,7 @@ class _Twins:
             alike = (memory_order(x) for x in operands if _has_shape(x, result))
             is_image = result.dim() == 4 and (not operands or any(map(_is_image, operands)))
             order = next(filter(None, alike), _CHANNELS_LAST if is_image else None)
-            return result if order is None or _has_order(result, order) else _empty(result, order)
+            return result if order is None or has_order(result, order) else _empty(result, order)
 
         if not isinstance(fake(node), tuple | list):
             return laid_out(fake(node))
@@ -143,19 +154,9 @@ def _has_shape(a: torch.Tensor, b: torch.Tensor) -> bool:
     return a.dim() == b.dim() and all(map(same, a.shape, b.shape))
 
 
-def _has_order(tensor: torch.Tensor, order: list[int]) -> bool:
-    own = memory_order(tensor)
-    long = [[axis for axis in x or () if not same(tensor.shape[axis], 1)] for x in (own, order)]
-    return own is not None and long[0] == long[1]
-
-
-def _inverse(order: list[int]) -> list[int]:
-    return [order.index(axis) for axis in range(len(order))]
-
-
 def _empty(like: torch.Tensor, order: list[int]) -> torch.Tensor:
     with like.fake_mode:
-        return like.new_empty([like.shape[axis] for axis in order]).permute(_inverse(order))
+        return like.new_empty([like.shape[axis] for axis in order]).permute(inverse(order))
 
 
 def _after(node: fx.Node) -> fx.Node:
@@ -171,4 +172,4 @@ def _copy(node: fx.Node, order: list[int]) -> fx.Node:
     if order == _CHANNELS_LAST:
         return add_node(node, aten.clone.default, node, memory_format=torch.channels_last)
     turned = add_node(node, aten.permute.default, node, order)
-    return add_node(node, aten.permute.default, _copy(turned, []), _inverse(order))
+    return add_node(node, aten.permute.default, _copy(turned, []), inverse(order))

@@ -10,6 +10,7 @@ import torch
 
 from kiln.builder import Value
 from kiln.torch._images import ImageOrder
+from kiln.torch._products import LEFT_TO_VENDOR, joins_products
 from kiln.torch._sizes import Size, same, surely
 from kiln.torch._table import TABLE, Call, Operand, Tensor, axis_of, require, translates
 
@@ -112,6 +113,7 @@ def _select_scatter(c: Call, base: Tensor, source: Tensor, dim: int, index: Size
 
 @translates(aten.cat)
 def _cat(c: Call, pieces: Sequence[Tensor], dim: int = 0) -> Value:
+    require(not joins_products(c.node), LEFT_TO_VENDOR)
     whole = c.g.concat([c.cast(piece) for piece in pieces], dim)
     is_evident = same(sum(piece.shape[dim] for piece in pieces), c.shape[dim])
     return whole if is_evident else whole.slice(dim, 0, c.shape[dim])

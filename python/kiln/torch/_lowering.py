@@ -18,6 +18,7 @@ from kiln.torch._codegen import CONSTANTS, PRODUCTS
 from kiln.torch._export import Export, Scalar, Wrapped
 from kiln.torch._placement import Placement, fake, is_update, storage_of
 from kiln.torch._plan import Request
+from kiln.torch._products import joins_products
 from kiln.torch._regions import Region
 from kiln.torch._runtime import draws_as_aten
 from kiln.torch._sizes import SYMBOLIC, expression, memory_order, row_major_strides, same
@@ -88,11 +89,36 @@ class Lowering:
             self._assign(node, self._operand(operator.attrgetter(node.target)(self._module)))
         elif op := _formula_op(node):
             self._assign(node, Formula(op, self._operand(node.args)))
-        else:
+        elif any(map(joins_products, node.users)):
+            self._write_rows(node)
+        elif self._accumulates(node):
+            operands = self._operand(node.args)
+            self._steps.append(Invoke(_variable(node), Op("aten.addmm_.default"), operands, {}))
+        elif not joins_products(node):
             args, kwargs = self._operand((node.args, node.kwargs))
             for name, base in _private.view_offsets(node).items():
                 kwargs[name] = self._moved_with(base, kwargs[name])
             self._steps.append(Invoke(_variable(node), self._operand(node.target), args, kwargs))
+
+    def _write_rows(self, product: fx.Node) -> None:
+        (whole,) = product.users
+        pieces, tensor = whole.args[0], fake(product)
+        if product is min(pieces):
+            self._assign(whole, self._destination(whole))
+        start = sum(fake(x).numel() for x in pieces[: pieces.index(product)])
+        out = self._view_of(whole, tensor.shape, tensor.stride(), start)
+        operands = self._operand(product.args)
+        self._steps.append(Invoke(_variable(product), Op("aten.mm.out"), operands, {"out": out}))
+
+    def _accumulates(self, node: fx.Node) -> bool:
+        """Whether it adds a product to another that nothing else reads."""
+        if node.target is not aten.addmm.default or node.kwargs:
+            return False
+        total, *factors = node.args
+        is_product = total in self._placement.reasons and str(total.target) in PRODUCTS
+        is_alike = fake(total).dim() == 2 and all(map(same, fake(total).shape, fake(node).shape))
+        is_spent = len(total.users) == 1 and total not in factors
+        return is_product and is_alike and is_spent
 
     def _moved_with(self, base: fx.Node, offset: Operand) -> Formula:
         """Dynamo has no guard on where in its storage a tensor starts."""

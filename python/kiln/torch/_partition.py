@@ -13,9 +13,11 @@ from torch import fx
 
 from kiln.torch import _private
 from kiln.torch._channels_last import keep_channels_last
+from kiln.torch._convolutions import simplify_convolutions
 from kiln.torch._placement import fake, is_update, storage_of
-from kiln.torch._recompute import narrow_positions, recompute_cheaply, save_less
-from kiln.torch._rewrites import add_node, align_products
+from kiln.torch._recompute import recompute_cheaply, save_less, save_less_for_pools
+from kiln.torch._rewrites import add_node, align_products, respell_strided_views
+from kiln.torch._wide_gradients import slice_wide_gradients
 
 type Arguments = Mapping[int | str | None, Any]
 
@@ -32,7 +34,7 @@ def partition(
     inputs = joint.graph.find_nodes(op="placeholder")
     volatile = _volatile_storages(joint.graph, arguments)
     suit_vendors(joint.graph)
-    narrow_positions(joint.graph)
+    save_less_for_pools(joint.graph)
     forward, backward = _private.min_cut_partition(
         joint,
         *args,
@@ -46,6 +48,7 @@ def partition(
         **kwargs,
     )
     _save_copies(forward.graph, num_fwd_outputs, volatile)
+    slice_wide_gradients(backward.graph)
     recompute_cheaply(backward.graph)
     forward.recompile()
     backward.recompile()
@@ -54,7 +57,9 @@ def partition(
 
 def suit_vendors(graph: fx.Graph) -> None:
     """Lays tensors out as the vendors' libraries like them. Both passes must agree on that."""
+    respell_strided_views(graph)
     keep_channels_last(graph)
+    simplify_convolutions(graph)
     align_products(graph)
 
 

@@ -23,9 +23,9 @@ class Request:
     def job(self) -> _agent.Job:
         return _agent.Job(Source(self.graph), json.loads(self.examples))
 
-    def target(self) -> str:
+    def target(self, name: str | None = None) -> str:
         kind = "cuda" if self.device.type == "cuda" else "host"
-        return _kiln.resolve_target(kind, self.device.index or 0)
+        return _kiln.resolve_target(name or kind, self.device.index or 0)
 
 
 @dataclass(frozen=True)

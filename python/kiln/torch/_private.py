@@ -490,8 +490,7 @@ def min_cut_partition(
     from torch._functorch import compile_utils, partitioners
 
     for node in draws:
-        if not (is_backward(node) or is_checkpointed(node)):  # A checkpoint replays its draws.
-            node.meta["recompute"] = torch.utils.checkpoint.CheckpointPolicy.MUST_SAVE
+        keep_saved(node)
     ops = [*compile_utils.rand_ops, *{compile_utils.get_aten_target(node) for node in draws}]
     choose = partitioners.choose_saved_values_set
 
@@ -576,6 +575,12 @@ def as_cuda_graph(
 
 def is_backward(node: fx.Node) -> bool:
     return node.meta.get("partitioner_tag") in ("is_backward", "must_be_in_backward")
+
+
+def keep_saved(node: fx.Node) -> None:
+    """Bars the partitioner from making it again, unless a checkpoint asks for that."""
+    if not (is_backward(node) or is_checkpointed(node)):
+        node.meta["recompute"] = torch.utils.checkpoint.CheckpointPolicy.MUST_SAVE
 
 
 def must_be_saved(node: fx.Node) -> bool:

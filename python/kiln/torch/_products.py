@@ -4,9 +4,10 @@ import math
 
 import torch
 from torch import fx
+from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
 
 from kiln.builder import Value
-from kiln.torch._sizes import example, surely
+from kiln.torch._sizes import byte_count, example, surely
 from kiln.torch._table import CASTS, Call, Operand, Tensor, readers_of, require, translates
 
 aten = torch.ops.aten
@@ -20,13 +21,16 @@ FEW_ROWS = 16
 ALIGNMENT_BYTES = 16
 
 TRANSIENT = "kiln_transient"
-"""Marks a node within attention, which must not be stored."""
+"""Marks a node that must not be stored, such as one within attention."""
 
 _NARROW = (torch.float16, torch.bfloat16)
 # A smaller product would not repay its compile.
 _LEAST_OPERATIONS = 1e10
 # Writing a result and reading it back must take this share of the product's time.
 _LEAST_GAIN = 0.1
+# Products on a smaller chunk of logits would not keep the machine busy. By the type of device.
+_LEAST_CHUNK_BYTES = {"cuda": 256 << 20, "cpu": 16 << 20}
+_MOST_CHUNKS = 16
 
 
 def is_product(node: fx.Node) -> bool:
@@ -50,6 +54,31 @@ def operations_per_byte(tensor: torch.Tensor) -> int:
     if not tensor.is_cuda:
         return 8
     return 230 if tensor.itemsize <= 2 else 20
+
+
+def chunk_count(logits: torch.Tensor, other_bytes: int) -> int:
+    """Into how many to cut them. Chunks far smaller than a tensor beside them gain little."""
+    size = byte_count(logits)
+    if size < 2 * other_bytes:
+        return 1
+    least = max(_LEAST_CHUNK_BYTES.get(logits.device.type, size), other_bytes // 2)
+    return min(max(size // least, 1), _MOST_CHUNKS)
+
+
+def joins_products(node: fx.Node) -> bool:
+    """Whether it is a `cat` of the vendor's products, which can write their rows in its result."""
+    if node.target is not aten.cat.default or node.args[1:] not in ((), (0,)):
+        return False
+    pieces, whole = node.args[0], node.meta["val"]
+    return len(set(pieces)) == len(pieces) and all(
+        x.target is aten.mm.default
+        and is_product(x)
+        and len(x.users) == 1
+        and x.meta["val"].dtype == whole.dtype
+        and not any(map(has_free_unbacked_symbols, (x.meta["val"], whole)))
+        and not is_faster_in_kiln(x.args[0].meta["val"])
+        for x in pieces
+    )
 
 
 def _has_pipeline(device: torch.device) -> bool:

@@ -16,13 +16,14 @@ from kiln.torch import _private
 from kiln.torch._placement import fake, storage_of, tensors_of
 from kiln.torch._products import operation_count, operations_per_byte
 from kiln.torch._rewrites import add_node
-from kiln.torch._sizes import byte_count, same, surely
+from kiln.torch._sizes import byte_count, inverse, memory_order, same, surely
 from kiln.torch._table import CASTS, is_view, readers_of
 
 aten = torch.ops.aten
 
 _PRODUCTS = (aten.mm.default, aten.bmm.default, aten._grouped_mm.default)
 _CHEAP = (*CASTS, aten.clone.default, aten.index.Tensor, aten.native_layer_norm.default)
+_POOL_GRADIENTS = (aten.max_pool2d_with_indices_backward.default, aten.avg_pool2d_backward.default)
 _NORMALIZING = (aten.sub.Tensor, aten.mul.Tensor, aten.mul.Tensor, aten.add.Tensor)
 # Writing a value again may take this share of the time of the products that read it.
 _MOST_SLOWDOWN = 1 / 6
@@ -32,19 +33,30 @@ _RECOMPUTED = "kiln_recomputed"
 _RESULTS = "kiln_results"  # The names of a node's results, which outlast the partition.
 
 
-def narrow_positions(graph: fx.Graph) -> None:
-    """Lets the positions of a pool's maxima be saved in the bytes that they need, and not in 8."""
-    target = aten.max_pool2d_with_indices_backward.default
-    for node in graph.find_nodes(op="call_function", target=target):
-        positions, area = node.args[-1], math.prod(fake(node).shape[-2:])
-        fitting = (x for x in (torch.int16, torch.int32) if surely(area <= torch.iinfo(x).max))
-        if (dtype := next(fitting, None)) is None:
-            continue
-        with graph.inserting_before(positions.next):
-            narrow = add_node(positions, aten._to_copy.default, positions, dtype=dtype)
-        with graph.inserting_before(node):
-            wide = add_node(node, aten._to_copy.default, narrow, dtype=torch.int64)
-        node.replace_input_with(positions, wide)
+def save_less_for_pools(graph: fx.Graph) -> None:
+    """A pool's gradient needs only its image's shape, and two or four bytes of each position."""
+    for node in [x for x in graph.nodes if x.target in _POOL_GRADIENTS]:
+        image = fake(node.args[1])
+        if (order := memory_order(image)) and all(isinstance(x, int) for x in image.shape):
+            with graph.inserting_before(node):
+                shape, kind = [image.shape[axis] for axis in order], {"dtype": image.dtype}
+                blank = add_node(node, aten.zeros.default, shape, device=image.device, **kind)
+                node.update_arg(1, add_node(node, aten.permute.default, blank, inverse(order)))
+        if node.target is aten.max_pool2d_with_indices_backward.default:
+            _narrow_positions(node)
+
+
+def _narrow_positions(node: fx.Node) -> None:
+    positions, area = node.args[-1], math.prod(fake(node).shape[-2:])
+    fitting = (x for x in (torch.int16, torch.int32) if surely(area <= 2 ** (8 * x.itemsize - 1)))
+    if (dtype := next(fitting, None)) is None:
+        return
+    with node.graph.inserting_before(positions.next):
+        narrow = add_node(positions, aten._to_copy.default, positions, dtype=dtype)
+    _private.keep_saved(narrow)
+    with node.graph.inserting_before(node):
+        wide = add_node(node, aten._to_copy.default, narrow, dtype=torch.int64)
+    node.replace_input_with(positions, wide)
 
 
 def save_less(graph: fx.Graph, saved: list[fx.Node], result_count: int) -> list[fx.Node]:

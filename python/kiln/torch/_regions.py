@@ -20,6 +20,9 @@ from kiln.torch._sizes import byte_count
 # A value this small is computed at the first chance, to spare it a launch of its own.
 SMALL_BYTES = 64 * 1024
 
+IN_TURN = "kiln_in_turn"
+"""Marks a node that is not to run early, because of the memory that it would take."""
+
 
 @dataclass(eq=False)
 class Region:
@@ -80,15 +83,16 @@ class _Scheduler:
     def _last_waits(self) -> dict[int, list[fx.Node]]:
         """The pending nodes, by the position of the last boundary that they must follow."""
         waits: dict[fx.Node, int] = {}
-        grouped, barrier = defaultdict(list), -1
+        grouped, barrier, boundary = defaultdict(list), -1, -1
         sizers = {node for node, _ in self._placement.late_symbols.values()}
         for position, node in enumerate(self._placement.nodes):
             if self._is_boundary(node):
-                waits[node] = position
+                waits[node] = boundary = position
                 if node in self._placement.barriers or node in sizers:
                     barrier = position
             elif node in self._pending:
-                waits[node] = max([barrier, *(waits.get(x, -1) for x in self._reads[node])])
+                earliest = boundary if IN_TURN in node.meta else barrier
+                waits[node] = max([earliest, *(waits.get(x, -1) for x in self._reads[node])])
             if node in self._pending:
                 grouped[waits[node]].append(node)
         return grouped

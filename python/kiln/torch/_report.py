@@ -43,7 +43,7 @@ class GraphReport:
     def explain(self, number: int, target: str | None = None) -> str:
         """What `kiln.explain` says of one of those graphs, at the strides that it is given."""
         request = self._requests[number]
-        reply = _agent.ask("explain", request.job(), target=target or request.target(), server=None)
+        reply = _agent.ask("explain", request.job(), target=request.target(target), server=None)
         return reply.payload.decode()
 
     def __str__(self) -> str:

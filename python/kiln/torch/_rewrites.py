@@ -7,9 +7,9 @@ import torch
 from torch import fx
 
 from kiln.torch import _private
-from kiln.torch._placement import fake
+from kiln.torch._placement import fake, storage_of, tensors_of
 from kiln.torch._products import ALIGNMENT_BYTES
-from kiln.torch._sizes import example
+from kiln.torch._sizes import example, has_order, same
 from kiln.torch._table import overflows
 
 aten = torch.ops.aten
@@ -101,6 +101,19 @@ def unroll_foreach(graph: fx.Graph) -> None:
         graph.erase_node(node)
 
 
+def respell_strided_views(graph: fx.Graph) -> None:
+    """PyTorch's own formulas use `as_strided` to set the strides of axes of 1, which is a view."""
+    inputs = set(map(storage_of, graph.find_nodes(op="placeholder")))
+    for node in graph.find_nodes(op="call_function", target=aten.as_strided.default):
+        x, shape, *_ = node.args
+        if storage_of(x) not in inputs and _are_alike_in_memory(fake(x), fake(node)):
+            node.target, node.args, node.kwargs = aten.view.default, (x, shape), {}
+
+
+def _are_alike_in_memory(a: torch.Tensor, b: torch.Tensor) -> bool:
+    return same(a.numel(), b.numel()) and all(has_order(x, [*range(x.dim())]) for x in (a, b))
+
+
 def align_products(graph: fx.Graph) -> None:
     """Pads large products on a GPU, such as one by a vocabulary of 50,257, to aligned sizes.
 
@@ -150,7 +163,7 @@ def _pad(like: fx.Node, matrix: fx.Node, rows: int, columns: int) -> fx.Node:
         matrix, is_flipped = matrix.all_input_nodes[0], not is_flipped
     pads = [0, rows, 0, columns] if is_flipped else [0, columns, 0, rows]
     padded = add_node(like, aten.constant_pad_nd.default, matrix, pads)
-    for total in [x for x in matrix.users if _is_column_sum(x) and like < x and not pads[3]]:
+    for total in [x for x in matrix.users if is_column_sum(x) and like < x and not pads[3]]:
         with total.graph.inserting_before(total):  # A bias's gradient, which can then join it.
             sums = add_node(total, total.target, padded, *total.args[1:])
             cropped = add_node(total, aten.slice.Tensor, sums, -1, 0, fake(matrix).shape[1])
@@ -159,7 +172,7 @@ def _pad(like: fx.Node, matrix: fx.Node, rows: int, columns: int) -> fx.Node:
     return add_node(like, aten.t.default, padded) if is_flipped else padded
 
 
-def _is_column_sum(node: fx.Node) -> bool:
+def is_column_sum(node: fx.Node) -> bool:
     return node.target is aten.sum.dim_IntList and node.args[1] == [0] and not node.kwargs
 
 
@@ -167,6 +180,6 @@ def add_node(like: fx.Node, op: Any, *args: Any, **kwargs: Any) -> fx.Node:
     """A call at the graph's insertion point, with the tags of `like`."""
     node = like.graph.call_function(op, args, kwargs)
     node.meta.update({key: x for key, x in like.meta.items() if key not in ("desc", "tensor_meta")})
-    with fake(like).fake_mode:
+    with tensors_of(like)[0].fake_mode:
         node.meta["val"] = op(*fx.map_arg(args, fake), **kwargs)
     return node

@@ -105,3 +105,13 @@ def memory_order(tensor: torch.Tensor) -> list[int] | None:
     dense = row_major_strides([shape[axis] for axis in order])
     is_dense = all(surely(strides[order[axis]] == dense[axis]) for axis in long)
     return order if is_dense and same(tensor.storage_offset(), 0) else None
+
+
+def has_order(tensor: torch.Tensor, order: list[int]) -> bool:
+    own = memory_order(tensor)
+    long = [[axis for axis in x or () if not same(tensor.shape[axis], 1)] for x in (own, order)]
+    return own is not None and long[0] == long[1]
+
+
+def inverse(order: list[int]) -> list[int]:
+    return [order.index(axis) for axis in range(len(order))]

@@ -12,6 +12,7 @@ from kiln.torch._attention import spell_attention
 from kiln.torch._collectives import wait_late
 from kiln.torch._decompositions import decompositions, resizing_kept_whole
 from kiln.torch._heads import group_heads
+from kiln.torch._linear_loss import chunk_linear_losses
 from kiln.torch._masks import reshape_attention_masks
 from kiln.torch._partition import partition, suit_vendors
 from kiln.torch._phases import phase
@@ -55,6 +56,7 @@ def trace(
 
     reshape_attention_masks(module)
     group_heads(module)
+    chunk_linear_losses(module)
     check_masked_fills(module)
     check_one_hot_classes(module)
     keep_gaps_between_windows(module)

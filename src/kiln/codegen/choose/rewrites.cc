@@ -154,8 +154,12 @@ std::vector<TermId> LoadsToTranspose(const Terms& terms, const PlanBuilder& plan
   const Extent count = ElementCount(stage.shape);
   if (stage.kind != Stage::Kind::kFold || plan.IsUsuallyBelow(count, kCachedElements)) return {};
   std::vector<TermId> stray = TurnedLoads(terms, stage.shape, stage.values);
-  if (stray.empty() || stray.size() == FullLoads(terms, stage.shape, stage.values).size())
-    return {};
+  const int last = std::bit_width(AxesIn(stage.shape)) - 1;
+  // A pooled image's load has no stride along the last axis, and says nothing of the order.
+  const auto is_in_order = [&](TermId load) {
+    return std::ranges::count(stray, load) == 0 && StrideAlong(terms, terms[load].index, last);
+  };
+  if (std::ranges::none_of(FullLoads(terms, stage.shape, stage.values), is_in_order)) return {};
   // A copy of overlapping windows would be far larger than their tensor.
   std::erase_if(stray, [&](TermId load) {
     const BufferId buffer = terms[load].id;

@@ -43,8 +43,9 @@ bool IsWorthStoring(const Terms& terms, std::span<const TermId> parts, const Use
 
   // Neighbouring reads find their operands in the cache, so all that they compute is extra. A load
   // would take its place, and a cast too if the value is narrow. Schedules hoist what never varies.
-  const int saved = cost - kLoadCost - (Narrowest(terms, parts[0]) != parts[0] ? 1 : 0);
-  if (axes != 0 && ((uses.reads - 1) * std::max(saved, 0) > kStoringCost ||
+  const bool is_narrow = Narrowest(terms, parts[0]) != parts[0];
+  const int saved = cost - kLoadCost - (is_narrow ? 1 : 0);
+  if (axes != 0 && ((uses.reads - 1) * std::max(saved, 0) > kStoringCost / (is_narrow ? 2 : 1) ||
                     OutweighsTrips(cost * Words(terms, parts[0]), uses.picks))) {
     return true;
   }

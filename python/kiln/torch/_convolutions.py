@@ -1,0 +1,188 @@
+"""Takes from a convolution the work that fuses, or that the vendor's library does slowly.
+
+This follows `keep_channels_last`, so a convolution's images and filters have their channels last.
+"""
+
+import functools
+import os
+from typing import Any, NamedTuple
+
+import torch
+from torch import fx
+
+from kiln.torch._placement import fake
+from kiln.torch._products import ALIGNMENT_BYTES
+from kiln.torch._rewrites import add_node
+from kiln.torch._sizes import has_order
+
+aten = torch.ops.aten
+
+_TO_PIXELS, _TO_IMAGE = [0, 2, 3, 1], [0, 3, 1, 2]
+_ACROSS_PATCHES = [0, 1, 3, 2, 4, 5]  # Swaps a patch's rows with the columns of patches.
+
+
+class _Settings(NamedTuple):
+    stride: list[int]
+    padding: list[int]
+    dilation: list[int]
+    transposed: bool
+    output_padding: list[int]
+    groups: int
+
+
+def simplify_convolutions(graph: fx.Graph) -> None:
+    matrices = _Matrices()
+    for node in list(graph.nodes):
+        with graph.inserting_before(node):
+            if node.target is aten.convolution.default:
+                _forward(node, matrices)
+            elif node.target is aten.convolution_backward.default:
+                _backward(node, matrices)
+
+
+class _Matrices:
+    """Images with a row for each patch, and filters with one for each output channel.
+
+    Both passes use the same ones, so that only one form of an image is saved.
+    """
+
+    def __init__(self) -> None:
+        self._made: dict[tuple[fx.Node, int, int], fx.Node] = {}
+
+    def of(self, user: fx.Node, image: fx.Node, height: int = 1, width: int = 1) -> fx.Node:
+        if (image, height, width) not in self._made:
+            add = functools.partial(add_node, user)
+            _, channels, rows, columns = fake(image).shape
+            pixels = add(aten.permute.default, image, _TO_PIXELS)
+            if height > 1 and width < columns:
+                split = [-1, rows // height, height, columns // width, width, channels]
+                pixels = _across_patches(user, add(aten.view.default, pixels, split))
+            flat = add(aten.view.default, pixels, [-1, height * width * channels])
+            self._made[image, height, width] = flat
+        return self._made[image, height, width]
+
+
+def _forward(node: fx.Node, matrices: _Matrices) -> None:
+    x, weight, bias, *rest = node.args
+    add = functools.partial(add_node, node)
+    if _is_product(fake(x), fake(weight), _Settings(*rest)):
+        patch = fake(weight).shape[2:]
+        filters = add(aten.t.default, matrices.of(node, weight, *patch))
+        op, biases = (aten.mm.default, []) if bias is None else (aten.addmm.default, [bias])
+        product = add(op, *biases, matrices.of(node, x, *patch), filters)
+        node.replace_all_uses_with(_as_image(node, product, fake(node)))
+        node.graph.erase_node(node)
+    elif bias is not None and fake(node).is_cuda:  # There ATen adds it in a pass of its own.
+        node.update_arg(2, None)
+        for _ in fake(node).shape[2:]:
+            bias = add(aten.unsqueeze.default, bias, -1)
+        with node.graph.inserting_before(node.next):
+            total = add(aten.add.Tensor, node, bias)
+        total.meta["val"] = fake(node).new_empty_strided(fake(node).shape, fake(node).stride())
+        node.replace_all_uses_with(total, lambda user: user is not total)
+
+
+def _backward(node: fx.Node, matrices: _Matrices) -> None:
+    grad, x, weight, _, *rest, wanted = node.args
+    settings, add = _Settings(*rest), functools.partial(add_node, node)
+    is_product, patch = _is_product(fake(x), fake(weight), settings), fake(weight).shape[2:]
+
+    def of_image() -> fx.Node | None:
+        if not is_product:
+            return _depthwise_gradient(node, grad, weight, settings)
+        product = add(aten.mm.default, matrices.of(node, grad), matrices.of(node, weight, *patch))
+        if patch[0] > 1:
+            split = [-1, *fake(grad).shape[2:], *patch, fake(x).shape[1]]
+            product = _across_patches(node, add(aten.view.default, product, split))
+        return _as_image(node, product, fake(node)[0])
+
+    def of_weight() -> fx.Node | None:
+        if not is_product:
+            return None
+        turned = add(aten.t.default, matrices.of(node, grad))
+        product = add(aten.mm.default, turned, matrices.of(node, x, *patch))
+        return _as_image(node, product, fake(node)[1])
+
+    def of_bias() -> fx.Node | None:
+        if not (is_product or fake(grad).is_cuda):
+            return None
+        return add(aten.sum.dim_IntList, grad, [0, *range(2, fake(grad).dim())])
+
+    wanted = list(wanted)
+    for result in list(node.users):
+        place = result.args[1]
+        if wanted[place] and result.users and (new := (of_image, of_weight, of_bias)[place]()):
+            result.replace_all_uses_with(new)
+        if not result.users:
+            wanted[place] = False
+            node.graph.erase_node(result)
+    node.update_arg(len(node.args) - 1, wanted)
+    if not node.users:
+        node.graph.erase_node(node)
+
+
+def _is_product(x: torch.Tensor, weight: torch.Tensor, settings: _Settings) -> bool:
+    """Whether its windows tile the image, as those of 1 x 1 filters and of patch embeddings do."""
+    if not _is_plain(x, weight, settings) or settings.groups != 1:
+        return False
+    patch = list(weight.shape[2:])
+    if os.environ.get("NO_1X1") and patch == [1, 1]:
+        return False
+    settled = (settings.stride, patch), (settings.padding, [0, 0]), (settings.dilation, [1, 1])
+    if any(_pair(given) != wanted for given, wanted in settled):
+        return False
+    if any(extent % length for extent, length in zip(x.shape[2:], patch, strict=True)):
+        return False
+    if not x.is_cuda:
+        return bool(x.dtype == torch.float32)
+    # In f32 cuDNN uses the tensor cores by default, and cuBLAS does not.
+    step = ALIGNMENT_BYTES // x.itemsize
+    is_aligned = weight.shape[0] % step == 0 and (weight.shape[1] % step == 0 or patch != [1, 1])
+    return bool(x.itemsize == 2 and is_aligned)
+
+
+def _depthwise_gradient(
+    node: fx.Node, grad: fx.Node, weight: fx.Node, settings: _Settings
+) -> fx.Node | None:
+    """With steps of 1 it is a convolution by the flipped filters, which cuDNN does faster."""
+    filters = fake(weight)
+    if not (filters.is_cuda and _is_plain(fake(grad), filters, settings)):
+        return None
+    reaches = zip(filters.shape[2:], _pair(settings.padding), strict=True)
+    padding = [length - 1 - margin for length, margin in reaches]
+    is_depthwise = filters.shape[:2] == (settings.groups, 1)
+    if not is_depthwise or {*settings.stride, *settings.dilation} != {1} or min(padding) < 0:
+        return None
+    flipped = add_node(node, aten.flip.default, weight, [2, 3])
+    flipped.meta["val"] = filters.new_empty_strided(filters.shape, filters.stride())
+    args = grad, flipped, None, *settings._replace(padding=padding)
+    gradient = add_node(node, aten.convolution.default, *args)
+    gradient.meta["val"] = fake(node)[0]
+    return gradient
+
+
+def _is_plain(x: torch.Tensor, weight: torch.Tensor, settings: _Settings) -> bool:
+    """Channels last, and with only the batch's size free to vary."""
+    if x.dim() != 4 or x.is_nested or settings.transposed:
+        return False
+    numbers: list[Any] = [*x.shape[1:], *weight.shape, settings.groups]
+    numbers += [*settings.stride, *settings.padding, *settings.dilation]
+    is_fixed = all(isinstance(n, int) for n in numbers) and 0 not in (*x.shape[1:], *weight.shape)
+    return is_fixed and has_order(x, _TO_PIXELS) and has_order(weight, _TO_PIXELS)
+
+
+def _pair(setting: list[int]) -> list[int]:
+    return [setting[0], setting[-1]]
+
+
+def _across_patches(like: fx.Node, split: fx.Node) -> fx.Node:
+    turned = add_node(like, aten.permute.default, split, _ACROSS_PATCHES)
+    return add_node(like, aten.clone.default, turned, memory_format=torch.contiguous_format)
+
+
+def _as_image(like: fx.Node, pixels: fx.Node, image: torch.Tensor) -> fx.Node:
+    _, channels, rows, columns = image.shape
+    shaped = add_node(like, aten.view.default, pixels, [-1, rows, columns, channels])
+    result = add_node(like, aten.permute.default, shaped, _TO_IMAGE)
+    result.meta["val"] = fake(result).as_strided(image.shape, image.stride())  # For axes of 1.
+    return result
