@@ -26,6 +26,7 @@ _QWEN_30B = {"hidden_size": 2048, "head_dim": 128, "num_hidden_layers": 2}
 # Each has its name in a library, what differs from that library's config, and a GPU's batch.
 NAMED: dict[str, tuple[str, dict[str, Any], tuple[int, int]]] = {
     "llama-1b": ("hf:llama", _LLAMA_1B | {"tie_word_embeddings": True}, (4, 2048)),
+    "llama-1b-padded": ("hf:llama", _LLAMA_1B | {"tie_word_embeddings": True}, (4, 2048)),
     "llama-8b": ("hf:llama", _LLAMA_8B, (2, 4096)),
     "qwen3-30b": ("hf:qwen3_moe", _QWEN_30B, (2, 4096)),
     "gpt2-medium": ("hf:gpt2", {"n_embd": 1024, "n_head": 16, "n_layer": 24}, (16, 1024)),
@@ -62,7 +63,7 @@ def build(name: str, device: str) -> Job:
     sizes = batch if device == "cuda" or name.endswith("token") else None
     torch.manual_seed(0)
     if library == "hf":
-        return from_config(_config(kind, changes, device), device, sizes)
+        return from_config(_config(kind, changes, device), device, sizes, name.endswith("padded"))
     with torch.device(device):
         make = timm.create_model if library == "timm" else torchvision.models.get_model
         model = make(kind).to(DTYPES[device]).train()
@@ -136,7 +137,9 @@ def _images(rows: int, side: int, device: str) -> Batch:
     return {"pixel_values": images, "labels": torch.randint(_CLASSES, [rows], device=device)}
 
 
-def from_config(config: Any, device: str, sizes: tuple[int, int] | None) -> Job:
+def from_config(
+    config: Any, device: str, sizes: tuple[int, int] | None, is_padded: bool = False
+) -> Job:
     """A model of transformers. `sizes` are the rows of a batch, and their length."""
     kind = config.model_type
     is_image = kind in modeling_auto.MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING_NAMES
@@ -157,7 +160,7 @@ def from_config(config: Any, device: str, sizes: tuple[int, int] | None) -> Job:
     rows, length = sizes or _TEXT_BATCHES[device]
     ids = torch.randint(8, config.vocab_size, [rows, length], device=device)
     batch = {"input_ids": ids, "labels": ids.clone()}
-    if is_masked:
+    if is_masked or is_padded:
         lengths = torch.randint(length // 2, length, [rows, 1], device=device)
         batch["attention_mask"] = (torch.arange(length, device=device) < lengths).long()
     return Job(model, batch, _own_loss)

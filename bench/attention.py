@@ -34,7 +34,7 @@ MODELS = {
     "Llama 2 7B": (32, 32, 128),
     "Gemma 2 27B": (32, 16, 128),
 }
-KINDS = ("causal", "window", "cap", "bias", "documents")
+KINDS = ("causal", "window", "cap", "bias", "documents", "padding")
 _TOLERANCE = 2e-2  # In the 2-norm.
 
 type Attend = Callable[[Tensor, Tensor, Tensor], Tensor]
@@ -66,6 +66,11 @@ def _forms(case: Case) -> Iterator[tuple[str, Attend]]:
     positions = torch.arange(length, device=device)
     dense = None if case.kind == "causal" else mask_mod(0, 0, positions[:, None], positions)
 
+    if case.kind == "padding":  # As Hugging Face's models pass it.
+        dense = dense & (
+            positions < torch.randint(length // 2, length, [case.batch, 1, 1, 1], device=device)
+        )
+
     def flexed(q: Tensor, k: Tensor, v: Tensor) -> Any:
         return flex.flex_attention(q, k, v, score_mod, blocks, enable_gqa=True)
 
@@ -73,10 +78,11 @@ def _forms(case: Case) -> Iterator[tuple[str, Attend]]:
         return F.scaled_dot_product_attention(q, k, v, dense, 0, dense is None, enable_gqa=True)
 
     # PyTorch has no gradient of flex_attention on the host.
-    yield "kiln", torch.compile(flexed if device == "cuda" else plain, backend="kiln")
-    if device == "cuda" and case.kind != "causal":
+    is_flex = device == "cuda" and case.kind != "padding"
+    yield "kiln", torch.compile(flexed if is_flex else plain, backend="kiln")
+    if is_flex and case.kind != "causal":
         yield "flex", torch.compile(flexed)
-    for backend in ("CUDNN", "FLASH") if score_mod is None else ():
+    for backend in ("CUDNN", "FLASH", "EFFICIENT") if score_mod is None else ():
         yield backend.lower(), sdpa_kernel(getattr(SDPBackend, f"{backend}_ATTENTION"))(plain)
 
 
@@ -96,7 +102,7 @@ def _run(case: Case, lock: Any, barrier: Any) -> Times:
     try:
         for name, form in _forms(case):
             # A backend of SDPA refuses what it cannot do.
-            with contextlib.suppress(*([RuntimeError] if name in ("cudnn", "flash") else [])):
+            with contextlib.suppress(*([RuntimeError] if name not in ("kiln", "flex") else [])):
                 out = form(*operands)
                 got = [x.detach().float() for x in (out, *torch.autograd.grad(out, operands, grad))]
                 ours, forms[name] = ours or got, form

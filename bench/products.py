@@ -39,6 +39,7 @@ DENSE = {
     "Qwen3 4B": (2560, 9728, 6144),
     "Gemma 2 2B": (2304, 9216, 4096),
 }
+VOCABULARIES = {"Llama 3": 128256, "Llama 2": 32000, "Qwen": 151936, "Gemma": 256000}
 # The width, that of an expert, the experts, and how many a token takes.
 SPARSE = {
     "Qwen3-30B-A3B": (2048, 768, 128, 8),
@@ -48,7 +49,7 @@ SPARSE = {
     "Granite 3B-A800M": (1536, 512, 40, 8),
     "Qwen3-Next": (2048, 512, 512, 10),
 }
-KINDS = (*graphs.LAYOUTS, "fp8_rows", "fp8_blocks", "fp8_layer", "mlp", "experts")
+KINDS = (*graphs.LAYOUTS, "fp8_rows", "fp8_blocks", "fp8_layer", "mlp", "experts", "loss")
 _TOLERANCE = 1e-2  # In the 2-norm.
 
 type Run = Callable[[], Sequence[Tensor]]
@@ -151,9 +152,35 @@ def _experts(case: Case) -> tuple[Run, Run]:
     return _both_passes(graphs.experts(*case.sizes), peer, leaves, choices)
 
 
+def _loss(case: Case) -> tuple[Run, Run]:
+    """Both sides go through `torch.compile`."""
+    tokens, width, classes = case.sizes
+    leaves = [
+        x.requires_grad_() for x in (_normal(tokens, width), _normal(classes, width, scaled=True))
+    ]
+    target = torch.randint(classes, [tokens], device="cuda")
+
+    def run(backend: str) -> Run:
+        loss = torch.compile(
+            lambda x, w: F.cross_entropy(F.linear(x, w).float(), target), backend=backend
+        )
+        return lambda: torch.autograd.grad(loss(*leaves), leaves)
+
+    return run("kiln"), run("inductor")
+
+
+def _transient_bytes(run: Run) -> int:
+    """The peak over the operands and the results."""
+    torch.cuda.reset_peak_memory_stats()
+    results = run()
+    transient = torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated()
+    del results
+    return int(transient)
+
+
 def _checked(case: Case) -> tuple[Run, Run]:
     torch.compiler.reset()
-    others = {"mlp": _mlp, "experts": _experts, "fp8_layer": _fp8_layer}
+    others = {"mlp": _mlp, "experts": _experts, "fp8_layer": _fp8_layer, "loss": _loss}
     pair = (_plain if case.kind in graphs.LAYOUTS else others.get(case.kind, _fp8_product))(case)
     results = zip(*(run() for run in pair), strict=True)
     errors = [float((x - y).norm() / y.norm()) for x, y in results]
@@ -182,6 +209,10 @@ def _run(cases: list[Case], lock: Any, barrier: Any) -> list[tuple[str, float]]:
             a, b, c, d = (5e5 * gpu_seconds(run) for run in (ours, theirs, theirs, ours))
             ratios.append((case.kind, (b + c) / (a + d)))
             times = f"kiln {a + d:.0f}, peer {b + c:.0f} µs: {ratios[-1][1]:.2f}"
+            if case.kind == "loss":
+                times += (
+                    f", in {_transient_bytes(ours) / _transient_bytes(theirs):.2f} of its memory"
+                )
             print(f"{case.kind}, {case.model}, {case.sizes}: {times}", flush=True)
         torch.cuda.empty_cache()
     return ratios
@@ -194,6 +225,8 @@ def _draw(kind: str, rng: random.Random) -> Iterator[Case]:
             sizes: tuple[int, ...] = models[model]
             if kind == "mlp":
                 sizes = sizes[:2]
+            elif kind == "loss":
+                sizes = sizes[0], next(n for x, n in VOCABULARIES.items() if model.startswith(x))
             elif kind != "experts":
                 width, hidden, attention = sizes
                 sizes = rng.choice(

@@ -57,17 +57,18 @@ class Worker:
         if "error" in figures:
             return figures
         figures["step_ms"] = 1000 * statistics.median(self.turn() for _ in range(TURNS))
-        return figures | self.memory() | self.profile()
+        return figures | self.profile()
 
     def warm_up(self) -> Figures:
         try:
             self._build()
             first = float(self._step())
-            self._time(3)
+            activations = self._activations()
+            self._time(2)
             self._count = max(round(SECONDS_IN_A_TURN / self._time(1)), 1)
         except Exception:  # The other trials go on.
             return {"error": traceback.format_exc()}
-        return {"first_loss": first}
+        return {"first_loss": first} | activations
 
     def _build(self) -> None:
         job = architectures.build(self._name, self._device)
@@ -89,13 +90,13 @@ class Worker:
     def turn(self) -> float:
         return architectures.turn(self._step, self._device, self._count)
 
-    def memory(self) -> Figures:
-        """The peak over what lasts between steps. A CUDA graph's pool does not show in it."""
-        if self._device == "cpu" or ":" in self._engine:
+    def _activations(self) -> Figures:
+        """The peak over what lasts between steps. It shows only until a CUDA graph is replayed."""
+        if self._device == "cpu":
             return {}
         torch.cuda.reset_peak_memory_stats()
-        lasting = torch.cuda.memory_allocated()
         self._time(1)
+        lasting = torch.cuda.memory_allocated()
         return {"activations_mib": (torch.cuda.max_memory_allocated() - lasting) / 2**20}
 
     def profile(self) -> Figures:

@@ -111,8 +111,9 @@ def test_values_that_need_the_softmaxs_own_maximum(run):
     assert_close(run(build, q, k, v), softmax(s) @ (v + s.max(-1, keepdims=True)))
 
 
-def test_tiles_that_data_hides_are_skipped(run):
-    m, n = 256, 700
+@pytest.mark.parametrize("n", [700, 2100])
+def test_tiles_that_data_hides_are_skipped(run, n):
+    m = 256
     q, k, v = qkv(run.float, (2, 3), m, n)
     of_queries = np.array([np.arange(m) // 90, np.arange(m) // 200], np.int32).reshape(2, 1, m, 1)
     of_keys = np.array([np.arange(n) // 100, np.arange(n) // 130], np.int32).reshape(2, 1, 1, n)

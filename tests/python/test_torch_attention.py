@@ -181,3 +181,24 @@ def test_decoding_copies_no_repeated_head(repeats):
     ours = torch.compile(function, backend="kiln")
     torch.testing.assert_close(ours(*arguments), function(*arguments))
     assert kiln.torch.report()[-1].kiln_ops["clone"] == (0 if repeats == (3, 3) else 2)
+
+
+@pytest.mark.parametrize("is_cast", [False, True])
+def test_a_gpu_skips_the_tiles_that_padding_hides(device, is_cast):
+    if device != "cuda" or torch.cuda.get_device_capability() != (9, 0):
+        pytest.skip("kiln takes this only on sm_90")
+    positions = torch.arange(700, device=device)
+    starts = torch.tensor([0, 290], device=device).view(2, 1, 1, 1)
+    mask = (positions <= positions[:, None]) & (positions >= starts)
+
+    def attend(q, k, v):
+        return F.scaled_dot_product_attention(q, k, v, mask, enable_gqa=True).transpose(1, 2)
+
+    def cast(q, k, v):
+        with torch.autocast(device, torch.bfloat16, enabled=is_cast):
+            k, v = (x.repeat_interleave(2, 1) for x in (k, v))
+            return attend(q.float() if is_cast else q, k, v)
+
+    inputs = operands(device, heads=2, length=700)
+    check(attend, inputs, torch.compile(cast, backend="kiln", fullgraph=True))
+    assert "chained products" in schedules()

@@ -172,6 +172,8 @@ def _masked(scores: Tensor, is_causal: bool, mask: Tensor | None) -> Tensor:
         scores = torch.where(keys <= queries.unsqueeze(1), scores, -math.inf)
     if mask is None:
         return scores
+    if mask.dtype == torch.bool:
+        return torch.where(mask, scores, -math.inf)
     # This shows the compiler what to skip, for one more pass over a mask that the heads share.
     is_shared = mask.dim() < 3 or same(mask.shape[-3], 1) or same(mask.stride(-3), 0)
     return torch.where(mask == -math.inf, -math.inf, scores + mask) if is_shared else scores + mask
@@ -208,6 +210,8 @@ def _sdpa_backward(
 
 
 def _sdpa_obstacle(q: Tensor, k: Tensor, v: Tensor, dropout_p: float = 0, *_: Any) -> str | None:
+    if not q.is_cpu:  # `claim_sparse_attention` has chosen it.
+        return None
     heads, queries, shared_heads, keys = map(example, (*q.shape[1:3], *k.shape[1:3]))
     # Shared keys get a gradient for each head of queries.
     is_lean = heads == shared_heads or keys <= 2 * queries

@@ -81,13 +81,13 @@ def joins_products(node: fx.Node) -> bool:
     )
 
 
-def _has_pipeline(device: torch.device) -> bool:
+def has_pipeline(device: torch.device) -> bool:
     return bool(device.type == "cuda" and torch.cuda.get_device_capability(device) == (9, 0))
 
 
 def _is_pipelined(a: torch.Tensor, b: torch.Tensor) -> bool:
     """Whether kiln has its fastest kernel for these, which matches the vendor's."""
-    if not _has_pipeline(a.device):
+    if not has_pipeline(a.device):
         return False
     step = ALIGNMENT_BYTES // a.itemsize
     strides = (*a.stride(), *b.stride(), b.shape[-1])

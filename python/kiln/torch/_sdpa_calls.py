@@ -46,6 +46,11 @@ def change_call(node: fx.Node, given: Arguments, changes: Arguments, redraws: bo
     return True
 
 
+def fused_kernel(given: Arguments) -> list[str]:
+    """The one that PyTorch would pick, if any."""
+    return _rehearse(given)[0]
+
+
 def add_method(tensor: fx.Node, name: str, *args: Any) -> fx.Node:
     """A call at the graph's insertion point."""
     node = tensor.graph.call_method(name, (tensor, *args))

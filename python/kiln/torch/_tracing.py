@@ -24,6 +24,7 @@ from kiln.torch._rewrites import (
     keep_gaps_between_windows,
     unroll_foreach,
 )
+from kiln.torch._sparse_attention import claim_sparse_attention
 from kiln.torch._subgraphs import compile_bodies
 
 
@@ -56,6 +57,7 @@ def trace(
 
     reshape_attention_masks(module)
     group_heads(module)
+    claim_sparse_attention(module)
     chunk_linear_losses(module)
     check_masked_fills(module)
     check_one_hot_classes(module)

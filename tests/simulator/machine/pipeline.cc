@@ -92,6 +92,18 @@ Action ArriveAtBarrier(const Operand& barrier, Register announced_bytes) {
   };
 }
 
+Action SendWord(const Operand& to, Register word, const Operand& barrier) {
+  return [=](Warp& warp) {
+    const Words words = warp.Read(word);
+    ForEachAccess(warp, to, sizeof(uint32_t), [&](const Access& access) {
+      warp.memories->Write(warp, access, &words[access.thread]);
+    });
+    ForEachAccess(warp, barrier, kBarrierBytes, [&](const Access& access) {
+      BarrierToChange(warp, access).Receive(warp.memories->races(), warp.index, sizeof(uint32_t));
+    });
+  };
+}
+
 Action TestBarrier(Register has_passed, const Operand& barrier, Register parity) {
   return [=](Warp& warp) {
     Words words = warp.Read(parity);

@@ -10,6 +10,8 @@ namespace kiln::simulator {
 
 Action InitializeBarrier(const Operand& barrier, Register arrivals);
 Action ArriveAtBarrier(const Operand& barrier, Register announced_bytes);
+// st.async: a word for any block of the cluster, which counts as arrived bytes at its barrier.
+Action SendWord(const Operand& to, Register word, const Operand& barrier);
 Action TestBarrier(Register has_passed, const Operand& barrier, Register parity);
 
 // bar.arrive is the first of these, and bar.sync is both.

@@ -379,6 +379,7 @@ class PtxDecoder {
     if (name.starts_with("mbarrier.arrive")) {
       return ArriveAtBarrier(Address(2), parts[2] == "expect_tx" ? Value(3) : Named("0").value);
     }
+    if (name.starts_with("st.async")) return SendWord(Address(1), Value(2), Address(3));
     if (name.starts_with("mbarrier.try_wait.parity")) {
       return TestBarrier(Value(1), Address(2), Value(3));
     }

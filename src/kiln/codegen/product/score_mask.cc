@@ -200,6 +200,41 @@ void ScoreMask::FillTable(Launcher& launcher) {
   const Point place = {terms.FloorDiv(terms.Axis(kBatchSlot, shape_.batch), sharers),
                        terms.Axis(kMSlot, tiles[1]), terms.Axis(kNSlot, tiles[2])};
   entry_ = terms.Load(table, kI32, Dot(place, DenseStrides(tiles)));
+  // Each entry that a kernel passes over is a load that it waits for.
+  constexpr int64_t kFewestTilesToBound = 16;
+  if (plan.target().is_cuda() && !plan.IsUsuallyBelow(tiles[2], kFewestTilesToBound)) {
+    FindEnds(launcher, table, tiles, place);
+  }
+}
+
+void ScoreMask::FindEnds(Launcher& launcher, BufferId table, const Shape& tiles,
+                         const Point& place) {
+  Terms& terms = launcher.terms;
+  const Extent rows = tiles[0] * tiles[1];
+  const Index row = terms.Axis(kRowSlot, rows);
+  const Index tile = terms.Axis(kColumnSlot, tiles[2]);
+  const auto number = [&](const Index& x) { return terms.Cast(terms.ValueOf(x), kI32); };
+  const TermId is_empty = terms.Apply(
+      Op::kEqual, {terms.Apply(Op::kBitAnd, {terms.Load(table, kI32, row * tiles[2] + tile),
+                                             number(Extent(kSomeLive))}),
+                   number(Extent(0))});
+  FusedKernel kernel{.sweeps = {{.length = tiles[2]}}};
+  if (rows != 1) kernel.row_shape = {rows};
+  for (const auto& [end, otherwise] :
+       {std::pair(tile * -1, Index(tiles[2] * -1)), {tile + 1, Extent(0)}}) {
+    const BufferId ends = launcher.plan.AddTemporary(kI32, rows);
+    launcher.read_buffers.insert(ends);
+    kernel.sweeps[0].stages.push_back(
+        {.kind = Stage::Kind::kFold,
+         .shape = {rows, tiles[2]},
+         .folded = AxisBit(kColumnSlot),
+         .values = {terms.Select(is_empty, number(otherwise), number(end))},
+         .totals = {{ends, row}},
+         .monoid = Monoid::kMax});
+    ends_.push_back(terms.Load(ends, kI32, place[0] * tiles[1] + place[1]));
+  }
+  ScheduleKernel(launcher, kernel);
+  launcher.Flush();
 }
 
 Value ScoreMask::Has(Scope& scope, Span queries, Span keys, int64_t bit) const {
@@ -217,7 +252,14 @@ Value ScoreMask::Has(Scope& scope, Span queries, Span keys, int64_t bit) const {
 Span ScoreMask::Keys(Scope& scope, Span queries) const {
   KernelBuilder& b = scope.builder();
   const Span all{b.Int(0, queries.begin.dtype()), b.Int(shape_.n, queries.begin.dtype())};
-  const Span keys = Intervals(scope, queries, shape_.m, all, shape_.n).KeysWithout(surely_masked_);
+  Span keys = Intervals(scope, queries, shape_.m, all, shape_.n).KeysWithout(surely_masked_);
+  if (!ends_.empty()) {
+    Scope at = scope.Nested();
+    at.Bind(kMSlot, queries.begin / tile_.queries);
+    at.Restrict(b.Int(shape_.n) > 0);
+    const auto end = [&](int i) { return Convert(at(ends_[i]), all.end.dtype()) * tile_.keys; };
+    keys = {Max(keys.begin, -end(0)), Max(Min(keys.end, end(1)), 0)};
+  }
   return {Min(keys.begin, keys.end), keys.end};
 }
 

@@ -44,11 +44,14 @@ class ScoreMask {
  private:
   void Hide(Launcher& launcher, TermId hidden);
   void FillTable(Launcher& launcher);
+  void FindEnds(Launcher& launcher, BufferId table, const Shape& tiles, const Point& place);
   ir::Value Has(Scope& scope, Span queries, Span keys, int64_t bit) const;
 
   const Product& shape_;
   Tile tile_;
   std::optional<TermId> entry_;  // Of the table, with a tile's numbers in kMSlot and kNSlot.
+  // For the tile of queries in kMSlot: minus its first live tile of keys, and one past its last.
+  std::vector<TermId> ends_;
   TermId live_ = Terms::kTrue;
   TermId unmasked_ = 0;
   TermId surely_live_ = Terms::kTrue;  // Both as SufficientFor() gives them.

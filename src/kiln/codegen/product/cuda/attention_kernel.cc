@@ -47,13 +47,15 @@ class AttentionKernel {
                    NameOf(UnitOf(tiling_.keys)), queries_, keys_, statistics_ ? ", in parts" : ""),
         .nodes = attention_.epilogue.nodes};
     if (tiling_.has_engine) {
-      const Roles roles{tiling_.warps()};
+      const Roles roles{.reading_warps = tiling_.warps(),
+                        .writers = 2,
+                        .writer_registers = tiling_.warps() > 2 * kGroupWarps ? 32 : 40};
       EmitWithCopyEngine(roles);
-      launch.tasks = roles.Blocks(plan_, walk_.rounds());
+      launch.tasks = TaskQueue::Blocks(plan_, walk_.tasks());
       launch.block = roles.Block();
     } else {
       EmitStaged();
-      launch.tasks = walk_.blocks();
+      launch.tasks = walk_.tasks();
       launch.block = {32 * tiling_.warps()};
     }
     plan_.AddLaunch(b_, launch);
@@ -198,7 +200,9 @@ class AttentionKernel {
       const Value factors = softmax.Update(products, tile * keys_);
       AwaitProducts(b_, 0, sums.variables());
       rings.values.Release();
-      ScaleRows(sums, factors);
+      // After the first few tiles, most leave all of a warp's maxima as they are.
+      b_.If(std::getenv("X_LAZY") ? AnyLane(Ne(factors, 1.0)) : Value(),
+            [&] { ScaleRows(sums, factors); });
       const std::vector<Value> next = Weights(products);
       for (size_t i = 0; i < next.size(); ++i) weights[i].Set(next[i]);
     });
@@ -209,7 +213,8 @@ class AttentionKernel {
   }
 
   void EmitWithCopyEngine(const Roles& roles) {
-    RingPlacer placer(b_, shared_, tiling_.SharedSize(), tiling_.warps());
+    const TaskQueue queue = walk_.Queue(shared_, roles);
+    RingPlacer placer(b_, shared_, shared_.size() - TaskQueue::kSharedBytes, tiling_.warps());
     const Rings rings{placer.Add(tiling_.query_tile.bytes(), tiling_.query_stages),
                       placer.Add(tiling_.key_tile.bytes(), tiling_.stages),
                       placer.Add(tiling_.value_tile.bytes(), tiling_.stages)};
@@ -233,12 +238,14 @@ class AttentionKernel {
         copy(rings.values, values, task, zero, tile * keys_);
       });
     };
-    const std::array<std::function<void()>, 2> writers{
-        [&] { walk_.ForEachTask(roles, copy_keys); },
-        [&] { walk_.ForEachTask(roles, copy_values); }};
-    roles.Run(b_, writers, [&](Value warp) {
+    using enum TaskQueue::Role;
+    const auto write = [&](int writer) {
+      writer == 0 ? walk_.ForEachTask(queue, kFirstWriter, copy_keys)
+                  : walk_.ForEachTask(queue, kOtherWriter, copy_values);
+    };
+    roles.Run(b_, write, [&](Value warp) {
       const Turns turns(b_, warp, tiling_.warps());
-      walk_.ForEachTask(roles, [&](const Task& task) {
+      walk_.ForEachTask(queue, kReader, [&](const Task& task) {
         const OnlineSoftmax softmax(b_, scores_, task.batch, task.first_query + warp * kStripRows);
         const Sums sums(b_.LaneOfWarp(), dtype_, kStripRows, tiling_.value_tile.outer);
         const Value first = walk_.SkipEmpty(task, task.begin);
@@ -308,7 +315,8 @@ int AttentionTiling::SharedSize() const {
       query_stages * query_tile.bytes() + stages * (key_tile.bytes() + value_tile.bytes());
   const int staging = warps() * ResultWriter::kWarpBytes;
   if (!has_engine) return std::max(tiles, staging);
-  return tiles + staging + (query_stages + 2 * stages) * Ring::kBarrierBytes;
+  return tiles + staging + (query_stages + 2 * stages) * Ring::kBarrierBytes +
+         TaskQueue::kSharedBytes;
 }
 
 void LaunchAttention(Launcher& launcher, const Attention& attention,

@@ -95,13 +95,13 @@ class ChainKernel {
                            NameOf(UnitOf(tiling_.keys[0])), tiling_.rows(), columns_),
         .nodes = chain_.seconds[0].epilogue.nodes};
     if (tiling_.has_engine) {
-      const Roles roles{tiling_.warps()};
+      const Roles roles{tiling_.warps(), /*writers=*/2};
       EmitWithCopyEngine(roles);
-      launch.tasks = roles.Blocks(plan_, walk_.rounds());
+      launch.tasks = TaskQueue::Blocks(plan_, walk_.tasks());
       launch.block = roles.Block();
     } else {
       EmitStaged();
-      launch.tasks = walk_.blocks();
+      launch.tasks = walk_.tasks();
       launch.block = {32 * tiling_.warps()};
     }
     plan_.AddLaunch(b_, launch);
@@ -318,7 +318,8 @@ class ChainKernel {
 
   // The two warp groups drift apart, so that one multiplies while the other weighs.
   void EmitWithCopyEngine(const Roles& roles) {
-    RingPlacer placer(b_, shared_, tiling_.SharedSize(), tiling_.warps());
+    const TaskQueue queue = walk_.Queue(shared_, roles);
+    RingPlacer placer(b_, shared_, shared_.size() - TaskQueue::kSharedBytes, tiling_.warps());
     const Ring kept = placer.Add(BytesOf(tiling_.kept), tiling_.kept_stages);
     const Ring streams = placer.Add(BytesOf(tiling_.streams), tiling_.stages);
     const auto copiers_of = [&](Operands operands) {
@@ -337,11 +338,13 @@ class ChainKernel {
              [&](size_t i) { return OriginOf(tiling_.streams[i].factor, task, tile); });
       });
     };
-    const std::array<std::function<void()>, 2> writers{
-        [&] { walk_.ForEachTask(roles, copy_kept); },
-        [&] { walk_.ForEachTask(roles, copy_streams); }};
-    roles.Run(b_, writers, [&](Value warp) {
-      walk_.ForEachTask(roles, [&](const Task& task) {
+    using enum TaskQueue::Role;
+    const auto write = [&](int writer) {
+      writer == 0 ? walk_.ForEachTask(queue, kFirstWriter, copy_streams)
+                  : walk_.ForEachTask(queue, kOtherWriter, copy_kept);
+    };
+    roles.Run(b_, write, [&](Value warp) {
+      walk_.ForEachTask(queue, kReader, [&](const Task& task) {
         Strip strip = Begin(task, warp);
         strip.kept = kept.AwaitNext();
         walk_.ForTilesAfter(task, task.begin - 1, [&](Value tile) {
@@ -378,7 +381,7 @@ int ChainTiling::SharedSize() const {
   const int tiles = kept_stages * BytesOf(kept) + stages * BytesOf(streams);
   const int staging = warps() * ResultWriter::kWarpBytes;
   if (!has_engine) return std::max(tiles, staging);
-  return tiles + staging + (kept_stages + stages) * Ring::kBarrierBytes;
+  return tiles + staging + (kept_stages + stages) * Ring::kBarrierBytes + TaskQueue::kSharedBytes;
 }
 
 void LaunchChain(Launcher& launcher, const Chain& chain, const ChainTiling& tiling) {

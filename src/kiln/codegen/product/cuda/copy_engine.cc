@@ -34,16 +34,16 @@ void InOneThread(ir::Builder& b, const std::function<void()>& body) {
   b.If(Ne(is_elected.Get(), 0), body);
 }
 
-Turns::Turns(ir::Builder& b, Value warp, int warps) : b_(b) {
-  if (warps <= kGroupWarps) return;
+Turns::Turns(ir::Builder& b, Value warp, int warps) : b_(b), groups_(warps / kGroupWarps) {
+  if (groups_ <= 1) return;
   group_ = warp >> 2;
-  b.If(Eq(group_, 1), [&] { Pass(); });
+  b.If(Eq(group_, groups_ - 1), [&] { Pass(); });
 }
 
-// Group 0 waits on barrier 1, and group 1 on barrier 2.
-void Turns::Meet(std::string_view instruction, int sign) const {
+// Group g waits on barrier g + 1, for the group before it.
+void Turns::Meet(std::string_view instruction, int ahead) const {
   if (!group_) return;
-  const Value barrier = sign > 0 ? group_ + 1 : 2 - group_;
+  const Value barrier = ahead == 0 ? group_ + 1 : Select(Eq(group_, groups_ - 1), 1, group_ + 2);
   b_.Assembly(Format("{} %0, {};", instruction, 2 * kGroupWarps * 32), {}, {&barrier, 1});
 }
 
@@ -101,9 +101,15 @@ void Ring::Skip(Value stages) const { turn_.Set(turn_.Get() + Convert(stages, kU
 Value Ring::AwaitNext() const { return Await(true); }
 
 void Ring::Release(int before, Value condition) const {
-  const Value lane = b_.LaneOfWarp();
-  const std::array operands{Barrier(turn_.Get() - (before + 1), false),
-                            Both(condition, lane < cluster_), lane};
+  Arrive(before, Both(condition, b_.LaneOfWarp() < cluster_), b_.LaneOfWarp());
+}
+
+void Ring::ReleaseAlone() const {
+  for (int rank = 0; rank < cluster_; ++rank) Arrive(0, b_.Bits({kBool}, 1), Int32(b_, rank));
+}
+
+void Ring::Arrive(int before, Value condition, Value rank) const {
+  const std::array operands{Barrier(turn_.Get() - (before + 1), false), condition, rank};
   b_.Assembly(Format("{{.reg .pred p; .reg .b32 remote; setp.ne.u32 p, %1, 0; {}}}",
                      cluster_ == 1 ? "@p mbarrier.arrive.shared::cta.b64 _, [%0];"
                                    : "@p mapa.shared::cluster.u32 remote, %0, %2; "
@@ -178,23 +184,7 @@ ir::BlockShape Roles::Block() const {
   return {32 * warps, 1, cluster};
 }
 
-Extent Roles::Blocks(PlanBuilder& plan, const Extent& tasks) const {
-  return plan.Min(tasks, plan.target().gpu().multiprocessors / cluster) * cluster;
-}
-
-// A smaller chip than the usual one runs fewer blocks at once. The others then take no tasks.
-void Roles::ForEachTask(KernelBuilder& b, const Extent& tasks,
-                        const std::function<void(Value)>& body) const {
-  b.plan().Require(kLongestAxis - tasks, "a product has too many tiles");
-  const ir::Variable multiprocessors = b.Var(Int32(b, 0));
-  b.Assembly("mov.u32 %0, %%nsmid;", {&multiprocessors, 1});
-  const Value blocks = Min(b.Int(Blocks(b.plan(), tasks), kI32), multiprocessors.Get());
-  const Value workers = Max(blocks / cluster, 1);
-  const Value worker = b.Block() / cluster;
-  b.For(worker, Select(worker < workers, b.Int(tasks, kI32), 0), workers, body);
-}
-
-void Roles::Run(ir::Builder& b, std::span<const std::function<void()>> writers,
+void Roles::Run(ir::Builder& b, const std::function<void(int)>& write,
                 const std::function<void(Value)>& read) const {
   cluster > 1 ? MeetCluster(b) : b.Barrier();
   const Value warp = WarpOfBlock(b);
@@ -202,16 +192,16 @@ void Roles::Run(ir::Builder& b, std::span<const std::function<void()>> writers,
   const auto finish = [&] {
     if (cluster > 1) MeetCluster(b);
   };
-  const auto write = [&] {
+  const auto be_writer = [&] {
     if (TradesRegisters(*this))
       b.Assembly(Format("setmaxnreg.dec.sync.aligned.u32 {};", writer_registers));
-    if (has_writing_group) writers[0]();
-    for (int i = 0; !has_writing_group && i < std::ssize(writers); ++i) {
-      b.If(Eq(warp, reading_warps + i), [&] { InOneThread(b, writers[i]); });
+    if (has_writing_group) write(0);
+    for (int i = 0; !has_writing_group && i < writers; ++i) {
+      b.If(Eq(warp, reading_warps + i), [&] { InOneThread(b, [&] { write(i); }); });
     }
     finish();
   };
-  b.If(warp >= reading_warps, write, [&] {
+  b.If(warp >= reading_warps, be_writer, [&] {
     if (TradesRegisters(*this))
       b.Assembly(Format("setmaxnreg.inc.sync.aligned.u32 {};", ReaderRegisters(*this)));
     read(warp);

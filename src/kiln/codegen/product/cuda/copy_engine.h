@@ -43,10 +43,13 @@ class Ring {
   void Skip(Value stages) const;
   // Gives up the stage awaited last, or one that many before it.
   void Release(int before = 0, Value condition = {}) const;
+  // The same for a reader that is one thread, and counts as a warp.
+  void ReleaseAlone() const;
 
  private:
   Value Barrier(Value turn, bool is_full) const;
   Value Await(bool is_full) const;
+  void Arrive(int before, Value condition, Value rank) const;
 
   ir::Builder& b_;
   SharedBytes shared_;
@@ -55,7 +58,7 @@ class Ring {
   ir::Variable turn_;
 };
 
-// Lays rings out from the start of shared memory, and their barriers from its end.
+// Lays rings out from the start of shared memory, and their barriers back from `size`.
 class RingPlacer {
  public:
   RingPlacer(ir::Builder& b, const SharedBytes& shared, int size, int reading_warps)
@@ -102,36 +105,34 @@ class TileCopier {
 // Runs the body in one thread of a warp, always the same.
 void InOneThread(ir::Builder& b, const std::function<void()>& body);
 
-// Two warp groups take turns to start their products, so that one's other work runs beside the
-// other's multiplications. With one group, it does nothing.
+// Warp groups take turns to start their products, so that one's other work runs beside
+// another's multiplications. With one group, it does nothing.
 class Turns {
  public:
   Turns(ir::Builder& b, Value warp, int warps);
 
-  void Await() const { Meet("bar.sync", 1); }
-  void Pass() const { Meet("bar.arrive", -1); }
+  void Await() const { Meet("bar.sync", 0); }
+  void Pass() const { Meet("bar.arrive", 1); }
 
  private:
-  void Meet(std::string_view instruction, int sign) const;
+  void Meet(std::string_view instruction, int ahead) const;
 
   ir::Builder& b_;
+  int groups_;
   Value group_;
 };
 
 // A block whose first warps read, and whose last ones each have a thread that writes.
 struct Roles {
   int reading_warps = kGroupWarps;
+  int writers = 1;  // Or two.
   int cluster = 1;
   bool has_writing_group = false;  // All the threads of a warp group run the one writer.
   int writer_registers = 40;       // The readers get the rest.
 
   ir::BlockShape Block() const;
-  // A block stays to take one task after another, so that its copies run ahead of its results.
-  Extent Blocks(PlanBuilder& plan, const Extent& tasks) const;
-  void ForEachTask(KernelBuilder& b, const Extent& tasks,
-                   const std::function<void(Value)>& body) const;
-  // There may be two writers. The readers get their warp's number.
-  void Run(ir::Builder& b, std::span<const std::function<void()>> writers,
+  // `write` gets the writer's number, and `read` the warp's.
+  void Run(ir::Builder& b, const std::function<void(int)>& write,
            const std::function<void(Value)>& read) const;
 };
 

@@ -18,7 +18,8 @@ constexpr int kGroupThreads = kGroupWarps * kWarpSize;
 
 Roles RolesOf(const Terms& terms, const Multiplication& product, const Tiling& tiling) {
   const bool gathers = !AsStrided(terms, product.left) || !AsStrided(terms, product.right);
-  return {tiling.warps(), tiling.cluster, gathers, /*writer_registers=*/gathers ? 40 : 24};
+  return {tiling.warps(), /*writers=*/1, tiling.cluster, gathers,
+          /*writer_registers=*/gathers ? 40 : 24};
 }
 
 class PipelinedProduct {
@@ -35,10 +36,11 @@ class PipelinedProduct {
         right_shape_(product.right.Shape(tiling.warp_columns, depth_)),
         staging_(tiling.stages * stage_bytes()),
         barriers_(staging_ + tiling.warps() * tiling.staging_bytes()),
-        shared_(b_, barriers_ + tiling.stages * Ring::kBarrierBytes),
+        shared_(b_, barriers_ + tiling.stages * Ring::kBarrierBytes + TaskQueue::kSharedBytes),
         roles_(RolesOf(terms_, product, tiling)),
         ring_(b_, shared_, {0, stage_bytes(), tiling.stages, barriers_}, tiling.task_warps(),
-              tiling.cluster, roles_.has_writing_group ? kGroupThreads : 0) {
+              tiling.cluster, roles_.has_writing_group ? kGroupThreads : 0),
+        queue_(b_, shared_, roles_, tasks_.count(), TaskQueue::IsWorthDrawing(tiling.clocks)) {
     AddSource(product.left, tiling.rows, 0);
     AddSource(product.right, tiling.columns, left_shape_.bytes());
     if (product.partner)
@@ -52,11 +54,11 @@ class PipelinedProduct {
   }
 
   void Launch() {
-    const std::function<void()> writer = [&] {
-      roles_.ForEachTask(b_, tasks_.count(),
-                         [&](Value number) { Copy(tasks_.Locate(b_, number)); });
+    const auto write = [&](int /*writer*/) {
+      queue_.ForEach(TaskQueue::Role::kFirstWriter,
+                     [&](Value number) { Copy(tasks_.Locate(b_, number)); });
     };
-    roles_.Run(b_, {&writer, 1}, [&](Value warp) { Read(warp); });
+    roles_.Run(b_, write, [&](Value warp) { Read(warp); });
     plan_.AddLaunch(b_, tasks_.Describe(blocks(), roles_.Block()));
   }
 
@@ -70,7 +72,7 @@ class PipelinedProduct {
   };
 
   int stage_bytes() const { return left_shape_.bytes() + right_shape_.bytes(); }
-  Extent blocks() const { return roles_.Blocks(plan_, tasks_.count()); }
+  Extent blocks() const { return TaskQueue::Blocks(plan_, tasks_.count(), tiling_.cluster); }
 
   void AddSource(const Factor& factor, int outer, int start) {
     const int sharers = sources_.empty() ? 1 : tiling_.cluster;
@@ -120,7 +122,7 @@ class PipelinedProduct {
     const Turns turns(b_, warp, tiling_.takes_turns ? tiling_.warps() : 0);
     const ir::Variable is_own =
         b_.Var(tiling_.takes_turns ? warp < kGroupWarps : b_.Bits({kBool}, 1));
-    roles_.ForEachTask(b_, tasks_.count(), [&](Value number) {
+    queue_.ForEach(TaskQueue::Role::kReader, [&](Value number) {
       // The assembler gives code that may fault no more registers than the block starts with.
       const ProductTask task = tasks_.Locate(b_, number, /*checks=*/false);
       if (!tiling_.takes_turns) return Run(task, warp, turns);
@@ -253,6 +255,7 @@ class PipelinedProduct {
   const SharedBytes shared_;
   const Roles roles_;
   const Ring ring_;
+  const TaskQueue queue_;
   std::deque<Source> sources_;
   std::optional<FragmentWriter> fragments_;
 };

@@ -3,13 +3,14 @@
 namespace kiln::cuda {
 
 SharedBytes::SharedBytes(ir::Builder& builder, int size)
-    : memory_(builder.Shared(kU8, size, /*alignment=*/8 * kPanelBytes)) {}
+    : memory_(builder.Shared(kU8, size, /*alignment=*/8 * kPanelBytes)), size_(size) {}
 
 Value SharedBytes::Address(Value offset) const { return offset.builder().Address(memory_, offset); }
 
-Value SharedBytes::Load(Value offset, DType dtype, int lanes) const {
+Value SharedBytes::Load(Value offset, DType dtype, int lanes, Value mask) const {
   const int bytes = lanes * SizeOf(dtype);
-  return Bitcast(offset.builder().Load(memory_, offset, bytes, {.alignment = bytes}), dtype);
+  return Bitcast(offset.builder().Load(memory_, offset, bytes, {.mask = mask, .alignment = bytes}),
+                 dtype);
 }
 
 void SharedBytes::Store(Value offset, Value value, Value mask) const {

@@ -24,12 +24,14 @@ class SharedBytes {
  public:
   SharedBytes(ir::Builder& builder, int size);
 
+  int size() const { return size_; }
   Value Address(Value offset) const;
-  Value Load(Value offset, DType dtype, int lanes) const;
+  Value Load(Value offset, DType dtype, int lanes, Value mask = {}) const;
   void Store(Value offset, Value value, Value mask = {}) const;
 
  private:
   ir::MemoryId memory_;
+  int size_;
 };
 
 // A piece of an operand: `outer` positions of the result by `depth` terms of the sum. Its rows are

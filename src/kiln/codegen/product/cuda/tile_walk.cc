@@ -11,11 +11,8 @@ TileWalk::TileWalk(KernelBuilder& b, const Terms& terms, const Product& scores,
       keys_(mask.tile().keys),
       parts_(parts),
       query_tiles_(b.plan().CeilDiv(scores.m, queries_)),
-      matrices_(scores.batch * parts) {
-  PlanBuilder& plan = b.plan();
-  const Extent is_plenty = plan.LessEqual(plan.target().gpu().multiprocessors + 1, blocks());
-  if (mask.live() != Terms::kTrue) mirrored_ = plan.FloorDiv(query_tiles_, 2) * is_plenty;
-}
+      matrices_(scores.batch * parts),
+      key_count_(scores.n) {}
 
 Scope TileWalk::ScopeOf(Value batch) const {
   Scope scope(b_, terms_, 1);
@@ -69,15 +66,38 @@ TileWalk::Task TileWalk::TaskOfBlock() const {
   return Locate(b_.Block() / tiles, tiles - 1 - b_.Block() % tiles);
 }
 
-void TileWalk::ForEachTask(const Roles& roles, const std::function<void(const Task&)>& body) const {
-  roles.ForEachTask(b_, rounds(), [&](Value number) {
-    const Value own = number % Count(query_tiles_ - mirrored_);
-    const Value count =
-        mirrored_ == 0 ? Int32(b_, 1) : Convert(own < b_.Int(mirrored_, kI32), kI32) + 1;
-    b_.For(0, count, 1, [&](Value half) {
-      body(Locate(number / Count(query_tiles_ - mirrored_),
-                  Select(Eq(half, 0), Count(query_tiles_) - 1 - own, own)));
-    });
+// A mask makes tasks differ in length, so drawing them pays as soon as there are enough to share.
+TaskQueue TileWalk::Queue(const SharedBytes& shared, const Roles& roles) const {
+  constexpr double kScoresPerClock = 6;
+  const double rounds = Nominal(tasks()) / b_.target().gpu().multiprocessors;
+  const double clocks = rounds * queries_ * Nominal(key_count_) / Nominal(parts_) / kScoresPerClock;
+  const bool draws =
+      rounds > 1 && (mask_.live() != Terms::kTrue || TaskQueue::IsWorthDrawing(clocks));
+  return {b_, shared, roles, tasks(), draws};
+}
+
+// Tasks go in sections of as few matrices as keep the chip busy, whose keys stay in the cache.
+// Within a section the longest go first, so that all blocks end together.
+void TileWalk::ForEachTask(const TaskQueue& queue, TaskQueue::Role role,
+                           const std::function<void(const Task&)>& body) const {
+  constexpr int kRoundsInASection = 2;
+  const Value tiles = Count(query_tiles_);
+  const Value usual = Count(b_.plan().CeilDiv(kRoundsInASection * b_.target().gpu().multiprocessors,
+                                              b_.plan().Max(query_tiles_, 1)));
+  queue.ForEach(role, [&](Value number) {
+    if (mask_.live() == Terms::kTrue) return body(Locate(number / tiles, number % tiles));
+    // Counting from the end leaves the last section whole.
+    const Value left = Count(tasks()) - 1 - number;
+    const Value first = left / (usual * tiles) * usual;
+    const Value within = left - first * tiles;
+    const Value matrices = Min(Count(matrices_) - first, usual);
+    const Value rank = within / matrices;
+    const auto length = [&](Value query_tile) {
+      const Task task = Locate(first, query_tile);
+      return task.end - task.begin;
+    };
+    const Value grows = length(Int32(b_, 0)) <= length(tiles - 1);
+    body(Locate(first + within % matrices, Select(grows, rank, tiles - 1 - rank)));
   });
 }
 

@@ -2,7 +2,7 @@
 
 #include <functional>
 
-#include "kiln/codegen/product/cuda/copy_engine.h"
+#include "kiln/codegen/product/cuda/task_queue.h"
 #include "kiln/codegen/product/score_mask.h"
 
 namespace kiln::cuda {
@@ -29,12 +29,13 @@ class TileWalk {
   // Calls `body` for each tile after `tile` that is not ruled out.
   void ForTilesAfter(const Task& task, Value tile, const std::function<void(Value)>& body) const;
 
+  Extent tasks() const { return matrices_ * query_tiles_; }
   // With a block for each task.
-  Extent blocks() const { return matrices_ * query_tiles_; }
   Task TaskOfBlock() const;
   // With blocks that stay.
-  Extent rounds() const { return matrices_ * (query_tiles_ - mirrored_); }
-  void ForEachTask(const Roles& roles, const std::function<void(const Task&)>& body) const;
+  TaskQueue Queue(const SharedBytes& shared, const Roles& roles) const;
+  void ForEachTask(const TaskQueue& queue, TaskQueue::Role role,
+                   const std::function<void(const Task&)>& body) const;
 
  private:
   Value Count(const Extent& extent) const { return Max(b_.Int(extent, kI32), 1); }
@@ -48,9 +49,7 @@ class TileWalk {
   const Extent parts_;
   const Extent query_tiles_;
   const Extent matrices_;
-  // When there are plenty, a round takes a tile of queries and its mirror image. Under a causal
-  // mask every round then has the same work.
-  Extent mirrored_;
+  const Extent key_count_;
 };
 
 }  // namespace kiln::cuda

@@ -187,7 +187,8 @@ class Chooser {
     // Four stages matter more than a second slab to store from.
     const int stage = stage_bytes + Ring::kBarrierBytes;
     const auto room = [&] {
-      return limits_.shared_bytes_per_block - tiling.warps() * tiling.staging_bytes();
+      return limits_.shared_bytes_per_block - TaskQueue::kSharedBytes -
+             tiling.warps() * tiling.staging_bytes();
     };
     tiling.slabs = keeps_fragments ? std::ssize(matrices_->loads) + 2 : 0;
     if (keeps_fragments && room() < 4 * stage) --tiling.slabs;

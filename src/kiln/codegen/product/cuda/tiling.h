@@ -4,6 +4,7 @@
 #include <optional>
 
 #include "kiln/codegen/product/cuda/fragment_writer.h"
+#include "kiln/codegen/product/cuda/task_queue.h"
 
 namespace kiln::cuda {
 
@@ -44,8 +45,6 @@ struct Tiling {
     return slabs > 0 ? slabs * FragmentWriter::kSlabBytes : ResultWriter::kWarpBytes;
   }
 };
-
-inline constexpr double kClocksPerLaunch = 4000;
 
 // Typical sizes of one matrix of a product, or of one group's share.
 struct Sizes {
