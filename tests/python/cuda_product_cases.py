@@ -376,7 +376,6 @@ CASES = {
     "attention": flash(200, 333, 64),
     **{f"attention_{mask}": flash(700, 700, 128, mask=mask) for mask in MASKS},
     "attention_many_tasks": flash(600, 600, 64, "f16", heads=15, mask="causal"),
-    "attention_three_groups": flash(1100, 300, 64, heads=1, mask="window"),
     "attention_cap": flash(300, 300, 80, mask="window", score="capped"),
     "attention_bias": flash(100, 257, 32, width=48, bias=True),
     **{f"attention_{score}": flash(130, 300, 64, score=score, mask="causal") for score in SCORES},

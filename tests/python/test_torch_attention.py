@@ -2,6 +2,8 @@
 
 import json
 import math
+import re
+from functools import partial
 
 import pytest
 
@@ -202,3 +204,25 @@ def test_a_gpu_skips_the_tiles_that_padding_hides(device, is_cast):
     inputs = operands(device, heads=2, length=700)
     check(attend, inputs, torch.compile(cast, backend="kiln", fullgraph=True))
     assert "chained products" in schedules()
+
+
+def test_documents_of_any_length_store_no_scores_and_no_mask(device):
+    def attend(q, k, v, mask):
+        return flex.flex_attention(q, k, v, block_mask=mask, enable_gqa=True)
+
+    def inputs(length):
+        documents = torch.arange(length, device=device) // 170
+        mask = flex.create_block_mask(
+            lambda b, h, i, j: (i >= j) & (documents[i] == documents[j]),
+            *(None, None, length, length, device),
+        )
+        return operands(device, heads=2, length=length), mask
+
+    compiled = torch.compile(attend, backend="kiln", fullgraph=True)
+    for length in (384, 512):
+        kiln.torch.report(clear=True)
+        tensors, mask = inputs(length)
+        check(partial(attend, mask=mask), tensors, partial(compiled, mask=mask))
+    text = schedules()
+    assert "chained products, 2 then 2" in text
+    assert not re.search(r"kernel \d+: \w* ?product,", text)

@@ -1,5 +1,7 @@
 """The products that kiln takes from the vendor's library on a GPU."""
 
+import re
+
 import pytest
 
 torch = pytest.importorskip("torch")
@@ -22,7 +24,7 @@ def small_products(device, monkeypatch):
     monkeypatch.setattr(_products, "_LEAST_OPERATIONS", 0)
     monkeypatch.setattr(_products, "_LEAST_GAIN", 0)
     if device == "cpu":
-        monkeypatch.setattr(_products, "_has_pipeline", lambda _: True)
+        monkeypatch.setattr(_products, "has_pipeline", lambda _: True)
 
 
 def leaves(device, *shapes):
@@ -75,3 +77,15 @@ def test_experts(device):
     order = torch.randperm(ROWS, device=device)
     ends = torch.tensor([131, 131, 700, ROWS], dtype=torch.int32, device=device)
     assert products_in_kiln(layer, [*inputs, order, ends]) == [2, 4]
+
+
+def test_logits_of_any_width_are_stored_once(device):
+    def head(x, w, bias):
+        logits = F.linear(x, w, bias)
+        return logits, logits.float().logsumexp(1)
+
+    assert products_in_kiln(head, leaves(device, (ROWS, WIDTH), (1001, WIDTH), (1001,)))[0] == 1
+    moved = re.search(
+        r"product, .*\n +moves (\d+)", kiln.torch.report()[0].explain(0, "cuda:sm_90")
+    )
+    assert int(moved[1]) < 2 * (1.1 * ROWS * 1001 + (ROWS + 1001) * WIDTH)

@@ -16,7 +16,7 @@ from torch import Tensor, fx
 from kiln.torch import _private
 from kiln.torch._decompositions import decompositions
 from kiln.torch._placement import fake
-from kiln.torch._products import TRANSIENT, is_faster_in_kiln
+from kiln.torch._products import ATTENDS, TRANSIENT, is_faster_in_kiln
 from kiln.torch._sizes import Size, example, memory_order, same
 
 aten = torch.ops.aten
@@ -28,6 +28,8 @@ type Results = Sequence[Tensor | None]
 _FEWEST_QUERIES = 16
 # The side of the one block that `flex_attention` has without a mask.
 _WHOLE_BLOCK = 1 << 30
+# In a table of blocks, 0 is for an empty one and 1 for one that needs `mask_mod`.
+_FULL = 2
 
 
 def spell_attention(module: fx.GraphModule) -> None:
@@ -85,6 +87,10 @@ def _replace(
     stored = {result.args[0] for result in results}
     for copy in set(copies.values()) - set(operands) - stored:
         copy.meta[TRANSIENT] = True
+    # A GPU's copy engine needs the operands in memory. In decoding a launch matters more.
+    if fake(operands[0]).is_cuda and not is_faster_in_kiln(fake(operands[0])):
+        for copy in stored:
+            copy.meta[ATTENDS] = True
     for user, result in zip(users, results, strict=True):
         user.replace_all_uses_with(result)
     _erase(node)
@@ -257,14 +263,17 @@ def _is_kept(scores: Tensor, block_mask: Sequence[Any], for_mask: Sequence[Any])
     if min(height, width) >= _WHOLE_BLOCK:
         return is_kept
     queries, keys = scores.shape[2:]
-    blocks = (keys + width - 1) // width
-    table = _is_listed(counts, indices, blocks)
+    # With a block to spare, their width is never taken for `keys`, which would hide the blocks.
+    blocks = keys // width + 1
+    table = _is_listed(counts, indices, blocks).to(torch.uint8)
     if full_counts is not None:
-        table = table | _is_listed(full_counts, full_indices, blocks)
+        table = torch.where(_is_listed(full_counts, full_indices, blocks), _FULL, table)
     *heads, rows, _ = table.shape
     spread = table[..., None, :, None].expand(*heads, rows, height, blocks, width)
     flat = spread.reshape(*heads, rows * height, blocks * width)
-    return is_kept & flat.narrow(-2, 0, queries).narrow(-1, 0, keys)
+    kind = flat.narrow(-2, 0, queries).narrow(-1, 0, keys)
+    is_kept = is_kept & (kind != 0)
+    return is_kept if full_counts is None else is_kept | (kind == _FULL)
 
 
 def _flex_scores(

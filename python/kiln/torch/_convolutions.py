@@ -4,14 +4,13 @@ This follows `keep_channels_last`, so a convolution's images and filters have th
 """
 
 import functools
-import os
 from typing import Any, NamedTuple
 
 import torch
 from torch import fx
 
 from kiln.torch._placement import fake
-from kiln.torch._products import ALIGNMENT_BYTES
+from kiln.torch._products import ALIGNMENT_BYTES, suits_epilogue
 from kiln.torch._rewrites import add_node
 from kiln.torch._sizes import has_order
 
@@ -48,6 +47,10 @@ class _Matrices:
 
     def __init__(self) -> None:
         self._made: dict[tuple[fx.Node, int, int], fx.Node] = {}
+        self._sources: set[fx.Node] = set()
+
+    def has(self, filters: fx.Node) -> bool:
+        return filters in self._sources
 
     def of(self, user: fx.Node, image: fx.Node, height: int = 1, width: int = 1) -> fx.Node:
         if (image, height, width) not in self._made:
@@ -59,14 +62,17 @@ class _Matrices:
                 pixels = _across_patches(user, add(aten.view.default, pixels, split))
             flat = add(aten.view.default, pixels, [-1, height * width * channels])
             self._made[image, height, width] = flat
+            self._sources.add(image)
         return self._made[image, height, width]
 
 
 def _forward(node: fx.Node, matrices: _Matrices) -> None:
     x, weight, bias, *rest = node.args
     add = functools.partial(add_node, node)
-    if _is_product(fake(x), fake(weight), _Settings(*rest)):
-        patch = fake(weight).shape[2:]
+    patch = fake(weight).shape[2:]
+    # cuDNN has good kernels for 1 x 1 filters, so those gain only from an epilogue.
+    gains = not fake(x).is_cuda or patch != (1, 1) or suits_epilogue(node)
+    if gains and _is_product(fake(x), fake(weight), _Settings(*rest)):
         filters = add(aten.t.default, matrices.of(node, weight, *patch))
         op, biases = (aten.mm.default, []) if bias is None else (aten.addmm.default, [bias])
         product = add(op, *biases, matrices.of(node, x, *patch), filters)
@@ -85,7 +91,8 @@ def _forward(node: fx.Node, matrices: _Matrices) -> None:
 def _backward(node: fx.Node, matrices: _Matrices) -> None:
     grad, x, weight, _, *rest, wanted = node.args
     settings, add = _Settings(*rest), functools.partial(add_node, node)
-    is_product, patch = _is_product(fake(x), fake(weight), settings), fake(weight).shape[2:]
+    patch = fake(weight).shape[2:]
+    is_product = matrices.has(weight) and _is_product(fake(x), fake(weight), settings)
 
     def of_image() -> fx.Node | None:
         if not is_product:
@@ -126,8 +133,6 @@ def _is_product(x: torch.Tensor, weight: torch.Tensor, settings: _Settings) -> b
     if not _is_plain(x, weight, settings) or settings.groups != 1:
         return False
     patch = list(weight.shape[2:])
-    if os.environ.get("NO_1X1") and patch == [1, 1]:
-        return False
     settled = (settings.stride, patch), (settings.padding, [0, 0]), (settings.dilation, [1, 1])
     if any(_pair(given) != wanted for given, wanted in settled):
         return False

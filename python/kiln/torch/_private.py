@@ -128,6 +128,8 @@ def trace(
             bundled_autograd_cache=True,
             # Otherwise checkpointed dropout on a GPU draws from a generator of its own.
             graphsafe_rng_functionalization=False,
+            # Older versions copy a transposed result's tangent to make it contiguous.
+            guess_tangent_strides_as_outputs=True,
             # So that one batch holds the kernels of both passes.
             force_non_lazy_backward_lowering=True,
             # As in eager mode, where the forward pass's autocast does not reach the backward one.

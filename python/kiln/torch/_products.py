@@ -23,6 +23,9 @@ ALIGNMENT_BYTES = 16
 TRANSIENT = "kiln_transient"
 """Marks a node that must not be stored, such as one within attention."""
 
+ATTENDS = "kiln_attends"
+"""Marks a result of attention, whose operands are best stored before it, as a product's are."""
+
 _NARROW = (torch.float16, torch.bfloat16)
 # A smaller product would not repay its compile.
 _LEAST_OPERATIONS = 1e10
@@ -77,6 +80,7 @@ def joins_products(node: fx.Node) -> bool:
         and x.meta["val"].dtype == whole.dtype
         and not any(map(has_free_unbacked_symbols, (x.meta["val"], whole)))
         and not is_faster_in_kiln(x.args[0].meta["val"])
+        and surely(whole.shape[1] * whole.itemsize % ALIGNMENT_BYTES == 0)
         for x in pieces
     )
 
@@ -85,20 +89,21 @@ def has_pipeline(device: torch.device) -> bool:
     return bool(device.type == "cuda" and torch.cuda.get_device_capability(device) == (9, 0))
 
 
-def _is_pipelined(a: torch.Tensor, b: torch.Tensor) -> bool:
+def is_pipelined(a: torch.Tensor, b: torch.Tensor) -> bool:
     """Whether kiln has its fastest kernel for these, which matches the vendor's."""
     if not has_pipeline(a.device):
         return False
     step = ALIGNMENT_BYTES // a.itemsize
-    strides = (*a.stride(), *b.stride(), b.shape[-1])
+    strides = (*a.stride(), *b.stride())
     is_fixed = all(isinstance(x, int) for x in (*a.shape, *b.shape, *strides))
     is_aligned = is_fixed and all(x == 1 or (x > 0 and x % step == 0) for x in strides)
     return a.dtype in _NARROW and is_aligned and operation_count(a, b) >= _LEAST_OPERATIONS
 
 
-def _suits_epilogue(readers: list[fx.Node]) -> bool:
-    """Whether they are elementwise, and only narrow matrices need be loaded and stored for them."""
-    seen, stack = set(readers), list(readers)
+def suits_epilogue(product: fx.Node) -> bool:
+    """Whether its readers are elementwise, and need only narrow matrices loaded and stored."""
+    stack = [x for x in readers_of([product]) if x.op != "output"]
+    seen = set(stack)
     while stack:
         node = stack.pop()
         if node.target not in CASTS and torch.Tag.pointwise not in getattr(node.target, "tags", ()):
@@ -109,7 +114,7 @@ def _suits_epilogue(readers: list[fx.Node]) -> bool:
         related = wide.union(readers_of([node]) if result.dtype not in _NARROW else ())
         stack += related - seen
         seen |= related
-    return True
+    return bool(seen)
 
 
 def _is_wide(operand: object, result: torch.Tensor) -> bool:
@@ -119,13 +124,14 @@ def _is_wide(operand: object, result: torch.Tensor) -> bool:
 
 
 def _gains_from_epilogue(node: fx.Node, a: torch.Tensor) -> bool:
-    readers = [x for x in readers_of([node]) if x.op != "output"]
     gain = a.itemsize * operations_per_byte(a) / a.shape[-1]
-    return gain >= _LEAST_GAIN and bool(readers) and _suits_epilogue(readers)
+    return gain >= _LEAST_GAIN and suits_epilogue(node)
 
 
 def _unrounded(c: Call, a: Tensor, b: Tensor) -> Value:
-    gains = _is_pipelined(a.fake, b.fake) and _gains_from_epilogue(c.node, a.fake)
+    # The vendor's fast kernels cannot store rows that are not aligned.
+    is_ragged = not surely(b.shape[-1] * b.fake.itemsize % ALIGNMENT_BYTES == 0)
+    gains = is_pipelined(a.fake, b.fake) and (is_ragged or _gains_from_epilogue(c.node, a.fake))
     require(gains or is_faster_in_kiln(a.fake) or not is_product(c.node), LEFT_TO_VENDOR)
     return a.op("mat_mul", b)
 
@@ -151,6 +157,6 @@ def _grouped_product(
     out_dtype: torch.dtype | None = None,
 ) -> Value:
     is_plain = a.rank == 2 and bias is None and c.dtype == a.fake.dtype
-    require(offs is not None and is_plain and _is_pipelined(a.fake, b.fake), LEFT_TO_VENDOR)
+    require(offs is not None and is_plain and is_pipelined(a.fake, b.fake), LEFT_TO_VENDOR)
     assert offs is not None
     return a.op("grouped_mat_mul", b, offs).cast(a.dtype)

@@ -70,12 +70,14 @@ def save_less(graph: fx.Graph, saved: list[fx.Node], result_count: int) -> list[
     for norm in graph.find_nodes(op="call_function", target=aten.native_layer_norm.default):
         norm.meta[_RESULTS] = {user.args[1]: user.name for user in norm.users}
     for storage, views in list(kept.items()):
-        if storage in fixed or not _pays(views):
+        # The partitioner moves a gradient's own work to the forward pass, where that seems free.
+        is_early = all(map(_private.is_backward, views))
+        if storage in fixed or not (is_early or _pays(views)):
             continue
-        sources = _sources(views, kept.keys() - {storage})
+        sources = _sources(views, kept.keys() - {storage}, 1 / 2 if is_early else _MOST_TRADED)
         if sources is not None:
             for view in kept.pop(storage):
-                view.meta[_RECOMPUTED] = True
+                view.meta |= {} if is_early else {_RECOMPUTED: True}
             for source in sources:
                 kept[storage_of(source)].append(source)
                 fixed.add(storage_of(source))
@@ -93,9 +95,9 @@ def _pays(views: list[fx.Node]) -> bool:
     return byte_count(tensor) * operations_per_byte(tensor) <= _MOST_SLOWDOWN * operations
 
 
-def _sources(views: list[fx.Node], at_hand: set[int | None]) -> list[fx.Node] | None:
-    """What must be saved in their place, if that is little."""
-    room = _MOST_TRADED * byte_count(fake(views[0]))
+def _sources(views: list[fx.Node], at_hand: set[int | None], share: float) -> list[fx.Node] | None:
+    """What must be saved in their place, if that takes at most this share of their memory."""
+    room = share * byte_count(fake(views[0]))
     sources, seen, stack = [], set(views), list(views)
     while stack:
         node = stack.pop()

@@ -14,7 +14,7 @@ from torch import fx
 
 from kiln.torch import _private
 from kiln.torch._placement import Placement, fake, is_update
-from kiln.torch._products import is_product
+from kiln.torch._products import ATTENDS, is_product
 from kiln.torch._sizes import byte_count
 
 # A value this small is computed at the first chance, to spare it a launch of its own.
@@ -33,6 +33,10 @@ class Region:
 def schedule(placement: Placement) -> list[fx.Node | Region]:
     """ATen's nodes and the regions, in the order in which they run."""
     return _Scheduler(placement).run()
+
+
+def _multiplies(node: fx.Node) -> bool:
+    return is_product(node) or ATTENDS in node.meta
 
 
 class _Scheduler:
@@ -75,7 +79,7 @@ class _Scheduler:
         return steps
 
     def _is_boundary(self, node: fx.Node) -> bool:
-        return node in self._placement.reasons or (is_product(node) and node in self._reads)
+        return node in self._placement.reasons or (_multiplies(node) and node in self._reads)
 
     def _can_fuse(self, reader: fx.Node) -> bool:
         return reader in self._pending and not self._is_boundary(reader)
@@ -105,7 +109,7 @@ class _Scheduler:
             readers = self._readers[node]
             is_small = self._bytes[node] <= SMALL_BYTES and any(map(self._is_boundary, readers))
             is_result = any(reader.op == "output" for reader in readers)
-            if is_small or is_result or is_product(node):
+            if is_small or is_result or _multiplies(node):
                 self._loose_ends.append(node)
 
     def _cone(self, nodes: Iterable[fx.Node], taken: set[fx.Node]) -> set[fx.Node]:
@@ -122,7 +126,7 @@ class _Scheduler:
         # A product or a result frees its operands. A result waits, though, if computing it now
         # would part them from a later consumer.
         self._loose_ends = [node for node in self._loose_ends if node in self._pending]
-        members.update(node for node in self._loose_ends if is_product(node))
+        members.update(node for node in self._loose_ends if _multiplies(node))
         for node in self._loose_ends:
             cone = self._cone([node], members)
             readers = (reader for x in cone for reader in self._readers[x])

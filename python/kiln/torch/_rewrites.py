@@ -8,9 +8,9 @@ from torch import fx
 
 from kiln.torch import _private
 from kiln.torch._placement import fake, storage_of, tensors_of
-from kiln.torch._products import ALIGNMENT_BYTES
+from kiln.torch._products import ALIGNMENT_BYTES, is_pipelined
 from kiln.torch._sizes import example, has_order, same
-from kiln.torch._table import overflows
+from kiln.torch._table import overflows, readers_of
 
 aten = torch.ops.aten
 
@@ -132,6 +132,9 @@ def align_products(graph: fx.Graph) -> None:
             for axis, size in enumerate(sizes)
         )
         if m + k + n == 0 or min(map(example, sizes)) < _LEAST_PADDED_EXTENT:
+            continue
+        # A result that the caller gets would be copied to crop it. kiln's product needs no padding.
+        if is_pipelined(fake(a), fake(b)) and any(x.op == "output" for x in readers_of([node])):
             continue
         if node.kwargs or any(fake(bias).shape != result.shape[1:] for bias in biases):
             continue

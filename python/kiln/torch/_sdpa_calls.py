@@ -30,7 +30,7 @@ def change_call(node: fx.Node, given: Arguments, changes: Arguments, redraws: bo
     It may also lay out its result otherwise, which later views rely on.
     """
     try:
-        (old, traced), (new, result) = _rehearse(given), _rehearse(given | changes)
+        (old, traced), (new, result) = _rehearse(node, given), _rehearse(node, given | changes)
     except RuntimeError:  # No kernel that the program allows takes these arguments.
         return False
     may_differ = new and (given.get("dropout_p", 0) == 0 or (redraws and not old))
@@ -46,9 +46,12 @@ def change_call(node: fx.Node, given: Arguments, changes: Arguments, redraws: bo
     return True
 
 
-def fused_kernel(given: Arguments) -> list[str]:
+def fused_kernel(node: fx.Node, given: Arguments) -> list[str]:
     """The one that PyTorch would pick, if any."""
-    return _rehearse(given)[0]
+    try:
+        return _rehearse(node, given)[0]
+    except RuntimeError:  # The graph itself may choose among the kernels.
+        return []
 
 
 def add_method(tensor: fx.Node, name: str, *args: Any) -> fx.Node:
@@ -66,9 +69,18 @@ def _is_laid_out_afresh(node: fx.Node) -> bool:
     )
 
 
-def _rehearse(arguments: Arguments) -> tuple[list[str], torch.Tensor]:
+def _rehearse(node: fx.Node, arguments: Arguments) -> tuple[list[str], torch.Tensor]:
     """The fused kernel that PyTorch would pick, if any, and the result."""
-    fakes = fx.map_arg(arguments, _private.example_value)
+    fakes, dtype = (
+        dict(fx.map_arg(arguments, _private.example_value)),
+        _private.example_value(node).dtype,
+    )
     with fakes["query"].fake_mode, _private.without_saving_hooks():
+        # The graph may enter autocast before the call.
+        fakes |= {name: x.to(dtype) for name in _PARAMETERS[:4] if _is_float(x := fakes.get(name))}
         ops, result = _private.ops_called_by(lambda: _ATTENTION(**fakes))
     return [op for op in ops if "attention" in op], result
+
+
+def _is_float(value: Any) -> bool:
+    return isinstance(value, torch.Tensor) and value.is_floating_point()

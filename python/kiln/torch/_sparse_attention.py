@@ -21,7 +21,7 @@ _HEAD_SIZES = (64, 128)
 def claim_sparse_attention(module: fx.GraphModule) -> None:
     for node, given in attention_calls(module):
         result = _private.example_value(node)
-        if _suits(given, result) and (order := memory_order(result)) and fused_kernel(given):
+        if _suits(given, result) and (order := memory_order(result)) and fused_kernel(node, given):
             operands = (given[name] for name in ("query", "key", "value", "attn_mask"))
             node.target, node.kwargs = _attend, {}
             node.args = *operands, given.get("scale"), result.dtype, order

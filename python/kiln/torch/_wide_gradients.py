@@ -84,7 +84,7 @@ def _transients(gradient: fx.Node) -> set[fx.Node]:
             return set()
         found.add(node)
         stack += node.all_input_nodes
-    return {node for node in found if not is_view(node)}
+    return set() if all(map(is_view, found)) else found
 
 
 def _views_before(readers: list[fx.Node]) -> list[fx.Node] | None:

@@ -155,9 +155,10 @@ std::vector<TermId> LoadsToTranspose(const Terms& terms, const PlanBuilder& plan
   if (stage.kind != Stage::Kind::kFold || plan.IsUsuallyBelow(count, kCachedElements)) return {};
   std::vector<TermId> stray = TurnedLoads(terms, stage.shape, stage.values);
   const int last = std::bit_width(AxesIn(stage.shape)) - 1;
-  // A pooled image's load has no stride along the last axis, and says nothing of the order.
+  // A load that is not turned may still lie otherwise, as that of a pooled image does.
   const auto is_in_order = [&](TermId load) {
-    return std::ranges::count(stray, load) == 0 && StrideAlong(terms, terms[load].index, last);
+    const std::optional<Extent> stride = StrideAlong(terms, terms[load].index, last);
+    return stride && *stride != 0 && IsBelow(*stride, kShortestTransposedSide);
   };
   if (std::ranges::none_of(FullLoads(terms, stage.shape, stage.values), is_in_order)) return {};
   // A copy of overlapping windows would be far larger than their tensor.

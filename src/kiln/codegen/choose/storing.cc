@@ -1,6 +1,7 @@
 #include "kiln/codegen/choose/storing.h"
 
 #include <algorithm>
+#include <bit>
 
 #include "kiln/codegen/memory_order.h"
 
@@ -23,6 +24,16 @@ bool OutweighsTrips(int cost, double reads) {
 
 }  // namespace
 
+bool IsComputedMask(const Terms& terms, TermId value) {
+  const AxisSet axes = terms.AxesOf(value);
+  while (terms[value].kind == TermKind::kCast) value = terms[value].operands[0];
+  if (terms[value].dtype != kBool || std::popcount(axes) < 2) return false;
+  return std::ranges::none_of(terms.Find({&value, 1}, TermKind::kLoad), [&](TermId load) {
+    return terms.AxesOf(load) == axes &&
+           StrideAlong(terms, terms[load].index, std::bit_width(axes) - 1) != 0;
+  });
+}
+
 // Forty rounds of x + roll(x) are not 2^40 loads.
 bool IsTooLargeToInline(const Terms& terms, std::span<const TermId> parts) {
   constexpr int kLargestCost = 400;
@@ -35,6 +46,7 @@ bool IsWorthStoring(const Terms& terms, std::span<const TermId> parts, const Use
   // A use this many nodes later is likely in another kernel, which would repeat every load.
   constexpr int kDistantUse = 64;
   if (uses.count < 2 && uses.reads <= 1 && uses.picks <= 1) return false;
+  if (IsComputedMask(terms, parts[0])) return false;
   AxisSet axes = 0;
   for (const TermId part : parts) axes |= terms.AxesOf(part);
   const int cost = terms.Cost(parts, axes);
@@ -55,7 +67,7 @@ bool IsWorthStoring(const Terms& terms, std::span<const TermId> parts, const Use
 
 bool IsWorthStoringToRepeat(const Terms& terms, const PlanBuilder& plan,
                             std::span<const TermId> parts, int rank, const Extent& repeats) {
-  if (rank == 0 || IsBelow(repeats, 2)) return false;
+  if (rank == 0 || IsBelow(repeats, 2) || IsComputedMask(terms, parts[0])) return false;
   // Schedules hoist what is the same along the last axis. The rest is recomputed, and a gather is
   // a trip to memory in itself.
   const auto is_gathered = [&](TermId load) {

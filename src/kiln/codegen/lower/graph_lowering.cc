@@ -40,6 +40,21 @@ bool FollowKernels(const Lowering& lowering, Operands tensors) {
   });
 }
 
+// Attention can skip tiles only under a mask that cannot fault, so its lines are checked first.
+void StoreCheckedLines(Lowering& lowering, Tensor& mask) {
+  Terms& terms = lowering.terms;
+  Substitution stored;
+  terms.Walk(mask.parts, [&](TermId id) {
+    const bool is_line = terms.AxesOf(id) != terms.AxesOf(mask.term());
+    if (terms[id].kind != TermKind::kCheck || !is_line) return true;
+    stored.terms[id] = id;
+    return false;
+  });
+  for (auto& [check, load] : stored.terms)
+    load = lowering.Materialize({mask.shape, {check}}).term();
+  mask.parts = {Rewriter(terms, std::move(stored))(mask.term())};
+}
+
 Tensor LowerEachPart(Lowering& lowering, const Node& node, Operands operands) {
   const auto lower = FamilyOf(node.op) == Family::kScatter ? LowerScatter : LowerReduction;
   Tensor result{node.type.shape};
@@ -83,6 +98,7 @@ void GraphLowering::Lower(ValueId value, bool eagerly_inline) {
   if (facts.rounded[value]) {
     tensor.parts = {lowering.Round(tensor.term(), graph.TypeOf(value).dtype)};
   }
+  if (IsComputedMask(lowering.terms, tensor.term())) StoreCheckedLines(lowering, tensor);
   if (IsTooLargeToInline(lowering.terms, tensor.parts) ||
       (!eagerly_inline && IsWorthStoring(lowering.terms, tensor.parts, facts.uses[value]))) {
     const bool is_turned = AreAllLoadsTurned(lowering.terms, tensor.shape, tensor.parts);

@@ -124,6 +124,39 @@ Extent SharersOf(Terms& terms, TermId mask, const Extent& batch) {
   return 1;
 }
 
+// Whether the term sees positions only through blocks that are made of whole tiles.
+bool IsSameInTile(Terms& terms, TermId term, const ScoreMask::Tile& tile) {
+  bool is_same = true;
+  terms.Walk({&term, 1}, [&](TermId id) {
+    const Term& part = terms[id];
+    if (IsUniform(terms, id)) return false;
+    is_same = is_same && part.kind != TermKind::kAxis;
+    if (part.kind != TermKind::kQuotient || part.index.addends.size() != 1) return true;
+    const Term& atom = terms[part.index.addends[0].atom];
+    return atom.kind != TermKind::kAxis || part.index != Index::Atom(part.index.addends[0].atom) ||
+           part.extent.KnownFactor() % (atom.id == kMSlot ? tile.queries : tile.keys) != 0;
+  });
+  return is_same;
+}
+
+// A condition that is the same all over a tile, and implies that `predicate` has this value.
+TermId SufficientInTile(Terms& terms, TermId predicate, bool value, const ScoreMask::Tile& tile,
+                        int depth = 8) {
+  if (IsSameInTile(terms, predicate, tile)) return value ? predicate : terms.Not(predicate);
+  const Term term = terms[predicate];
+  if (depth == 0 || term.kind != TermKind::kApply || terms[term.operands[0]].dtype != kBool) {
+    return Terms::kFalse;
+  }
+  const auto part = [&](int i, bool wanted) {
+    return SufficientInTile(terms, term.operands[i], wanted, tile, depth - 1);
+  };
+  if (term.op == Op::kBitNot) return part(0, !value);
+  if (term.op != Op::kBitAnd && term.op != Op::kBitOr) return Terms::kFalse;
+  const TermId a = part(0, value);
+  const TermId b = part(1, value);
+  return (term.op == Op::kBitAnd) == value ? terms.And(a, b) : terms.Or(a, b);
+}
+
 }  // namespace
 
 ScoreMask::ScoreMask(Launcher& launcher, const Attention& attention, const Tile& tile)
@@ -158,43 +191,64 @@ void ScoreMask::Hide(Launcher& launcher, TermId hidden) {
   }
 }
 
-void ScoreMask::FillTable(Launcher& launcher) {
-  Terms& terms = launcher.terms;
-  PlanBuilder& plan = launcher.plan;
-  const Extent sharers = SharersOf(terms, live_, shape_.batch);
-  const Shape tiles = {DivideExactly(shape_.batch, sharers).value_or(1),
-                       plan.CeilDiv(shape_.m, tile_.queries), plan.CeilDiv(shape_.n, tile_.keys)};
-  const Extent count = ElementCount(tiles);
-  const Extent area = int64_t{tile_.queries} * tile_.keys;
-  const Index entry = terms.Axis(kRowSlot, count);
-  const Point tile = terms.Digits(entry, tiles);
+// For a mask whose own table of blocks says which are empty and which are full.
+std::optional<TermId> ScoreMask::EntryFromBlocks(Terms& terms, const Point& corner) const {
+  const TermId is_empty = SufficientInTile(terms, live_, false, tile_);
+  const TermId is_full = SufficientInTile(terms, live_, true, tile_);
+  if (is_empty == Terms::kFalse || is_full == Terms::kFalse) return std::nullopt;
+  const auto bits = [&](int64_t value) { return terms.Constant(kI32, value); };
+  return Rewriter(terms,
+                  {.axes = {{kBatchSlot, corner[0]}, {kMSlot, corner[1]}, {kNSlot, corner[2]}}})(
+      terms.Select(is_empty, bits(kSomeHidden),
+                   terms.Select(is_full, bits(kSomeLive), bits(kSomeLive | kSomeHidden))));
+}
+
+// What one of a tile's scores adds to its entry.
+TermId ScoreMask::EntryOfScore(Terms& terms, const Point& corner, const Index& number) const {
   // Neighbouring elements follow the mask's own order in memory.
   const std::vector<TermId> loads = terms.Find({&live_, 1}, TermKind::kLoad);
   const bool is_turned = std::ranges::any_of(loads, [&](TermId load) {
     return StrideAlong(terms, terms[load].index, kMSlot) == 1 &&
            (terms.AxesOf(load) & AxisBit(kNSlot)) != 0;
   });
-  const Point within =
-      terms.Digits(terms.Axis(kColumnSlot, area),
-                   is_turned ? Shape{tile_.keys, tile_.queries} : Shape{tile_.queries, tile_.keys});
-  const Index query = tile[1] * tile_.queries + within[is_turned ? 1 : 0];
-  const Index key = tile[2] * tile_.keys + within[is_turned ? 0 : 1];
+  const Point within = terms.Digits(
+      number, is_turned ? Shape{tile_.keys, tile_.queries} : Shape{tile_.queries, tile_.keys});
+  const Index query = corner[1] + within[is_turned ? 1 : 0];
+  const Index key = corner[2] + within[is_turned ? 0 : 1];
   const TermId exists = terms.And(terms.Less(query, shape_.m), terms.Less(key, shape_.n));
-  const TermId is_live =
-      Rewriter(terms, {.axes = {{kBatchSlot, tile[0] * sharers}, {kMSlot, query}, {kNSlot, key}},
-                       .guard = exists})(live_);
+  const TermId is_live = Rewriter(
+      terms,
+      {.axes = {{kBatchSlot, corner[0]}, {kMSlot, query}, {kNSlot, key}}, .guard = exists})(live_);
   const auto bits = [&](int64_t value) { return terms.Constant(kI32, value); };
-  const BufferId table = plan.AddTemporary(kI32, count);
-  const Stage fold{.kind = Stage::Kind::kFold,
-                   .shape = {count, area},
-                   .folded = AxisBit(kColumnSlot),
-                   .values = {terms.Select(
-                       exists, terms.Select(is_live, bits(kSomeLive), bits(kSomeHidden)), bits(0))},
-                   .totals = {{table, entry}},
-                   .monoid = Monoid::kOr};
-  launcher.read_buffers.insert(table);
-  FusedKernel kernel{.sweeps = {{.length = area, .stages = {fold}}}};
+  return terms.Select(exists, terms.Select(is_live, bits(kSomeLive), bits(kSomeHidden)), bits(0));
+}
+
+void ScoreMask::FillTable(Launcher& launcher) {
+  Terms& terms = launcher.terms;
+  PlanBuilder& plan = launcher.plan;
+  const Extent sharers = SharersOf(terms, live_, shape_.batch);
+  const Shape tiles = {DivideExactly(shape_.batch, sharers).value_or(1),
+                       plan.CeilDiv(shape_.m, tile_.queries), plan.CeilDiv(shape_.n, tile_.keys)};
+  const BufferId table = plan.AddTemporary(kI32, ElementCount(tiles));
+  const Index entry = terms.Axis(kRowSlot, ElementCount(tiles));
+  Point corner = terms.Digits(entry, tiles);
+  corner = {corner[0] * sharers, corner[1] * tile_.queries, corner[2] * tile_.keys};
+  FusedKernel kernel;
   std::ranges::remove_copy(tiles, std::back_inserter(kernel.row_shape), Extent(1));
+  if (const std::optional<TermId> known = EntryFromBlocks(terms, corner)) {
+    kernel.row_stages = {
+        {.shape = {ElementCount(tiles), 1}, .values = {*known}, .stores = {{table, entry}}}};
+  } else {
+    const Extent area = int64_t{tile_.queries} * tile_.keys;
+    const Stage fold{.kind = Stage::Kind::kFold,
+                     .shape = {ElementCount(tiles), area},
+                     .folded = AxisBit(kColumnSlot),
+                     .values = {EntryOfScore(terms, corner, terms.Axis(kColumnSlot, area))},
+                     .totals = {{table, entry}},
+                     .monoid = Monoid::kOr};
+    kernel.sweeps = {{.length = area, .stages = {fold}}};
+  }
+  launcher.read_buffers.insert(table);
   ScheduleKernel(launcher, kernel);
   launcher.Flush();
   const Point place = {terms.FloorDiv(terms.Axis(kBatchSlot, shape_.batch), sharers),

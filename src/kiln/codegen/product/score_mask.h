@@ -43,6 +43,8 @@ class ScoreMask {
 
  private:
   void Hide(Launcher& launcher, TermId hidden);
+  std::optional<TermId> EntryFromBlocks(Terms& terms, const Point& corner) const;
+  TermId EntryOfScore(Terms& terms, const Point& corner, const Index& number) const;
   void FillTable(Launcher& launcher);
   void FindEnds(Launcher& launcher, BufferId table, const Shape& tiles, const Point& place);
   ir::Value Has(Scope& scope, Span queries, Span keys, int64_t bit) const;

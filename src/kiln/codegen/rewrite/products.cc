@@ -245,6 +245,37 @@ bool PairHalves(LoweredProgram& program, std::vector<Stage>& stages, size_t posi
   return true;
 }
 
+// Has the stages that cannot join a product load an output that its epilogue stores, in place of
+// working that out again from the product's own result, which then needs no memory.
+bool ReadEpilogueOutputs(LoweredProgram& program, std::vector<Stage>& stages, size_t product) {
+  Terms& terms = program.terms;
+  const BufferId total = stages[product].totals[0].buffer;
+  const std::set<size_t> maps = EpilogueMaps(terms, program.plan, stages, product);
+  std::vector<Stage> edited = stages;
+  bool is_changed = false;
+  for (size_t reader = product + 1; reader < stages.size(); ++reader) {
+    if (maps.contains(reader) || stages[reader].kind == Stage::Kind::kCustom) continue;
+    Substitution outputs;
+    for (const TermId load : LoadsOf(terms, stages[reader], total)) {
+      for (const size_t i : maps) {
+        const Stage& map = stages[i];
+        const Store& store = map.stores[0];
+        if (!program.plan.IsOutput(store.buffer) || store.offset != DenseOffset(terms, map.shape))
+          continue;
+        const Index index = terms[load].index;
+        Substitution there = Substitution::Of(terms.Digits(index, map.shape));
+        const TermId guard = there.guard = terms[load].operands[0];
+        const TermId value = Rewriter(terms, std::move(there))(map.values[0]);
+        outputs.terms[value] = terms.Load(store.buffer, terms[value].dtype, index, guard);
+      }
+    }
+    Rewriter rewrite(terms, std::move(outputs));
+    edited[reader].Rewrite(rewrite);
+    is_changed |= edited[reader].values != stages[reader].values;
+  }
+  return is_changed && Adopt(terms, stages, std::move(edited));
+}
+
 }  // namespace
 
 void TurnProducts(LoweredProgram& program) {
@@ -333,6 +364,9 @@ void FillEpilogues(LoweredProgram& program) {
 
 void RoundStoredProducts(LoweredProgram& program) {
   Terms& terms = program.terms;
+  ChangeProducts(program, [&](std::vector<Stage>& stages, size_t position) {
+    return ReadEpilogueOutputs(program, stages, position);
+  });
   ChangeProducts(program, [&](std::vector<Stage>& stages, size_t position) {
     const Stage product = stages[position];
     const DType dtype = ProductAlgorithm::Of(product)->node_type;

@@ -47,9 +47,7 @@ class AttentionKernel {
                    NameOf(UnitOf(tiling_.keys)), queries_, keys_, statistics_ ? ", in parts" : ""),
         .nodes = attention_.epilogue.nodes};
     if (tiling_.has_engine) {
-      const Roles roles{.reading_warps = tiling_.warps(),
-                        .writers = 2,
-                        .writer_registers = tiling_.warps() > 2 * kGroupWarps ? 32 : 40};
+      const Roles roles{tiling_.warps(), /*writers=*/2};
       EmitWithCopyEngine(roles);
       launch.tasks = TaskQueue::Blocks(plan_, walk_.tasks());
       launch.block = roles.Block();
@@ -200,9 +198,7 @@ class AttentionKernel {
       const Value factors = softmax.Update(products, tile * keys_);
       AwaitProducts(b_, 0, sums.variables());
       rings.values.Release();
-      // After the first few tiles, most leave all of a warp's maxima as they are.
-      b_.If(std::getenv("X_LAZY") ? AnyLane(Ne(factors, 1.0)) : Value(),
-            [&] { ScaleRows(sums, factors); });
+      ScaleRows(sums, factors);
       const std::vector<Value> next = Weights(products);
       for (size_t i = 0; i < next.size(); ++i) weights[i].Set(next[i]);
     });

@@ -34,16 +34,16 @@ void InOneThread(ir::Builder& b, const std::function<void()>& body) {
   b.If(Ne(is_elected.Get(), 0), body);
 }
 
-Turns::Turns(ir::Builder& b, Value warp, int warps) : b_(b), groups_(warps / kGroupWarps) {
-  if (groups_ <= 1) return;
+Turns::Turns(ir::Builder& b, Value warp, int warps) : b_(b) {
+  if (warps <= kGroupWarps) return;
   group_ = warp >> 2;
-  b.If(Eq(group_, groups_ - 1), [&] { Pass(); });
+  b.If(Eq(group_, 1), [&] { Pass(); });
 }
 
-// Group g waits on barrier g + 1, for the group before it.
-void Turns::Meet(std::string_view instruction, int ahead) const {
+// Group 0 waits on barrier 1, and group 1 on barrier 2.
+void Turns::Meet(std::string_view instruction, int sign) const {
   if (!group_) return;
-  const Value barrier = ahead == 0 ? group_ + 1 : Select(Eq(group_, groups_ - 1), 1, group_ + 2);
+  const Value barrier = sign > 0 ? group_ + 1 : 2 - group_;
   b_.Assembly(Format("{} %0, {};", instruction, 2 * kGroupWarps * 32), {}, {&barrier, 1});
 }
 

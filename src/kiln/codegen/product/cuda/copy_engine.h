@@ -105,20 +105,19 @@ class TileCopier {
 // Runs the body in one thread of a warp, always the same.
 void InOneThread(ir::Builder& b, const std::function<void()>& body);
 
-// Warp groups take turns to start their products, so that one's other work runs beside
-// another's multiplications. With one group, it does nothing.
+// Two warp groups take turns to start their products, so that one's other work runs beside the
+// other's multiplications. With one group, it does nothing.
 class Turns {
  public:
   Turns(ir::Builder& b, Value warp, int warps);
 
-  void Await() const { Meet("bar.sync", 0); }
-  void Pass() const { Meet("bar.arrive", 1); }
+  void Await() const { Meet("bar.sync", 1); }
+  void Pass() const { Meet("bar.arrive", -1); }
 
  private:
-  void Meet(std::string_view instruction, int ahead) const;
+  void Meet(std::string_view instruction, int sign) const;
 
   ir::Builder& b_;
-  int groups_;
   Value group_;
 };
 

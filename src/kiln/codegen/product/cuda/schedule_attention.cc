@@ -43,14 +43,9 @@ std::optional<AttentionTiling> WithTiles(AttentionTiling tiling, const Gpu& limi
   const bool is_narrow = tiling.keys.is_narrow() && tiling.values.is_narrow();
   int most_keys = has_engine && width <= 128 ? 128 : is_narrow ? 64 : 32;
   if (tiling.weight_pieces > 1) most_keys /= 2;
-  // With narrow heads the softmax takes longer than the products, and a third warp group hides it.
-  const int64_t count = Typical(tiling.queries.outer.extent);
-  const bool takes_three = std::getenv("X_THREE") && has_engine && width <= 64 &&
-                           tiling.weight_pieces == 1 && count >= 1024;
-  const int most_queries = takes_three ? 192 : count > 64 ? 128 : 64;
+  const int most_queries = Typical(tiling.queries.outer.extent) > 64 ? 128 : 64;
   for (int keys = most_keys; keys >= (has_engine ? 64 : 16); keys /= 2) {
-    for (const int queries : {192, 128, 64, 32}) {
-      if (queries > most_queries || queries < (has_engine ? 64 : 32)) continue;
+    for (int queries = most_queries; queries >= (has_engine ? 64 : 32); queries /= 2) {
       tiling.query_tile = tiling.queries.Shape(queries, depth);
       tiling.key_tile = tiling.keys.Shape(keys, depth);
       tiling.value_tile = tiling.values.Shape(width, keys);

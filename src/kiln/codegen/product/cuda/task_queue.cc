@@ -1,7 +1,6 @@
 #include "kiln/codegen/product/cuda/task_queue.h"
 
 #include <array>
-#include <cstdlib>
 
 namespace kiln::cuda {
 namespace {
@@ -16,10 +15,7 @@ Extent TaskQueue::Blocks(PlanBuilder& plan, const Extent& tasks, int cluster) {
   return plan.Min(tasks, plan.target().gpu().multiprocessors / cluster) * cluster;
 }
 
-bool TaskQueue::IsWorthDrawing(double clocks) {
-  if (const char* x = std::getenv("X_DRAW")) return x[0] == '1';
-  return clocks >= 25 * kClocksPerLaunch;
-}
+bool TaskQueue::IsWorthDrawing(double clocks) { return clocks >= 25 * kClocksPerLaunch; }
 
 TaskQueue::TaskQueue(KernelBuilder& b, const SharedBytes& shared, const Roles& roles,
                      const Extent& tasks, bool draws)
