@@ -135,6 +135,22 @@ def gate_gradient(c, m, k, n):
     c.output(((g.relu() * u).transpose() @ dy).transpose(), lambda: a.T @ (np.maximum(gs, 0) * us))
 
 
+def summed(c, m, k, n, axis, batch=(), to="bf16"):
+    """The epilogue stores one matrix, and another is only summed."""
+    (x, a), (w, b) = c.whole("bf16", *batch, m, k), c.whole("bf16", *batch, k, n)
+    (u, us), y = c.whole("bf16", *batch, m, n), x @ w
+    c.output(y.relu().cast(to), lambda: np.maximum(a @ b, 0))
+    c.output((y.cast("f32") * u.cast("f32")).sum(axis), lambda: (a @ b * us).sum(axis))
+
+
+def grouped_and_summed(c, sizes, rows, k, n):
+    x, a, groups = _groups(c, sizes, rows, k, "bf16", gathers=False)
+    (w, b), (offsets, _) = c.whole("bf16", len(sizes), k, n), c.input("i32", np.cumsum(sizes))
+    sums = [(a[group] @ matrix).sum(1) for group, matrix in zip(groups, b, strict=True)]
+    y = x.grouped_mat_mul(w, offsets).cast("f32").sum(1)
+    c.output(y, lambda: np.concatenate([*sums, np.zeros(rows - sum(sizes))]))
+
+
 def long_sum(c, k):
     (x, a), (w, b) = (c.whole("bf16", k, n, low=-1, high=2) for n in (16, 16))
     offsets, _ = c.input("i32", np.array([k - 5]))
@@ -322,6 +338,11 @@ CASES = {
     "gate_apart": wgmma(gate, 100, 72, 136, to="f32"),
     "gate_gradient": wgmma(gate_gradient, 300, 72, 328),
     "gate_gradient_large": wgmma(gate_gradient, 2104, 512, 3080),
+    "sums_of_rows": case("with sums", summed, 300, 24, 336, 1),
+    "sums_of_columns": case("with sums", summed, 304, 24, 328, 0),
+    "sums_of_batches": case("with sums", summed, 144, 24, 136, (0, 1), batch=(3,)),
+    "sums_of_groups": case("with sums", grouped_and_summed, SIZES, 400, 24, 144),
+    "sums_afterwards": case("shared memory", summed, 144, 24, 144, 0, to="f32"),
     "scaled_tensors": fp8(scaled, 200, 336, 136, (1, 1), (1, 1)),
     "scaled_rows": fp8(scaled, 2000, 272, 1544, (2000, 1), (1, 1544)),
     "scaled_blocks": fp8(scaled, 200, 384, 256, (200, 3), (3, 2)),

@@ -45,3 +45,10 @@ def element_cost():
 def test_simulated_results(name):
     case = CASES[name][1]()
     assert_right(kiln.compile(case.graph, "simulated:sm_80")(*case.arrays), case)
+
+
+@pytest.mark.usefixtures("simulator")
+@pytest.mark.parametrize("name", [x for x in CASES if x.startswith("sums") or x.endswith("_free")])
+def test_simulated_sums_and_drawn_tasks_of_sm_90(name):
+    case = CASES[name][1]()
+    assert_right(kiln.compile(case.graph, "simulated:sm_90")(*case.arrays), case)

@@ -6,6 +6,7 @@
 
 #include "kiln/base/error.h"
 #include "kiln/codegen/cuda/resources.h"
+#include "kiln/codegen/fusion/epilogue_sums.h"
 #include "kiln/codegen/fusion/fuse.h"
 #include "kiln/codegen/generate/aliases.h"
 #include "kiln/codegen/kernel_names.h"
@@ -172,8 +173,9 @@ void AddSteps(const Graph& graph, PlanBuilder& plan, Variant variant, int most_f
   run("merge short copies", MergeShortCopies);
   run("remove unused stages", RemoveUnusedStages);
 
-  const std::vector<FusedSection> kernels = Fuse(terms, plan, lowered.sections, most_folds);
+  std::vector<FusedSection> kernels = Fuse(terms, plan, lowered.sections, most_folds);
   if (trace != nullptr) trace->After("fuse", terms, plan, kernels);
+  SumInEpilogues(terms, plan, kernels);
   AllowAliases(terms, plan, kernels);
   if (variant == Variant::kHinted ||
       (variant == Variant::kNarrow && GainsFromNarrowIndices(terms, kernels))) {

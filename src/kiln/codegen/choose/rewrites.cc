@@ -9,6 +9,7 @@
 
 #include "kiln/base/machine.h"
 #include "kiln/codegen/memory_order.h"
+#include "kiln/codegen/product/algorithms.h"
 
 namespace kiln {
 namespace {
@@ -94,6 +95,25 @@ bool IsBoundByNeighbours(const Terms& terms, const PlanBuilder& plan, const Stag
 }
 
 bool HasPairedProducts(const Target& target) { return target.is_cuda() && target.level == 90; }
+
+// Smaller results are still in the cache for a kernel that follows, or take another kind of kernel.
+bool SumsInEpilogue(const Terms& terms, const PlanBuilder& plan, const Stage& stage) {
+  constexpr int64_t kShortestSide = 128;
+  const ProductAlgorithm* product = ProductAlgorithm::Of(stage);
+  if (!product || !HasPairedProducts(plan.target()) || !IsNarrow(product->node_type)) return false;
+  const auto is_long = [](const Extent& x) { return !IsBelow(x, kShortestSide); };
+  return IsBoundByNeighbours(terms, plan, stage) && ElementCount(stage.shape).IsConstant() &&
+         std::ranges::all_of(std::span(stage.shape).last(3).first(2), is_long);
+}
+
+// The products, or else the stores, hide only so many instructions for each element.
+bool HasTimeToSum(const Terms& terms, const Stage& product, std::span<const TermId> epilogue) {
+  constexpr int kCostOfSumming = 8;
+  constexpr int64_t kTermsPerInstruction = 32;
+  constexpr int64_t kHiddenByStores = 28;
+  return terms.Cost(epilogue) + kCostOfSumming <=
+         std::max(product.shape.back().constant() / kTermsPerInstruction, kHiddenByStores);
+}
 
 // A chain of dependent steps does the least work, but needs enough chains, side by side in memory.
 bool PrefersScan(const Terms& terms, const PlanBuilder& plan, const Stage& scan) {

@@ -48,4 +48,9 @@ AxisSet AxesToFoldFirst(const Terms& terms, const PlanBuilder& plan, const Stage
 bool PrefersOneCopy(const Terms& terms, const PlanBuilder& plan, const Stage& copies,
                     const Stage& next);
 
+// Whether a custom stage is a product whose epilogue does well to start the sums of its results.
+bool SumsInEpilogue(const Terms& terms, const PlanBuilder& plan, const Stage& stage);
+// For such a product, with all that its epilogue would then work out.
+bool HasTimeToSum(const Terms& terms, const Stage& product, std::span<const TermId> epilogue);
+
 }  // namespace kiln

@@ -89,9 +89,11 @@ Tensor Unfaulting(Lowering& lowering, const Tensor& x) {
 }
 
 // For a product that is sure to have a kernel of its own.
-Tensor AsOperand(Lowering& lowering, const Tensor& x) {
+Tensor AsOperand(Lowering& lowering, const Tensor& x, std::span<const int> order = {}) {
   const Tensor safe = Unfaulting(lowering, x);
-  return IsFreeToStore(lowering, safe) ? lowering.MaterializeAsRead(safe) : safe;
+  if (!IsFreeToStore(lowering, safe)) return safe;
+  return order.empty() ? lowering.MaterializeAsRead(safe)
+                       : lowering.MaterializeInOrder(safe, order);
 }
 
 Tensor EmitProduct(Lowering& lowering, Stage stage, const ProductAlgorithm& algorithm) {
@@ -186,11 +188,9 @@ Tensor MultiplyScaled(Lowering& lowering, Pair operands, const Pair& given_scale
     return Tensor{type.shape, {times(outside, sums.term())}};
   };
   if (!has_subtotals) return finish(MultiplyReals(lowering, operands, type));
-  for (const int side : {0, 1}) {
-    // fp8 instructions need both contiguous along the sum.
-    Tensor& x = operands[side] = Unfaulting(lowering, operands[side]);
-    if (IsFreeToStore(lowering, x)) x = lowering.MaterializeInOrder(x, std::array{side, 1 - side});
-  }
+  // fp8 instructions need both contiguous along the sum.
+  for (const int side : {0, 1})
+    operands[side] = AsOperand(lowering, operands[side], std::array{side, 1 - side});
   Stage stage = StageOf(lowering, operands, type.shape);
   stage.values.push_back(inside.value_or(terms.Constant(kF32, 1.0)));
   ProductAlgorithm algorithm(type.dtype);

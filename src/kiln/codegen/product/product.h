@@ -19,10 +19,14 @@ inline constexpr int kNSlot = 7;
 inline constexpr int kKSlot = 8;
 inline constexpr int kWidthSlot = 9;  // Along one of attention's values.
 
+// An epilogue's fold sums runs of so many elements, along the slot that it names as folded.
+inline constexpr int kSummedRun = 16;
+
 // What becomes of each element of a result.
 struct Epilogue {
-  BufferId result = 0;         // Give the element to Scope::DefineResult under this name.
-  std::vector<Stage> maps;     // Over the result's slots. One stores the result itself, if need be.
+  BufferId result = 0;  // Give the element to Scope::DefineResult under this name.
+  // Over the result's slots. One stores the result itself, if need be. On a GPU some may be folds.
+  std::vector<Stage> maps;
   std::vector<ValueId> nodes;  // For PlanBuilder::Launch.
   BufferId partner = 0;        // The name of the second result, if the product has a partner.
 };

@@ -8,6 +8,7 @@
 
 #include "kiln/base/format.h"
 #include "kiln/codegen/generate/sweep_state.h"
+#include "kiln/codegen/product/cuda/run_sums.h"
 
 namespace kiln::cuda {
 namespace {
@@ -40,8 +41,14 @@ std::optional<EpilogueMatrices> EpilogueMatrices::Of(Terms& terms, PlanBuilder& 
         IsNarrow(matrix.dtype) && SizeOf(matrix.dtype) == 2 && ChunkOffset(terms, plan, matrix);
     return fits ? std::optional(matrix) : std::nullopt;
   };
-  const std::vector<TermId> values = StoredValues(result.epilogue);
-  EpilogueMatrices matrices{.cost = terms.Cost(values, AxisBit(result.columns.slot))};
+  std::vector<TermId> values = StoredValues(result.epilogue);
+  EpilogueMatrices matrices;
+  for (const Stage& stage : result.epilogue.maps) {
+    if (stage.kind != Stage::Kind::kFold) continue;
+    matrices.folds.push_back(stage);
+    values.push_back(stage.values[0]);
+  }
+  matrices.cost = terms.Cost(values, AxisBit(result.columns.slot));
   for (const Store& store : NeededStores(result.epilogue)) {
     const auto matrix =
         as_matrix(terms.Load(store.buffer, plan.ElementType(store.buffer), store.offset));
@@ -78,6 +85,7 @@ FragmentWriter::FragmentWriter(KernelBuilder& b, Terms& terms, const Result& res
   Rewriter to_pairs = Vectorizer(terms, b.plan(), result, 2);
   for (const Factor& load : matrices_.loads) loads_.push_back(to_pairs(load.value));
   for (const TermId value : StoredValues(result.epilogue)) values_.push_back(to_pairs(value));
+  for (const Stage& fold : matrices_.folds) summed_.push_back(to_pairs(fold.values[0]));
 }
 
 Corner FragmentWriter::CornerOf(const Place& place, const Slab& slab) {
@@ -110,7 +118,9 @@ std::vector<std::vector<Value>> FragmentWriter::Evaluate(const Place& place, siz
   const Corner at = CornerOf(place, slab);
   Scope matrix(b_, terms_, 2);
   matrix.Bind(kBatchSlot, at.batch);
-  FragmentScopes scopes(matrix, result_, sums, at, values_, slab.columns / kFragmentColumns,
+  std::vector<TermId> roots = values_;
+  roots.insert(roots.end(), summed_.begin(), summed_.end());
+  FragmentScopes scopes(matrix, result_, sums, at, roots, slab.columns / kFragmentColumns,
                         [&](Scope& scope, int fragment) {
                           scope.BindChunk((place.corner.column + sums.own_column()) / 2,
                                           (slab.first + fragment * kFragmentColumns) / 2,
@@ -144,6 +154,7 @@ std::vector<std::vector<Value>> FragmentWriter::Evaluate(const Place& place, siz
   for (int first = 0; first < slab.columns; first += kPairColumns) {
     const std::vector<Value>& loaded = load_fragments(first);
     std::vector<std::array<Value, 4>> pairs(values_.size());
+    std::vector<std::array<Value, 4>> summands(summed_.size());
     for (int pair = 0; pair < 4; ++pair) {
       const int half = pair % 2;
       const int fragment = first / kFragmentColumns + pair / 2;
@@ -159,7 +170,12 @@ std::vector<std::vector<Value>> FragmentWriter::Evaluate(const Place& place, siz
       define(result_.epilogue.result, 0);
       for (size_t i = 0; i < values_.size(); ++i)
         pairs[i][pair] = Bitcast(Splat(scope(values_[i]), 2), kU32);
+      for (size_t i = 0; i < summed_.size(); ++i) summands[i][pair] = Splat(scope(summed_[i]), 2);
     }
+    Corner run = at;
+    run.column = run.column + first;
+    for (size_t i = 0; i < summed_.size(); ++i)
+      WriteRunSums(b_, terms_, result_, matrices_.folds[i], run, summands[i]);
     for (size_t i = 0; i < values_.size(); ++i) results[i].push_back(ir::Concat(pairs[i]));
   }
   if (!fetches_early) fetch_next();

@@ -15,7 +15,8 @@ struct EpilogueMatrices {
 
   std::vector<Factor> loads;
   std::vector<Factor> stores;  // In the order of NeededStores, and each as the load of its place.
-  int cost = 0;                // Of an element, as Terms::Cost counts.
+  std::vector<Stage> folds;
+  int cost = 0;  // Of an element, as Terms::Cost counts.
 };
 
 // Runs an epilogue on wgmma's sums in the registers where they lie. Only 16-bit matrices pass
@@ -42,7 +43,7 @@ class FragmentWriter {
     Value staging;
   };
   // Whether threads touch global memory, and not only the copy engine.
-  bool has_own_accesses() const { return !loads_.empty() || !uses_engine(); }
+  bool has_own_accesses() const { return !loads_.empty() || !summed_.empty() || !uses_engine(); }
   // Call before the sums, so that the first loads arrive meanwhile.
   void Prepare(const Place& place) const { Fetch(place, slabs_[0]); }
   // A partner's sums follow the result's own in each strip.
@@ -82,6 +83,7 @@ class FragmentWriter {
   // With two lanes along the columns.
   std::vector<TermId> loads_;
   std::vector<TermId> values_;  // By store.
+  std::vector<TermId> summed_;  // By fold.
 };
 
 }  // namespace kiln::cuda

@@ -133,6 +133,8 @@ PlanBuilder::Launch ProductTasks::Describe(const Extent& blocks,
                                 NameOf(product_.left.dtype), tiling_.rows, tiling_.columns);
   if (product_.partner) schedule += ", paired";
   if (product_.groups) schedule += ", in groups";
+  if (std::ranges::count(product_.result.epilogue.maps, Stage::Kind::kFold, &Stage::kind) > 0)
+    schedule += ", with sums";
   if (tiling_.takes_turns) schedule += ", in turns";
   if (tiling_.unit == Unit::kWarpGroup && tiling_.slabs == 0) schedule += ", through shared memory";
   if (tiling_.parts > 1) schedule += Format(", in {} parts", tiling_.parts);

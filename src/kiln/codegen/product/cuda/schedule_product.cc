@@ -8,6 +8,7 @@
 #include "kiln/codegen/generate/sweep_state.h"
 #include "kiln/codegen/product/cuda/product_kernels.h"
 #include "kiln/codegen/product/cuda/repack.h"
+#include "kiln/codegen/product/cuda/run_sums.h"
 
 namespace kiln::cuda {
 namespace {
@@ -43,7 +44,7 @@ Sizes SizesOf(const Product& product) {
   return sizes;
 }
 
-void Launch(Launcher& launcher, Multiplication product, const Tiling& tiling) {
+void LaunchInParts(Launcher& launcher, Multiplication product, const Tiling& tiling) {
   const auto launch = tiling.unit == Unit::kWarpGroup ? LaunchPipelined : LaunchTiled;
   if (tiling.parts == 1) return launch(launcher, product, tiling);
   const DType dtype = SumType(product.left);
@@ -53,6 +54,13 @@ void Launch(Launcher& launcher, Multiplication product, const Tiling& tiling) {
   partials.Combine([&](Scope& scope, TermId part) {
     return partials.Fold(scope, FoldKind::kAdd, dtype, [&](Scope& each) { return each(part); });
   });
+}
+
+void Launch(Launcher& launcher, Multiplication product, const Tiling& tiling) {
+  if (tiling.slabs > 0) return LaunchPipelined(launcher, product, tiling);
+  const std::function<void()> sum_runs = TakeOutRunSums(launcher, product.result);
+  LaunchInParts(launcher, product, tiling);
+  sum_runs();
 }
 
 // A partner's product, which only stores its result, and then the rest, which loads it.

@@ -91,13 +91,18 @@ void TaskQueue::ForEach(Role role, const std::function<void(Value)>& body) const
     b_.If(Eq(b_.Block() % roles_.cluster, 0),
           [&] { next.Set(b_.AtomicAdd(b_.Bind(counter_), 0, Int32(b_, 1))); });
   };
-  deal(draw);
-  b_.Loop([&] {
+  const auto take = [&] {
     deal([&] { Deal(next.Get()); });
-    const Value number = Take(role == Role::kReader || roles_.has_writing_group);
-    b_.BreakIf(number >= b_.Int(tasks_, kI32));
+    return Take(role == Role::kReader || roles_.has_writing_group);
+  };
+  deal(draw);
+  const ir::Variable number = b_.Var(take());
+  // If the body's own loop came last, NVRTC would unroll it against orders, and the writer spill.
+  b_.Loop([&] {
+    b_.BreakIf(number.Get() >= b_.Int(tasks_, kI32));
     deal(draw);  // The answer comes while this task's copies start.
-    body(number);
+    body(number.Get());
+    number.Set(take());
   });
 }
 

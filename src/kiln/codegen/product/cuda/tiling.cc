@@ -180,6 +180,9 @@ class Chooser {
                      : is_plain                       ? 208
                      : keeps_fragments                ? 192
                                                       : 128;
+    if (const char* x = std::getenv("X_MOST");
+        x && keeps_fragments && matrices_->loads.size() >= 2 && sum_registers > std::atoi(x))
+      return false;
     // Each step's own sums are waited for, so only another warp group can fill the gap.
     if (sum_registers > most || (tiling.takes_turns && tiling.steps_per_subtotal == 1))
       return false;
@@ -266,7 +269,9 @@ class Chooser {
   }
 
   double ClocksOfEpilogue(const Tiling& tiling, double results) const {
-    if (tiling.slabs == 0) return results / kResultsPerClock + kClocksPerTile;
+    // Values that are to be summed would be stored, and loaded by another kernel.
+    const double trips = matrices_ ? 2.0 * static_cast<double>(matrices_->folds.size()) : 0;
+    if (tiling.slabs == 0) return results * (1 + trips) / kResultsPerClock + kClocksPerTile;
     const auto moved = static_cast<double>(matrices_->stores.size() + 2 * matrices_->loads.size());
     return results * (moved / kMovesPerClock + matrices_->cost / kCostPerClock);
   }
