@@ -1,29 +1,26 @@
 """Times attention's two passes in kiln, beside the fastest of SDPA's backends and FlexAttention.
 
-Shapes are real models' heads, at lengths that the seed draws. Times are wall time on the host, and
-busy time on a GPU. kiln is reached as a user would: through `flex_attention` and `torch.compile`.
+Shapes are real models' heads, at lengths that the seed draws. kiln is reached as a user would:
+through `torch.compile`, of `flex_attention` or, for padding, of SDPA with a dense mask.
 """
 
 import argparse
 import contextlib
+import functools
 import multiprocessing
 import random
 import statistics
-import sys
 from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
-from pathlib import Path
 from typing import Any, NamedTuple
 
+import timing
 import torch
 import torch._inductor.config
 import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention import flex_attention as flex
-
-sys.path.append(str(Path(__file__).parent / "lottery"))
-from worker import gpu_seconds, host_seconds
 
 # Query heads, key heads and a head's size.
 MODELS = {
@@ -111,7 +108,7 @@ def _run(case: Case, lock: Any, barrier: Any) -> Times:
                     raise ValueError(f"{case}: kiln differs from {name} by {errors}")
     finally:
         barrier.wait()
-    seconds = gpu_seconds if case.device == "cuda" else host_seconds
+    seconds = functools.partial(timing.seconds, device=case.device)
 
     def both(form: Attend) -> tuple[float, float]:
         out = form(*operands)

@@ -1,7 +1,7 @@
 """Times the products of a training step on a GPU, beside cuBLAS and Inductor.
 
-Shapes are real models' layers, at counts of tokens that the seed draws. Times are the GPU's busy
-time. kiln runs the graphs of `product_graphs.py`.
+Shapes are real models' layers, at counts of tokens that the seed draws. kiln runs the graphs
+of `product_graphs.py`.
 """
 
 import argparse
@@ -12,19 +12,16 @@ import statistics
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import product_graphs as graphs
+import timing
 import torch
 import torch._inductor.config
 import torch.nn.functional as F
 from torch import Tensor
 
 import kiln
-
-sys.path.append(str(Path(__file__).parent / "lottery"))
-from worker import gpu_seconds
 
 # The width, that of the MLP, and that of queries, keys and values together.
 DENSE = {
@@ -179,7 +176,6 @@ def _transient_bytes(run: Run) -> int:
 
 
 def _checked(case: Case) -> tuple[Run, Run]:
-    torch.compiler.reset()
     others = {"mlp": _mlp, "experts": _experts, "fp8_layer": _fp8_layer, "loss": _loss}
     pair = (_plain if case.kind in graphs.LAYOUTS else others.get(case.kind, _fp8_product))(case)
     results = zip(*(run() for run in pair), strict=True)
@@ -192,6 +188,8 @@ def _checked(case: Case) -> tuple[Run, Run]:
 def _run(cases: list[Case], lock: Any, barrier: Any) -> list[tuple[str, float]]:
     """Gives the speed-up of each case that works. None is timed until every process is ready."""
     torch._inductor.config.compile_threads = 1
+    torch._dynamo.config.automatic_dynamic_shapes = False
+    torch._dynamo.config.recompile_limit = 2 * len(cases) + 1
     torch.manual_seed(0)
     pairs, ratios = [], []
     try:
@@ -201,12 +199,11 @@ def _run(cases: list[Case], lock: Any, barrier: Any) -> list[tuple[str, float]]:
             except (RuntimeError, ValueError, kiln.Error) as error:
                 print(f"{case}: FAILED: {error}", flush=True)
             torch.cuda.empty_cache()
-        gpu_seconds(lambda: _normal(1))  # The profiler is slow to start.
     finally:
         barrier.wait()
     with lock:
         for case, (ours, theirs) in pairs:
-            a, b, c, d = (5e5 * gpu_seconds(run) for run in (ours, theirs, theirs, ours))
+            a, b, c, d = (5e5 * timing.seconds(run, "cuda") for run in (ours, theirs, theirs, ours))
             ratios.append((case.kind, (b + c) / (a + d)))
             times = f"kiln {a + d:.0f}, peer {b + c:.0f} µs: {ratios[-1][1]:.2f}"
             if case.kind == "loss":

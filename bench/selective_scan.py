@@ -9,10 +9,10 @@ import functools
 import multiprocessing
 import random
 import statistics
-import time
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
+import timing
 import torch
 import torch._inductor.config
 from torch import Tensor
@@ -184,24 +184,6 @@ def _operands(case: Case) -> list[Tensor]:
     return [x.requires_grad_() for x in rows + weights] + [grad]
 
 
-def _seconds(call: Callable[[], object], device: str) -> float:
-    times = []
-    for _ in range(4):
-        if device == "cpu":
-            before = time.perf_counter()
-            call()
-            times.append(time.perf_counter() - before)
-            continue
-        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-        torch.cuda._sleep(10_000_000)  # The launches queue up meanwhile, so they cost nothing.
-        start.record()
-        call()
-        end.record()
-        end.synchronize()
-        times.append(1e-3 * start.elapsed_time(end))
-    return min(times)
-
-
 def _alone(call: Callable[..., Any]) -> Callable[..., Any]:
     def locked(*arguments: Any) -> Any:
         with _GPU:
@@ -227,8 +209,10 @@ def _run(job: tuple[Case, str]) -> tuple[Case, str, list[float], list[Any]]:
     samples = [x.flatten()[:: x.numel() // 4096 | 1].float().cpu().numpy() for x in results]
 
     def measure() -> list[float]:
-        forward = _seconds(lambda: layer(*operands), case.device)
-        both = _seconds(lambda: torch.autograd.grad(layer(*operands), operands, grad), case.device)
+        forward = timing.seconds(lambda: layer(*operands), case.device)
+        both = timing.seconds(
+            lambda: torch.autograd.grad(layer(*operands), operands, grad), case.device
+        )
         return [forward, both - forward]
 
     return case, name, _alone(measure)(), samples

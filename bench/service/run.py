@@ -108,7 +108,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", choices=benchmarks)
     parser.add_argument("--ranks", type=int, default=1024)
-    parser.add_argument("--connect-timeout", default="", help="the ranks', in seconds")
+    parser.add_argument("--connect-timeout", default="60", help="the ranks', in seconds")
     modes = ["batched", "one-by-one"]
     parser.add_argument("--modes", nargs="+", choices=modes, default=modes)
     parser.add_argument("--compiles", type=int, default=10_000)

@@ -42,6 +42,16 @@ def test_a_path_that_goes_silent_after_the_handshake_ends_in_a_fallback(cluster,
     assert "silent" in rank.warnings()
 
 
+def test_a_slow_handshake_keeps_its_place_until_the_connect_timeout(cluster, linked):
+    _, link = linked
+    link.stalled = True
+    threading.Timer(6.5, link.heal).start()
+    flags = ["--insecure", "--connect-timeout", 20, "--server", link.address]
+    client = cluster.start([KILN, "compile", cluster.graph(2), *flags])
+    _, error = client.communicate(timeout=30)
+    assert (client.returncode, link.connections) == (0, 1), error
+
+
 def test_a_slow_link_that_moves_data_is_not_abandoned(cluster, linked):
     server, link = linked
     big = cluster.folder / "big.json"

@@ -5,7 +5,8 @@ import pytest
 torch = pytest.importorskip("torch")
 
 import kiln.torch  # noqa: E402
-from torch_checks import compiled, outcome  # noqa: E402
+from kiln.torch import _convolutions  # noqa: E402
+from torch_checks import check, compiled, outcome  # noqa: E402
 
 F = torch.nn.functional
 
@@ -100,3 +101,17 @@ def test_a_pool_saves_only_its_narrow_positions(device):
     x = torch.randn(2, 8, 10, 6, device=device, requires_grad=True)
     y = compiled(lambda x: F.avg_pool2d(F.max_pool2d(x + 1, 2), 2))(x)
     assert [saved.dtype for saved in y.grad_fn.saved_tensors] == [torch.int16]
+
+
+@pytest.mark.parametrize(("side", "stride", "padding"), [(7, 2, 3), (3, 2, 0), (7, 4, (3, 1))])
+def test_a_stems_steps_are_folded_into_its_channels(device, monkeypatch, side, stride, padding):
+    def stem(x, w, bias):
+        return F.conv2d(x, w, bias, stride, padding).sin()
+
+    monkeypatch.setenv("KILN_TRACES", "off")
+    monkeypatch.setattr(_convolutions, "is_stem", lambda *_: True)  # In f32, and on the host too.
+    shapes = (2, 3, 22, 17), (8, 3, side, side), (8,)
+    inputs = [torch.randn(x, device=device).div(4).requires_grad_() for x in shapes]
+    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+        check(stem, *inputs, rtol=1e-3, atol=1e-3)
+    assert kiln.torch.report()[0].kiln_ops["constant_pad_nd"] == 2

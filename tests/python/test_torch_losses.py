@@ -66,8 +66,11 @@ def test_no_logits_are_saved(device, function):
 def test_any_count_of_rows(device):
     ours = compiled(plain, dynamic=True)
     for length in (41, 57):
-        check(plain, *inputs(device, length=length), using=ours, rtol=1e-4, atol=1e-5)
+        x, w, b, target = inputs(device, length=length)
+        arguments = x, *map(torch.nn.Parameter, (w, b)), target  # Their sizes stay fixed.
+        check(plain, *arguments, using=ours, rtol=1e-4, atol=1e-5)
     assert traces() == 1
+    assert most_saved(ours, *arguments) <= (CLASSES + 7) * WIDTH
 
 
 @pytest.mark.parametrize("is_cast", [False, True])
@@ -108,6 +111,14 @@ def a_layer_that_is_written(x, w, b, target):
     return F.cross_entropy(logits.view(-1, CLASSES), target.view(-1)), hidden
 
 
+def a_layer_that_is_written_unseen(x, w, b, target):
+    hidden, weight = x.detach() * 2, w.detach() * 2
+    first, second = F.linear(hidden, w.detach(), b), F.linear(x.detach(), weight, b)
+    hidden[0] = 0
+    weight.data.clamp_(-0.1, 0.1)
+    return tuple(F.cross_entropy(y.view(-1, CLASSES), target.view(-1)) for y in (first, second))
+
+
 def a_layer_without_a_gradient(x, w, b, target):
     with torch.no_grad():
         logits = F.linear(x, w, b)
@@ -120,7 +131,13 @@ def some_of_the_classes(x, w, b, target):
 
 
 @pytest.mark.parametrize(
-    "function", [a_layer_that_is_written, a_layer_without_a_gradient, some_of_the_classes]
+    "function",
+    [
+        a_layer_that_is_written,
+        a_layer_that_is_written_unseen,
+        a_layer_without_a_gradient,
+        some_of_the_classes,
+    ],
 )
 def test_what_only_looks_like_it(device, function):
     check(function, *inputs(device), rtol=1e-4, atol=1e-5)

@@ -37,6 +37,12 @@ def written_through_data(q):
     return mask
 
 
+def written_by_indexing(q):
+    mask = causal(q)
+    mask[:, :4] = True
+    return mask
+
+
 def drawn(q):
     return causal(q) | (torch.rand(T, T, device=q.device) < 1e-9)
 
@@ -49,7 +55,8 @@ def from_an_input(q):
     "make",
     [
         *(causal, additive, last_batch_differs),
-        *(written_through_a_view, written_through_data, drawn, from_an_input),
+        *(written_through_a_view, written_through_data, written_by_indexing),
+        *(drawn, from_an_input),
     ],
 )
 def test_which_masks_are_folded(device, make):

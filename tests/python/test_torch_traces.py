@@ -365,3 +365,19 @@ def test_a_terminal_sees_progress_and_a_pipe_does_not(monkeypatch, capfd):
     assert shown[0] is None and "kiln:" not in capfd.readouterr().err
     assert b"kiln: compiling for " in shown[1]
     assert shown[2].endswith(b"\r\x1b[Knext")
+
+
+def test_a_custom_op_is_rehearsed_in_the_grad_mode_of_its_call():
+    x, w = torch.ones(2), torch.ones(2, requires_grad=True)
+    for factor in (2, 3):
+        start_afresh()
+        with torch.library._scoped_library("kiln_modes", "FRAGMENT") as library:
+            library.define("scale(Tensor x) -> Tensor")
+            body = lambda x, k=factor: x * (k if torch.is_grad_enabled() else 1)  # noqa: E731
+            library.impl("scale", body, "CompositeImplicitAutograd")
+            assert compiled(lambda x, w: torch.ops.kiln_modes.scale(x) * w)(x, w)[0] == factor
+
+
+def test_importing_the_package_leaves_dynamo_alone():
+    code = "import sys, kiln.torch; sys.exit('torch._dynamo' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0

@@ -17,7 +17,7 @@ from kiln.torch import _private
 from kiln.torch._decompositions import decompositions
 from kiln.torch._placement import fake
 from kiln.torch._products import ATTENDS, TRANSIENT, is_faster_in_kiln
-from kiln.torch._sizes import Size, example, memory_order, same
+from kiln.torch._sizes import Size, example, inverse, memory_order, same
 
 aten = torch.ops.aten
 
@@ -106,7 +106,7 @@ def _laid_out_as(traced: Tensor, x: Tensor) -> Tensor:
     """A view of a new tensor."""
     order = memory_order(traced) or list(range(x.dim()))
     dense = x.to(traced.dtype).permute(order).clone(memory_format=torch.contiguous_format)
-    return dense.permute([order.index(axis) for axis in range(x.dim())])
+    return dense.permute(inverse(order))
 
 
 def _wide(x: Tensor) -> Tensor:

@@ -14,7 +14,7 @@ from kiln.torch import _private
 from kiln.torch._placement import fake, is_update, tensors_of
 from kiln.torch._products import PRODUCTS
 from kiln.torch._rewrites import add_node
-from kiln.torch._sizes import has_order, inverse, memory_order, same
+from kiln.torch._sizes import CHANNELS_LAST, has_order, inverse, memory_order, same
 from kiln.torch._table import TABLE, is_view, table_key
 
 aten = torch.ops.aten
@@ -23,7 +23,6 @@ aten = torch.ops.aten
 _CONVOLUTIONS = {aten.convolution.default: 2, aten.convolution_backward.default: 3}
 _DTYPES = (torch.float16, torch.bfloat16, torch.float32)
 _POOLS = (aten._adaptive_avg_pool2d.default, aten._adaptive_avg_pool2d_backward.default)
-_CHANNELS_LAST = [0, 2, 3, 1]
 
 
 def keep_channels_last(graph: fx.Graph) -> None:
@@ -75,7 +74,7 @@ class _Twins:
         if node.target is not aten.clone.default or fake(node).dim() != 4:
             return False
         source = fake(self._twins.get(node.args[0], node.args[0]))
-        return has_order(source, _CHANNELS_LAST) and has_order(fake(node), [0, 1, 2, 3])
+        return has_order(source, CHANNELS_LAST) and has_order(fake(node), [0, 1, 2, 3])
 
     def _swapped(self, operands: Any) -> Any:
         return fx.map_arg(operands, lambda x: self._twins.get(x, x))
@@ -106,9 +105,9 @@ class _Twins:
     def _image(self, node: fx.Node) -> fx.Node:
         source = self._twins.get(node, node)
         if source not in self._images:
-            is_ready = has_order(fake(source), _CHANNELS_LAST)
+            is_ready = has_order(fake(source), CHANNELS_LAST)
             with node.graph.inserting_before(_after(source)):
-                self._images[source] = source if is_ready else _copy(source, _CHANNELS_LAST)
+                self._images[source] = source if is_ready else _copy(source, CHANNELS_LAST)
         return self._images[source]
 
     def _layouts(self, node: fx.Node, operands: list[torch.Tensor]) -> Any:
@@ -119,7 +118,7 @@ class _Twins:
                 return result
             alike = (memory_order(x) for x in operands if _has_shape(x, result))
             is_image = result.dim() == 4 and (not operands or any(map(_is_image, operands)))
-            order = next(filter(None, alike), _CHANNELS_LAST if is_image else None)
+            order = next(filter(None, alike), CHANNELS_LAST if is_image else None)
             return result if order is None or has_order(result, order) else _empty(result, order)
 
         if not isinstance(fake(node), tuple | list):
@@ -169,7 +168,7 @@ def _copy(node: fx.Node, order: list[int]) -> fx.Node:
     """With its axes in that order in memory."""
     if order == sorted(order):
         return add_node(node, aten.clone.default, node, memory_format=torch.contiguous_format)
-    if order == _CHANNELS_LAST:
+    if order == CHANNELS_LAST:
         return add_node(node, aten.clone.default, node, memory_format=torch.channels_last)
     turned = add_node(node, aten.permute.default, node, order)
     return add_node(node, aten.permute.default, _copy(turned, []), inverse(order))

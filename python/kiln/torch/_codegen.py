@@ -43,7 +43,7 @@ CONSTANTS = frozenset(
 )
 
 # These bindings take microseconds less than torch.ops, and their results are always row-major.
-PRODUCTS = {f"aten.{name}.default": getattr(torch, name) for name in ("mm", "addmm", "bmm")}
+BINDINGS = {f"aten.{name}.default": getattr(torch, name) for name in ("mm", "addmm", "bmm")}
 
 
 class _Speller:
@@ -93,7 +93,7 @@ class _Speller:
 
     def _op(self, name: str) -> str:
         if name not in self._ops:
-            op = PRODUCTS.get(name) or _private.op_named(name)
+            op = BINDINGS.get(name) or _private.op_named(name)
             label = name.replace(".", "_")
             self._ops[name] = self._global(label if label.isidentifier() else "op", op)
         return self._ops[name]

@@ -9,15 +9,16 @@ from typing import Any, NamedTuple
 import torch
 from torch import fx
 
+from kiln.torch._pixels import across_patches, as_image, pixels_of
 from kiln.torch._placement import fake
 from kiln.torch._products import ALIGNMENT_BYTES, suits_epilogue
 from kiln.torch._rewrites import add_node
-from kiln.torch._sizes import has_order
+from kiln.torch._sizes import CHANNELS_LAST, has_order
+from kiln.torch._stems import Stem, is_stem
 
 aten = torch.ops.aten
 
-_TO_PIXELS, _TO_IMAGE = [0, 2, 3, 1], [0, 3, 1, 2]
-_ACROSS_PATCHES = [0, 1, 3, 2, 4, 5]  # Swaps a patch's rows with the columns of patches.
+_Stems = dict[str, Stem]  # By the operands and settings of the convolution that each replaces.
 
 
 class _Settings(NamedTuple):
@@ -30,13 +31,13 @@ class _Settings(NamedTuple):
 
 
 def simplify_convolutions(graph: fx.Graph) -> None:
-    matrices = _Matrices()
+    matrices, stems = _Matrices(), _Stems()
     for node in list(graph.nodes):
         with graph.inserting_before(node):
             if node.target is aten.convolution.default:
-                _forward(node, matrices)
+                _forward(node, matrices, stems)
             elif node.target is aten.convolution_backward.default:
-                _backward(node, matrices)
+                _backward(node, matrices, stems)
 
 
 class _Matrices:
@@ -54,19 +55,19 @@ class _Matrices:
 
     def of(self, user: fx.Node, image: fx.Node, height: int = 1, width: int = 1) -> fx.Node:
         if (image, height, width) not in self._made:
-            add = functools.partial(add_node, user)
             _, channels, rows, columns = fake(image).shape
-            pixels = add(aten.permute.default, image, _TO_PIXELS)
+            pixels, shape = pixels_of(user, image), [-1, height * width * channels]
             if height > 1 and width < columns:
                 split = [-1, rows // height, height, columns // width, width, channels]
-                pixels = _across_patches(user, add(aten.view.default, pixels, split))
-            flat = add(aten.view.default, pixels, [-1, height * width * channels])
+                flat = across_patches(user, pixels, split, shape)
+            else:
+                flat = add_node(user, aten.view.default, pixels, shape)
             self._made[image, height, width] = flat
             self._sources.add(image)
         return self._made[image, height, width]
 
 
-def _forward(node: fx.Node, matrices: _Matrices) -> None:
+def _forward(node: fx.Node, matrices: _Matrices, stems: _Stems) -> None:
     x, weight, bias, *rest = node.args
     add = functools.partial(add_node, node)
     patch = fake(weight).shape[2:]
@@ -76,9 +77,18 @@ def _forward(node: fx.Node, matrices: _Matrices) -> None:
         filters = add(aten.t.default, matrices.of(node, weight, *patch))
         op, biases = (aten.mm.default, []) if bias is None else (aten.addmm.default, [bias])
         product = add(op, *biases, matrices.of(node, x, *patch), filters)
-        node.replace_all_uses_with(_as_image(node, product, fake(node)))
+        node.replace_all_uses_with(as_image(node, product, fake(node)))
         node.graph.erase_node(node)
-    elif bias is not None and fake(node).is_cuda:  # There ATen adds it in a pass of its own.
+        return
+    settings = _Settings(*rest)
+    is_simple = settings.groups == 1 and set(settings.dilation) == {1}
+    if (
+        is_simple
+        and _is_plain(fake(x), fake(weight), settings)
+        and is_stem(fake(x), _pair(settings.stride))
+    ):
+        stems[repr((x, weight, settings))] = Stem(node, settings.stride[0], _pair(settings.padding))
+    if bias is not None and fake(node).is_cuda:  # There ATen adds it in a pass of its own.
         node.update_arg(2, None)
         for _ in fake(node).shape[2:]:
             bias = add(aten.unsqueeze.default, bias, -1)
@@ -88,7 +98,7 @@ def _forward(node: fx.Node, matrices: _Matrices) -> None:
         node.replace_all_uses_with(total, lambda user: user is not total)
 
 
-def _backward(node: fx.Node, matrices: _Matrices) -> None:
+def _backward(node: fx.Node, matrices: _Matrices, stems: _Stems) -> None:
     grad, x, weight, _, *rest, wanted = node.args
     settings, add = _Settings(*rest), functools.partial(add_node, node)
     patch = fake(weight).shape[2:]
@@ -100,15 +110,17 @@ def _backward(node: fx.Node, matrices: _Matrices) -> None:
         product = add(aten.mm.default, matrices.of(node, grad), matrices.of(node, weight, *patch))
         if patch[0] > 1:
             split = [-1, *fake(grad).shape[2:], *patch, fake(x).shape[1]]
-            product = _across_patches(node, add(aten.view.default, product, split))
-        return _as_image(node, product, fake(node)[0])
+            product = across_patches(node, product, split, [-1])
+        return as_image(node, product, fake(node)[0])
 
     def of_weight() -> fx.Node | None:
+        if stem := stems.get(repr((x, weight, settings))):
+            return as_image(node, stem.weights_gradient(node), fake(node)[1])
         if not is_product:
             return None
         turned = add(aten.t.default, matrices.of(node, grad))
         product = add(aten.mm.default, turned, matrices.of(node, x, *patch))
-        return _as_image(node, product, fake(node)[1])
+        return as_image(node, product, fake(node)[1])
 
     def of_bias() -> fx.Node | None:
         if not (is_product or fake(grad).is_cuda):
@@ -173,21 +185,8 @@ def _is_plain(x: torch.Tensor, weight: torch.Tensor, settings: _Settings) -> boo
     numbers: list[Any] = [*x.shape[1:], *weight.shape, settings.groups]
     numbers += [*settings.stride, *settings.padding, *settings.dilation]
     is_fixed = all(isinstance(n, int) for n in numbers) and 0 not in (*x.shape[1:], *weight.shape)
-    return is_fixed and has_order(x, _TO_PIXELS) and has_order(weight, _TO_PIXELS)
+    return is_fixed and has_order(x, CHANNELS_LAST) and has_order(weight, CHANNELS_LAST)
 
 
 def _pair(setting: list[int]) -> list[int]:
     return [setting[0], setting[-1]]
-
-
-def _across_patches(like: fx.Node, split: fx.Node) -> fx.Node:
-    turned = add_node(like, aten.permute.default, split, _ACROSS_PATCHES)
-    return add_node(like, aten.clone.default, turned, memory_format=torch.contiguous_format)
-
-
-def _as_image(like: fx.Node, pixels: fx.Node, image: torch.Tensor) -> fx.Node:
-    _, channels, rows, columns = image.shape
-    shaped = add_node(like, aten.view.default, pixels, [-1, rows, columns, channels])
-    result = add_node(like, aten.permute.default, shaped, _TO_IMAGE)
-    result.meta["val"] = fake(result).as_strided(image.shape, image.stride())  # For axes of 1.
-    return result

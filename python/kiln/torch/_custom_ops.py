@@ -5,6 +5,7 @@ have been edited, or may read a global.
 """
 
 import contextlib
+import itertools
 import operator
 import sys
 import types
@@ -59,15 +60,20 @@ class CustomOps:
         ])  # fmt: skip
         if signature not in self._numbers:
             self._numbers[signature] = len(self.behaviours)
+            # A result that needs no gradient does not tell which grad mode the call is in.
+            modes = itertools.product(self._autocasts, sorted({True, is_differentiated}))
             with _users_code() as code:
-                traces = [
-                    self._trace(node, operands, is_differentiated, x) for x in self._autocasts
-                ]
+                traces = [self._trace(node, operands, is_differentiated, *x) for x in modes]
             self.behaviours.append(digest([traces, sorted(code)]))
         return self._numbers[signature]
 
     def _trace(
-        self, node: fx.Node, operands: dict[fx.Node, Any], is_differentiated: bool, autocast: Any
+        self,
+        node: fx.Node,
+        operands: dict[fx.Node, Any],
+        is_differentiated: bool,
+        autocast: Any,
+        grad_mode: bool,
     ) -> Any:
         def both_passes(*values: Any) -> Any:
             given = dict(zip(operands, values, strict=True))
@@ -82,7 +88,7 @@ class CustomOps:
                 return results, torch.autograd.grad(ends, sources, tangents, allow_unused=True)
 
         try:
-            with _private.rehearsal(), torch.set_grad_enabled(is_differentiated):
+            with _private.rehearsal(), torch.set_grad_enabled(grad_mode):
                 module = _private.record_ops(both_passes, _blank(list(operands.values())))
         except Exception as error:
             raise Unstorable(f"{node.name} cannot be traced apart: {error}") from error

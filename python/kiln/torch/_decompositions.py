@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from kiln.torch import _private, _resizing
-from kiln.torch._sizes import memory_order, same
+from kiln.torch._sizes import inverse, memory_order, same
 
 aten = torch.ops.aten
 
@@ -83,7 +83,7 @@ def _dropout(x: torch.Tensor, p: float, train: bool | None) -> Any:
         return NotImplemented
     # The draw follows x's order in memory. It does not read x, so it does not split x's region.
     blank = torch.empty([x.shape[axis] for axis in order], dtype=torch.bool, device=x.device)
-    mask = aten.bernoulli.p(blank, 1 - p).permute([order.index(axis) for axis in range(x.dim())])
+    mask = aten.bernoulli.p(blank, 1 - p).permute(inverse(order))
     return x * mask * (1 / (1 - p)), mask
 
 

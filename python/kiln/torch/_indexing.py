@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 
 from kiln.builder import Value
-from kiln.torch._sizes import same
+from kiln.torch._sizes import inverse, same
 from kiln.torch._table import Call, Operand, Tensor, axis_of, require, translates
 
 aten = torch.ops.aten
@@ -138,4 +138,4 @@ def _index_put(
         spread = index.reshape([count] + [1] * len(after)).broadcast_to([*before, count, *after])
         table = table.scatter(spread, source, axis)
     restored = table.reshape([x.shape[axis] for axis in order])
-    return restored.permute([order.index(axis) for axis in range(x.rank)])
+    return restored.permute(inverse(order))

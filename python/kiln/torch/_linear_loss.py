@@ -12,11 +12,13 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import fx
+from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
 from torch.nn import functional
 
 from kiln.torch import _private
 from kiln.torch._products import ALIGNMENT_BYTES, chunk_count
 from kiln.torch._sizes import example, same
+from kiln.torch._written import Written
 
 # A method of the logits, with its constants.
 type Step = Sequence[Any]
@@ -46,6 +48,8 @@ class _Head(NamedTuple):
 
 def chunk_linear_losses(module: fx.GraphModule) -> None:
     graph = module.graph
+    if _private.has_forward_gradients(graph):
+        return
     for loss in graph.find_nodes(op="call_function", target=functional.cross_entropy):
         given = _SIGNATURE.bind(*loss.args, **loss.kwargs)
         given.apply_defaults()
@@ -55,7 +59,7 @@ def chunk_linear_losses(module: fx.GraphModule) -> None:
         x, weight, bias = _operands(head.product)
         logits = _private.example_value(head.product)
         weight_bytes = math.prod(map(example, _shape(weight))) * logits.itemsize
-        if (count := chunk_count(logits, weight_bytes)) == 1:
+        if (count := chunk_count(logits, weight_bytes)) == 1 or has_free_unbacked_symbols(logits):
             continue
         with graph.inserting_before(loss):
             if head.product.target is not functional.linear:
@@ -160,7 +164,8 @@ def _may_move(head: _Head, loss: fx.Node) -> bool:
     is_plain = all(
         _private.example_value(x) is not None or x.target is operator.setitem for x in between
     )
-    return is_plain and not any(map(_private.may_be_written, tensors))
+    written = Written(loss.graph)
+    return is_plain and not any(x in written for x in tensors)
 
 
 def _linear_loss(
@@ -214,7 +219,8 @@ class _LinearLoss(torch.autograd.Function):  # type: ignore[misc]
             logits = functional.linear(x[part], weight, bias).detach().requires_grad_(any(wanted))
             with torch.enable_grad():
                 losses = settings.losses(logits[:, :classes], target[part])
-                totals.append(losses.sum(dtype=torch.float32) / divisor)
+                wide = torch.promote_types(losses.dtype, torch.float32)
+                totals.append(losses.sum(dtype=wide) / divisor)
             if not any(wanted):
                 continue
             (slopes,) = torch.autograd.grad(totals[-1], logits)

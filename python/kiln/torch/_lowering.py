@@ -14,7 +14,7 @@ import torch
 from torch import fx
 
 from kiln.torch import _private
-from kiln.torch._codegen import CONSTANTS, PRODUCTS
+from kiln.torch._codegen import BINDINGS, CONSTANTS
 from kiln.torch._export import Export, Scalar, Wrapped
 from kiln.torch._placement import Placement, fake, is_update, storage_of
 from kiln.torch._plan import Request
@@ -115,7 +115,7 @@ class Lowering:
         if node.target is not aten.addmm.default or node.kwargs:
             return False
         total, *factors = node.args
-        is_product = total in self._placement.reasons and str(total.target) in PRODUCTS
+        is_product = total in self._placement.reasons and str(total.target) in BINDINGS
         is_alike = fake(total).dim() == 2 and all(map(same, fake(total).shape, fake(node).shape))
         is_spent = len(total.users) == 1 and total not in factors
         return is_product and is_alike and is_spent
@@ -193,7 +193,7 @@ class Lowering:
         return self._view_of(base, fake(node).shape, fake(node).stride(), offset)
 
     def _check_strides(self, base: fx.Node) -> None:
-        is_trusted = self._placement.is_computed(base) or str(base.target) in PRODUCTS
+        is_trusted = self._placement.is_computed(base) or str(base.target) in BINDINGS
         if not is_trusted and base not in self._checked:
             self._checked.add(base)
             self._steps.append(Restride(_variable(base), self._operand(fake(base).stride())))

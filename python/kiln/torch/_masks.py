@@ -2,7 +2,6 @@
 
 import functools
 import operator
-from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -10,10 +9,10 @@ import torch
 from torch import fx
 
 from kiln.torch import _private
-from kiln.torch._aliasing import dense_storage
 from kiln.torch._mask_patterns import Pattern, could_have_pattern, noted, read
 from kiln.torch._sdpa_calls import add_method, attention_calls, change_call
 from kiln.torch._sizes import same
+from kiln.torch._written import Written
 
 _ROW_BY_ROW = (operator.and_, operator.or_, torch.where, "expand", "to")
 
@@ -99,13 +98,10 @@ class _Constants:
 
     def __init__(self, module: fx.GraphModule, inputs: Sequence[Any]) -> None:
         self._module = module
-        self._is_written: dict[int | None, bool] = defaultdict(bool)  # By storage.
-        for node in module.graph.nodes:
-            if (storage := _storage_of(node)) is not None:
-                self._is_written[storage] |= _private.may_be_written(node)
+        self._written = Written(module.graph)
         placeholders = module.graph.find_nodes(op="placeholder")
         # In a later call, any argument that is written may be a view of the mask.
-        is_writing = any(self._is_written[_storage_of(node)] for node in placeholders)
+        is_writing = any(node in self._written for node in placeholders)
         self._given = {
             node: (x, note)
             for node, x in zip(placeholders, () if is_writing else inputs, strict=False)
@@ -126,7 +122,7 @@ class _Constants:
         tensor = _private.example_value(node)
         if not isinstance(tensor, torch.Tensor) or tensor.dim() < 2:
             return True
-        if tensor.requires_grad or same(tensor.numel(), 0) or self._is_written[_storage_of(node)]:
+        if tensor.requires_grad or same(tensor.numel(), 0) or node in self._written:
             return False
         if same(tensor.shape[-2], 1) or _is_broadcast(node, -2):
             return True
@@ -163,12 +159,8 @@ class _Constants:
         while stack:
             node = stack.pop()
             is_known = node in self._given or node.op.startswith(("call_f", "call_me"))
-            if not is_known or self._is_written[_storage_of(node)]:
+            if not is_known or node in self._written:
                 return []
             needed.add(node)
             stack += set(node.all_input_nodes) - needed
         return sorted(needed)
-
-
-def _storage_of(node: fx.Node) -> int | None:
-    return dense_storage(_private.unwrapped(_private.example_value(node)))

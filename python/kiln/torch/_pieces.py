@@ -111,7 +111,7 @@ def _layout(tensor: Tensor) -> Hashable:
 def _with_input_gradient(block: Method) -> Method:
     """In a chain, later blocks' inputs need a gradient, and one more costs less than a trace.
 
-    Any other block may rely on its input having none, as when it keeps a running mean of it.
+    Any other block may rely on its input having none, and so may one that can keep a mean of it.
     """
 
     def run(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
@@ -144,6 +144,7 @@ def _lacks_gradient(x: Any, block: nn.Module) -> bool:
         and _layout(x) is not None
         and not x.is_inference()
         and any(parameter.requires_grad for parameter in block.parameters())
+        and not any(buffer.is_floating_point() for buffer in block.buffers())
     )
 
 

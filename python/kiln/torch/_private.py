@@ -388,6 +388,11 @@ def describe_op(op: Any) -> tuple[Any, ...]:
     return str(op._schema), sorted(map(str, op.tags)), str(effect)
 
 
+def has_forward_gradients(graph: fx.Graph) -> bool:
+    """The function that enters them has moved between versions."""
+    return any(getattr(node.target, "__name__", "") == "_enter_dual_level" for node in graph.nodes)
+
+
 def entered_autocasts(graph: fx.Graph) -> list[tuple[Any, ...]]:
     """The arguments of each."""
     target = torch.amp.autocast_mode._enter_autocast
@@ -789,6 +794,8 @@ def _may_write_unseen(call: fx.Node) -> bool:
     target = call.target
     if call.op != "call_function":
         return bool(call.op == "call_module")
+    if target is operator.setitem:  # PyTorch 2.10 does not count this one.
+        return True
     if is_higher_order(target):
         names = (x.target for x in call.all_input_nodes if x.op == "get_attr")
         parts = (getattr(call.graph.owning_module, name) for name in names)

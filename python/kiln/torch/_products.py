@@ -33,7 +33,7 @@ _LEAST_OPERATIONS = 1e10
 _LEAST_GAIN = 0.1
 # Products on a smaller chunk of logits would not keep the machine busy. By the type of device.
 _LEAST_CHUNK_BYTES = {"cuda": 256 << 20, "cpu": 16 << 20}
-_MOST_CHUNKS = 16
+_MOST_CHUNKS = 8
 
 
 def is_product(node: fx.Node) -> bool:

@@ -77,7 +77,8 @@ def save_less(graph: fx.Graph, saved: list[fx.Node], result_count: int) -> list[
         sources = _sources(views, kept.keys() - {storage}, 1 / 2 if is_early else _MOST_TRADED)
         if sources is not None:
             for view in kept.pop(storage):
-                view.meta |= {} if is_early else {_RECOMPUTED: True}
+                if not is_early:
+                    view.meta[_RECOMPUTED] = True
             for source in sources:
                 kept[storage_of(source)].append(source)
                 fixed.add(storage_of(source))

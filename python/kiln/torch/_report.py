@@ -2,9 +2,12 @@
 
 from collections import Counter
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
 from kiln import _agent
-from kiln.torch._plan import Request
+
+if TYPE_CHECKING:  # It would import Dynamo.
+    from kiln.torch._plan import Request
 
 
 @dataclass
@@ -17,7 +20,7 @@ class GraphReport:
     aten_ops: Counter[tuple[str, str]]
     """By op and reason."""
     regions: int
-    _requests: list[Request] = field(repr=False)
+    _requests: "list[Request]" = field(repr=False)
     source: str
     """The Python code that calls the kernels and ATen."""
     keys: list[str] = field(default_factory=list)

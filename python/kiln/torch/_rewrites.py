@@ -11,6 +11,7 @@ from kiln.torch._placement import fake, storage_of, tensors_of
 from kiln.torch._products import ALIGNMENT_BYTES, is_pipelined
 from kiln.torch._sizes import example, has_order, same
 from kiln.torch._table import overflows, readers_of
+from kiln.torch._written import Written
 
 aten = torch.ops.aten
 
@@ -62,8 +63,7 @@ def keep_gaps_between_windows(module: fx.GraphModule) -> None:
     """PyTorch traces a write through `unfold` as one that zeroes all that no window covers."""
     for part in (x for x in module.modules() if isinstance(x, fx.GraphModule)):
         for node in part.graph.find_nodes(op="call_method", target="unfold"):
-            value = _private.example_value(node)
-            if value is not None and (value.is_inference() or _private.version(value)):
+            if node in Written(part.graph):
                 with part.graph.inserting_before(node):
                     windows = part.graph.call_function(_windows, node.args, node.kwargs)
                 windows.meta.update(node.meta)

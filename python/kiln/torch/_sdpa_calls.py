@@ -77,7 +77,7 @@ def _rehearse(node: fx.Node, arguments: Arguments) -> tuple[list[str], torch.Ten
     )
     with fakes["query"].fake_mode, _private.without_saving_hooks():
         # The graph may enter autocast before the call.
-        fakes |= {name: x.to(dtype) for name in _PARAMETERS[:4] if _is_float(x := fakes.get(name))}
+        fakes |= {x: fakes[x].to(dtype) for x in _PARAMETERS[:4] if _is_float(fakes.get(x))}
         ops, result = _private.ops_called_by(lambda: _ATTENTION(**fakes))
     return [op for op in ops if "attention" in op], result
 

@@ -14,6 +14,7 @@ from kiln.torch import _private
 type Size = int | torch.SymInt
 
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
+CHANNELS_LAST = [0, 2, 3, 1]  # An image's axes, in their order in memory.
 _GUESSED_SIZE = 64
 
 

@@ -6,6 +6,7 @@ its full ones.
 
 import torch
 from torch import Tensor, fx
+from torch.nn import functional
 
 from kiln.torch import _private
 from kiln.torch._products import has_pipeline
@@ -16,6 +17,7 @@ from kiln.torch._sizes import example, inverse, memory_order, same
 _FEWEST_POSITIONS = 512
 _FEWEST_HEADS = 4
 _HEAD_SIZES = (64, 128)
+_FUSED = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
 
 
 def claim_sparse_attention(module: fx.GraphModule) -> None:
@@ -59,9 +61,14 @@ def _attend(
     order: list[int],
 ) -> Tensor:
     """`dtype` and `order` are those of the result that was traced."""
-    # PyTorch can trace and differentiate this op on any device, and `spell_attention` replaces it.
-    result, _ = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(
-        q.to(dtype), k.to(dtype), v.to(dtype), attn_mask=mask, scale=scale
-    )
+    q, k, v = (x.to(dtype) for x in (q, k, v))
+    if not _private.is_fake(q):  # A call that falls back to eager mode.
+        result = functional.scaled_dot_product_attention(
+            q, k, v, mask, scale=scale, enable_gqa=True
+        )
+    else:
+        # PyTorch can trace and differentiate this op on any device; `spell_attention` replaces it.
+        # Eager mode saves a copy of the mask, so the caller may write it.
+        result, _ = _FUSED(q, k, v, attn_mask=mask.clone(), scale=scale)
     laid_out: Tensor = result.permute(order).contiguous().permute(inverse(order))
     return laid_out

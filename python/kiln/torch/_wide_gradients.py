@@ -89,7 +89,8 @@ def _transients(gradient: fx.Node) -> set[fx.Node]:
 
 def _views_before(readers: list[fx.Node]) -> list[fx.Node] | None:
     """What uses their results before the last of them. None if that is more than views."""
-    found, stack = set(), list(readers)
+    found: set[fx.Node] = set()
+    stack = list(readers)
     while stack:
         users = {user for user in stack.pop().users if not readers[-1] < user} - found
         found |= users

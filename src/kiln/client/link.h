@@ -45,12 +45,14 @@ class Link {
   Clock::time_point last_heard() const { return *last_heard_; }
   bool is_connected() const;
   bool was_reached() const { return last_heard() != Clock::time_point(); }
+  Clock::duration age() const { return Clock::now() - made_at_; }
 
   // A bad graph reads the same with a server as without one. Other errors say which server.
   Error ErrorFrom(const grpc::Status& status) const;
 
  private:
   const Route route_;
+  const Clock::time_point made_at_ = Clock::now();
   const std::shared_ptr<LastHeard> last_heard_ = std::make_shared<LastHeard>();
   std::shared_ptr<grpc::Channel> channel_;
 };

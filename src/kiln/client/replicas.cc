@@ -85,6 +85,7 @@ Replicas::Replicas(const ClientOptions& options)
     : job_(options.job.empty() ? "" : ToHex(Sha256(options.job))),
       insecure_(options.security.insecure),
       timeout_(options.timeout),
+      connect_timeout_(options.connect_timeout),
       client_name_(Format("{:x}{:x}", std::random_device()(), std::random_device()())) {
   std::istringstream names(options.server);
   for (std::string name; std::getline(names, name, ',');) {
@@ -209,7 +210,9 @@ void Replicas::Conclude(Inquiry& inquiry, const std::string& pin, Census& census
     Demote(link, ErrorCode::kBusy);
   } else if (error) {
     KeepMostTelling(census.error, *error);
-    Demote(link, error->code());
+    // A handshake that is still in the server's queue keeps its place.
+    const bool is_queued = !join.status && !link.was_reached() && link.age() < connect_timeout_;
+    Demote(link, is_queued ? ErrorCode::kBusy : error->code());
   } else {
     census.sightings.push_back(seen);
     if (!seen.ready) Demote(link, ErrorCode::kBusy);

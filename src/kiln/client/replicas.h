@@ -87,6 +87,7 @@ class Replicas {
   const std::string job_;
   const bool insecure_;
   const Duration timeout_;
+  const Duration connect_timeout_;
   const std::string client_name_;
   std::optional<SecretFile> token_;
   std::atomic<bool> stopping_ = false;

@@ -28,6 +28,8 @@ bool IsComputedMask(const Terms& terms, TermId value) {
   const AxisSet axes = terms.AxesOf(value);
   while (terms[value].kind == TermKind::kCast) value = terms[value].operands[0];
   if (terms[value].dtype != kBool || std::popcount(axes) < 2) return false;
+  const auto is_float = [&](TermId id) { return IsFloat(terms[id].dtype); };
+  if (std::ranges::any_of(terms.Find({&value, 1}, TermKind::kApply), is_float)) return false;
   return std::ranges::none_of(terms.Find({&value, 1}, TermKind::kLoad), [&](TermId load) {
     return terms.AxesOf(load) == axes &&
            StrideAlong(terms, terms[load].index, std::bit_width(axes) - 1) != 0;

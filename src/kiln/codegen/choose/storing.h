@@ -41,8 +41,9 @@ bool IsWorthComparing(const Extent& updates);
 // are stored, and those after the stop are wasted.
 Extent StepsPerRound(PlanBuilder& plan, const Extent& state_elements);
 
-// Whether it is a matrix of truths that follows from positions, lines and tables of blocks. Storing
-// it would take quadratic memory, and hide from attention which tiles it can skip.
+// Whether it is a matrix of truths that follows, without floats, from positions, lines and tables
+// of blocks. Storing it would take quadratic memory, and hide from attention which tiles it can
+// skip.
 bool IsComputedMask(const Terms& terms, TermId value);
 
 }  // namespace kiln
