@@ -16,10 +16,14 @@ namespace nb = nanobind;
 using agent::Connection;
 using agent::Verb;
 
-// Raises what a handler raises, such as KeyboardInterrupt.
-void RunSignalHandlers() {
-  const nb::gil_scoped_acquire locked;
-  if (PyErr_CheckSignals() != 0) throw nb::python_error();
+// Raises what a handler raises, such as KeyboardInterrupt. nb::gil_scoped_acquire would not do: in
+// a daemon thread that has outlived the interpreter, it makes a new state and crashes.
+void RunSignalHandlers(PyThreadState* thread) {
+  PyEval_RestoreThread(thread);
+  std::exception_ptr raised;
+  if (PyErr_CheckSignals() != 0) raised = std::make_exception_ptr(nb::python_error());
+  PyEval_SaveThread();
+  if (raised) std::rethrow_exception(raised);
 }
 
 void WithoutTheGil(const std::function<void()>& wait) {
@@ -65,7 +69,8 @@ nb::tuple FromOutcome(const agent::Outcome& outcome) {
 std::vector<agent::Outcome> Await(Connection& connection, agent::Request request) {
   request.artifact_abi = kArtifactAbi;
   return connection.Ask(std::move(request),
-                        {.around = WithoutTheGil, .on_wait = RunSignalHandlers});
+                        {.around = WithoutTheGil,
+                         .on_wait = std::bind_front(RunSignalHandlers, PyThreadState_Get())});
 }
 
 nb::list Ask(Connection& connection, Verb verb, const nb::tuple& jobs, std::string target,

@@ -9,11 +9,11 @@ import pytest
 PRELUDE = """
 import itertools, os, signal, threading, time
 import numpy as np
-def scaled(factor):
+def scaled(factor, **options):
     import kiln
     g = kiln.GraphBuilder()
     g.output("y", g.input("x", "f32", ["n"]) * factor)
-    return kiln.compile(g)
+    return kiln.compile(g, **options)
 x = np.ones(1 << 21, np.float32)
 """
 
@@ -36,6 +36,18 @@ class Slow:
         sleep(0.3)  # The thread wakes while the interpreter is ending.
 slow = os.slow = Slow()
 time.sleep(0.05)
+""")
+
+
+def test_a_daemon_thread_that_waits_may_outlive_the_interpreter(tmp_path):
+    run(f"""
+import ctypes, socket
+socket.create_server("{tmp_path}/s", family=socket.AF_UNIX).detach()  # It never answers.
+scaled(2)
+libc = ctypes.CDLL(None)
+libc["__cxa_atexit"](libc.usleep, 300_000, None)  # It runs before kiln's own handler.
+threading.Thread(target=lambda: scaled(3, server="unix:{tmp_path}/s"), daemon=True).start()
+time.sleep(0.01)
 """)
 
 
