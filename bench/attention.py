@@ -122,7 +122,7 @@ def _run(case: Case, lock: Any, barrier: Any) -> Times:
 def _draw(options: argparse.Namespace) -> Iterator[Case]:
     rng = random.Random(options.seed)
     is_gpu = options.device == "cuda"
-    for number in range(options.count):
+    for number in range(options.count * len(options.kinds)):
         length = rng.choice(
             (1024, 2048, 3072, 4096, 6144, 8192) if is_gpu else (384, 512, 768, 1024)
         )
@@ -141,7 +141,7 @@ def main() -> None:
     parser.add_argument("--device", choices=("cpu", "cuda"), default="cpu")
     parser.add_argument("--kinds", nargs="+", choices=KINDS, default=["causal"])
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--count", type=int, default=12)
+    parser.add_argument("--count", type=int, default=12, help="cases of each kind")
     parser.add_argument("--jobs", type=int, default=1, help="cases that compile side by side")
     options = parser.parse_args()
     if options.device == "cpu" and {"cap", "bias"} & set(options.kinds):

@@ -91,7 +91,11 @@ def test_filters_that_tile_an_image_are_products(device):
     dtype = torch.float32 if device == "cpu" else torch.bfloat16
     x, w = (torch.randn(n, 8, 10, 6, device=device, dtype=dtype) / 4 for n in (2, 8))
     inputs = x.requires_grad_(), w[:, :, :3, :3].clone().requires_grad_()
-    tiled = lambda x, w: patches_and_single_pixels(x, w)[:2]  # noqa: E731
+
+    def tiled(x, w):
+        y = F.conv2d(x, w[:, :, :2, :2], w[0, :, 0, 0], stride=2).tanh()
+        return F.conv2d(y, w[:, :, :1, :1], w[1, :, 0, 0]).tanh()
+
     actual, expected = (outcome(f, inputs) for f in (compiled(tiled), tiled))
     torch.testing.assert_close(actual, expected, rtol=0.03, atol=0.001 if device == "cpu" else 0.3)
     assert not any("conv" in op for graph in kiln.torch.report() for op, _ in graph.aten_ops)

@@ -62,7 +62,7 @@ def operations_per_byte(tensor: torch.Tensor) -> int:
 def chunk_count(logits: torch.Tensor, other_bytes: int) -> int:
     """Into how many to cut them. Chunks far smaller than a tensor beside them gain little."""
     size = byte_count(logits)
-    if size < 2 * other_bytes:
+    if size <= other_bytes:
         return 1
     least = max(_LEAST_CHUNK_BYTES.get(logits.device.type, size), other_bytes // 2)
     return min(max(size // least, 1), _MOST_CHUNKS)

@@ -38,8 +38,12 @@ def slice_wide_gradients(backward: fx.Graph) -> None:
         if not all(_can_be_sliced(x, gradient) for x in readers):
             continue
         others = (x for each in readers for x in (each, *each.all_input_nodes[1:]))
-        count = chunk_count(tensor, max(byte_count(fake(x)) for x in others))
-        if count == 1 or not (transients := _transients(gradient)):
+        largest = max(byte_count(fake(x)) for x in others)
+        count = chunk_count(tensor, largest)
+        # Slicing keeps the logits alive beside the weight's gradient, so that must be small.
+        if count == 1 or byte_count(tensor) < 2 * largest:
+            continue
+        if not (transients := _transients(gradient)):
             continue
         if (early := _views_before(readers)) is None:
             continue

@@ -91,7 +91,7 @@ class PipelineSource : public LocalSource, private CacheObserver {
   }
 
   void OnStoreError(Origin /*store*/, const std::string& message) override {
-    warn_("disk", Format("compiling without the disk cache (--cache-dir): {}", message));
+    warn_("disk", Format("the disk cache (--cache-dir) failed: {}", message));
   }
 
   const std::string pin_;

@@ -90,7 +90,7 @@ void NodeCache::Remember(const Key& key, Compiled compiled) {
 }
 
 void NodeCache::OnStoreError(Origin /*store*/, const std::string& message) {
-  warn_("disk", Format("working without the disk cache (--cache-dir): {}", message));
+  warn_("disk", Format("the disk cache (--cache-dir) failed: {}", message));
 }
 
 bool Leases::Take(const Key& key) {

@@ -59,7 +59,8 @@ bool IsWorthStoring(const Terms& terms, std::span<const TermId> parts, const Use
   // would take its place, and a cast too if the value is narrow. Schedules hoist what never varies.
   const bool is_narrow = Narrowest(terms, parts[0]) != parts[0];
   const int saved = cost - kLoadCost - (is_narrow ? 1 : 0);
-  if (axes != 0 && ((uses.reads - 1) * std::max(saved, 0) > kStoringCost / (is_narrow ? 2 : 1) ||
+  const int storing_cost = is_narrow ? kStoringCost / 2 : kStoringCost;
+  if (axes != 0 && ((uses.reads - 1) * std::max(saved, 0) > storing_cost ||
                     OutweighsTrips(cost * Words(terms, parts[0]), uses.picks))) {
     return true;
   }

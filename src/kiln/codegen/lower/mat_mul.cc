@@ -90,7 +90,7 @@ Tensor Unfaulting(Lowering& lowering, const Tensor& x) {
 
 // For a product that is sure to have a kernel of its own.
 Tensor AsOperand(Lowering& lowering, const Tensor& x, std::span<const int> order = {}) {
-  const Tensor safe = Unfaulting(lowering, x);
+  Tensor safe = Unfaulting(lowering, x);
   if (!IsFreeToStore(lowering, safe)) return safe;
   return order.empty() ? lowering.MaterializeAsRead(safe)
                        : lowering.MaterializeInOrder(safe, order);

@@ -180,9 +180,6 @@ class Chooser {
                      : is_plain                       ? 208
                      : keeps_fragments                ? 192
                                                       : 128;
-    if (const char* x = std::getenv("X_MOST");
-        x && keeps_fragments && matrices_->loads.size() >= 2 && sum_registers > std::atoi(x))
-      return false;
     // Each step's own sums are waited for, so only another warp group can fill the gap.
     if (sum_registers > most || (tiling.takes_turns && tiling.steps_per_subtotal == 1))
       return false;
