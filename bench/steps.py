@@ -162,7 +162,7 @@ def measure_on_host(
     trials: list[str], options: argparse.Namespace
 ) -> Iterator[tuple[str, Figures]]:
     for _, group in itertools.groupby(trials, key=lambda trial: trial.split()[0]):
-        workers = {trial: Remote(Worker, *trial.split(), options) for trial in group}
+        workers = {x: Remote(Worker, *x.split(), options, method="spawn") for x in group}
         for worker in workers.values():
             worker.begin("warm_up")
         figures = {trial: worker.result() for trial, worker in workers.items()}

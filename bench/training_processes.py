@@ -14,27 +14,28 @@ from pathlib import Path
 from typing import Any
 
 
+def _serve(pipe: Connection, far_end: Connection, make: Callable[..., Any], arguments: Any) -> None:
+    far_end.close()
+    # Tracing asks for a GPU at every op, and this way of asking is slow.
+    os.environ.pop("PYTORCH_NVML_BASED_CUDA_CHECK", None)
+    worker = make(*arguments)
+    while method := pipe.recv():
+        pipe.send(getattr(worker, method)())
+
+
 class Remote:
     """An object in a process of its own.
 
     Forking spares it the import of PyTorch and the models. kiln must be imported only afterwards,
-    since its kernels keep to one thread in the child of a process that had loaded it.
+    and even then its host kernels cannot share PyTorch's threads. So "spawn" it to time those.
     """
 
-    def __init__(self, make: Callable[..., Any], *arguments: Any) -> None:
+    def __init__(self, make: Callable[..., Any], *arguments: Any, method: str = "fork") -> None:
         self._pipe, theirs = multiprocessing.Pipe()
-        fork = multiprocessing.get_context("fork")
-        self._process = fork.Process(target=self._serve, args=(theirs, make, arguments))
+        context: Any = multiprocessing.get_context(method)
+        self._process = context.Process(target=_serve, args=(theirs, self._pipe, make, arguments))
         self._process.start()
         theirs.close()
-
-    def _serve(self, pipe: Connection, make: Callable[..., Any], arguments: Any) -> None:
-        self._pipe.close()
-        # Tracing asks for a GPU at every op, and this way of asking is slow.
-        os.environ.pop("PYTORCH_NVML_BASED_CUDA_CHECK", None)
-        worker = make(*arguments)
-        while method := pipe.recv():
-            pipe.send(getattr(worker, method)())
 
     def begin(self, method: str) -> None:
         self._pipe.send(method)
