@@ -13,7 +13,7 @@ from torch import fx
 from kiln.torch import _private
 from kiln.torch._placement import fake, is_update, tensors_of
 from kiln.torch._products import PRODUCTS
-from kiln.torch._rewrites import add_node
+from kiln.torch._rewrites import add_dense_copy, add_node
 from kiln.torch._sizes import CHANNELS_LAST, has_order, inverse, memory_order, same
 from kiln.torch._table import TABLE, is_view, table_key
 
@@ -167,7 +167,7 @@ def _after(node: fx.Node) -> fx.Node:
 def _copy(node: fx.Node, order: list[int]) -> fx.Node:
     """With its axes in that order in memory."""
     if order == sorted(order):
-        return add_node(node, aten.clone.default, node, memory_format=torch.contiguous_format)
+        return add_dense_copy(node, node)
     if order == CHANNELS_LAST:
         return add_node(node, aten.clone.default, node, memory_format=torch.channels_last)
     turned = add_node(node, aten.permute.default, node, order)

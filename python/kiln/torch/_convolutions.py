@@ -69,18 +69,17 @@ class _Matrices:
 
 def _forward(node: fx.Node, matrices: _Matrices, stems: _Stems) -> None:
     x, weight, bias, *rest = node.args
-    add = functools.partial(add_node, node)
+    settings, add = _Settings(*rest), functools.partial(add_node, node)
     patch = fake(weight).shape[2:]
     # cuDNN has good kernels for 1 x 1 filters, so those gain only from an epilogue.
     gains = not fake(x).is_cuda or patch != (1, 1) or suits_epilogue(node)
-    if gains and _is_product(fake(x), fake(weight), _Settings(*rest)):
+    if gains and _is_product(fake(x), fake(weight), settings):
         filters = add(aten.t.default, matrices.of(node, weight, *patch))
         op, biases = (aten.mm.default, []) if bias is None else (aten.addmm.default, [bias])
         product = add(op, *biases, matrices.of(node, x, *patch), filters)
         node.replace_all_uses_with(as_image(node, product, fake(node)))
         node.graph.erase_node(node)
         return
-    settings = _Settings(*rest)
     is_simple = settings.groups == 1 and set(settings.dilation) == {1}
     if (
         is_simple

@@ -6,7 +6,7 @@ import torch
 from torch import fx
 
 from kiln.torch._placement import fake
-from kiln.torch._rewrites import add_node
+from kiln.torch._rewrites import add_dense_copy, add_node
 from kiln.torch._sizes import CHANNELS_LAST, inverse
 
 aten = torch.ops.aten
@@ -34,8 +34,4 @@ def across_patches(like: fx.Node, pixels: fx.Node, split: list[Any], shape: list
     """Swaps the middle axes of six, which gathers each patch's pixels, or spreads them again."""
     parts = add_node(like, aten.view.default, pixels, split)
     turned = add_node(like, aten.permute.default, parts, [0, 1, 3, 2, 4, 5])
-    return add_node(like, aten.view.default, dense(like, turned), shape)
-
-
-def dense(like: fx.Node, node: fx.Node) -> fx.Node:
-    return add_node(like, aten.clone.default, node, memory_format=torch.contiguous_format)
+    return add_node(like, aten.view.default, add_dense_copy(like, turned), shape)

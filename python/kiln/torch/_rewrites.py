@@ -62,14 +62,16 @@ def check_masked_fills(module: fx.GraphModule) -> None:
 def keep_gaps_between_windows(module: fx.GraphModule) -> None:
     """PyTorch traces a write through `unfold` as one that zeroes all that no window covers."""
     for part in (x for x in module.modules() if isinstance(x, fx.GraphModule)):
-        for node in part.graph.find_nodes(op="call_method", target="unfold"):
-            if node in Written(part.graph):
-                with part.graph.inserting_before(node):
-                    windows = part.graph.call_function(_windows, node.args, node.kwargs)
-                windows.meta.update(node.meta)
-                node.replace_all_uses_with(windows)
-                part.graph.erase_node(node)
-                part.recompile()
+        if not (unfolds := part.graph.find_nodes(op="call_method", target="unfold")):
+            continue
+        written = Written(part.graph)
+        for node in [x for x in unfolds if x in written]:
+            with part.graph.inserting_before(node):
+                windows = part.graph.call_function(_windows, node.args, node.kwargs)
+            windows.meta.update(node.meta)
+            node.replace_all_uses_with(windows)
+            part.graph.erase_node(node)
+            part.recompile()
 
 
 def _windows(x: torch.Tensor, dimension: int, size: int, step: int) -> torch.Tensor:
@@ -186,3 +188,7 @@ def add_node(like: fx.Node, op: Any, *args: Any, **kwargs: Any) -> fx.Node:
     with tensors_of(like)[0].fake_mode:
         node.meta["val"] = op(*fx.map_arg(args, fake), **kwargs)
     return node
+
+
+def add_dense_copy(like: fx.Node, node: fx.Node) -> fx.Node:
+    return add_node(like, aten.clone.default, node, memory_format=torch.contiguous_format)

@@ -9,9 +9,9 @@ import operator
 import torch
 from torch import fx
 
-from kiln.torch._pixels import across_patches, dense, image_of, pixels_of
+from kiln.torch._pixels import across_patches, image_of, pixels_of
 from kiln.torch._placement import fake
-from kiln.torch._rewrites import add_node
+from kiln.torch._rewrites import add_dense_copy, add_node
 from kiln.torch._sizes import CHANNELS_LAST
 
 aten = torch.ops.aten
@@ -53,7 +53,7 @@ class Stem:
         whole = across_patches(node, pixels, split, [filters, rows * step, columns * step, -1])
         for axis, own in enumerate(CHANNELS_LAST):
             whole = add(aten.slice.Tensor, whole, axis, 0, fake(self._weight).shape[own])
-        return dense(node, whole)
+        return add_dense_copy(node, whole)
 
     def _fold(self, like: fx.Node, image: fx.Node, before: list[int], cells: list[int]) -> fx.Node:
         step = self._step
@@ -65,4 +65,4 @@ class Stem:
         channels += pads[1]
         split = [-1, cells[0], step, cells[1], step, channels]
         shape = [-1, *cells, step * step * channels]
-        return image_of(like, across_patches(like, dense(like, padded), split, shape))
+        return image_of(like, across_patches(like, add_dense_copy(like, padded), split, shape))

@@ -12,7 +12,7 @@ from torch import fx
 from kiln.torch._placement import fake
 from kiln.torch._products import TRANSIENT, chunk_count
 from kiln.torch._regions import IN_TURN
-from kiln.torch._rewrites import add_node, is_column_sum
+from kiln.torch._rewrites import add_dense_copy, add_node, is_column_sum
 from kiln.torch._sizes import byte_count
 from kiln.torch._table import CASTS, is_view, readers_of
 
@@ -108,8 +108,7 @@ def _slice(gradient: fx.Node, readers: list[fx.Node], starts: range) -> list[fx.
     parts: dict[fx.Node, list[fx.Node]] = {reader: [] for reader in readers}
     for start in starts:
         ends = start, min(start + starts.step, starts.stop)
-        piece = add(aten.slice.Tensor, gradient, 1, *ends)
-        piece = add(aten.clone.default, piece, memory_format=torch.contiguous_format)
+        piece = add_dense_copy(readers[-1], add(aten.slice.Tensor, gradient, 1, *ends))
         piece.meta[IN_TURN] = True
         for reader in readers:
             left, right, *rest = reader.args
